@@ -1,0 +1,1 @@
+"""The HTTP side: routes, limits, pictures and export formats. Never imports torch."""

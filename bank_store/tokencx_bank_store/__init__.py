@@ -1,0 +1,1 @@
+"""Concept banks on disk. Never imports torch."""

@@ -1,0 +1,100 @@
+"""The models that tokencx knows, as data. Nothing here loads weights."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from tokencx_core.classes import ClassList, imagenet_classes
+from tokencx_core.errors import InvalidSetting, UnknownModel
+
+# Model and bank names become folder names.
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+
+
+class ModelSpec(BaseModel):
+    """A model's description, and the format of `$TOKENCX_HOME/models/<name>/model.json`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format_version: Literal[1] = 1
+    name: str
+    architecture: str  # a timm name
+    architecture_args: dict[str, Any] = {}
+    repository: str | None = None  # on the hub; None: `model.safetensors` beside `model.json`
+    revision: str | None = None
+    layout: Literal["timm", "transformers"] = "timm"
+    fingerprint: str | None = None  # of the weights, where it is known before they are loaded
+    input_size: int
+    patch_size: int
+    channels: int
+    block: int  # the evidence block of new banks, counted from 1
+    mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    published_id: str | None = None  # `model_id` in the published banks, if it has one
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        side = self.input_size // self.patch_size
+        return side, side
+
+    @property
+    def classes(self) -> ClassList:
+        return imagenet_classes()
+
+
+_BASE_16: dict[str, Any] = {"input_size": 224, "patch_size": 16, "channels": 768, "block": 9}
+
+BUILT_IN = {
+    spec.name: spec
+    for spec in (
+        ModelSpec(
+            name="vit_b16",
+            architecture="vit_base_patch16_224",
+            repository="timm/vit_base_patch16_224.augreg2_in21k_ft_in1k",
+            published_id="vit",
+            **_BASE_16,
+        ),
+        ModelSpec(
+            name="deit_b16_distilled",
+            architecture="deit_base_distilled_patch16_224",
+            repository="timm/deit_base_distilled_patch16_224.fb_in1k",
+            mean=(0.485, 0.456, 0.406),
+            std=(0.229, 0.224, 0.225),
+            published_id="deit_distilled",
+            **_BASE_16,
+        ),
+        ModelSpec(
+            name="vit_b16_orig",
+            architecture="vit_base_patch16_224",
+            repository="google/vit-base-patch16-224",
+            revision="3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
+            layout="transformers",
+            **_BASE_16,
+        ),
+    )
+}
+
+
+def model_folder(home: Path, name: str) -> Path:
+    return home / "models" / name
+
+
+def model_names(home: Path) -> list[str]:
+    local = sorted(path.parent.name for path in home.glob("models/*/model.json"))
+    return list(dict.fromkeys([*BUILT_IN, *local]))
+
+
+def find_model(home: Path, name: str) -> ModelSpec:
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    path = model_folder(home, name) / "model.json"
+    if not re.fullmatch(NAME_PATTERN, name) or not path.is_file():
+        known = ", ".join(model_names(home))
+        raise UnknownModel(f"There is no model {name[:80]!r}; use one of {known}.")
+    try:
+        return ModelSpec.model_validate_json(path.read_text("utf-8-sig"))
+    except (ValidationError, UnicodeError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InvalidSetting(f"The model.json of {name!r} is not valid: {cause}") from None

@@ -1,0 +1,84 @@
+"""A model's classes, and how a user's word for one is resolved."""
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+from tokencx_core.errors import AmbiguousClass, UnknownClass
+
+
+@dataclass(frozen=True)
+class ClassInfo:
+    class_id: int
+    synset: str
+    label: str
+    aliases: tuple[str, ...] = ()
+
+
+def _key(text: str) -> str:
+    return " ".join(re.sub(r"[_-]", " ", text).casefold().split())
+
+
+class ClassList:
+    def __init__(self, classes: Sequence[ClassInfo]) -> None:
+        self._classes = tuple(classes)
+        self._by_name: dict[str, list[ClassInfo]] = {}
+        by_alias: dict[str, list[ClassInfo]] = {}
+        for info in classes:
+            full = ", ".join((info.label, *info.aliases))
+            for name in {_key(info.synset), _key(info.label), _key(f"{info.synset} {info.label}")}:
+                self._by_name.setdefault(name, []).append(info)
+            for name in {_key(alias) for alias in (*info.aliases, full)}:
+                by_alias.setdefault(name, []).append(info)
+        self._by_name = by_alias | self._by_name  # a label wins over another class's alias
+
+    def __len__(self) -> int:
+        return len(self._classes)
+
+    def __iter__(self) -> Iterator[ClassInfo]:
+        return iter(self._classes)
+
+    def __getitem__(self, class_id: int) -> ClassInfo:
+        return self._classes[class_id]
+
+    def resolve(self, name: str | int) -> ClassInfo:
+        """Find a class by index, synset, label or alias, in any letter case."""
+        text = str(name).strip()
+        if re.fullmatch(r"[+-]?[0-9]{1,18}", text):
+            if 0 <= int(text) < len(self):
+                return self[int(text)]
+            raise UnknownClass(f"There is no class {text}; use an index from 0 to {len(self) - 1}.")
+        matches = self._by_name.get(_key(text), [])
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            listed = " and ".join(f"{m.class_id} ({m.synset}, {m.label})" for m in matches)
+            raise AmbiguousClass(f"{text!r} fits classes {listed}; use the index or the synset.")
+        near = difflib.get_close_matches(_key(text[:80]), self._by_name, n=3, cutoff=0.75)
+        hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+        raise UnknownClass(f"There is no class {text[:80]!r}; use an index, synset or label.{hint}")
+
+    def search(self, query: str) -> list[ClassInfo]:
+        """The classes whose index equals the query, or whose synset, label or alias holds it."""
+        key = _key(query)
+        return [
+            info
+            for info in self
+            if key == str(info.class_id)
+            or (key in info.synset and not key.isdigit())
+            or any(key in _key(name) for name in (info.label, *info.aliases))
+        ]
+
+
+@cache
+def imagenet_classes() -> ClassList:
+    """The 1,000 ILSVRC 2012 classes, with WordNet's words for each."""
+    lines = files("tokencx_core").joinpath("imagenet.tsv").read_text("utf-8").splitlines()
+    classes = []
+    for class_id, line in enumerate(lines):
+        synset, label, *aliases = line.split("\t")
+        classes.append(ClassInfo(class_id, synset, label, tuple(aliases)))
+    return ClassList(classes)

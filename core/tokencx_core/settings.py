@@ -1,0 +1,64 @@
+"""Settings: `TOKENCX_*` variables, which flags override."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from tokencx_core.errors import InvalidSetting
+
+DEFAULT_MODELS = ("vit_b16", "deit_b16_distilled")
+FALLBACK_MODEL = "vit_b16_orig"
+MIB = 2**20
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TOKENCX_", env_ignore_empty=True, frozen=True)
+
+    home: Path = Path("~/.tokencx")
+    host: str = "127.0.0.1"
+    port: int = Field(default=8000, ge=0, le=65535)
+    models: Annotated[tuple[str, ...], NoDecode, Field(min_length=1)] = DEFAULT_MODELS
+    image_roots: Annotated[tuple[Path, ...], NoDecode] = ()
+
+    device: str = "auto"
+    threads: PositiveInt | None = None
+    max_batch: PositiveInt | None = None
+    max_queue: PositiveInt = 256
+
+    max_image_bytes: PositiveInt = 64 * MIB
+    max_pixels: PositiveInt = 220_000_000
+    decode_memory_bytes: PositiveInt = 1024 * MIB
+    request_timeout: PositiveFloat = 120.0
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _split_names(cls, value: Any) -> Any:
+        return _split(value) if isinstance(value, str) else value
+
+    @field_validator("image_roots", mode="before")
+    @classmethod
+    def _split_paths(cls, value: Any) -> Any:
+        paths = _split(value.replace(os.pathsep, ",")) if isinstance(value, str) else value
+        return tuple(Path(path).expanduser().resolve() for path in paths)
+
+    @field_validator("home")
+    @classmethod
+    def _absolute(cls, value: Path) -> Path:
+        return value.expanduser().resolve()
+
+
+def _split(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(part.strip() for part in text.split(",") if part.strip()))
+
+
+def load_settings(**flags: Any) -> Settings:
+    """Read the environment. Each flag that is not None overrides its variable."""
+    try:
+        return Settings(**{name: value for name, value in flags.items() if value is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = f"TOKENCX_{str(first['loc'][0]).upper()}"
+        raise InvalidSetting(f"{name} is not valid: {first['msg']}.") from None

@@ -1,0 +1,87 @@
+"""The queue contract: what the API asks of a worker, and what comes back."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Pixels = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """One photo to explain."""
+
+    pixels: Pixels  # [size, size, 3]: upright sRGB at the model's input size
+    model: str
+    targets: tuple[int, ...] = ()  # empty: the `top_k` most likely classes
+    top_k: int = 1
+    bank: str | None = None  # None: the bank that is active when the batch runs
+    method: str = "token_cx"
+    interventions: bool = False
+    deadline: float | None = None  # seconds since the epoch; a late task is dropped, not computed
+
+
+@dataclass(frozen=True)
+class BankRef:
+    name: str
+    sha256: str
+    rank: int
+    block: int
+
+
+@dataclass(frozen=True, eq=False)
+class Concepts:
+    """One class's concepts in one photo, in the order of the basis columns."""
+
+    scores: Floats  # [rank]
+    shares: Floats  # [rank]
+    heatmaps: Floats  # [rank, rows, columns]
+    explained_variance: float
+    bank: BankRef | None  # None: the concepts were fitted to this photo alone
+    keep: Floats | None = None  # [rank]
+    drop: Floats | None = None  # [rank]
+
+
+@dataclass(frozen=True, eq=False)
+class Explained:
+    class_id: int
+    probability: float
+    logit: float
+    saliency: Floats  # [rows, columns]
+    concepts: Concepts
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    predictions: tuple[tuple[int, float], ...]  # the top five: class and probability
+    explanations: tuple[Explained, ...]
+    warnings: tuple[str, ...]
+    compute_ms: float  # of the whole batch
+    batch_size: int
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    name: str
+    state: Literal["loading", "ready", "failed"]
+    device: str | None = None
+    reason: str | None = None  # why it is not ready
+
+
+class Queue(Protocol):
+    """Carries tasks to a worker. Its methods run on the API's event loop."""
+
+    async def start(self) -> None:
+        """Return at once; models may still be loading."""
+
+    async def close(self) -> None:
+        """Finish what was accepted, then let go of threads and connections."""
+
+    async def models(self) -> list[ModelStatus]:
+        """What the workers serve, in the order of preference."""
+
+    async def explain(self, task: Task) -> Outcome:
+        """Wait for the outcome, or raise a `TokencxError`. Cancelling drops a task that waits."""

@@ -1,0 +1,1 @@
+"""Shows why a vision model gave an image its class."""

@@ -1,0 +1,1 @@
+"""The model side: the engine, the explain worker and the bank builder."""
