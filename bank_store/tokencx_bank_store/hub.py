@@ -1,0 +1,108 @@
+"""Fetch the banks that Token-CX's authors published."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from tokencx_bank_store.bank import FILES, Bank
+from tokencx_bank_store.bases import BASES
+from tokencx_bank_store.config import CONFIG
+from tokencx_bank_store.disk import read_checksums, sha256_of, writing
+from tokencx_bank_store.draft import name_lock
+from tokencx_bank_store.importing import DATASET_CHECKSUMS, copy_bank
+from tokencx_bank_store.store import BankStore
+from tokencx_bank_store.tables import EXEMPLARS
+from tokencx_core.catalog import ModelSpec
+from tokencx_core.errors import DownloadFailed, InvalidBank
+
+DATASET = "trinhvu21/token-cx-artifacts"
+REVISION = "0a0a878aabd35664cf0885055cccffe8d35413d0"
+PUBLISHED = "published"
+
+
+def pull(store: BankStore, spec: ModelSpec, *, progress: bool = False) -> Bank:
+    """Fetch the model's published bank unless it is here, and activate it if none is active."""
+    if PUBLISHED not in store.names(spec.name):
+        if spec.published_id is None:
+            raise DownloadFailed(
+                f"{spec.name} has no published bank; make one with `tokencx banks build`."
+            )
+        target = store.target(spec, PUBLISHED)
+        with writing(target.parent), name_lock(target, "pull"):
+            if not target.exists():  # another process may have fetched it while we waited
+                _fetch(store, spec, target.parent / ".download", progress)
+    if store.active(spec.name) is None:
+        store.activate(spec, PUBLISHED)
+    return store.open(spec, PUBLISHED)
+
+
+def _fetch(store: BankStore, spec: ModelSpec, scratch: Path, progress: bool) -> None:
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        folder = _download_bank(spec, scratch, progress)
+        origin = {"dataset": DATASET, "revision": REVISION}
+        copy_bank(store, spec, Bank(spec, PUBLISHED, folder), origin)
+    except InvalidBank as error:
+        raise DownloadFailed(error.detail) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _download_bank(spec: ModelSpec, scratch: Path, progress: bool) -> Path:
+    try:
+        has_listing = _download(DATASET_CHECKSUMS, scratch, progress=False)
+        digests = read_checksums(scratch / DATASET_CHECKSUMS) if has_listing else {}
+        folder = f"banks/{spec.name}"
+        for file in FILES:
+            path = f"{folder}/{file}"
+            if _download(path, scratch, progress):
+                digest = digests.get(path) or _hub_digest(path)
+                if digest is None and file != CONFIG:
+                    raise ValueError(f"{file} has no checksum")
+                if digest is not None and sha256_of(scratch / path) != digest:
+                    raise ValueError(f"{file} does not match its checksum")
+            elif file in (BASES, EXEMPLARS) or path in digests:
+                raise ValueError(f"the hub has no {path}")
+    except Exception as error:  # the hub's client raises its own, its HTTP library's and the OS's
+        if type(error) in (OSError, PermissionError) and getattr(error, "errno", None):
+            raise  # the disk's fault, not the network's
+        cause = " ".join(str(error.__cause__ or error).split())[:200].rstrip(".")
+        raise DownloadFailed(
+            f"Cannot fetch the published bank of {spec.name} from {DATASET}: {cause}. "
+            "Try again, or take a copy with `tokencx banks import`."
+        ) from error
+    return scratch / folder
+
+
+def _location() -> dict[str, Any]:
+    # The client reads HF_ENDPOINT only once, when it is imported.
+    endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
+    return {"repo_type": "dataset", "revision": REVISION, "endpoint": endpoint}
+
+
+def _download(path: str, scratch: Path, progress: bool) -> bool:
+    """False where the dataset has no such file."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+    try:
+        bar = None if progress else Silent
+        hf_hub_download(DATASET, path, local_dir=scratch, tqdm_class=bar, **_location())
+    except RemoteEntryNotFoundError:
+        return False
+    return True
+
+
+def _hub_digest(path: str) -> str | None:
+    """The hub's own SHA-256 of a large file, for one that the dataset's list leaves out."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    etag = get_hf_file_metadata(hf_hub_url(DATASET, path, **_location())).etag or ""
+    return etag if re.fullmatch(r"[0-9a-f]{64}", etag) else None

@@ -1,0 +1,154 @@
+"""`tokencx banks`: list, pull, verify, activate and import."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tokencx_core.errors import InvalidBank, InvalidOption, UnknownBank
+
+if TYPE_CHECKING:
+    from tokencx_bank_store import Bank, BankStore
+    from tokencx_core.catalog import ModelSpec
+
+app = typer.Typer(help="List, fetch, check, switch and build concept banks.", no_args_is_help=True)
+
+Model = Annotated[str | None, typer.Option("--model", help="Needed only where it is ambiguous.")]
+
+
+@app.command("list")
+def list_banks(
+    model: Annotated[str | None, typer.Option(help="Only this model's banks.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show the banks, and which one is active for each model."""
+    store, specs = _store_and_models(model)
+    rows = [_describe(store, spec, name) for spec in specs for name in store.names(spec.name)]
+    if as_json:
+        typer.echo(json.dumps({"banks": rows}, indent=2))
+    elif rows:
+        _print_table(rows)
+    else:
+        typer.echo(
+            "No banks yet; get one with `tokencx banks pull`, `import` or `build`.", err=True
+        )
+
+
+@app.command()
+def pull(
+    model: Annotated[str | None, typer.Option(help="Default: all with a published bank.")] = None,
+) -> None:
+    """Fetch the published banks, and activate them where no bank is active."""
+    import tokencx_bank_store
+
+    store, specs = _store_and_models(model)
+    for spec in specs:
+        if model or spec.published_id:
+            _report(store, tokencx_bank_store.pull(store, spec, progress=True))
+
+
+@app.command()
+def verify(
+    name: Annotated[str | None, typer.Argument(help="Default: every bank.")] = None,
+    model: Annotated[str | None, typer.Option(help="Only this model's banks.")] = None,
+) -> None:
+    """Check banks against their checksums and their model."""
+    store, specs = _store_and_models(model)
+    if name is None:
+        banks = [(spec, each) for spec in specs for each in store.names(spec.name)]
+    else:
+        banks = [(spec, name) for spec in _owners(store, specs, name)]
+    if not banks:
+        raise UnknownBank("There is no bank to verify; see `tokencx banks --help` to get one.")
+    faults = []
+    for spec, each in banks:
+        try:
+            store.verify(spec, each)
+            typer.echo(f"{spec.name}/{each}: ok")
+        except InvalidBank as error:
+            faults.append(error.detail)
+    if faults:
+        raise InvalidBank(" ".join(faults))
+
+
+@app.command()
+def activate(name: str, model: Model = None) -> None:
+    """Make a bank the one that answers. Running servers follow without a restart."""
+    store, specs = _store_and_models(model)
+    spec, *others = owners = _owners(store, specs, name)
+    if others:
+        listed = " and ".join(owner.name for owner in owners)
+        raise InvalidOption(f"{listed} each have a bank {name!r}; choose one with --model.")
+    store.activate(spec, name)
+    _report(store, store.open(spec, name))
+
+
+@app.command("import")
+def import_folder(
+    folder: Annotated[Path, typer.Argument(help="A bank, or a copy of the published dataset.")],
+    model: Model = None,
+    name: Annotated[str, typer.Option(help="The bank's name here.")] = "imported",
+    activate: Annotated[
+        bool, typer.Option("--activate", help="Activate it even if another bank is active.")
+    ] = False,
+) -> None:
+    """Copy banks from a folder, and activate them where no bank is active."""
+    from tokencx_bank_store import import_bank, models_in
+
+    models = [model] if model else models_in(folder)
+    if not models:
+        raise InvalidOption(f"{folder} does not say which model it is for; name it with --model.")
+    for each in models:
+        store, (spec,) = _store_and_models(each)
+        bank = import_bank(store, spec, folder, name)
+        if activate or store.active(spec.name) is None:
+            store.activate(spec, name)
+        _report(store, bank)
+
+
+def _store_and_models(model: str | None) -> tuple["BankStore", list["ModelSpec"]]:
+    from tokencx_bank_store import BankStore
+    from tokencx_core.catalog import find_model, model_names
+    from tokencx_core.settings import load_settings
+
+    home = load_settings().home
+    names = [model] if model else model_names(home)
+    return BankStore(home), [find_model(home, name) for name in names]
+
+
+def _owners(store: "BankStore", specs: list["ModelSpec"], name: str) -> list["ModelSpec"]:
+    if owners := [spec for spec in specs if name in store.names(spec.name)]:
+        return owners
+    scope = f" for {specs[0].name}" if len(specs) == 1 else ""
+    raise UnknownBank(f"There is no bank {name[:80]!r}{scope}; see `tokencx banks list`.")
+
+
+def _describe(store: "BankStore", spec: "ModelSpec", name: str) -> dict[str, Any]:
+    row = {"model": spec.name, "name": name, "active": store.active(spec.name) == name}
+    try:
+        bank = store.open(spec, name)
+    except InvalidBank as error:
+        return row | {"error": error.detail}
+    return row | {"classes": len(bank.class_ids), "sha256": bank.sha256} | bank.config.model_dump()
+
+
+def _print_table(rows: list[dict[str, Any]]) -> None:
+    columns = ("model", "name", "active", "classes", "rank", "block", "recipe")
+    lines = [[column.upper() for column in columns]]
+    for row in rows:
+        shown = {"recipe": "(unusable)"} | row | {"active": "yes" if row["active"] else "no"}
+        lines.append([str(shown.get(column, "-")) for column in columns])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+    for row in rows:
+        if "error" in row:
+            typer.echo(row["error"], err=True)
+
+
+def _report(store: "BankStore", bank: "Bank") -> None:
+    state = "active" if store.active(bank.model) == bank.name else "not active"
+    count = len(bank.class_ids)
+    classes = "1 class" if count == 1 else f"{count} classes"
+    typer.echo(f"{bank.model}/{bank.name}: {classes}, rank {bank.rank}, {state}")
