@@ -71,6 +71,7 @@ BUILT_IN = {
             repository="google/vit-base-patch16-224",
             revision="3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
             layout="transformers",
+            fingerprint="d9603478613816fdc0e32c88c254fd7c674c80fe692952a70197980f96dd3554",
             **_BASE_16,
         ),
     )

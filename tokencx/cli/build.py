@@ -1,0 +1,56 @@
+"""`tokencx banks build`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def build(
+    folder: Annotated[
+        Path, typer.Argument(help="A folder of class folders, named by synset, index or label.")
+    ],
+    model: Annotated[str, typer.Option(help="The model to build the bank for.")],
+    name: Annotated[str, typer.Option(help="The new bank's name.")],
+    rank: Annotated[int, typer.Option(help="Concepts for each class, up to 128.")] = 4,
+    per_class: Annotated[int, typer.Option(help="The most photos to take from a class.")] = 100,
+    seed: Annotated[int, typer.Option(help="Chooses the photos and starts the NMF.")] = 0,
+    activate: Annotated[bool, typer.Option("--activate", help="Make it the active bank.")] = False,
+    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    home: Annotated[Path | None, typer.Option(help="Overrides TOKENCX_HOME.")] = None,
+) -> None:
+    """Build a bank from photos. Run it again to resume after an interruption."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn
+    from rich.progress import Progress as Bar
+
+    from tokencx_core.settings import load_settings
+    from tokencx_worker.building.build import BuildPlan, Progress, Skipped, build_bank
+
+    settings = load_settings(device=device, home=home)
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    columns = (*Bar.get_default_columns(), MofNCompleteColumn())
+    skipped, logged = 0, -1
+
+    with Bar(*columns, console=console, disable=not console.is_terminal, transient=True) as bar:
+        row = bar.add_task("Loading the model", total=None)
+
+        def report(event: Progress | Skipped) -> None:
+            nonlocal skipped, logged
+            if isinstance(event, Skipped):
+                skipped += 1
+                console.print(f"Skipped {event.path}: {event.reason}")
+                return
+            bar.update(row, description=event.label, completed=event.done, total=event.total)
+            if not console.is_terminal and (percent := 100 * event.done // event.total) > logged:
+                logged = percent
+                console.print(f"{event.done}/{event.total} photos ({event.label})")
+
+        plan = BuildPlan(folder, model, name, rank, per_class, seed, activate)
+        bank = build_bank(settings, plan, report)
+
+    typer.echo(f"Built {name} for {model}: {len(bank.class_ids)} classes at rank {bank.rank}.")
+    if skipped:
+        console.print(f"Skipped {skipped}, as listed above.")
+    if not activate:
+        console.print(f"To use it: tokencx banks activate {name} --model {model}")

@@ -1,0 +1,1 @@
+"""Building a bank from a folder of class folders."""

@@ -1,0 +1,64 @@
+"""Which photos belong to which class, and in what order a build takes them."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokencx_core.classes import ClassInfo, ClassList
+from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
+from tokencx_core.images import find_photos
+
+
+@dataclass(frozen=True)
+class ClassFolder:
+    info: ClassInfo
+    path: Path
+
+    def photos(self, seed: int) -> list[Path]:
+        """Shuffled by the seed and the photos' own names, so that every machine agrees."""
+
+        def key(photo: Path) -> bytes:
+            name = photo.relative_to(self.path).as_posix()
+            return hashlib.sha256(os.fsencode(f"{seed}/{name}")).digest()
+
+        return sorted(find_photos(self.path), key=key)
+
+
+def class_folders(folder: Path, classes: ClassList) -> list[ClassFolder]:
+    """The subfolders that hold photos, by rising class. Each must name one class."""
+    try:
+        children = sorted(child for child in folder.iterdir() if child.is_dir())
+    except OSError as error:
+        raise InvalidOption(f"The folder {folder} cannot be read: {error.strerror}.") from None
+    found: dict[int, ClassFolder] = {}
+    for child in children:
+        if child.name.startswith((".", "__MACOSX")) or not find_photos(child):
+            continue
+        try:
+            info = classes.resolve(child.name)
+        except (UnknownClass, AmbiguousClass) as error:
+            raise InvalidOption(f"Rename or move the folder {child}. {error.detail}") from None
+        if info.class_id in found:
+            raise InvalidOption(
+                f"The folders {found[info.class_id].path.name!r} and {child.name!r} both name "
+                f"class {info.class_id} ({info.label}); merge them."
+            )
+        found[info.class_id] = ClassFolder(info, child)
+    if not found:
+        raise InvalidOption(
+            f"{folder} holds no class folder with photos. Give each class a folder of its own, "
+            "named by synset, index or label, such as n01440764, 0 or tench."
+        )
+    return [found[class_id] for class_id in sorted(found)]
+
+
+def listing_digest(folders: list[ClassFolder]) -> str:
+    """Changes when a photo is added, removed, renamed or resized, so a build knows to start anew."""
+    digest = hashlib.sha256()
+    for folder in folders:
+        for photo in find_photos(folder.path):
+            size = photo.stat().st_size if photo.exists() else -1
+            name = photo.relative_to(folder.path.parent).as_posix()
+            digest.update(os.fsencode(f"{name}\0{size}\0"))
+    return digest.hexdigest()

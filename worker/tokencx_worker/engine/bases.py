@@ -1,0 +1,56 @@
+"""Solver tables for a bank's classes, made on first use and kept within a budget."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tokencx_worker.engine.solvers.nnls import Tables, prepare
+
+
+class BasisSource(Protocol):
+    """The engine's view of a bank."""
+
+    @property
+    def sha256(self) -> str: ...
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def class_ids(self) -> Sequence[int]: ...
+
+    def basis(self, class_id: int) -> NDArray[np.float32] | None:
+        """[channels, rank], or None if the bank lacks the class."""
+
+
+def load_tables(bank: BasisSource, class_ids: Sequence[int]) -> Tables:
+    """Tables, on the host, for classes that the bank has."""
+    return prepare(torch.from_numpy(np.array([bank.basis(class_id) for class_id in class_ids])))
+
+
+def size_in_bytes(tables: Tables) -> int:
+    return sum(part.nbytes for part in tables)
+
+
+class TableCache:
+    """Drops the least recently used class when it is over its budget."""
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._tables: OrderedDict[tuple[str, int], Tables] = OrderedDict()
+        self.used = 0
+
+    def get(self, bank: BasisSource, class_id: int) -> Tables:
+        key = bank.sha256, class_id
+        if key not in self._tables:
+            self._tables[key] = load_tables(bank, [class_id])
+            self.used += size_in_bytes(self._tables[key])
+        self._tables.move_to_end(key)
+        tables = self._tables[key]
+        while self.used > self._budget:
+            self.used -= size_in_bytes(self._tables.popitem(last=False)[1])
+        return tables

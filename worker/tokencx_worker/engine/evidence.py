@@ -1,0 +1,59 @@
+"""Token-CX's evidence for a class: E = relu(T * G) * w, scaled to a largest entry of 1.
+
+T are the patch tokens that leave the evidence block, G the class logit's gradient there, and w a
+Grad-CAM at the last block's first LayerNorm. Method: github.com/VuTrinhNguyenHoang/Token-CX.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokencx_worker.engine.maps import EPSILON, minmax
+from tokencx_worker.engine.vit import SplitViT
+
+
+class Evidence(NamedTuple):
+    logits: Tensor  # [images, classes]
+    targets: Tensor  # [images, targets]
+    patch_weights: Tensor  # [images, targets, patches]
+    evidence: Tensor  # [images, targets, patches, channels]
+
+
+def most_likely(count: int) -> tuple[int, ...]:
+    """Targets that stand for the `count` most likely classes: -1 is the first, -2 the second."""
+    return tuple(range(-1, -count - 1, -1))
+
+
+def compute_evidence(vit: SplitViT, pixels: Tensor, targets: Tensor, block: int) -> Evidence:
+    """pixels: uint8 [images, height, width, 3]; targets: int64 [images, targets].
+
+    One forward pass serves all targets. Each target then costs one backward pass, through the
+    tail alone. Nothing here waits for the device.
+    """
+    tokens = vit.trunk(vit.normalise(pixels), block)
+    with torch.enable_grad():
+        logits, normed = vit.tail(tokens.requires_grad_(), block)
+    with torch.no_grad():
+        count = targets.shape[1]
+        ranked = logits.topk(min(count, vit.classes)).indices
+        targets = torch.where(targets < 0, ranked.gather(1, (-1 - targets).clamp_min(0)), targets)
+        patches, spatial = tokens[:, vit.prefix :].float(), normed[:, vit.prefix :].float()
+        evidence = patches.new_empty(len(patches), count, *patches.shape[1:])
+        weights = patches.new_empty(evidence.shape[:3])
+        for slot in range(count):
+            chosen = torch.zeros_like(logits).scatter_(1, targets[:, slot, None], 1.0)
+            by_token, by_normed = torch.autograd.grad(
+                logits, (tokens, normed), chosen, retain_graph=slot + 1 < count
+            )
+            weights[:, slot] = patch_weights(spatial, by_normed[:, vit.prefix :])
+            torch.mul(patches, by_token[:, vit.prefix :], out=evidence[:, slot])
+        peaks = evidence.relu_().amax(dim=-1) * weights
+        evidence *= (weights / (peaks.amax(dim=-1, keepdim=True) + EPSILON))[..., None]
+    return Evidence(logits.detach(), targets, weights, evidence)
+
+
+def patch_weights(tokens: Tensor, gradient: Tensor) -> Tensor:
+    """Grad-CAM: two of [images, patches, channels] -> [images, patches]."""
+    channel_weights = gradient.mean(dim=1, keepdim=True, dtype=torch.float32)
+    return minmax((channel_weights @ tokens.mT)[:, 0].relu())

@@ -1,0 +1,22 @@
+"""What a concept's pixels alone do to the logit, and what their removal does."""
+
+import torch
+from torch import Tensor
+
+from tokencx_worker.engine.maps import upsample
+from tokencx_worker.engine.vit import SplitViT
+
+
+def keep_and_drop(
+    vit: SplitViT, pixels: Tensor, heatmaps: Tensor, target: int, batch: int
+) -> tuple[Tensor, Tensor]:
+    """keep = relu(logit(x m) - logit(0)) and drop = relu(logit(x) - logit(x (1 - m))).
+
+    pixels: uint8 [height, width, 3]; heatmaps: [rank, rows, columns] -> two of [rank].
+    """
+    image = vit.normalise(pixels[None].to(vit.device))
+    maps = upsample(heatmaps.to(vit.device), vit.size)[:, None]
+    masks = torch.cat([torch.zeros_like(maps[:1]), torch.ones_like(maps[:1]), maps, 1 - maps])
+    logits = torch.cat([vit.logits(image * part)[:, target] for part in masks.split(batch)]).cpu()
+    kept, dropped = logits[2:].chunk(2)
+    return (kept - logits[0]).relu(), (logits[1] - dropped).relu()

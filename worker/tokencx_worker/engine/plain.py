@@ -1,0 +1,80 @@
+"""The engine: pixels and targets in, concept maps out. This is the path that runs anywhere."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokencx_worker.engine.bases import BasisSource, TableCache
+from tokencx_worker.engine.evidence import compute_evidence
+from tokencx_worker.engine.maps import ConceptMaps, concept_maps
+from tokencx_worker.engine.solvers.nmf import factorise
+from tokencx_worker.engine.solvers.nnls import Tables, prepare, solve
+from tokencx_worker.engine.vit import SplitViT
+
+RANK_WITHOUT_BANK = 4
+_EPOCHS_FOR_ONE_IMAGE = 20
+
+
+class Explanations(NamedTuple):
+    """On the host. The maps hold one row for each target of each image, image by image."""
+
+    logits: Tensor  # [images, classes]
+    targets: Tensor  # [images, targets]
+    maps: ConceptMaps  # [images * targets, ...]
+
+
+class Engine:
+    def __init__(self, vit: SplitViT, *, batch: int = 8, cache_bytes: int = 2**26) -> None:
+        self.vit = vit
+        self.batch = batch  # the most images in one pass
+        self._tables = TableCache(cache_bytes)
+
+    def explain(
+        self, pixels: Tensor, targets: Tensor, bank: BasisSource | None, block: int
+    ) -> Explanations:
+        """pixels: uint8 [images, height, width, 3]; targets: int64 [images, targets]; on the host.
+
+        A negative target is a place among the predictions: see `evidence.most_likely`.
+        """
+        parts = []
+        for images, wanted in zip(pixels.split(self.batch), targets.split(self.batch), strict=True):
+            device = self.vit.device
+            found = compute_evidence(self.vit, images.to(device), wanted.to(device), block)
+            maps = self.project(
+                found.evidence.flatten(0, 1), found.targets.flatten().tolist(), bank
+            )
+            parts.append(Explanations(found.logits.cpu(), found.targets.cpu(), maps))
+        return join(parts)
+
+    def project(
+        self, evidence: Tensor, classes: Sequence[int], bank: BasisSource | None
+    ) -> ConceptMaps:
+        """evidence: [n, patches, channels], and its n classes -> their maps, on the host.
+
+        A class that the bank lacks gets a basis fitted to that evidence alone.
+        """
+        tables = {
+            row: self._tables.get(bank, class_id)
+            for row, class_id in enumerate(classes)
+            if bank is not None and bank.basis(class_id) is not None
+        }
+        if lacking := [row for row in range(len(classes)) if row not in tables]:
+            rank = RANK_WITHOUT_BANK if bank is None else bank.rank
+            fitted = factorise(
+                evidence[lacking], rank, epochs=_EPOCHS_FOR_ONE_IMAGE, tolerance=None
+            )
+            own = prepare(fitted.basis.cpu())
+            tables |= {row: own.take(slice(at, at + 1)) for at, row in enumerate(lacking)}
+        joined = Tables.join([tables[row] for row in range(len(classes))])
+        joined = Tables(*(part.to(evidence.device) for part in joined))
+        maps = concept_maps(solve(evidence, joined), joined.gram, evidence)
+        return ConceptMaps(*(part.cpu() for part in maps))
+
+
+def join(parts: Sequence[Explanations]) -> Explanations:
+    logits, targets, maps = zip(*parts, strict=True)
+    return Explanations(
+        torch.cat(logits), torch.cat(targets), ConceptMaps(*map(torch.cat, zip(*maps, strict=True)))
+    )

@@ -1,0 +1,1 @@
+"""Non-negative least squares and non-negative matrix factorisation."""

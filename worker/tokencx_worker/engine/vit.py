@@ -1,0 +1,102 @@
+"""A timm ViT, cut where Token-CX needs it. Blocks count from 1.
+
+    pixels -> trunk: blocks 1 to b, no gradient -> tail: the other blocks and the head -> logits
+
+Both halves compute what timm computes, from timm's own weights, with less work.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+
+class SplitViT:
+    def __init__(self, network: nn.Module, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
+        self.network: Any = network  # timm's attributes are not typed through `nn.Module`
+        weight = self.network.pos_embed
+        self.device: torch.device = weight.device
+        self.dtype: torch.dtype = weight.dtype
+        self.prefix: int = self.network.num_prefix_tokens
+        self.grid: tuple[int, int] = tuple(self.network.patch_embed.grid_size)
+        self.size: tuple[int, int] = tuple(self.network.patch_embed.img_size)
+        self.channels: int = self.network.embed_dim
+        self.classes: int = self.network.num_classes
+        self.depth = len(self.network.blocks)
+        self.mean, self.std = mean, std
+        self._mean = torch.tensor(mean, device=self.device).view(-1, 1, 1)
+        self._std = torch.tensor(std, device=self.device).view(-1, 1, 1)
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """uint8 [images, height, width, 3] -> float32 [images, 3, height, width]."""
+        return pixels.permute(0, 3, 1, 2).float().div_(255).sub_(self._mean).div_(self._std)
+
+    @torch.no_grad()
+    def trunk(self, images: Tensor, block: int) -> Tensor:
+        """Normalised images -> the tokens that leave `block`: [images, tokens, channels]."""
+        tokens = self.embed(images)
+        for layer in self.network.blocks[:block]:
+            _run_in_place(layer, tokens)
+        return tokens
+
+    def embed(self, images: Tensor) -> Tensor:
+        """Normalised images -> the tokens that enter block 1, contiguous."""
+        patches = self.network.patch_embed(images.to(self.dtype))
+        tokens: Tensor = self.network.norm_pre(self.network._pos_embed(patches))
+        return tokens.contiguous()
+
+    def tail(self, tokens: Tensor, block: int) -> tuple[Tensor, Tensor]:
+        """The tokens that leave `block` -> logits, and the last block's first LayerNorm."""
+        *middle, last = self.network.blocks[block:]
+        for layer in middle:
+            tokens = layer(tokens)
+        normed = last.norm1(tokens)
+        rows = tokens[:, : self.prefix] + _prefix_attention(last.attn, normed, self.prefix)
+        rows = rows + last.mlp(last.norm2(rows))
+        return self.network.forward_head(self.network.norm(rows)).float(), normed
+
+    @torch.no_grad()
+    def logits(self, images: Tensor) -> Tensor:
+        """Normalised images -> [images, classes]."""
+        return self.tail(self.trunk(images, self.depth - 1), self.depth - 1)[0]
+
+
+def attend(attention: Any, qkv: Tensor, images: int) -> Tensor:
+    """Fused attention: [images * tokens, 3 * channels] -> [images * tokens, channels]."""
+    parts = qkv.view(images, -1, 3, attention.num_heads, attention.head_dim).permute(2, 0, 3, 1, 4)
+    return scaled_dot_product_attention(*parts).transpose(1, 2).reshape(len(qkv), -1)
+
+
+def _run_in_place(layer: Any, tokens: Tensor) -> None:
+    """One block, with both residual sums written by the products that feed them."""
+    rows = tokens.view(-1, tokens.shape[-1])
+    mixed = attend(layer.attn, layer.attn.qkv(layer.norm1(rows)), len(tokens))
+    _add_linear(rows, mixed, layer.attn.proj)
+    hidden = torch.ops.aten.gelu_(layer.mlp.fc1(layer.norm2(rows)))
+    _add_linear(rows, hidden, layer.mlp.fc2)
+
+
+def _add_linear(total: Tensor, inputs: Tensor, layer: nn.Linear) -> None:
+    total.addmm_(inputs, layer.weight.t()).add_(layer.bias)
+
+
+def _prefix_attention(attention: Any, normed: Tensor, prefix: int) -> Tensor:
+    """Attention's output for the prefix rows alone: [images, prefix, channels].
+
+    No key or value is formed. q . (Wk s) = (Wk^T q) . s moves the key projection onto the few
+    queries, and sum_j a_j (Wv s_j) = Wv sum_j a_j s_j moves the value projection after the sum.
+    The key bias shifts all of a query's scores alike, so the softmax drops it.
+    """
+    images, _, channels = normed.shape
+    heads = attention.num_heads
+    to_query, to_key, to_value = attention.qkv.weight.chunk(3)
+    query_bias, _, value_bias = attention.qkv.bias.chunk(3)
+    queries = linear(normed[:, :prefix], to_query, query_bias) * attention.scale
+    queries = queries.view(images * prefix, heads, -1).transpose(0, 1)
+    folded = (queries @ to_key.view(heads, -1, channels)).transpose(0, 1)
+    weights = (folded.reshape(images, prefix * heads, channels) @ normed.mT).softmax(dim=-1)
+    pooled = (weights @ normed).view(images * prefix, heads, channels).transpose(0, 1)
+    values = (pooled @ to_value.view(heads, -1, channels).mT).transpose(0, 1)
+    output: Tensor = attention.proj(values.reshape(images, prefix, channels) + value_bias)
+    return output

@@ -1,0 +1,104 @@
+"""The models that a worker serves: loading them, and saying why one is not ready."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from tokencx_bank_store import BankStore, pull
+from tokencx_core.catalog import ModelSpec, find_model
+from tokencx_core.errors import DownloadFailed, NotReady, TokencxError
+from tokencx_core.settings import FALLBACK_MODEL, Settings
+from tokencx_core.tasks import ModelStatus
+from tokencx_worker.engine.evidence import most_likely
+from tokencx_worker.engine.networks import fingerprint
+from tokencx_worker.engine.plain import Engine
+from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.loading import choose_device, load_network
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    spec: ModelSpec
+    fingerprint: str
+    engine: Engine
+
+
+class ServedModels:
+    """`load` runs in one thread while others read, so a model serves as soon as it is ready."""
+
+    def __init__(self, settings: Settings, store: BankStore) -> None:
+        self._settings = settings
+        self._store = store
+        self.device = choose_device(settings)
+        self.batch = settings.max_batch or (256 if self.device.type == "cuda" else 8)
+        self._specs = [find_model(settings.home, name) for name in settings.models]
+        self._ready: dict[str, ServedModel] = {}
+        self._status = {name: ModelStatus(name, "loading") for name in settings.models}
+
+    def status(self) -> list[ModelStatus]:
+        return list(self._status.values())
+
+    def get(self, name: str) -> ServedModel:
+        if name in self._ready:
+            return self._ready[name]
+        if name not in self._status:
+            raise NotReady(f"The model {name!r} is not served; add it to TOKENCX_MODELS.")
+        reason = self._status[name].reason or "It is still loading; try again shortly."
+        raise NotReady(f"The model {name!r} is not ready. {reason}")
+
+    def load(self) -> None:
+        """Load each model in turn. A failure is recorded, never raised."""
+        may_fall_back = "models" not in self._settings.model_fields_set
+        for spec in self._specs:
+            error = self._try_load(spec)
+            may_fall_back &= isinstance(error, DownloadFailed)
+            if may_fall_back and spec is self._specs[-1]:
+                # Announced first, so that no reader sees a worker whose models have all failed.
+                self._report(ModelStatus(FALLBACK_MODEL, "loading"))
+            self._record(spec, error, quietly=may_fall_back)
+        if may_fall_back:
+            names = " nor ".join(self._settings.models)
+            log.warning("Neither %s could be fetched; serving %s instead.", names, FALLBACK_MODEL)
+            spec = find_model(self._settings.home, FALLBACK_MODEL)
+            self._record(spec, self._try_load(spec), quietly=False)
+
+    def _record(self, spec: ModelSpec, error: TokencxError | None, *, quietly: bool) -> None:
+        if error is None:
+            self._report(ModelStatus(spec.name, "ready", device=str(self.device)))
+            return
+        self._report(ModelStatus(spec.name, "failed", reason=error.detail))
+        log.log(logging.DEBUG if quietly else logging.ERROR, "%s", error.detail)
+
+    def _report(self, status: ModelStatus) -> None:
+        self._status = self._status | {status.name: status}
+
+    def _try_load(self, spec: ModelSpec) -> TokencxError | None:
+        try:
+            network = load_network(self._settings.home, spec)
+            weights = fingerprint(network)
+            engine = Engine(
+                SplitViT(network.to(self.device), spec.mean, spec.std), batch=self.batch
+            )
+            blank = torch.zeros(1, *engine.vit.size, 3, dtype=torch.uint8)
+            engine.explain(blank, torch.tensor([most_likely(1)]), None, spec.block)
+            self._fetch_published_bank(spec)
+        except TokencxError as error:
+            return error
+        except Exception as error:
+            log.exception("Loading %s failed.", spec.name)
+            return TokencxError(f"Loading {spec.name} failed: {error!r}.")
+        self._ready[spec.name] = ServedModel(spec, weights, engine)
+        return None
+
+    def _fetch_published_bank(self, spec: ModelSpec) -> None:
+        if spec.published_id is None or self._store.active(spec.name) is not None:
+            return
+        try:
+            pull(self._store, spec)
+        except TokencxError as error:
+            log.warning(
+                "%s Until it has a bank, %s fits concepts per image.", error.detail, spec.name
+            )
