@@ -168,7 +168,7 @@ def _checksums(part: Path) -> dict[str, str]:
 
 def _check_digest(file: str, actual: str, listed: str | None) -> None:
     if listed and actual != listed:
-        raise ValueError(f"{file} does not match its checksum; pull, import or build it again")
+        raise ValueError(f"{file} does not match its checksum; delete the bank and get it again")
 
 
 def _config_from(fields: dict[str, Any], spec: ModelSpec, rank: int) -> BankConfig:

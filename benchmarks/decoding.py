@@ -1,0 +1,80 @@
+"""How much faster a 12-megapixel JPEG becomes a model's input when it is decoded at reduced size.
+
+    python benchmarks/decoding.py FOLDER
+
+Each test file is a mosaic of the folder's photos at their own resolution, so that it has a
+camera's detail in every pixel; one enlarged photo would be smooth and too easy.
+"""
+
+import argparse
+import io
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from tokencx_core.images import decode, find_photos, model_pixels, read_photo
+from tokencx_core.tasks import Pixels
+
+SIZE = 224
+WIDTH, HEIGHT, COLUMNS, ROWS = 4032, 3024, 9, 9
+NO_LIMIT = 10**9
+
+
+def large_jpegs(folder: Path, count: int, quality: int) -> Iterator[bytes]:
+    paths, choose = find_photos(folder), random.Random(0).choice
+    tile = WIDTH // COLUMNS, HEIGHT // ROWS
+    for _ in range(count):
+        mosaic = Image.new("RGB", (WIDTH, HEIGHT))
+        for row, column in np.ndindex(ROWS, COLUMNS):
+            photo = read_photo(choose(paths), max_pixels=NO_LIMIT, max_bytes=NO_LIMIT)
+            mosaic.paste(ImageOps.fit(photo.image, tile), (column * tile[0], row * tile[1]))
+        file = io.BytesIO()
+        mosaic.save(file, "JPEG", quality=quality)
+        yield file.getvalue()
+
+
+def full(data: bytes) -> Pixels:
+    return np.array(Image.open(io.BytesIO(data)).resize((SIZE, SIZE), Image.Resampling.BICUBIC))
+
+
+def reduced(data: bytes) -> Pixels:
+    return model_pixels(decode(data, max_pixels=NO_LIMIT, at_least=SIZE), SIZE)
+
+
+STEPS = {
+    "full decode and resize": full,
+    "full decode alone": lambda data: Image.open(io.BytesIO(data)).load(),
+    "tokencx decode and resize": reduced,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--count", type=int, default=4)
+    parser.add_argument("--quality", type=int, default=90)
+    options = parser.parse_args()
+
+    files = list(large_jpegs(options.folder, options.count, options.quality))
+    times: dict[str, list[float]] = {name: [] for name in STEPS}
+    for data in files * 5:
+        for name, step in STEPS.items():
+            start = time.process_time()
+            step(data)
+            times[name].append(time.process_time() - start)
+    ours = statistics.median(times["tokencx decode and resize"])
+    print(f"{WIDTH} x {HEIGHT}, {statistics.mean(map(len, files)) / 1e6:.1f} MB a file")
+    for name, seconds in times.items():
+        median = statistics.median(seconds)
+        print(f"{name:26} {1000 * median:5.0f} ms  {median / ours:.2f} times tokencx's")
+    errors = np.abs([reduced(data).astype(int) - full(data) for data in files])
+    print(f"pixel difference, of 255: mean {errors.mean():.2f}, largest {errors.max()}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+import pytest
+
+from tokencx_core.catalog import find_model, model_folder, model_names
+from tokencx_core.errors import InvalidSetting, UnknownModel
+
+
+def install(home, content):
+    model_folder(home, "tiny").mkdir(parents=True)
+    (model_folder(home, "tiny") / "model.json").write_bytes(content)
+
+
+def test_the_built_in_models_need_no_files(tmp_path):
+    assert model_names(tmp_path) == ["vit_b16", "deit_b16_distilled", "vit_b16_orig"]
+    assert find_model(tmp_path, "vit_b16").grid == (14, 14)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_local_model_is_listed_and_read(tmp_path, tiny, encoding):
+    install(tmp_path, tiny.model_dump_json().encode(encoding))
+    assert model_names(tmp_path)[-1] == "tiny"
+    assert find_model(tmp_path, "tiny") == tiny
+
+
+@pytest.mark.parametrize("name", ["resnet", "", "../models/tiny"])
+def test_an_unknown_model_lists_the_known_ones(tmp_path, tiny, name):
+    install(tmp_path, tiny.model_dump_json().encode())
+    with pytest.raises(UnknownModel, match="vit_b16_orig, tiny"):
+        find_model(tmp_path, name)
+
+
+@pytest.mark.parametrize("content", [b"{", b'{"name": "tiny"}', b"\xff\xff"])
+def test_a_broken_description_is_named(tmp_path, content):
+    install(tmp_path, content)
+    with pytest.raises(InvalidSetting, match=r"model\.json of 'tiny'"):
+        find_model(tmp_path, "tiny")
