@@ -52,13 +52,14 @@ def _fetch(store: BankStore, spec: ModelSpec, scratch: Path, progress: bool) -> 
 
 def _download_bank(spec: ModelSpec, scratch: Path, progress: bool) -> Path:
     try:
-        has_listing = _download(DATASET_CHECKSUMS, scratch, progress=False)
+        has_listing = _download(DATASET_CHECKSUMS, scratch, progress=False) is not None
         digests = read_checksums(scratch / DATASET_CHECKSUMS) if has_listing else {}
         folder = f"banks/{spec.name}"
         for file in FILES:
             path = f"{folder}/{file}"
-            if _download(path, scratch, progress):
-                digest = digests.get(path) or _hub_digest(path)
+            if (etag := _download(path, scratch, progress)) is not None:
+                # The hub's tag of a large file is its SHA-256, for one that the list leaves out.
+                digest = digests.get(path, etag if re.fullmatch(r"[0-9a-f]{64}", etag) else None)
                 if digest is None and file != CONFIG:
                     raise ValueError(f"{file} has no checksum")
                 if digest is not None and sha256_of(scratch / path) != digest:
@@ -76,15 +77,9 @@ def _download_bank(spec: ModelSpec, scratch: Path, progress: bool) -> Path:
     return scratch / folder
 
 
-def _location() -> dict[str, Any]:
-    # The client reads HF_ENDPOINT only once, when it is imported.
-    endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
-    return {"repo_type": "dataset", "revision": REVISION, "endpoint": endpoint}
-
-
-def _download(path: str, scratch: Path, progress: bool) -> bool:
-    """False where the dataset has no such file."""
-    from huggingface_hub import hf_hub_download
+def _download(path: str, scratch: Path, progress: bool) -> str | None:
+    """Returns the file's ETag, or None where the dataset has no such file."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
     from huggingface_hub.errors import RemoteEntryNotFoundError
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -92,17 +87,14 @@ def _download(path: str, scratch: Path, progress: bool) -> bool:
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
+    # The client reads HF_ENDPOINT only once, when it is imported.
+    endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
+    place: dict[str, Any] = {"repo_type": "dataset", "revision": REVISION, "endpoint": endpoint}
     try:
-        bar = None if progress else Silent
-        hf_hub_download(DATASET, path, local_dir=scratch, tqdm_class=bar, **_location())
+        # With no network this fails at once, where the download would retry for half a minute.
+        etag = get_hf_file_metadata(hf_hub_url(DATASET, path, **place)).etag
     except RemoteEntryNotFoundError:
-        return False
-    return True
-
-
-def _hub_digest(path: str) -> str | None:
-    """The hub's own SHA-256 of a large file, for one that the dataset's list leaves out."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-    etag = get_hf_file_metadata(hf_hub_url(DATASET, path, **_location())).etag or ""
-    return etag if re.fullmatch(r"[0-9a-f]{64}", etag) else None
+        return None
+    bar = None if progress else Silent
+    hf_hub_download(DATASET, path, local_dir=scratch, tqdm_class=bar, **place)
+    return etag or ""

@@ -1,3 +1,4 @@
+import socket
 import subprocess
 import sys
 import time
@@ -68,6 +69,17 @@ def test_a_refusal_a_missing_file_and_an_unpublished_model_each_say_so(store, hu
         pull(store, VIT)
     with pytest.raises(DownloadFailed, match="no published bank"):
         pull(store, ORIG)
+
+
+def test_with_no_network_a_pull_fails_without_retrying(store, hub, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(DownloadFailed, match="refused"):
+            pull(store, VIT)
+    assert pauses == []
 
 
 def test_two_processes_pull_at_once_and_download_once(store, hub):

@@ -36,7 +36,7 @@ class _Tiff(TiffImageFile):
     def load_prepare(self) -> None:
         # Pillow applies its pixel limit here, unless the pixels are allocated already.
         if self._im is None:
-            self.im = Image.core.new(self.mode, self._tile_size)
+            self.im = Image.new(self.mode, self._tile_size).im
         super().load_prepare()
 
 
@@ -53,8 +53,8 @@ class _WholeFile(io.BytesIO):
 def _open_heic(file: io.BytesIO) -> ImageFile.ImageFile:
     from pillow_heif import HeifImageFile  # a large library that most processes never need
 
-    image: ImageFile.ImageFile = HeifImageFile(file)
-    return image
+    decoder: type[ImageFile.ImageFile] = HeifImageFile
+    return decoder(file)
 
 
 def identify(data: bytes) -> str:
