@@ -8,6 +8,9 @@ from hypothesis import settings as hypothesis_settings
 from tokencx_core.catalog import ModelSpec, model_folder
 from tokencx_core.settings import Settings
 
+# The test models are tiny, and threads that spin while they wait crawl on a busy machine.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 hypothesis_settings.load_profile("seeded")
 
