@@ -21,6 +21,10 @@ class InvalidSetting(TokencxError):
     code = "invalid_setting"
 
 
+class MalformedRequest(TokencxError):
+    code, status = "malformed_request", 400
+
+
 class UnknownModel(TokencxError):
     code, status = "unknown_model", 404
 
@@ -37,6 +41,10 @@ class NotFound(TokencxError):
     code, status = "not_found", 404
 
 
+class UploadStalled(TokencxError):
+    code, status = "upload_stalled", 408
+
+
 class BankExists(TokencxError):
     code, status = "bank_exists", 409
 
@@ -51,6 +59,10 @@ class NotAnImage(TokencxError):
 
 class DamagedImage(TokencxError):
     code, status = "damaged_image", 422
+
+
+class MissingImage(TokencxError):
+    code, status = "missing_image", 422
 
 
 class InvalidOption(TokencxError):
@@ -73,6 +85,10 @@ class QueueFull(TokencxError):
 
 class DownloadFailed(TokencxError):
     code, status = "download_failed", 502
+
+
+class ServerUnreachable(TokencxError):
+    code, status = "server_unreachable", 502
 
 
 class NotReady(TokencxError):

@@ -1,0 +1,47 @@
+"""The application: routes, error handlers and the life of the queue."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi.responses import RedirectResponse
+from fastapi_offline import FastAPIOffline
+
+from tokencx_api import problems
+from tokencx_api.explainer import Explainer
+from tokencx_api.routes import banks, explain, status
+from tokencx_bank_store import BankStore
+from tokencx_core.settings import Settings
+from tokencx_core.tasks import Queue
+
+
+def create_app(settings: Settings, queue: Queue) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        await queue.start()
+        try:
+            yield
+        finally:
+            await queue.close()
+
+    app = FastAPIOffline(
+        title="tokencx",
+        version=version("tokencx"),
+        summary="Shows why a vision model gave an image its class.",
+        redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None},  # the validator is an outside service
+        generate_unique_id_function=lambda route: route.name,
+        lifespan=lifespan,
+    )
+    app.state.explainer = Explainer(settings, queue)
+    app.state.store = BankStore(settings.home)
+    for routes in (explain, status, banks):
+        app.include_router(routes.router, responses=problems.RESPONSES)
+    problems.install(app)
+
+    @app.get("/", include_in_schema=False)
+    async def front_page() -> RedirectResponse:
+        return RedirectResponse("docs")
+
+    return app

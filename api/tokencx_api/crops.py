@@ -1,0 +1,92 @@
+"""Exemplar crops: where the photo is, and which part of it to show."""
+
+import io
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from tokencx_api.uploads import check_size
+from tokencx_core import images
+from tokencx_core.errors import NotFound
+
+
+def patch_box(
+    patch_id: int, grid: tuple[int, int], width: int, height: int
+) -> tuple[int, int, int, int]:
+    """The 3 x 3 patches around a patch, cut off at the photo's edges: x0, y0, x1, y1."""
+    rows, columns = grid
+    row, column = divmod(patch_id, columns)
+    return (
+        max(column - 1, 0) * width // columns,
+        max(row - 1, 0) * height // rows,
+        math.ceil(min(column + 2, columns) * width / columns),
+        math.ceil(min(row + 2, rows) * height / rows),
+    )
+
+
+def cut_crop(
+    data: bytes, patch_id: int, grid: tuple[int, int], size: tuple[int, int] | None, max_pixels: int
+) -> bytes:
+    """A JPEG of the patch's box. The photo may be a resized copy of the one of `size`."""
+    image = images.decode(data, max_pixels=max_pixels).image
+    if size and not math.isclose(image.width / image.height, size[0] / size[1], rel_tol=0.02):
+        raise NotFound(
+            f"The file of that name is {image.width} x {image.height}, but the bank was built on "
+            f"a photo of {size[0]} x {size[1]}; point TOKENCX_IMAGE_ROOTS at the bank's photos."
+        )
+    buffer = io.BytesIO()
+    image.crop(patch_box(patch_id, grid, *image.size)).save(buffer, "JPEG", quality=92)
+    return buffer.getvalue()
+
+
+class PhotoFinder:
+    """Finds a bank's `rel_path` under the image roots. It remembers folders: make one a request.
+
+    A root may be the folder that the bank was built from, one inside it, or the one above it.
+    """
+
+    def __init__(self, roots: Sequence[Path]) -> None:
+        self._roots = roots
+        self._folders: dict[tuple[str, ...], list[list[Path]]] = {}
+
+    def find(self, rel_path: str) -> Path | None:
+        parts = PurePosixPath(rel_path.replace("\\", "/").lstrip("/")).parts
+        if not parts or ".." in parts or "\0" in rel_path:
+            return None
+        parents, name = parts[:-1], parts[-1]
+        if parents not in self._folders:
+            self._folders[parents] = self._candidates(parents)
+        for folders in self._folders[parents]:
+            found = {Path(os.path.realpath(folder / name)) for folder in folders}
+            photos = [path for path in found if self._may_read(path)]
+            if photos:
+                # With train/a/1.jpg and val/a/1.jpg, no crop is better than the wrong one.
+                return photos[0] if len(photos) == 1 else None
+        return None
+
+    def read(self, rel_path: str, max_bytes: int) -> bytes:
+        path = self.find(rel_path)
+        if path is None:
+            raise NotFound(
+                f"The photo {rel_path!r} is not under a folder in TOKENCX_IMAGE_ROOTS; "
+                "add the folder that the bank was built from."
+            )
+        check_size(path.stat().st_size, max_bytes)
+        return path.read_bytes()
+
+    def _may_read(self, real_path: Path) -> bool:
+        inside = any(real_path.is_relative_to(root) for root in self._roots)
+        return inside and os.access(real_path, os.R_OK) and real_path.is_file()
+
+    def _candidates(self, parents: tuple[str, ...]) -> list[list[Path]]:
+        """Groups of folders that may hold the photo, the closest match first."""
+        tails = [parents[start:] for start in range(max(len(parents), 1))]
+        children = [child for root in self._roots for child in root.glob("*/")]
+        groups = [
+            [base.joinpath(*tail) for base in bases]
+            for tail in tails
+            for bases in (*([root] for root in self._roots), children)
+        ]
+        groups.append([root for root in self._roots if (root.name,) == parents[-1:]])
+        return [list(filter(os.path.isdir, group)) for group in groups]

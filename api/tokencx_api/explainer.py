@@ -1,0 +1,153 @@
+"""The way from a photo's bytes to its answer, for the route and for the command line alike."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+
+from PIL import Image
+
+from tokencx_api.answers import build_answer
+from tokencx_api.budget import MemoryBudget
+from tokencx_api.pictures import preview
+from tokencx_core import images
+from tokencx_core.catalog import ModelSpec, find_model
+from tokencx_core.errors import (
+    DeadlinePassed,
+    InvalidOption,
+    NotReady,
+    UnknownBank,
+    UnknownClass,
+    UnknownModel,
+)
+from tokencx_core.schemas import ExplainAnswer, ExplainOptions, ImageSize, Timings
+from tokencx_core.settings import Settings
+from tokencx_core.tasks import ModelStatus, Queue, Task
+
+METHODS = {
+    "token_cx": "Splits a class's evidence into concepts that were learned from its photos.",
+}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that is kept of a photo while it waits for a worker."""
+
+    task: Task
+    size: ImageSize
+    warnings: tuple[str, ...]
+    preview: Image.Image | None
+    decode_ms: float
+
+
+@dataclass(frozen=True)
+class Result:
+    answer: ExplainAnswer
+    preview: Image.Image | None  # the upright photo, small, if it was asked for
+
+
+class Explainer:
+    def __init__(self, settings: Settings, queue: Queue) -> None:
+        self.settings = settings
+        self.queue = queue
+        self.budget = MemoryBudget(settings.decode_memory_bytes)
+        self._spec = cache(partial(find_model, settings.home))
+
+    async def prepare(
+        self, data: bytes, options: ExplainOptions, *, with_preview: bool, started: float
+    ) -> Prepared:
+        """Check the options and decode the photo. The timeout counts from `started` (epoch)."""
+        if options.method not in METHODS:
+            raise InvalidOption(
+                f"There is no method {options.method[:80]!r}; use {', '.join(METHODS)}."
+            )
+        deadline = started + self.settings.request_timeout
+        async with self._until(deadline):
+            with named_by_option():
+                spec = self._spec(choose_model(await self.queue.models(), options.model))
+                targets = [spec.classes.resolve(name).class_id for name in options.target]
+            make_task = partial(
+                Task,
+                model=spec.name,
+                targets=tuple(dict.fromkeys(targets)),
+                top_k=options.top_k,
+                bank=options.bank,
+                method=options.method,
+                interventions=options.interventions,
+                deadline=deadline,
+            )
+            header = await asyncio.to_thread(
+                images.probe, data, max_pixels=self.settings.max_pixels
+            )
+            return await self.budget.run(
+                header.decode_bytes, partial(self._decode, data, spec, make_task, with_preview)
+            )
+
+    async def explain(self, prepared: Prepared) -> Result:
+        task = prepared.task
+        start = time.perf_counter()
+        async with self._until(task.deadline):
+            with named_by_option():
+                outcome = await self.queue.explain(task)
+        timings = Timings(
+            decode=round(prepared.decode_ms, 1),
+            queue=round(max(_ms_since(start) - outcome.compute_ms, 0), 1),
+            compute=round(outcome.compute_ms, 1),
+        )
+        spec = self._spec(task.model)
+        answer = build_answer(spec, task.method, outcome, prepared.size, prepared.warnings, timings)
+        return Result(answer, prepared.preview)
+
+    def _decode(
+        self, data: bytes, spec: ModelSpec, make_task: partial[Task], with_preview: bool
+    ) -> Prepared:
+        start = time.perf_counter()
+        photo = images.decode(data, max_pixels=self.settings.max_pixels, at_least=spec.input_size)
+        return Prepared(
+            task=make_task(images.model_pixels(photo, spec.input_size)),
+            size=ImageSize(width=photo.width, height=photo.height),
+            warnings=tuple(photo.warnings),
+            preview=preview(photo) if with_preview else None,
+            decode_ms=_ms_since(start),
+        )
+
+    @asynccontextmanager
+    async def _until(self, deadline: float | None) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(None if deadline is None else deadline - time.time()):
+                yield
+        except TimeoutError:
+            raise DeadlinePassed(
+                f"There was no answer within {self.settings.request_timeout:g} s; try again, "
+                "or raise TOKENCX_REQUEST_TIMEOUT."
+            ) from None
+
+
+def choose_model(statuses: Sequence[ModelStatus], name: str | None) -> str:
+    """The named model if it is ready, and never another; with no name, the first that is ready."""
+    candidates = [status for status in statuses if name in (None, status.name)]
+    if name is not None and statuses and not candidates:
+        served = ", ".join(status.name for status in statuses)
+        raise UnknownModel(f"The model {name[:80]!r} is not served here; use {served}.")
+    for status in candidates:
+        if status.state == "ready":
+            return status.name
+    if loading := [status.name for status in candidates if status.state == "loading"]:
+        raise NotReady(f"Still loading {' and '.join(loading)}; try again in a few seconds.")
+    failures = [f"{status.name} could not be loaded: {status.reason}" for status in candidates]
+    raise NotReady(" ".join(failures) or "No worker is running; start one.")
+
+
+@contextmanager
+def named_by_option() -> Iterator[None]:
+    """An unknown name in a path is a 404. In an option it is a bad option."""
+    try:
+        yield
+    except (UnknownModel, UnknownBank, UnknownClass) as error:
+        raise InvalidOption(error.detail) from None
+
+
+def _ms_since(start: float) -> float:
+    return (time.perf_counter() - start) * 1000

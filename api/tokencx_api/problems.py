@@ -1,0 +1,79 @@
+"""The one place where errors become HTTP: problem documents, RFC 9457."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from tokencx_core.errors import InvalidOption, MalformedRequest, TokencxError
+from tokencx_core.schemas import Problem
+
+MEDIA_TYPE = "application/problem+json"
+
+_CONTENT = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+RESPONSES: dict[int | str, dict[str, Any]] = {
+    "4XX": {"description": "The request cannot be answered as it is.", "content": _CONTENT},
+    "5XX": {"description": "The service cannot answer now.", "content": _CONTENT},
+}
+
+
+def install(app: FastAPI) -> None:
+    for kind in (TokencxError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _handle)
+
+    describe = app.openapi
+
+    def describe_with_problem() -> dict[str, Any]:
+        # FastAPI would list a model given to `responses` under application/json.
+        document = describe()
+        document["components"]["schemas"]["Problem"] = Problem.model_json_schema()
+        return document
+
+    app.openapi = describe_with_problem  # type: ignore[method-assign]
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return _routing_problem(request, error)
+    known = _as_own(error)
+    headers = {"Retry-After": str(known.retry_after)} if known.retry_after else None
+    return _problem(known.status, known.code, known.detail, headers)
+
+
+def _as_own(error: Exception) -> TokencxError:
+    match error:
+        case TokencxError():
+            return error
+        case ClientDisconnect():
+            return MalformedRequest("The caller left before the answer was ready.")
+        case RequestValidationError():
+            first = error.errors()[0]
+            name = str(first["loc"][-1])[:80]
+            if first["type"] == "extra_forbidden":
+                return InvalidOption(f"There is no option {name!r} on this route; see /docs.")
+            return InvalidOption(f"The option {name!r} is not valid: {first['msg']}.")
+        case _:
+            return TokencxError("The server failed on this request; its log has the cause.")
+
+
+def _routing_problem(request: Request, error: HTTPException) -> Response:
+    status = HTTPStatus(error.status_code)
+    path = request.scope["path"][:200]
+    detail = error.detail
+    if status == HTTPStatus.NOT_FOUND:
+        detail = f"There is no route {path!r}; /docs lists the routes."
+    elif status == HTTPStatus.METHOD_NOT_ALLOWED:
+        allowed = (error.headers or {}).get("Allow", "GET")
+        detail = f"{path!r} does not take {request.method}; use {allowed}."
+    return _problem(status, status.name.lower(), detail, error.headers)
+
+
+def _problem(status: int, code: str, detail: str, headers: Mapping[str, str] | None) -> Response:
+    problem = Problem(
+        type="about:blank", title=HTTPStatus(status).phrase, status=status, code=code, detail=detail
+    )
+    return Response(problem.model_dump_json(), status, headers, MEDIA_TYPE)

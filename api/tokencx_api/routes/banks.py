@@ -1,0 +1,234 @@
+"""Banks, their classes and their exemplars. Handlers that read the disk run in threads."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from tokencx_api.answers import exemplars_url
+from tokencx_api.crops import PhotoFinder, cut_crop, patch_box
+from tokencx_api.explainer import named_by_option
+from tokencx_api.routes import TheExplainer, TheStore
+from tokencx_bank_store import Bank, BankStore, Exemplar
+from tokencx_core import images
+from tokencx_core.catalog import ModelSpec, find_model, model_names
+from tokencx_core.errors import InvalidOption, NotFound, TokencxError, UnknownBank
+from tokencx_core.schemas import (
+    BankInfo,
+    BankList,
+    BankUsed,
+    ClassConcept,
+    ClassDetail,
+    ClassEntry,
+    ClassPage,
+    ExemplarInfo,
+    ExemplarList,
+)
+
+router = APIRouter(prefix="/banks", tags=["banks"])
+
+ClassName = Annotated[str, Path(description="A class index, synset or label.")]
+
+
+class BankQuery(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    bank: str | None = Field(None, description="Default: the model's active bank.")
+
+
+class ClassQuery(BankQuery):
+    q: str = Field("", max_length=200, description="An index, or part of a synset or label.")
+    has_basis: bool | None = Field(None, description="Only classes that the bank holds, or lacks.")
+    offset: int = Field(0, ge=0)
+    limit: int = Field(50, ge=1, le=1000)
+
+
+class ExemplarQuery(BankQuery):
+    concept: int | None = Field(None, ge=0, description="Default: every concept.")
+    limit: int | None = Field(None, ge=1, le=1000, description="For each concept.")
+
+
+@router.get("")
+def list_banks(explainer: TheExplainer, store: TheStore) -> BankList:
+    """Every model's banks, which are active, and where they came from."""
+    home = explainer.settings.home
+    specs = [find_model(home, model) for model in model_names(home) if store.names(model)]
+    return BankList(banks=[info for spec in specs for info in _bank_infos(store, spec)])
+
+
+@router.get("/{model}")
+def list_model_banks(model: str, explainer: TheExplainer, store: TheStore) -> BankList:
+    """One model's banks."""
+    return BankList(banks=list(_bank_infos(store, find_model(explainer.settings.home, model))))
+
+
+@router.get("/{model}/classes")
+def list_classes(
+    model: str, query: Annotated[ClassQuery, Query()], explainer: TheExplainer, store: TheStore
+) -> ClassPage:
+    """The model's classes, and which of them have a basis in the bank."""
+    spec = find_model(explainer.settings.home, model)
+    bank = _open(store, spec, query.bank)
+    held = set(bank.class_ids if bank else ())
+    matches = [
+        info
+        for info in spec.classes.search(query.q)
+        if query.has_basis in (None, info.class_id in held)
+    ]
+    page = matches[query.offset : query.offset + query.limit]
+    return ClassPage(
+        bank=_bank_used(bank),
+        total=len(matches),
+        offset=query.offset,
+        limit=query.limit,
+        classes=[ClassEntry(**asdict(info), has_basis=info.class_id in held) for info in page],
+    )
+
+
+@router.get("/{model}/classes/{id}")
+def get_class(
+    model: str,
+    id: ClassName,
+    query: Annotated[BankQuery, Query()],
+    explainer: TheExplainer,
+    store: TheStore,
+) -> ClassDetail:
+    """A class's concepts, and how well its basis fitted its photos."""
+    spec = find_model(explainer.settings.home, model)
+    info = spec.classes.resolve(id)
+    bank = _open(store, spec, query.bank)
+    concepts, diagnostics = [], None
+    if bank and info.class_id in bank.class_ids:
+        url = partial(exemplars_url, model, bank.name, info.class_id)
+        concepts = [ClassConcept(id=k, name=None, exemplars_url=url(k)) for k in range(bank.rank)]
+        diagnostics = bank.diagnostics(info.class_id)
+    return ClassDetail(
+        **asdict(info),
+        has_basis=bool(concepts),
+        bank=_bank_used(bank),
+        concepts=concepts,
+        diagnostics=diagnostics,
+    )
+
+
+@router.get("/{model}/classes/{id}/exemplars")
+def list_exemplars(
+    model: str,
+    id: ClassName,
+    query: Annotated[ExemplarQuery, Query()],
+    explainer: TheExplainer,
+    store: TheStore,
+) -> ExemplarList:
+    """The photos, and the places in them, that activate each concept most."""
+    spec = find_model(explainer.settings.home, model)
+    bank, class_id = _bank_with_class(store, spec, query.bank, id)
+    if query.concept is not None and query.concept >= bank.rank:
+        raise InvalidOption(f"The option 'concept' must be from 0 to {bank.rank - 1} in this bank.")
+    finder = PhotoFinder(explainer.settings.image_roots)
+
+    def describe(exemplar: Exemplar) -> ExemplarInfo:
+        size = _photo_size(exemplar)
+        crop = (
+            f"/banks/{model}/classes/{class_id}/exemplars/{exemplar.concept}/{exemplar.rank}/crop"
+        )
+        return ExemplarInfo(
+            concept=exemplar.concept,
+            rank=exemplar.rank,
+            image_id=exemplar.image_id,
+            rel_path=exemplar.rel_path,
+            patch_id=exemplar.patch_id,
+            activation=exemplar.activation,
+            box=patch_box(exemplar.patch_id, spec.grid, *size) if size else None,
+            crop_url=f"{crop}?bank={bank.name}" if finder.find(exemplar.rel_path) else None,
+        )
+
+    exemplars = bank.exemplars(class_id, query.concept, query.limit)
+    return ExemplarList(exemplars=[describe(exemplar) for exemplar in exemplars])
+
+
+@router.get(
+    "/{model}/classes/{id}/exemplars/{concept}/{rank}/crop",
+    response_class=Response,
+    responses={200: {"content": {"image/jpeg": {}}}},
+)
+async def get_crop(
+    model: str,
+    id: ClassName,
+    concept: int,
+    rank: int,
+    query: Annotated[BankQuery, Query()],
+    explainer: TheExplainer,
+    store: TheStore,
+) -> Response:
+    """An exemplar's `box`, cut from its photo at the photo's own size."""
+    settings = explainer.settings
+
+    def locate() -> tuple[int, partial[bytes]]:
+        spec = find_model(settings.home, model)
+        bank, class_id = _bank_with_class(store, spec, query.bank, id)
+        exemplar = {(e.concept, e.rank): e for e in bank.exemplars(class_id)}.get((concept, rank))
+        if exemplar is None:
+            raise NotFound("The class has no such exemplar; its exemplars route lists them.")
+        data = PhotoFinder(settings.image_roots).read(exemplar.rel_path, settings.max_image_bytes)
+        cost = images.probe(data, max_pixels=settings.max_pixels).decode_bytes
+        size = _photo_size(exemplar)
+        return cost, partial(
+            cut_crop, data, exemplar.patch_id, spec.grid, size, settings.max_pixels
+        )
+
+    crop = await explainer.budget.run(*await asyncio.to_thread(locate))
+    return Response(crop, media_type="image/jpeg")
+
+
+def _open(store: BankStore, spec: ModelSpec, name: str | None) -> Bank | None:
+    """The named bank, else the active one, else None."""
+    name = name or store.active(spec.name)
+    with named_by_option():
+        return store.open(spec, name) if name else None
+
+
+def _bank_with_class(
+    store: BankStore, spec: ModelSpec, name: str | None, class_name: str
+) -> tuple[Bank, int]:
+    info = spec.classes.resolve(class_name)
+    bank = _open(store, spec, name)
+    if bank is None:
+        raise UnknownBank(f"{spec.name} has no active bank; pull, import or build one.")
+    if info.class_id not in bank.class_ids:
+        raise NotFound(
+            f"The bank {bank.name!r} has no basis for {info.label!r}, and so no exemplars; "
+            "build a bank that holds the class."
+        )
+    return bank, info.class_id
+
+
+def _bank_infos(store: BankStore, spec: ModelSpec) -> Iterator[BankInfo]:
+    active = store.active(spec.name)
+    for name in store.names(spec.name):
+        describe = partial(BankInfo, model=spec.name, name=name, active=name == active)
+        try:
+            bank = store.open(spec, name)
+        except TokencxError as error:
+            yield describe(error=error.detail)
+        else:
+            yield describe(
+                sha256=bank.sha256,
+                rank=bank.rank,
+                block=bank.block,
+                classes=len(bank.class_ids),
+                recipe=bank.recipe,
+                fingerprint=bank.fingerprint,
+                provenance=bank.config.provenance,
+            )
+
+
+def _bank_used(bank: Bank | None) -> BankUsed | None:
+    return BankUsed.model_validate(bank, from_attributes=True) if bank else None
+
+
+def _photo_size(exemplar: Exemplar) -> tuple[int, int] | None:
+    return (exemplar.width, exemplar.height) if exemplar.width and exemplar.height else None

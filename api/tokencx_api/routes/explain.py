@@ -1,0 +1,87 @@
+"""`POST /explain`."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, Request, Response
+from starlette.requests import ClientDisconnect
+
+from tokencx_api.explainer import METHODS
+from tokencx_api.formats import FORMATS, choose_format
+from tokencx_api.routes import TheExplainer
+from tokencx_api.uploads import read_upload
+from tokencx_core.schemas import ExplainAnswer, ExplainOptions
+
+T = TypeVar("T")
+
+router = APIRouter(tags=["explain"])
+
+
+def _describe_request() -> dict[str, Any]:
+    """The route reads its own body, so FastAPI cannot infer this."""
+    options = ExplainOptions.model_json_schema()["properties"]
+    for option in options.values():
+        option.update(option.pop("anyOf", [{}])[0])  # a query has no null
+        if option["default"] in (None, []):
+            del option["default"]
+    options["format"]["enum"] = list(FORMATS)
+    options["method"]["enum"] = list(METHODS)
+    file = {"type": "string", "format": "binary"}
+    encoded = {"type": "string", "contentEncoding": "base64"}
+    return {
+        "parameters": [
+            {"name": name, "in": "query", "description": option["description"], "schema": option}
+            for name, option in options.items()
+        ],
+        "requestBody": {
+            "required": True,
+            "description": "The photo. Each query option may be a field of the form or JSON too.",
+            "content": {
+                "multipart/form-data": {"schema": _object("image", file)},
+                "application/octet-stream": {"schema": file},
+                "application/json": {"schema": _object("image_base64", encoded)},
+            },
+        },
+    }
+
+
+def _object(field: str, schema: dict[str, str]) -> dict[str, Any]:
+    return {"type": "object", "required": [field], "properties": {field: schema}}
+
+
+@router.post(
+    "/explain",
+    response_model=ExplainAnswer,
+    responses={200: {"content": {option.media_type: {} for option in FORMATS.values()}}},
+    openapi_extra=_describe_request(),
+)
+async def explain(request: Request, explainer: TheExplainer) -> Response:
+    """Which concepts the model saw in a photo, where, and how strongly."""
+    started = time.time()
+    data, options = await read_upload(request, explainer.settings)
+    chosen = choose_format(options.format, request.headers.get("accept", ""))
+    prepared = await _while_connected(
+        request,
+        explainer.prepare(data, options, with_preview=chosen.needs_preview, started=started),
+    )
+    del data  # a full queue must not hold every upload
+    result = await _while_connected(request, explainer.explain(prepared))
+    body = await asyncio.to_thread(chosen.render, result)
+    return Response(body, media_type=chosen.media_type, headers={"Vary": "Accept"})
+
+
+async def _while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+    """Cancel `work` if the caller leaves. Once the body is read, that is the only message left."""
+    working = asyncio.create_task(work)
+    leaving = asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+        del working, work  # else an error's traceback and the task keep each other, and the photo

@@ -1,0 +1,59 @@
+"""What is served, and whether it can answer."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+from fastapi import APIRouter
+
+from tokencx_api.explainer import METHODS, choose_model
+from tokencx_api.routes import TheExplainer, TheStore
+from tokencx_bank_store import BankStore
+from tokencx_core.catalog import find_model
+from tokencx_core.errors import TokencxError
+from tokencx_core.schemas import Grid, Health, MethodInfo, MethodList, ModelInfo, ModelList
+from tokencx_core.tasks import ModelStatus
+
+router = APIRouter(tags=["status"])
+
+
+@router.get("/models")
+async def list_models(explainer: TheExplainer, store: TheStore) -> ModelList:
+    """The served models in order of preference, and why one is not ready."""
+    home, statuses = explainer.settings.home, await explainer.queue.models()
+    return ModelList(models=[await asyncio.to_thread(_describe, home, store, s) for s in statuses])
+
+
+@router.get("/methods")
+async def list_methods() -> MethodList:
+    """The values of the option `method`."""
+    return MethodList(methods=[MethodInfo(name=n, description=d) for n, d in METHODS.items()])
+
+
+@router.get("/healthz")
+async def health() -> Health:
+    """200 while the process is alive."""
+    return Health(status="alive")
+
+
+@router.get("/readyz")
+async def readiness(explainer: TheExplainer) -> Health:
+    """200 if a model can answer now; otherwise 503, with the reason."""
+    choose_model(await explainer.queue.models(), None)
+    return Health(status="ready")
+
+
+def _describe(home: Path, store: BankStore, status: ModelStatus) -> ModelInfo:
+    spec = active = None
+    with suppress(TokencxError):  # a model that cannot be described has failed, and says why
+        spec = find_model(home, status.name)
+        active = store.active(status.name)
+    return ModelInfo(
+        name=status.name,
+        state=status.state,
+        device=status.device,
+        reason=status.reason,
+        input_size=spec and spec.input_size,
+        grid=spec and Grid(rows=spec.grid[0], columns=spec.grid[1]),
+        active_bank=active,
+    )

@@ -1,0 +1,185 @@
+"""Takes the image and the options out of a request: multipart, JSON or a raw body.
+
+The body's first bytes decide which it is, because declared types are often wrong:
+`curl --data-binary @photo.jpg` calls a JPEG a form.
+"""
+
+import asyncio
+import base64
+import codecs
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import orjson
+from python_multipart import MultipartParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
+from starlette.requests import Request
+
+from tokencx_core.errors import (
+    InvalidOption,
+    MalformedRequest,
+    MissingImage,
+    TooLarge,
+    UploadStalled,
+)
+from tokencx_core.schemas import ExplainOptions
+from tokencx_core.settings import Settings
+
+Fields = list[tuple[str, Any]]
+
+_OPTIONS_BYTES = 64 * 1024  # room for everything in a body that is not the image
+_MAX_PARTS = 64
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,1024}\{")
+_HOW = (
+    "send it as the multipart field 'image' (curl -F image=@photo.jpg), as the raw body, "
+    "or as 'image_base64' in a JSON body."
+)
+
+
+async def read_upload(request: Request, settings: Settings) -> tuple[bytes, ExplainOptions]:
+    limit = settings.max_image_bytes
+    try:
+        async with asyncio.timeout(settings.request_timeout):
+            body = await _read_body(request, limit)
+    except TimeoutError:
+        raise UploadStalled(
+            f"The body did not arrive within {settings.request_timeout:g} s; send it again."
+        ) from None
+    image, fields = await asyncio.to_thread(_unwrap, body, request.headers.get("content-type", ""))
+    if not image:
+        others = f" (its fields: {[name[:40] for name, _ in fields[:8]]})" if fields else ""
+        raise MissingImage(f"The request holds no image{others}; {_HOW}")
+    check_size(len(image), limit)
+    return image, ExplainOptions.parse(_merge([*request.query_params.multi_items(), *fields]))
+
+
+def check_size(size: int, limit: int, *, allowance: int = 0) -> None:
+    if size > limit + allowance:
+        raise TooLarge(
+            f"The image is larger than {limit:,} bytes; send a smaller file, "
+            "or raise TOKENCX_MAX_IMAGE_BYTES."
+        )
+
+
+async def _read_body(request: Request, limit: int) -> bytes:
+    for_base64 = limit // 2 + _OPTIONS_BYTES  # a third more, and its line breaks
+    declared = request.headers.get("content-length", "")
+    if re.fullmatch(r"[0-9]{1,20}", declared):
+        check_size(int(declared), limit, allowance=for_base64)
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        check_size(
+            len(body), limit, allowance=for_base64 if _JSON_START.match(body) else _OPTIONS_BYTES
+        )
+    return bytes(body)
+
+
+def _unwrap(body: bytes, content_type: str) -> tuple[bytes, Fields]:
+    declared, parameters = parse_options_header(content_type)
+    is_text = bool(body) and b"\0" not in body[:32]  # an image's header holds a zero byte
+    if _JSON_START.match(body) or (is_text and declared.lower() == b"application/json"):
+        return _unwrap_json(body)
+    if body.startswith(b"--") or (is_text and declared.lower() == b"multipart/form-data"):
+        return _unwrap_form(body, parameters.get(b"boundary"))
+    return body, []
+
+
+def _unwrap_json(body: bytes) -> tuple[bytes, Fields]:
+    try:
+        fields = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        raise MalformedRequest(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise MalformedRequest("A JSON body must be an object that holds 'image_base64'.")
+    encoded = fields.pop("image_base64", None)
+    return b"" if encoded is None else _from_base64(encoded), list(fields.items())
+
+
+def _from_base64(encoded: object) -> bytes:
+    """Takes either alphabet, with or without padding, line breaks or a `data:` prefix."""
+    if not isinstance(encoded, str):
+        raise InvalidOption("'image_base64' must be a string.")
+    if encoded.startswith("data:"):
+        encoded = encoded.partition(",")[2]
+    letters = encoded.encode().translate(None, b" \t\r\n").rstrip(b"=")
+    try:
+        return base64.b64decode(letters + b"=" * (-len(letters) % 4), b"-_", validate=True)
+    except ValueError:
+        raise InvalidOption("'image_base64' is not base64; encode the file's bytes.") from None
+
+
+def _unwrap_form(body: bytes, boundary: bytes | None) -> tuple[bytes, Fields]:
+    if not boundary:
+        raise MalformedRequest(
+            "The Content-Type names no multipart boundary; let your HTTP client set that header."
+        )
+    parts = _split_parts(body, boundary)
+    images = [content for name, content in parts if name == "image"]
+    if len(images) > 1:
+        raise InvalidOption(f"The form holds {len(images)} images; send one in each request.")
+    image = images[0] if images else b""
+    if len(image) < 4096 and re.fullmatch(rb"[ -~]+\.[A-Za-z]{3,4}", image):
+        raise MissingImage(f"The field 'image' holds a file's name, not the file; {_HOW}")
+    return image, [
+        (name, content[:_OPTIONS_BYTES].decode(errors="replace"))
+        for name, content in parts
+        if name != "image"
+    ]
+
+
+def _split_parts(body: bytes, boundary: bytes) -> list[tuple[str, bytes]]:
+    """Each part's name and bytes. Starlette's parser would turn a nameless file into text."""
+    parts: list[tuple[str, bytes]] = []
+    header_name, header_value = bytearray(), bytearray()
+    headers: dict[bytes, bytes] = {}
+    content: list[bytes] = []
+    ended: list[bool] = []
+
+    def end_header() -> None:
+        headers[bytes(header_name).lower()] = bytes(header_value)
+        header_name.clear()
+        header_value.clear()
+
+    def end_part() -> None:
+        name = parse_options_header(headers.get(b"content-disposition"))[1].get(b"name", b"")
+        parts.append((name.decode(errors="replace"), b"".join(content)))
+        headers.clear()
+        content.clear()
+        if len(parts) > _MAX_PARTS:
+            raise MalformedRequest(f"The form has more than {_MAX_PARTS} fields.")
+
+    try:
+        MultipartParser(
+            boundary,
+            {
+                "on_header_field": lambda data, start, end: header_name.extend(data[start:end]),
+                "on_header_value": lambda data, start, end: header_value.extend(data[start:end]),
+                "on_header_end": end_header,
+                "on_part_data": lambda data, start, end: content.append(data[start:end]),
+                "on_part_end": end_part,
+                "on_end": lambda: ended.append(True),
+            },
+        ).write(body)
+    except FormParserError as error:
+        raise MalformedRequest(f"The multipart body is malformed: {error}.") from None
+    if not ended:
+        raise MalformedRequest("The multipart body ends before its last boundary; send it again.")
+    return parts
+
+
+def _merge(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """`target` gathers its values. Any other option may repeat only with the same value."""
+    merged: dict[str, Any] = {"target": []}
+    for name, value in fields:
+        if value in (None, ""):  # a field that a form left blank
+            merged.setdefault(name, None)
+        elif name == "target":
+            merged[name] += value if isinstance(value, list) else [value]
+        elif merged.get(name) is None or str(merged[name]).lower() == str(value).lower():
+            merged[name] = value
+        else:
+            raise InvalidOption(f"The option {name[:80]!r} has two values; give it once.")
+    return merged

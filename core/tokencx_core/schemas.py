@@ -1,0 +1,243 @@
+"""What travels over HTTP: the options of a request, and the answers. Server and client share it."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from tokencx_core.errors import InvalidOption
+
+MAX_CLASSES = 10  # explained in one request
+
+Map = Annotated[
+    list[list[float]], Field(description="Rows by columns, from 0 to 1, top row first.")
+]
+
+
+class ExplainOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    model: str | None = Field(None, description="Default: the first model that is ready.")
+    target: list[str] = Field(
+        [],
+        max_length=MAX_CLASSES,
+        description="A class index, synset or label; may repeat. Default: the top prediction.",
+    )
+    top_k: int = Field(1, ge=1, le=MAX_CLASSES, description="Explain the k most likely classes.")
+    bank: str | None = Field(None, description="Default: the model's active bank.")
+    method: str = Field("token_cx", description="One of `GET /methods`.")
+    interventions: bool = Field(False, description="Add each concept's `keep` and `drop`.")
+    format: str | None = Field(None, description="Default: by the `Accept` header, else `json`.")
+
+    @field_validator("target", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return value if isinstance(value, list | tuple) else [value]
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        """Check what a user gave. None or an empty string stands for an option's default."""
+        for name in given:
+            if name not in cls.model_fields:
+                near = difflib.get_close_matches(name[:80], cls.model_fields, n=1)
+                cure = (
+                    f"did you mean {near[0]!r}?" if near else f"use {', '.join(cls.model_fields)}."
+                )
+                raise InvalidOption(f"There is no option {name[:80]!r}; {cure}")
+        try:
+            options = cls.model_validate({k: v for k, v in given.items() if v not in (None, "")})
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InvalidOption(
+                f"The option {first['loc'][0]!r} is not valid: {first['msg']}."
+            ) from None
+        if options.target and options.top_k > 1:
+            raise InvalidOption("'target' and 'top_k' both choose the classes; give one of them.")
+        return options
+
+
+class _Answer(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class ImageSize(_Answer):
+    """Pixels of the upright photo."""
+
+    width: int
+    height: int
+
+
+class Grid(_Answer):
+    rows: int
+    columns: int
+
+
+class ClassName(_Answer):
+    class_id: int
+    synset: str
+    label: str
+
+
+class Prediction(ClassName):
+    probability: float
+
+
+class BankUsed(_Answer):
+    name: str
+    sha256: str
+    rank: int
+    block: int
+
+
+class Peak(_Answer):
+    """A concept's strongest patch, and its centre in pixels of the upright photo."""
+
+    patch_id: int
+    x: float
+    y: float
+
+
+def _is_none(value: object) -> bool:
+    return value is None
+
+
+class Concept(_Answer):
+    id: int = Field(description="The column of the class's basis.")
+    name: str | None
+    score: float = Field(description="The concept's highest activation in any patch.")
+    share: float = Field(description="The concept's part of all activation.")
+    heatmap: Map
+    peak: Peak
+    exemplars_url: str | None
+    keep: float | None = Field(
+        None, exclude_if=_is_none, description="The logit that the concept's region alone gives."
+    )
+    drop: float | None = Field(
+        None, exclude_if=_is_none, description="The logit that is lost without that region."
+    )
+
+
+class Explanation(Prediction):
+    logit: float
+    concept_source: Literal["bank", "image"]
+    bank: BankUsed | None
+    explained_variance: float
+    saliency: Map
+    concepts: list[Concept] = Field(description="By falling score.")
+
+
+class Timings(_Answer):
+    decode: float
+    queue: float
+    compute: float = Field(description="Of the whole batch that held this photo.")
+
+
+class ExplainAnswer(_Answer):
+    model: str
+    method: str
+    image: ImageSize
+    grid: Grid
+    predictions: list[Prediction] = Field(description="The five most likely classes.")
+    explanations: list[Explanation]
+    warnings: list[str]
+    timings_ms: Timings
+
+
+class ModelInfo(_Answer):
+    name: str
+    state: Literal["loading", "ready", "failed"]
+    device: str | None
+    reason: str | None = Field(description="Why the model is not ready.")
+    input_size: int | None
+    grid: Grid | None
+    active_bank: str | None
+
+
+class ModelList(_Answer):
+    models: list[ModelInfo]
+
+
+class MethodInfo(_Answer):
+    name: str
+    description: str
+
+
+class MethodList(_Answer):
+    methods: list[MethodInfo]
+
+
+class BankInfo(_Answer):
+    """A bank that cannot be used has only its names and `error`."""
+
+    model: str
+    name: str
+    active: bool
+    sha256: str | None = None
+    rank: int | None = None
+    block: int | None = None
+    classes: int | None = Field(None, description="How many classes have a basis.")
+    recipe: str | None = None
+    fingerprint: str | None = Field(None, description="Of the weights that it was built on.")
+    provenance: dict[str, Any] | None = None
+    error: str | None = None
+
+
+class BankList(_Answer):
+    banks: list[BankInfo]
+
+
+class ClassEntry(ClassName):
+    aliases: list[str]
+    has_basis: bool
+
+
+class ClassPage(_Answer):
+    bank: BankUsed | None
+    total: int = Field(description="Matches on all pages.")
+    offset: int
+    limit: int
+    classes: list[ClassEntry]
+
+
+class ClassConcept(_Answer):
+    id: int
+    name: str | None
+    exemplars_url: str
+
+
+class ClassDetail(ClassEntry):
+    bank: BankUsed | None
+    concepts: list[ClassConcept]
+    diagnostics: dict[str, Any] | None
+
+
+class ExemplarInfo(_Answer):
+    concept: int
+    rank: int
+    image_id: str
+    rel_path: str
+    patch_id: int
+    activation: float
+    box: tuple[int, int, int, int] | None = Field(
+        description="x0, y0, x1, y1 of the 3 x 3 patches around `patch_id`, in the photo's pixels."
+    )
+    crop_url: str | None = Field(description="Null unless the photo is under an image root.")
+
+
+class ExemplarList(_Answer):
+    exemplars: list[ExemplarInfo]
+
+
+class Health(_Answer):
+    status: Literal["alive", "ready"]
+
+
+class Problem(_Answer):
+    """An error, as RFC 9457 describes it."""
+
+    type: str
+    title: str
+    status: int
+    code: str = Field(description="Stable; branch on this.")
+    detail: str = Field(description="The cause and the cure.")

@@ -1,0 +1,50 @@
+import json
+import re
+from pathlib import Path
+
+import jsonschema_rs
+import pytest
+
+from tests.api.support import encode, picture
+from tokencx_api.openapi import document
+
+COMMITTED = (Path(__file__).parents[2] / "openapi" / "openapi.json").read_text("utf-8")
+
+
+def test_the_committed_description_is_current():
+    assert json.loads(COMMITTED) == json.loads(document()), "run: python -m tokencx_api.openapi"
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "query", "status"),
+    [
+        ("post", "/explain", "target=0&target=church&interventions=true", "200"),
+        ("post", "/explain", "target=0", "200"),
+        ("post", "/explain", "top_k=0", "4XX"),
+        ("get", "/models", "", "200"),
+        ("get", "/methods", "", "200"),
+        ("get", "/banks", "", "200"),
+        ("get", "/banks/{model}/classes", "", "200"),
+        ("get", "/banks/{model}/classes/{id}", "", "200"),
+    ],
+)
+def test_answers_fit_the_description(client, method, path, query, status):
+    url = f"{path.format(model='tiny', id=0)}?{query}"
+    response = client.request(method, url, content=encode(picture()))
+    described = json.loads(COMMITTED)
+    content = described["paths"][path][method]["responses"][status]["content"]
+    schema = content[response.headers["content-type"]]["schema"]
+    schema["components"] = described["components"]
+
+    jsonschema_rs.validate(schema, response.json())
+    assert not jsonschema_rs.is_valid(schema, {})
+
+
+def test_the_front_page_leads_to_a_reference_whose_files_are_served_here(client):
+    page = client.get("/")
+    assert page.url.path == "/docs"
+    links = re.findall(r'(?:src|href)="([^"]+)"', page.text)
+    assert links
+    for link in links:
+        assert re.match(r"/\w", link)
+        assert client.get(link).status_code == 200

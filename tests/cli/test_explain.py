@@ -1,0 +1,119 @@
+import json
+import socket
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.api.support import explain, listening, make_bank, picture, saliency, serving
+from tokencx.cli import main
+from tokencx_api.app import create_app
+from tokencx_worker.embedded import EmbeddedQueue
+
+
+@pytest.fixture
+def run(home, tiny, tmp_path, monkeypatch, capsys):
+    """Runs the command beside two folders of photos: exit code, answers, lines on stderr."""
+    make_bank(home, tiny, "first")
+    monkeypatch.setenv("TOKENCX_HOME", str(home))
+    monkeypatch.setenv("TOKENCX_MODELS", "tiny")
+    monkeypatch.setenv("TOKENCX_DEVICE", "cpu")
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(["a/deep/x.jpg", "a/x.jpg", "a/x.png", "b/X.jpg"]):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        picture(seed, (100 + seed, 80)).save(name)
+
+    def run(*arguments):
+        code = main(["explain", *arguments])
+        printed = capsys.readouterr()
+        return code, [json.loads(line) for line in printed.out.splitlines()], printed.err
+
+    return run
+
+
+@pytest.fixture(params=["here", "through a server"])
+def where(request, settings):
+    if request.param == "here":
+        yield []
+    else:
+        with listening(create_app(settings, EmbeddedQueue(settings))) as port:
+            yield ["--url", f"127.0.0.1:{port}"]
+
+
+def test_each_photo_gets_the_routes_answer_and_files_of_its_own(run, where, settings, tmp_path):
+    code, answers, _ = run("a", "b", "a/x.jpg", "--target", "tench", "--out", "out", *where)
+
+    assert code == 0
+    assert [a["path"] for a in answers] == ["a/deep/x.jpg", "a/x.jpg", "a/x.png", "b/X.jpg"]
+    with serving(settings) as client:
+        for answer, name in zip(answers, ["deep/x.jpg", "x.jpg", "x.png", "X.jpg-2"], strict=True):
+            expected = explain(client, (tmp_path / answer["path"]).read_bytes(), target=0)
+            assert answer["image"] == expected["image"]
+            np.testing.assert_allclose(saliency(answer), saliency(expected), atol=5e-3)
+            assert json.loads((tmp_path / f"out/{name}.json").read_text()) == answer
+            with Image.open(f"out/{name}.png") as sheet:
+                sheet.verify()
+
+
+def test_bad_photos_are_reported_and_skipped(run, where, tmp_path):
+    (tmp_path / "a/cut.jpg").write_bytes((tmp_path / "a/x.jpg").read_bytes()[:-400])
+    (tmp_path / "a/empty.jpg").touch()
+    (tmp_path / "a/text\n.jpg").write_text("hello")
+
+    code, answers, said = run("a", "gone.jpg", *where)
+
+    assert (code, len(answers)) == (1, 3)
+    named = [line.split(": ")[1] for line in said.splitlines() if line.startswith("error: ")]
+    assert named == ["gone.jpg", "a/cut.jpg", "a/empty.jpg", "a/text\\n.jpg"]
+
+
+@pytest.mark.parametrize(
+    "option", [("--target", "unicorn"), ("--bank", "third"), ("--model", "resnet")]
+)
+def test_a_bad_option_ends_the_run_with_one_error(run, where, option):
+    code, answers, said = run("a", *option, *where)
+    assert (code, answers, said.count("error: ")) == (1, [], 1)
+    assert option[1] in said.splitlines()[-1]
+
+
+def test_results_beside_the_photos_replace_no_file_of_the_users(run, tmp_path):
+    (tmp_path / "b/X.jpg.json").write_text('{"mine": 1}')
+    for _ in range(2):
+        code, answers, _ = run("b", "--out", "b")
+        assert (code, len(answers)) == (0, 1)
+    names = {path.name for path in (tmp_path / "b").iterdir()}
+    assert names == {"X.jpg", "X.jpg.json", "X.jpg-2.json", "X.jpg-2.png"}
+    assert (tmp_path / "b/X.jpg.json").read_text() == '{"mine": 1}'
+
+
+def test_more_photos_than_the_queue_holds_are_all_explained(run, monkeypatch):
+    monkeypatch.setenv("TOKENCX_MAX_QUEUE", "1")
+    code, answers, _ = run("a", "b", "--top-k", "2")
+    assert (code, [len(answer["explanations"]) for answer in answers]) == (0, [2] * 4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "Missing argument"),
+        (["a", "--top-k", "x"], "--top-k"),
+        (["a", "--top-k", "11"], "top_k"),
+        (["a", "--out", "a/x.jpg"], "a/x.jpg"),
+        (["a", "--url", "http://127.0.0.1:x"], "--url"),
+        (["home"], "no photos"),
+    ],
+)
+def test_a_mistake_is_one_line(run, arguments, words):
+    code, _, said = run(*arguments)
+    (line,) = said.splitlines()
+    assert code != 0
+    assert words in line
+
+
+def test_a_server_that_is_not_there_is_one_line(run):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        code, _, said = run("a", "--url", f"http://127.0.0.1:{unused.getsockname()[1]}")
+    (line,) = said.splitlines()
+    assert code == 1
+    assert "No answer from" in line

@@ -1,0 +1,5 @@
+import sys
+
+from tokencx.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Explains many photos, here or through a server, and writes the results."""

@@ -1,0 +1,72 @@
+"""The command line. Commands import what is heavy when they run, so that `--help` is quick."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from tokencx.cli import banks
+from tokencx.cli.build import build
+from tokencx.cli.explain import explain
+from tokencx.cli.serve import serve
+from tokencx.cli.terminal import complain
+from tokencx_core.errors import TokencxError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve)
+app.command()(explain)
+banks.app.command()(build)
+app.add_typer(banks.app, name="banks")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"tokencx {version('tokencx')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Shows why a vision model gave an image its class: which concepts, where, how strongly."""
+
+
+class _Log(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+_LOG = _Log()
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. The one place where errors become a line and an exit code."""
+    for package in ("tokencx_api", "tokencx_worker", "tokencx_bank_store"):
+        logging.getLogger(package).setLevel(logging.INFO)
+        logging.getLogger(package).addHandler(_LOG)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        code = app(list(arguments) or ["--help"], prog_name="tokencx", standalone_mode=False)
+    except TokencxError as error:
+        complain(error.detail)
+    except typer.TyperException as error:
+        if message := error.format_message():  # empty when a group has printed its help
+            complain(f"{message} (see --help)")
+        return error.exit_code
+    except (typer.Abort, KeyboardInterrupt):
+        return 130
+    except OSError as error:
+        place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        complain(f"{place}{error.strerror or error}")
+    else:
+        return code if isinstance(code, int) else 0
+    return 1

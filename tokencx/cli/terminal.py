@@ -1,0 +1,22 @@
+"""Lines for people, which go to standard error, and the flags that several commands take."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Home = Annotated[
+    Path | None, typer.Option(help="Folder of banks and models.", show_default="~/.tokencx")
+]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="auto")]
+
+
+def say(line: str) -> None:
+    """Control characters are escaped, because a file's name may hold any."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    print(text, file=sys.stderr, flush=True)
+
+
+def complain(line: str) -> None:
+    say(f"error: {line}")
