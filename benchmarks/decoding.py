@@ -11,7 +11,7 @@ import io
 import random
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -46,11 +46,20 @@ def reduced(data: bytes) -> Pixels:
     return model_pixels(decode(data, max_pixels=NO_LIMIT, at_least=SIZE), SIZE)
 
 
+# Each step, done in full by plain Pillow and reduced by tokencx.
 STEPS = {
-    "full decode and resize": full,
-    "full decode alone": lambda data: Image.open(io.BytesIO(data)).load(),
-    "tokencx decode and resize": reduced,
+    "decode alone": (
+        lambda data: Image.open(io.BytesIO(data)).load(),
+        lambda data: decode(data, max_pixels=NO_LIMIT, at_least=SIZE),
+    ),
+    "decode and resize": (full, reduced),
 }
+
+
+def milliseconds(step: Callable[[bytes], object], data: bytes) -> float:
+    start = time.process_time()
+    step(data)
+    return 1000 * (time.process_time() - start)
 
 
 def main() -> None:
@@ -61,17 +70,11 @@ def main() -> None:
     options = parser.parse_args()
 
     files = list(large_jpegs(options.folder, options.count, options.quality))
-    times: dict[str, list[float]] = {name: [] for name in STEPS}
-    for data in files * 5:
-        for name, step in STEPS.items():
-            start = time.process_time()
-            step(data)
-            times[name].append(time.process_time() - start)
-    ours = statistics.median(times["tokencx decode and resize"])
     print(f"{WIDTH} x {HEIGHT}, {statistics.mean(map(len, files)) / 1e6:.1f} MB a file")
-    for name, seconds in times.items():
-        median = statistics.median(seconds)
-        print(f"{name:26} {1000 * median:5.0f} ms  {median / ours:.2f} times tokencx's")
+    for name, ways in STEPS.items():
+        times = [[milliseconds(way, data) for way in ways] for data in files * 5]
+        plain, ours = np.median(times, axis=0)
+        print(f"{name}: {plain:.0f} ms in full, {ours:.0f} ms reduced, {plain / ours:.2f} times")
     errors = np.abs([reduced(data).astype(int) - full(data) for data in files])
     print(f"pixel difference, of 255: mean {errors.mean():.2f}, largest {errors.max()}")
 

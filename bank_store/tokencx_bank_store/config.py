@@ -48,7 +48,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise ValueError(f"{CONFIG} is not a JSON object")
     version = fields.get("format_version", fields.get("schema_version", 1))
-    if version != 1:
+    if version not in (1, "1"):
         raise ValueError(f"it has format version {version!r}, which needs a newer tokencx")
     return fields
 
