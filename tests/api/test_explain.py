@@ -43,6 +43,7 @@ def test_concepts_fall_by_score_and_add_up_to_the_saliency(client):
     answer = explain(client, PHOTO, target="tench")
     concepts = answer["explanations"][0]["concepts"]
 
+    assert saliency(answer).max() > 0.99
     assert answer["image"] == {"width": 150, "height": 100}
     assert answer["grid"] == {"rows": 5, "columns": 5}
     assert answer["explanations"][0]["concept_source"] == "bank"
@@ -235,6 +236,7 @@ def test_callers_at_once_each_get_their_own_answer(client):
     with ThreadPoolExecutor(24) as pool:
         together = list(pool.map(ask, range(24)))
 
+    assert len({saliency(answer).tobytes() for answer in alone}) > 12
     for one, other in zip(alone, together, strict=True):
         assert one["image"] == other["image"]
         np.testing.assert_allclose(saliency(one), saliency(other), atol=5e-3)
@@ -252,4 +254,4 @@ def test_requests_leave_no_objects_behind(client):
         return len(gc.get_objects())
 
     warm = objects_after(5)
-    assert objects_after(30) - warm < 30
+    assert objects_after(20) - warm < 20

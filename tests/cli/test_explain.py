@@ -1,5 +1,7 @@
 import json
 import socket
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -117,3 +119,24 @@ def test_a_server_that_is_not_there_is_one_line(run):
     (line,) = said.splitlines()
     assert code == 1
     assert "No answer from" in line
+
+
+SECOND_MODEL_LOADS_FOREVER = """
+import sys, torch
+from tokencx.cli import main
+from tokencx_worker import served
+
+def load_network(home, spec, real=served.load_network):
+    while spec.name != "tiny":
+        torch.ones(64, 64).sum()
+    return real(home, spec)
+
+served.load_network = load_network
+sys.exit(main())
+"""
+
+
+def test_the_command_ends_cleanly_while_another_model_still_loads(run, monkeypatch):
+    monkeypatch.setenv("TOKENCX_MODELS", "tiny,vit_b16_orig")
+    command = [sys.executable, "-c", SECOND_MODEL_LOADS_FOREVER, "explain", "b"]
+    assert json.loads(subprocess.check_output(command))["model"] == "tiny"

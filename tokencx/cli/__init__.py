@@ -3,7 +3,9 @@
 import logging
 import os
 import sys
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -49,11 +51,24 @@ _LOG = _Log()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command. The one place where errors become a line and an exit code."""
+    """Run a command, by default the one that this process was started with."""
     for package in ("tokencx_api", "tokencx_worker", "tokencx_bank_store"):
         logging.getLogger(package).setLevel(logging.INFO)
         logging.getLogger(package).addHandler(_LOG)
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is not None:
+        return _run(arguments)
+    code = _run(sys.argv[1:])
+    if any(thread.name.startswith("tokencx-") for thread in threading.enumerate()):
+        # A model is still loading. Python's shutdown would stop that thread inside torch, which
+        # aborts the process, and waiting for it could take a whole download.
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(code)
+    return code
+
+
+def _run(arguments: Sequence[str]) -> int:
+    """The one place where errors become a line and an exit code."""
     try:
         code = app(list(arguments) or ["--help"], prog_name="tokencx", standalone_mode=False)
     except TokencxError as error:

@@ -15,7 +15,7 @@ from tokencx_api.explainer import Result
 from tokencx_core.schemas import ExplainAnswer, Explanation
 
 _PAPER, _INK, _MUTED, _TRACK, _BAR = "#ffffff", "#16181d", "#5b6270", "#e6e8ec", "#bc3754"
-_MARGIN, _GAP, _HEADING, _CAPTION, _LINE = 24, 12, 60, 64, 19
+_MARGIN, _GAP, _HEADING, _CAPTION, _LINE = 24, 12, 60, 70, 19
 _MIN_CELL, _MIN_WIDTH = 150, 760  # what the captions and the headings need
 
 
