@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -24,6 +24,7 @@ class Settings(BaseSettings):
     image_roots: Annotated[tuple[Path, ...], NoDecode] = ()
 
     device: str = "auto"
+    precision: Literal["auto", "exact", "fast"] = "auto"
     threads: PositiveInt | None = None
     max_batch: PositiveInt | None = None
     max_queue: PositiveInt = 256

@@ -46,7 +46,9 @@ class Explainer:
             if tasks[0].method != "token_cx":
                 raise InvalidOption(f"There is no method {tasks[0].method!r}; see GET /methods.")
             model = self.models.get(tasks[0].model)
-            return _explain(model, self._bank(model, tasks[0].bank), tasks)
+            bank = self._bank(model, tasks[0].bank)
+            with self.models.device_lock:
+                return _explain(model, bank, tasks)
         except TokencxError as error:
             return [error] * len(tasks)
         except Exception as error:

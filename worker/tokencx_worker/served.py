@@ -1,22 +1,23 @@
 """The models that a worker serves: loading them, and saying why one is not ready."""
 
 import logging
+import threading
 from dataclasses import dataclass
-
-import torch
 
 from tokencx_bank_store import BankStore, pull
 from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.errors import DownloadFailed, NotReady, TokencxError
 from tokencx_core.settings import FALLBACK_MODEL, Settings
 from tokencx_core.tasks import ModelStatus
-from tokencx_worker.engine.evidence import most_likely
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.plain import Engine
+from tokencx_worker.engine.tuned.checked import choose_engine
 from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.loading import choose_device, load_network
 
 log = logging.getLogger(__name__)
+
+_LARGEST_PASS = 128  # a larger batch runs as several passes, whose copies overlap compute
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class ServedModels:
         self._store = store
         self.device = choose_device(settings)
         self.batch = settings.max_batch or (256 if self.device.type == "cuda" else 8)
+        # Recording a CUDA graph fails if another thread uses the device meanwhile.
+        self.device_lock = threading.Lock()
         self._specs = [find_model(settings.home, name) for name in settings.models]
         self._ready: dict[str, ServedModel] = {}
         self._status = {name: ModelStatus(name, "loading") for name in settings.models}
@@ -79,11 +82,13 @@ class ServedModels:
         try:
             network = load_network(self._settings.home, spec)
             weights = fingerprint(network)
-            engine = Engine(
-                SplitViT(network.to(self.device), spec.mean, spec.std), batch=self.batch
-            )
-            blank = torch.zeros(1, *engine.vit.size, 3, dtype=torch.uint8)
-            engine.explain(blank, torch.tensor([most_likely(1)]), None, spec.block)
+            with self.device_lock:
+                engine = choose_engine(
+                    SplitViT(network.to(self.device), spec.mean, spec.std),
+                    batch=min(self.batch, _LARGEST_PASS),
+                    block=spec.block,
+                    precision=self._settings.precision,
+                )
             self._fetch_published_bank(spec)
         except TokencxError as error:
             return error

@@ -36,8 +36,8 @@ def fit_class(evidence: Tensor, samples: Sequence[Sample], rank: int, seed: int)
     Exemplars and errors come from the exact NNLS on the final basis, as an explanation's do.
     """
     rows = evidence.flatten(0, 1)
-    fitted = factorise(rows[rows.any(dim=1)][None], rank, seed=seed)  # zero rows change nothing
-    tables = prepare(fitted.basis)
+    fitted = factorise(rows[rows.any(dim=1)], rank, seed)  # zero rows change nothing
+    tables = prepare(fitted.basis[None])
     activations = [solve(photo[None], tables)[0] for photo in evidence]
     energy = error = 0.0
     for photo, codes in zip(evidence, activations, strict=True):
@@ -46,7 +46,7 @@ def fit_class(evidence: Tensor, samples: Sequence[Sample], rank: int, seed: int)
     diagnostics = {
         "photos": len(samples),
         "relative_error": (error / energy) ** 0.5,
-        "initial_relative_error": float(fitted.initial_error),
+        "initial_relative_error": fitted.initial_error,
         "explained_variance": 1 - error / energy,
         "reconstruction_squared_error": error,
         "input_squared_norm": energy,

@@ -54,3 +54,16 @@ class TableCache:
         while self.used > self._budget:
             self.used -= size_in_bytes(self._tables.popitem(last=False)[1])
         return tables
+
+
+class SeededBank:
+    """Random bases about as far from parallel as trained ones, for checks and benchmarks."""
+
+    def __init__(self, classes: int, channels: int, rank: int, seed: int = 0) -> None:
+        self.sha256 = f"seeded-{classes}-{channels}-{rank}-{seed}"
+        self.rank = rank
+        self.class_ids = range(classes)
+        self.bases = np.random.default_rng(seed).random((classes, channels, rank), np.float32) ** 8
+
+    def basis(self, class_id: int) -> NDArray[np.float32] | None:
+        return self.bases[class_id] if class_id in self.class_ids else None

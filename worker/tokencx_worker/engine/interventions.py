@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tokencx_worker.engine.maps import upsample
+from tokencx_worker.engine.memory import halving
 from tokencx_worker.engine.vit import SplitViT
 
 
@@ -17,6 +18,10 @@ def keep_and_drop(
     image = vit.normalise(pixels[None].to(vit.device))
     maps = upsample(heatmaps.to(vit.device), vit.size)[:, None]
     masks = torch.cat([torch.zeros_like(maps[:1]), torch.ones_like(maps[:1]), maps, 1 - maps])
-    logits = torch.cat([vit.logits(image * part)[:, target] for part in masks.split(batch)]).cpu()
+
+    def run(rows: slice) -> Tensor:
+        return torch.cat([vit.logits(image * part)[:, target] for part in masks[rows].split(batch)])
+
+    logits = torch.cat(halving(run, len(masks))).cpu()
     kept, dropped = logits[2:].chunk(2)
     return (kept - logits[0]).relu(), (logits[1] - dropped).relu()

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import cosine_similarity, interpolate
 
 EPSILON = 1e-8
 
@@ -46,3 +46,10 @@ def upsample(maps: Tensor, size: tuple[int, int]) -> Tensor:
     """[n, rows, columns] -> [n, height, width], bilinearly."""
     pixels: Tensor = interpolate(maps[:, None], size, mode="bilinear", align_corners=False)
     return pixels[:, 0]
+
+
+def correlation(first: Tensor, second: Tensor) -> Tensor:
+    """Pearson's, along the last axis. Two flat maps count as alike."""
+    first, second = (x - x.mean(dim=-1, keepdim=True) for x in (first, second))
+    both_flat = ~(first.any(dim=-1) | second.any(dim=-1))
+    return cosine_similarity(first, second, dim=-1) + both_flat

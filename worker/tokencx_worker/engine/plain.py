@@ -9,7 +9,8 @@ from torch import Tensor
 from tokencx_worker.engine.bases import BasisSource, TableCache
 from tokencx_worker.engine.evidence import compute_evidence
 from tokencx_worker.engine.maps import ConceptMaps, concept_maps
-from tokencx_worker.engine.solvers.nmf import factorise
+from tokencx_worker.engine.memory import halving
+from tokencx_worker.engine.solvers.nmf import factorise_each
 from tokencx_worker.engine.solvers.nnls import Tables, prepare, solve
 from tokencx_worker.engine.vit import SplitViT
 
@@ -38,6 +39,16 @@ class Engine:
 
         A negative target is a place among the predictions: see `evidence.most_likely`.
         """
+
+        def run(rows: slice) -> Explanations:
+            return self.explain_at_once(pixels[rows], targets[rows], bank, block)
+
+        return join(halving(run, len(pixels)))
+
+    def explain_at_once(
+        self, pixels: Tensor, targets: Tensor, bank: BasisSource | None, block: int
+    ) -> Explanations:
+        """`explain`, with no retry when memory runs out."""
         parts = []
         for images, wanted in zip(pixels.split(self.batch), targets.split(self.batch), strict=True):
             device = self.vit.device
@@ -62,10 +73,7 @@ class Engine:
         }
         if lacking := [row for row in range(len(classes)) if row not in tables]:
             rank = RANK_WITHOUT_BANK if bank is None else bank.rank
-            fitted = factorise(
-                evidence[lacking], rank, epochs=_EPOCHS_FOR_ONE_IMAGE, tolerance=None
-            )
-            own = prepare(fitted.basis.cpu())
+            own = prepare(factorise_each(evidence[lacking], rank, _EPOCHS_FOR_ONE_IMAGE).cpu())
             tables |= {row: own.take(slice(at, at + 1)) for at, row in enumerate(lacking)}
         joined = Tables.join([tables[row] for row in range(len(classes))])
         joined = Tables(*(part.to(evidence.device) for part in joined))

@@ -37,12 +37,18 @@ class SplitViT:
         """Normalised images -> the tokens that leave `block`: [images, tokens, channels]."""
         tokens = self.embed(images)
         for layer in self.network.blocks[:block]:
-            _run_in_place(layer, tokens)
+            self._run_in_place(layer, tokens)
         return tokens
 
     def embed(self, images: Tensor) -> Tensor:
         """Normalised images -> the tokens that enter block 1, contiguous."""
-        patches = self.network.patch_embed(images.to(self.dtype))
+        layer = self.network.patch_embed.proj
+        cells = (
+            images.to(self.dtype).unflatten(3, (self.grid[1], -1)).unflatten(2, (self.grid[0], -1))
+        )
+        # A product, since CUDA's convolutions round to TF32 by default.
+        cells = cells.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
+        patches = linear(cells, layer.weight.flatten(1), layer.bias)
         tokens: Tensor = self.network.norm_pre(self.network._pos_embed(patches))
         return tokens.contiguous()
 
@@ -61,24 +67,18 @@ class SplitViT:
         """Normalised images -> [images, classes]."""
         return self.tail(self.trunk(images, self.depth - 1), self.depth - 1)[0]
 
+    def linear(self, layer: Any, rows: Tensor) -> Tensor:
+        """One of the trunk's products. It may overwrite `rows`."""
+        return linear(rows, layer.weight, layer.bias)
 
-def attend(attention: Any, qkv: Tensor, images: int) -> Tensor:
-    """Fused attention: [images * tokens, 3 * channels] -> [images * tokens, channels]."""
-    parts = qkv.view(images, -1, 3, attention.num_heads, attention.head_dim).permute(2, 0, 3, 1, 4)
-    return scaled_dot_product_attention(*parts).transpose(1, 2).reshape(len(qkv), -1)
-
-
-def _run_in_place(layer: Any, tokens: Tensor) -> None:
-    """One block, with both residual sums written by the products that feed them."""
-    rows = tokens.view(-1, tokens.shape[-1])
-    mixed = attend(layer.attn, layer.attn.qkv(layer.norm1(rows)), len(tokens))
-    _add_linear(rows, mixed, layer.attn.proj)
-    hidden = torch.ops.aten.gelu_(layer.mlp.fc1(layer.norm2(rows)))
-    _add_linear(rows, hidden, layer.mlp.fc2)
-
-
-def _add_linear(total: Tensor, inputs: Tensor, layer: nn.Linear) -> None:
-    total.addmm_(inputs, layer.weight.t()).add_(layer.bias)
+    def _run_in_place(self, layer: Any, tokens: Tensor) -> None:
+        rows = tokens.view(-1, self.channels)
+        qkv = self.linear(layer.attn.qkv, layer.norm1(rows))
+        heads = qkv.view(*tokens.shape[:2], 3, layer.attn.num_heads, -1).permute(2, 0, 3, 1, 4)
+        mixed = scaled_dot_product_attention(*heads).transpose(1, 2).reshape(rows.shape)
+        rows += self.linear(layer.attn.proj, mixed)
+        hidden = torch.ops.aten.gelu_(self.linear(layer.mlp.fc1, layer.norm2(rows)))
+        rows += self.linear(layer.mlp.fc2, hidden)
 
 
 def _prefix_attention(attention: Any, normed: Tensor, prefix: int) -> Tensor:

@@ -2,53 +2,91 @@
 
 The start is NNDSVDa (Boutsidis and Gallopoulos, 2008). The updates are HALS (Cichocki and Phan,
 2009), with each factor pushed on along its last move while that helps (Ang and Gillis, 2019).
-Everything is batched over independent matrices, and factors are stored one concept a row.
+Factors are stored one concept a row.
 """
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 _TINY = 1e-30
+_MAX_EPOCHS = 500
+_LEAST_GAIN = 1e-6  # of |X|^2, in one epoch
+_STARTS = 4
+_ROWS_FOR_STARTS = 32  # up to here a pass is bound by reading X, so more starts cost little
 
 
 class Factorisation(NamedTuple):
-    basis: Tensor  # [n, channels, rank]: unit or zero columns, the strongest concept first
-    initial_error: Tensor  # [n]: |X - A B^T| / |X| at the start
+    basis: Tensor  # [channels, rank]: unit or zero columns, the strongest concept first
+    initial_error: float  # |X - A B^T| / |X| at the NNDSVDa start
     epochs: int
 
 
-def factorise(
-    matrix: Tensor, rank: int, *, seed: int = 0, epochs: int = 500, tolerance: float | None = 1e-6
-) -> Factorisation:
-    """matrix: [n, rows, channels], non-negative.
+class _Fit(NamedTuple):
+    codes: Tensor  # [n, rank, rows]
+    basis: Tensor  # [n, rank, channels]
+    error: Tensor  # [n]: |X - A B^T|^2 / |X|^2
 
-    Stops when an epoch explains less than `tolerance` more of |X|^2. With None it runs all the
-    epochs, so that no matrix's result depends on the others in the batch.
+
+def factorise(matrix: Tensor, rank: int, seed: int = 0) -> Factorisation:
+    """matrix: [rows, channels], non-negative. Runs until the error stops falling.
+
+    NMF has local minima, so at low ranks a few random starts run beside NNDSVDa's, and the best
+    is kept.
     """
+    matrix = matrix[None]
     codes, basis = _nndsvda(matrix, rank, seed)
+    others = max(0, min(_STARTS, _ROWS_FOR_STARTS // rank) - 1)
+    noise = torch.rand(others, *basis.shape[1:], generator=torch.Generator().manual_seed(seed))
+    basis = torch.cat([basis, noise.to(basis) * basis.mean(dim=1, keepdim=True)])
+    fits = _epochs(matrix, codes.expand(len(basis), -1, -1), basis)
+    first = fit = next(fits)
+    epochs, gain = 0, 1.0
+    while epochs < _MAX_EPOCHS and abs(gain) >= _LEAST_GAIN:
+        previous, fit = fit, next(fits)
+        best = int(fit.error.argmin())
+        epochs, gain = epochs + 1, float(previous.error[best] - fit.error[best])
+    return Factorisation(_columns(fit)[best], float(first.error[0].clamp_min(0).sqrt()), epochs)
+
+
+def factorise_each(matrices: Tensor, rank: int, epochs: int) -> Tensor:
+    """[n, rows, channels] -> bases [n, channels, rank].
+
+    The number of epochs is fixed, so that no result depends on the others in the batch.
+    """
+    fits = _epochs(matrices, *_nndsvda(matrices, rank, seed=0))
+    return _columns(next(islice(fits, epochs, None)))
+
+
+def _epochs(matrix: Tensor, codes: Tensor, basis: Tensor) -> Iterator[_Fit]:
+    """The start, then each epoch's fit. `matrix` is one for each start, or one for all."""
+
+    def times(factor: Tensor, other: Tensor) -> Tensor:
+        product = factor.reshape(len(other), -1, factor.shape[-1]) @ other
+        return product.view(*factor.shape[:2], -1)
+
     energy = matrix.norm(dim=-1).double().square().sum(dim=-1).clamp_min(_TINY)
-    initial = error = 1 - _explained(basis, codes @ codes.mT, codes @ matrix) / energy
+    error = 1 - _explained(basis, codes @ codes.mT, times(codes, matrix)) / energy
     ahead, push = basis, torch.full_like(basis[:, :1, :1], 0.5)
-    epoch = 0
-    while epoch < epochs:
-        epoch += 1
-        codes = _hals(codes, ahead @ ahead.mT, ahead @ matrix.mT)
-        gram, projected = codes @ codes.mT, codes @ matrix
+    while True:
+        yield _Fit(codes, basis, error)
+        codes = _hals(codes, ahead @ ahead.mT, times(ahead, matrix.mT))
+        gram, projected = codes @ codes.mT, times(codes, matrix)
         previous, basis = basis, _hals(ahead, gram, projected)
-        gain = error - (1 - _explained(basis, gram, projected) / energy)
-        error = error - gain
-        if tolerance is not None and bool((gain.abs() < tolerance).all()):
-            break
-        helped = (gain > 0)[:, None, None]
+        before, error = error, 1 - _explained(basis, gram, projected) / energy
+        helped = (error < before)[:, None, None]
         push = torch.where(helped, (push * 1.1).clamp_max(0.9), push / 1.5)
         ahead = (basis + helped * push * (basis - previous)).relu()
-    lengths = basis.norm(dim=-1, keepdim=True)
-    strength = lengths * codes.norm(dim=-1, keepdim=True)
-    basis = basis / lengths.clamp_min(_TINY) * (strength > 0)
-    order = strength.argsort(dim=1, descending=True, stable=True)
-    return Factorisation(basis.take_along_dim(order, 1).mT, initial.clamp_min(0).sqrt(), epoch)
+
+
+def _columns(fit: _Fit) -> Tensor:
+    lengths = fit.basis.norm(dim=-1, keepdim=True)
+    strength = lengths * fit.codes.norm(dim=-1, keepdim=True)
+    basis = fit.basis / lengths.clamp_min(_TINY) * (strength > 0)
+    return basis.take_along_dim(strength.argsort(dim=1, descending=True, stable=True), 1).mT
 
 
 def _hals(factor: Tensor, gram: Tensor, projected: Tensor, sweeps: int = 2) -> Tensor:

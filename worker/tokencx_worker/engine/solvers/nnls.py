@@ -24,8 +24,8 @@ from tokencx_worker.engine.solvers.active_set import active_set
 
 MAX_RANK = 128
 _TOLERANCE = 2.0**-24
-# Rounding in float32 reaches the answer magnified by about 1 / lmin.
-_LEAST_EIGENVALUE = 0.02
+# Rounding in float32 reaches the answer magnified by about lmax / lmin.
+_MAX_CONDITION = 100
 
 
 class Tables(NamedTuple):
@@ -60,7 +60,8 @@ def prepare(bases: Tensor) -> Tables:
     columns = columns.masked_fill(repeated, 0).float().contiguous()
     gram = _gram(columns.double())
     spectrum = torch.linalg.eigvalsh(gram)
-    low, high = spectrum[:, 0].clamp_min(_LEAST_EIGENVALUE).sqrt(), spectrum[:, -1].sqrt()
+    floor = spectrum[:, -1] / _MAX_CONDITION
+    low, high = spectrum[:, 0].clamp_min(floor).sqrt(), spectrum[:, -1].sqrt()
     shift = (low * high)[:, None, None] * torch.eye(rank, device=bases.device)
     drive = torch.linalg.inv(shift + gram)
     shrink = ((high - low) / (high + low)).clamp_min(_TOLERANCE)
@@ -70,7 +71,7 @@ def prepare(bases: Tensor) -> Tables:
         step=(drive @ (shift - gram)).float().contiguous(),
         drive=drive.float().contiguous(),
         steps=(math.log(_TOLERANCE) / shrink.log()).ceil().int(),
-        regular=spectrum[:, 0] >= _LEAST_EIGENVALUE,
+        regular=spectrum[:, 0] >= floor,
     )
 
 

@@ -1,0 +1,100 @@
+"""Chooses an engine, and trusts a tuned one only after it has agreed with the plain one."""
+
+import copy
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tokencx_worker.engine.bases import SeededBank
+from tokencx_worker.engine.maps import correlation
+from tokencx_worker.engine.plain import Engine
+from tokencx_worker.engine.vit import SplitViT
+
+log = logging.getLogger(__name__)
+
+# Loose enough for bfloat16's and int8's rounding; a wrong kernel or a stale buffer is far outside.
+_MAX_LOGIT_ERROR = 0.25
+_MAX_SCORE_ERROR = 0.25
+_LEAST_CORRELATION = 0.9
+
+
+class Mismatch(Exception):
+    pass
+
+
+def choose_engine(vit: SplitViT, *, batch: int, block: int, precision: str) -> Engine:
+    """`vit` is float32. `precision` is auto, exact or fast. The engine comes back warm."""
+    plain = Engine(vit, batch=batch)
+    if vit.device.type == "cuda" and precision != "exact":
+        return tuned_or_plain(lambda: cuda_engine(vit, batch, block), plain, block)
+    if precision == "fast":
+        return tuned_or_plain(lambda: int8_engine(vit, batch, block), plain, block)
+    plain.explain(seeded_pixels(1, vit.size), torch.tensor([[-1]]), None, block)
+    return plain
+
+
+def cuda_engine(vit: SplitViT, batch: int, block: int) -> Engine:
+    from tokencx_worker.engine.tuned.cuda import CudaEngine  # Triton may be absent
+
+    halved = SplitViT(copy.deepcopy(vit.network).bfloat16(), vit.mean, vit.std)
+    return CudaEngine(halved, batch=batch, block=block)
+
+
+def int8_engine(vit: SplitViT, batch: int, block: int) -> Engine:
+    from tokencx_worker.engine.tuned.int8 import Int8ViT
+
+    return Engine(Int8ViT(vit, block), batch=batch)
+
+
+def tuned_or_plain(make_tuned: Callable[[], Engine], plain: Engine, block: int) -> Engine:
+    try:
+        tuned = make_tuned()
+        compare(tuned, plain, block)
+    except Exception as error:  # a driver, a compiler or a kernel can fail in any way
+        log.error(
+            "THE TUNED PATH FAILED ITS CHECK AND IS OFF: %s: %s. "
+            "Using the plain float32 path, which is right but slower.",
+            type(error).__name__,
+            error,
+        )
+        return plain
+    return tuned
+
+
+def compare(tuned: Engine, plain: Engine, block: int) -> None:
+    """Raise `Mismatch` unless both explain seeded pictures alike.
+
+    On CUDA the batch sizes replay every graph, with and without padding, and a launched pass.
+    """
+    vit = plain.vit
+    sizes = (1, 2, 3, 8, 13, 32, 40) if vit.device.type == "cuda" else (4,)
+    pixels = seeded_pixels(max(sizes), vit.size)
+    bank = SeededBank(vit.classes, vit.channels, rank=4)
+    expected = plain.explain(pixels, torch.full((len(pixels), 1), -1), bank, block)
+    found = [tuned.explain(pixels[-n:], expected.targets[-n:], bank, block) for n in sizes]
+    for size, ours in zip(sizes, found, strict=True):
+        logits = _relative_error(ours.logits, expected.logits[-size:])
+        scores = _relative_error(ours.maps.scores, expected.maps.scores[-size:])
+        alike = float(correlation(ours.maps.saliency, expected.maps.saliency[-size:]).mean())
+        if not (
+            logits <= _MAX_LOGIT_ERROR
+            and scores <= _MAX_SCORE_ERROR
+            and alike >= _LEAST_CORRELATION
+        ):
+            raise Mismatch(
+                f"at batch {size} the logits are off by {logits:.1%} and the scores by "
+                f"{scores:.1%}, and the saliency correlation is {alike:.3f}"
+            )
+
+
+def seeded_pixels(count: int, size: tuple[int, int]) -> Tensor:
+    """Smooth coloured blobs: uint8 [count, height, width, 3]."""
+    coarse = torch.rand(count, 3, 6, 6, generator=torch.Generator().manual_seed(0))
+    smooth: Tensor = torch.nn.functional.interpolate(coarse, size, mode="bilinear")
+    return (smooth * 255).byte().permute(0, 2, 3, 1).contiguous()
+
+
+def _relative_error(ours: Tensor, expected: Tensor) -> float:
+    return float((ours - expected).norm() / expected.norm().clamp_min(1e-8))
