@@ -79,7 +79,7 @@ class Explainer:
                 deadline=deadline,
             )
             header = await asyncio.to_thread(
-                images.probe, data, max_pixels=self.settings.max_pixels
+                images.probe, data, max_pixels=self.settings.max_pixels, at_least=spec.input_size
             )
             return await self.budget.run(
                 header.decode_bytes, partial(self._decode, data, spec, make_task, with_preview)

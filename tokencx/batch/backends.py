@@ -66,7 +66,7 @@ async def on_server(
         # The sheet is drawn here, so that the server computes each photo once.
         limit = settings.max_pixels
         return await budget.run(
-            images.probe(data, max_pixels=limit).decode_bytes,
+            images.probe(data, max_pixels=limit, at_least=PREVIEW_SIDE).decode_bytes,
             lambda: Result(
                 answer, preview(images.decode(data, max_pixels=limit, at_least=PREVIEW_SIDE))
             ),
