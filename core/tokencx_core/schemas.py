@@ -4,36 +4,23 @@ import difflib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from tokencx_core.errors import InvalidOption
 
 MAX_CLASSES = 10  # explained in one request
+OBJECT_THRESHOLD = 0.1  # chosen by `make benchmark-threshold`
+CONCEPT_THRESHOLD = 0.6
 
 Map = Annotated[
     list[list[float]], Field(description="Rows by columns, from 0 to 1, top row first.")
 ]
 
 
-class ExplainOptions(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
-
-    model: str | None = Field(None, description="Default: the first model that is ready.")
-    target: list[str] = Field(
-        [],
-        max_length=MAX_CLASSES,
-        description="A class index, synset or label; may repeat. Default: the top prediction.",
+class _Options(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False
     )
-    top_k: int = Field(1, ge=1, le=MAX_CLASSES, description="Explain the k most likely classes.")
-    bank: str | None = Field(None, description="Default: the model's active bank.")
-    method: str = Field("token_cx", description="One of `GET /methods`.")
-    interventions: bool = Field(False, description="Add each concept's `keep` and `drop`.")
-    format: str | None = Field(None, description="Default: by the `Accept` header, else `json`.")
-
-    @field_validator("target", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return value if isinstance(value, list | tuple) else [value]
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -46,15 +33,71 @@ class ExplainOptions(BaseModel):
                 )
                 raise InvalidOption(f"There is no option {name[:80]!r}; {cure}")
         try:
-            options = cls.model_validate({k: v for k, v in given.items() if v not in (None, "")})
+            return cls.model_validate({k: v for k, v in given.items() if v not in (None, "")})
         except ValidationError as error:
             first = error.errors()[0]
             raise InvalidOption(
                 f"The option {first['loc'][0]!r} is not valid: {first['msg']}."
             ) from None
-        if options.target and options.top_k > 1:
+
+
+class ModelOptions(_Options):
+    """What is computed."""
+
+    model: str | None = Field(None, description="Default: the first model that is ready.")
+    target: list[str] = Field(
+        [],
+        max_length=MAX_CLASSES,
+        description="A class index, synset or label; may repeat. Default: the top prediction.",
+    )
+    top_k: int = Field(1, ge=1, le=MAX_CLASSES, description="Explain the k most likely classes.")
+    bank: str | None = Field(None, description="Default: the model's active bank.")
+    method: str = Field("token_cx", description="One of `GET /methods`.")
+    interventions: bool = Field(False, description="Add each concept's `keep` and `drop`.")
+
+    @field_validator("target", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return value if isinstance(value, list | tuple) else [value]
+
+    @model_validator(mode="after")
+    def _one_way_to_choose(self) -> Self:
+        if self.target and self.top_k > 1:
             raise InvalidOption("'target' and 'top_k' both choose the classes; give one of them.")
-        return options
+        return self
+
+
+class RegionOptions(_Options):
+    """How maps become regions."""
+
+    regions: Literal["object", "concepts"] = Field(
+        "object", description="Labeling formats: one region for each class, or for each concept."
+    )
+    shape: Literal["mask", "polygon", "box"] = Field(
+        "mask", description="Labeling formats: how a region is written."
+    )
+    threshold: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="Labeling formats: the least value of the map inside a region. "
+        f"Default: {OBJECT_THRESHOLD} for an object, {CONCEPT_THRESHOLD} for a concept.",
+    )
+    min_area: float = Field(
+        0.005,
+        ge=0,
+        le=1,
+        description="Labeling formats: pieces under this fraction of the photo are dropped.",
+    )
+
+
+class ExplainOptions(RegionOptions, ModelOptions):
+    format: str | None = Field(None, description="Default: by the `Accept` header, else `json`.")
+    file_name: str = Field(
+        "image.jpg",
+        max_length=2048,
+        description="Labeling formats: the name, path or URL by which the tool knows the photo.",
+    )
 
 
 class _Answer(BaseModel):
@@ -120,10 +163,12 @@ class Concept(_Answer):
 
 class Explanation(Prediction):
     logit: float
-    concept_source: Literal["bank", "image"]
+    concept_source: Literal["bank", "image"] | None = Field(
+        description="Null, with no `concepts`, for a method that gives only a saliency."
+    )
     bank: BankUsed | None
-    explained_variance: float
-    saliency: Map
+    explained_variance: float | None
+    saliency: Map = Field(description="From 0 to 1, top row first; some methods exceed `grid`.")
     concepts: list[Concept] = Field(description="By falling score.")
 
 

@@ -99,5 +99,5 @@ def _write(item: Item, result: Result, out: Path | None) -> None:
     if out:
         (out / item.name).parent.mkdir(parents=True, exist_ok=True)
         (out / f"{item.name}.json").write_text(line + "\n", "utf-8")
-        (out / f"{item.name}.png").write_bytes(FORMATS["png"].render(result))
+        (out / f"{item.name}.png").write_bytes(FORMATS["png"].render(result, ExplainOptions()))
     print(line, flush=True)

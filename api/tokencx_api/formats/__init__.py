@@ -1,33 +1,57 @@
 """The formats of an answer. A new one is one file here and one line in `FORMATS`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from tokencx_api.explainer import Result
-from tokencx_api.formats import sheet
+from tokencx_api.formats import coco, cvat, label_studio, labelme, sheet
 from tokencx_core.errors import InvalidOption
+from tokencx_core.regions import Labeled, find_regions
+from tokencx_core.schemas import ExplainOptions
+
+Export = Callable[[Iterable[Labeled], str], bytes]  # photos and a shape -> one file
 
 
 @dataclass(frozen=True)
 class Format:
     media_type: str
-    render: Callable[[Result], bytes]
+    render: Callable[[Result, ExplainOptions], bytes]
     needs_preview: bool = False
+    export: Export | None = None  # for a labeling tool
+    suffix: str = ".json"
+
+
+def _labeling(media_type: str, export: Export, suffix: str = ".json") -> Format:
+    def render(result: Result, options: ExplainOptions) -> bytes:
+        photo = Labeled(options.file_name, result.answer, find_regions(result.answer, options))
+        return export([photo], options.shape)
+
+    return Format(media_type, render, export=export, suffix=suffix)
 
 
 FORMATS = {
-    "json": Format("application/json", lambda result: result.answer.model_dump_json().encode()),
-    "png": Format("image/png", sheet.render, needs_preview=True),
+    "json": Format("application/json", lambda result, _: result.answer.model_dump_json().encode()),
+    "png": Format(
+        "image/png",
+        lambda result, _: sheet.render(result.answer, result.preview),
+        needs_preview=True,
+        suffix=".png",
+    ),
+    "label_studio": _labeling("application/json", label_studio.export),
+    "coco": _labeling("application/json", coco.export),
+    "labelme": _labeling("application/json", labelme.export),
+    "cvat": _labeling("application/xml", cvat.export, ".xml"),
 }
 
 
 def choose_format(name: str | None, accept: str) -> Format:
     """The named format, else the one that the `Accept` header likes best, else the first."""
     if name is None:
-        return max(FORMATS.values(), key=lambda option: _quality(option.media_type, accept))
+        general = [option for option in FORMATS.values() if option.export is None]
+        return max(general, key=lambda option: _quality(option.media_type, accept))
     if name.lower() not in FORMATS:
-        raise InvalidOption(f"There is no format {name[:80]!r}; use {' or '.join(FORMATS)}.")
+        raise InvalidOption(f"There is no format {name[:80]!r}; use {', '.join(FORMATS)}.")
     return FORMATS[name.lower()]
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from tokencx_api import pictures
-from tokencx_api.explainer import Result
 from tokencx_core.schemas import ExplainAnswer, Explanation
 
 _PAPER, _INK, _MUTED, _TRACK, _BAR = "#ffffff", "#16181d", "#5b6270", "#e6e8ec", "#bc3754"
@@ -27,10 +26,10 @@ class _Tile:
     bar: float | None = None  # from 0 to 1
 
 
-def render(result: Result) -> bytes:
-    assert result.preview is not None
+def render(answer: ExplainAnswer, preview: Image.Image | None) -> bytes:
+    assert preview is not None
     buffer = io.BytesIO()
-    _draw_sheet(result.answer, result.preview).save(buffer, "PNG", compress_level=2)
+    _draw_sheet(answer, preview).save(buffer, "PNG", compress_level=2)
     return buffer.getvalue()
 
 
@@ -56,7 +55,7 @@ def _draw_sheet(answer: ExplainAnswer, preview: Image.Image) -> Image.Image:
             corner = _MARGIN + column * (cell + _GAP), top + _HEADING + row * row_height
             _draw_tile(sheet, tile, corner, cell)
         top += section
-    _draw_scale(sheet, top)
+    _draw_scale(sheet, top, with_bars=max(counts) > 2)
     for index, line in enumerate(notes, start=1):
         _write(sheet, (_MARGIN, top + 6 + index * _LINE), line, 13, _MUTED)
     return sheet
@@ -67,11 +66,11 @@ def _title(explanation: Explanation) -> str:
 
 
 def _subtitle(answer: ExplainAnswer, explanation: Explanation) -> str:
+    named = f"class {explanation.class_id}, {explanation.synset}   |   {answer.model}"
+    if explanation.explained_variance is None:
+        return f"{named}, {answer.method}"
     source = f"bank {explanation.bank.name}" if explanation.bank else "this photo's own concepts"
-    return (
-        f"class {explanation.class_id}, {explanation.synset}   |   {answer.model}, {source}   |   "
-        f"explained variance {explanation.explained_variance:.0%}"
-    )
+    return f"{named}, {source}   |   explained variance {explanation.explained_variance:.0%}"
 
 
 def _notes(answer: ExplainAnswer, characters: int) -> list[str]:
@@ -87,7 +86,8 @@ def _percent(probability: float) -> str:
 def _tiles(answer: ExplainAnswer, explanation: Explanation, photo: Image.Image) -> Iterator[_Tile]:
     yield _Tile(photo, "Photo", f"{answer.image.width} x {answer.image.height}")
     saliency = pictures.minmax(pictures.upsample(explanation.saliency, photo.size))
-    yield _Tile(pictures.overlay(photo, saliency), "Saliency", "all concepts, by score")
+    origin = "all concepts, by score" if explanation.concepts else answer.method
+    yield _Tile(pictures.overlay(photo, saliency), "Saliency", origin)
     best = max((concept.score for concept in explanation.concepts), default=0) or 1
     for concept in explanation.concepts:
         note = f"score {concept.score:.2f}, share {concept.share:.0%}"
@@ -104,15 +104,20 @@ def _draw_tile(sheet: Image.Image, tile: _Tile, corner: tuple[int, int], cell: i
     if tile.bar is not None:
         sheet.paste(_TRACK, (left, bottom + 3, left + cell, bottom + 7))
         sheet.paste(_BAR, (left, bottom + 3, left + round(cell * tile.bar), bottom + 7))
-    _write(sheet, (left, bottom + 11), tile.title, 16, _INK)
+    title = tile.title
+    while _font(16).getlength(title) > cell:
+        title = title.removesuffix("...")[:-1] + "..."
+    _write(sheet, (left, bottom + 11), title, 16, _INK)
     _write(sheet, (left, bottom + 31), tile.note, 13, _MUTED)
 
 
-def _draw_scale(sheet: Image.Image, top: int) -> None:
+def _draw_scale(sheet: Image.Image, top: int, with_bars: bool) -> None:
     ramp = np.tile(np.linspace(0, 1, 160, dtype=np.float32), (12, 1))
     _write(sheet, (_MARGIN, top), "low", 13, _MUTED)
     sheet.paste(pictures.colour(ramp), (_MARGIN + 28, top + 2))
-    meaning = "high     Each map has its own scale; the bars compare the scores."
+    meaning = "high     Each map has its own scale" + (
+        "; the bars compare the scores." if with_bars else "."
+    )
     _write(sheet, (_MARGIN + 196, top), meaning, 13, _MUTED)
 
 

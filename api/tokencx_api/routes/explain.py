@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
@@ -12,6 +13,7 @@ from tokencx_api.explainer import METHODS
 from tokencx_api.formats import FORMATS, choose_format
 from tokencx_api.routes import TheExplainer
 from tokencx_api.uploads import read_upload
+from tokencx_core.regions import BYTES_PER_PIXEL
 from tokencx_core.schemas import ExplainAnswer, ExplainOptions
 
 T = TypeVar("T")
@@ -68,7 +70,12 @@ async def explain(request: Request, explainer: TheExplainer) -> Response:
     )
     del data  # a full queue must not hold every upload
     result = await _while_connected(request, explainer.explain(prepared))
-    body = await asyncio.to_thread(chosen.render, result)
+    render = partial(chosen.render, result, options)
+    if chosen.export:
+        pixels = result.answer.image.width * result.answer.image.height
+        body = await explainer.budget.run(BYTES_PER_PIXEL * pixels, render)
+    else:
+        body = await asyncio.to_thread(render)
     return Response(body, media_type=chosen.media_type, headers={"Vary": "Accept"})
 
 

@@ -1,0 +1,93 @@
+"""Label Studio's results, and tasks to import that fit `tokencx label-studio config`."""
+
+import json
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tokencx_core.regions import Labeled, Mask, Region, class_label
+
+Entry = dict[str, Any]
+
+# For each shape, the tag that draws it. In a printed config, the control has the shape's name.
+TAGS = {"mask": "Brush", "polygon": "Polygon", "box": "Rectangle", "point": "KeyPoint"}
+IMAGE, CHOICES = "image", "class"
+
+_LONGEST_RUN = 2**16
+
+
+def export(photos: Iterable[Labeled], shape: str) -> bytes:
+    kind = f"{TAGS[shape].lower()}labels"
+    tasks = []
+    for photo in photos:
+        first = photo.answer.explanations[0]
+        result = [
+            region_entry(region, shape, IMAGE, kind, {**value, kind: [region.label]})
+            for region in photo.regions
+            for value in geometry(region, shape)
+        ]
+        prediction = {
+            "model_version": f"tokencx {photo.answer.model} {photo.answer.method}",
+            "score": first.probability,
+            "result": [*result, choices_entry(CHOICES, IMAGE, [class_label(first)])],
+        }
+        tasks.append({"data": {IMAGE: photo.name}, "predictions": [prediction]})
+    return json.dumps(tasks, separators=(",", ":")).encode()
+
+
+def region_entry(region: Region, control: str, image: str, kind: str, value: Entry) -> Entry:
+    return {
+        **_entry(control, image, kind, value),
+        "original_width": region.mask.width,
+        "original_height": region.mask.height,
+        "image_rotation": 0,
+        "score": region.confidence,
+    }
+
+
+def choices_entry(control: str, image: str, choices: list[str]) -> Entry:
+    return _entry(control, image, "choices", {"choices": choices})
+
+
+def _entry(control: str, image: str, kind: str, value: Entry) -> Entry:
+    unique = uuid.uuid4().hex[:10]
+    return {"id": unique, "from_name": control, "to_name": image, "type": kind, "value": value}
+
+
+def geometry(region: Region, shape: str) -> Iterator[Entry]:
+    """All but a mask are in percent of the upright photo."""
+    mask = region.mask
+
+    def percent(points: object) -> Any:
+        return (np.asarray(points) * 100 / (mask.width, mask.height)).round(4).tolist()
+
+    if shape == "mask":
+        yield {"format": "rle", "rle": brush(mask)}
+    elif shape == "polygon":
+        yield from ({"points": percent(polygon), "closed": True} for polygon in mask.polygons())
+    elif shape == "box":
+        x0, y0, x1, y1 = mask.box
+        (x, y), (width, height) = percent([(x0, y0), (x1 - x0, y1 - y0)])
+        yield {"x": x, "y": y, "width": width, "height": height, "rotation": 0}
+    else:
+        x, y = percent(region.peak)
+        yield {"x": x, "y": y, "width": 1}
+
+
+def brush(mask: Mask) -> list[int]:
+    """The bytes of a run-length bit stream over [height, width, RGBA].
+
+    The header gives the number of values (32 bits), a value's bits less one (5), and four sizes
+    of a length field, less one (4 each). A run is a 1, the index of a size (2), its length less
+    one, and its value.
+    """
+    stream = [f"{4 * mask.width * mask.height:032b}{7:05b}{2:04b}{3:04b}{7:04b}{15:04b}"]
+    for index, pixels in enumerate(mask.counts().tolist()):
+        value = 255 * (index % 2)
+        for left in range(4 * pixels, 0, -_LONGEST_RUN):
+            stream.append(f"111{min(left, _LONGEST_RUN) - 1:016b}{value:08b}")
+    bits = "".join(stream)
+    bits += "0" * (-len(bits) % 16)  # its validator wants an even number of bytes
+    return list(int(bits, 2).to_bytes(len(bits) // 8))
