@@ -10,6 +10,9 @@ from tokencx_core.settings import Settings
 
 # The test models are tiny, and threads that spin while they wait crawl on a busy machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Triton reads this when it is imported, which torch may do at any time.
+if shutil.which("nvidia-smi") is None:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 hypothesis_settings.load_profile("seeded")

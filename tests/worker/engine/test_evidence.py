@@ -21,7 +21,11 @@ def assert_plain(vit, pixels, targets, block):
     for image, photo in enumerate(pixels):
         for slot, target in enumerate(found.targets[image].tolist()):
             inputs = normalised(photo, vit.mean, vit.std)
-            ours = found.logits[image], found.patch_weights[image, slot], found.evidence[image, slot]
+            ours = (
+                found.logits[image],
+                found.patch_weights[image, slot],
+                found.evidence[image, slot],
+            )
             plain = plain_evidence(vit.network, inputs, target, block)
             torch.testing.assert_close(ours, plain, atol=1e-4, rtol=0)
 

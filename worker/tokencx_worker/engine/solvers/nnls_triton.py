@@ -3,8 +3,6 @@
 The evidence is read once, and nothing but the activations is written.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -17,13 +15,13 @@ _PATCHES_A_PROGRAM = 32
 
 @triton.jit  # type: ignore[untyped-decorator]
 def nnls_kernel(
-    evidence: Any,
-    slots: Any,
-    columns: Any,
-    step: Any,
-    drive: Any,
-    steps: Any,
-    activations: Any,
+    evidence: tl.tensor,
+    slots: tl.tensor,
+    columns: tl.tensor,
+    step: tl.tensor,
+    drive: tl.tensor,
+    steps: tl.tensor,
+    activations: tl.tensor,
     PATCHES: tl.constexpr,
     CHANNELS: tl.constexpr,
     RANK: tl.constexpr,

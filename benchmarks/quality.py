@@ -1,0 +1,114 @@
+"""What speed must not cost: exactness, the pointing game, and agreement of the shortcuts.
+
+DATA holds `val/<synset>/*.jpg` and `val/boxes.csv`.
+"""
+
+import argparse
+import io
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from benchmarks import decoding
+from benchmarks.real import SPEC, boxes_by_photo, pixels_of, real_vit, starter
+from tests.oracles import normalised, plain_evidence, scipy_activations
+from tokencx_worker.engine.evidence import compute_evidence
+from tokencx_worker.engine.maps import correlation, upsample
+from tokencx_worker.engine.plain import Engine
+from tokencx_worker.engine.solvers.nnls import prepare, solve
+from tokencx_worker.engine.tuned.checked import int8_engine
+
+
+class Quality:
+    def __init__(self, data: Path) -> None:
+        self.folder = data / "val"
+        self.boxes = boxes_by_photo(self.folder)
+        self.pixels = pixels_of(list(self.boxes))
+        synsets = [rows[0]["synset"] for rows in self.boxes.values()]
+        self.targets = torch.tensor([[SPEC.classes.resolve(name).class_id] for name in synsets])
+        self.vit, self.bank = real_vit(), starter()
+        self.engine = Engine(self.vit)
+
+    def run_exactness(self) -> None:
+        evidence_errors, solver_errors = [], []
+        for photo, target in zip(self.pixels[::25], self.targets[::25], strict=True):
+            ours = compute_evidence(self.vit, photo[None], target[None], SPEC.block).evidence[0]
+            plain = plain_evidence(self.vit.network, normalised(photo), int(target), SPEC.block)[2]
+            evidence_errors.append(float((ours[0] - plain).abs().max()))
+            basis = torch.tensor(self.bank.basis(int(target)))
+            codes = solve(ours, prepare(basis[None]))[0].T.numpy()
+            solver_errors.append(np.abs(codes - scipy_activations(ours[0], basis)).max())
+        print(f"Largest difference on {len(solver_errors)} photos:")
+        print(f"  evidence against plain autograd {max(evidence_errors):.1e}")
+        print(f"  NNLS against scipy {max(solver_errors):.1e}")
+
+    def run_pointing(self) -> None:
+        """The true class's saliency, in float32 and with `TOKENCX_PRECISION=fast`."""
+        centre = torch.full((len(self.pixels), 2), 0.5)
+        print(f"Pointing game on {len(centre)} photos; the centre: {self._hits(centre):.1%}")
+        engines = {"exact": self.engine, "fast": int8_engine(self.vit, 8, SPEC.block)}
+        found = {}
+        for name, engine in engines.items():
+            found[name] = engine.explain(self.pixels, self.targets, self.bank, SPEC.block)
+            maps = upsample(found[name].maps.saliency.unflatten(1, self.vit.grid), self.vit.size)
+            rows, columns = torch.unravel_index(maps.flatten(1).argmax(dim=1), self.vit.size)
+            points = (torch.stack([columns, rows], dim=1) + 0.5) / SPEC.input_size
+            print(f"  {name}: {self._hits(points):.1%}", flush=True)
+        exact, fast = found.values()
+        same = (exact.logits.argmax(dim=1) == fast.logits.argmax(dim=1)).float().mean()
+        alike = correlation(exact.maps.saliency, fast.maps.saliency)
+        print(f"Fast against exact: the same top class on {same:.1%}; {_summary(alike)}")
+
+    def run_decoding(self) -> None:
+        """Enlarged photos show one object; mosaics have a camera's detail in every pixel."""
+        enlarged = []
+        for path in list(self.boxes)[::13]:
+            file = io.BytesIO()
+            size = decoding.WIDTH, decoding.HEIGHT
+            Image.open(path).convert("RGB").resize(size).save(file, "JPEG", quality=90)
+            enlarged.append(file.getvalue())
+        mosaics = list(decoding.large_jpegs(self.folder, 10, 90))
+        for name, files in {"enlarged photos": enlarged, "mosaics": mosaics}.items():
+            targets, maps = self.targets[::13][: len(files)], []
+            for decode in (decoding.full, decoding.reduced):
+                pixels = torch.from_numpy(np.stack([decode(file) for file in files]))
+                maps.append(self.engine.explain(pixels, targets, self.bank, SPEC.block).maps)
+            alike = correlation(maps[0].saliency, maps[1].saliency)
+            print(f"Reduced against full decode, {len(files)} {name}: {_summary(alike)}")
+
+    def _hits(self, points: Tensor) -> float:
+        """points: [photos, 2], x and y from 0 to 1."""
+        hits = [
+            any(
+                int(box["x0"]) <= x * int(box["width"]) <= int(box["x1"])
+                and int(box["y0"]) <= y * int(box["height"]) <= int(box["y1"])
+                for box in boxes
+            )
+            for (x, y), boxes in zip(points.tolist(), self.boxes.values(), strict=True)
+        ]
+        return sum(hits) / len(hits)
+
+
+def _summary(alike: Tensor) -> str:
+    return (
+        f"saliency correlation median {alike.median():.4f}, mean {alike.mean():.4f}, "
+        f"least {alike.min():.4f}"
+    )
+
+
+def main() -> None:
+    parts = [name.removeprefix("run_") for name in vars(Quality) if name.startswith("run_")]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    options = parser.parse_args()
+    quality = Quality(options.data)
+    for part in options.only:
+        getattr(quality, f"run_{part}")()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,180 @@
+"""The tuned engines. Without a GPU the kernel runs in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.problems import assert_optimal, problem, seeds
+from tokencx_worker.engine.bases import SeededBank, TableCache, load_tables, size_in_bytes
+from tokencx_worker.engine.evidence import compute_evidence
+from tokencx_worker.engine.maps import concept_maps
+from tokencx_worker.engine.networks import seeded_network
+from tokencx_worker.engine.plain import Engine
+from tokencx_worker.engine.solvers.nnls import Tables, prepare
+from tokencx_worker.engine.tuned import checked
+from tokencx_worker.engine.vit import SplitViT
+
+pytest.importorskip("triton", reason="Triton is built for Linux only")
+
+from tokencx_worker.engine.solvers.nnls_triton import solve_fused
+from tokencx_worker.engine.tuned.fused import FusedEngine
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+GPU_SCRIPT = Path(__file__).parents[3] / "benchmarks" / "gpu.py"
+on_the_host = pytest.mark.skipif(DEVICE == "cuda", reason="benchmarks/gpu.py covers this on a GPU")
+
+
+def small_vit(device="cpu", dtype=torch.float32):
+    network = seeded_network("vit_tiny_patch16_224", img_size=64, embed_dim=48, depth=4)
+    return SplitViT(network.to(device, dtype), (0.5,) * 3, (0.5,) * 3)
+
+
+def assert_kernel_is_optimal(problems, slots, unique=True):
+    tables = prepare(torch.from_numpy(np.stack([basis for _, basis in problems])))
+    assert tables.regular.all()
+    evidence = torch.from_numpy(np.stack([problems[slot][0] for slot in slots])).to(DEVICE)
+    tables = Tables(*(part.to(DEVICE) for part in tables))
+    found = solve_fused(evidence, tables, torch.tensor(slots, device=DEVICE)).cpu()
+    for activations, slot in zip(found, slots, strict=True):
+        assert_optimal(activations.T, *problems[slot], unique=unique)
+
+
+@settings(max_examples=15)
+@given(seeds, st.integers(1, 25), st.integers(2, 40))
+def test_the_kernel_matches_scipy_with_a_basis_for_each_image(seed, rank, patches):
+    problems = [problem(seed + i, rank, channels=150, patches=patches) for i in range(2)]
+    assert_kernel_is_optimal(problems, [1, 0, 1])
+
+
+def test_the_kernel_matches_scipy_at_the_highest_rank():
+    assert_kernel_is_optimal([problem(0, 128, channels=768, power=12)], [0])
+
+
+def test_the_kernel_takes_equal_and_zero_columns():
+    evidence, basis = problem(0, 6)
+    basis[:, 1], basis[:, 4] = 0, basis[:, 2]
+    assert_kernel_is_optimal([(evidence, basis)], [0], unique=False)
+
+
+COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from tokencx_worker.engine.solvers.nnls_triton import kernel_sizes, nnls_kernel
+
+sizes = kernel_sizes(196, 768, 8)
+types = dict.fromkeys(nnls_kernel.arg_names, "*fp32") | {"slots": "*i64", "steps": "*i32"}
+source = triton.compiler.ASTSource(nnls_kernel, types | dict.fromkeys(sizes, "constexpr"), sizes)
+kernel = triton.compile(source, target=GPUTarget("cuda", 90, 32))
+assert kernel.asm["cubin"] and "tf32" not in kernel.asm["ptx"]
+"""
+
+
+def test_the_kernel_compiles_for_an_h100_without_tf32(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", COMPILE], env=environment, check=True)
+
+
+@on_the_host
+@pytest.mark.parametrize("resident_classes", [0, 2, 50])
+def test_the_fused_engine_matches_the_plain_one_whatever_is_resident(resident_classes):
+    vit, bank = small_vit(), SeededBank(8, 48, rank=3)
+    bank.bases[1, :, 2] = bank.bases[1, :, 0] + 1e-2 * bank.bases[1, :, 2]  # nearly parallel
+    budget = 2 * (resident_classes + 1) * size_in_bytes(load_tables(bank, [0]))
+    fused, pixels = (
+        FusedEngine(vit, batch=2, cache_bytes=budget),
+        checked.seeded_pixels(3, vit.size),
+    )
+    for targets in ([[0, 1], [7, 500], [-1, 6]], [[7, 6], [5, 0], [4, 7]], [[6, 7]] * 3):
+        inputs = pixels, torch.tensor(targets), bank, 2
+        torch.testing.assert_close(
+            fused.explain(*inputs), Engine(vit).explain(*inputs), atol=1e-4, rtol=0
+        )
+        assert fused.resident.used <= budget
+    solved = fused.queue(
+        pixels[:1], torch.tensor([[7, 500, 1]]), fused.resident.get(bank), 2
+    ).solved
+    assert solved.tolist() == [resident_classes > 0, False, False]
+
+
+def test_both_caches_stay_within_their_budget_over_many_banks():
+    host, device = TableCache(5000), FusedEngine(small_vit(), batch=1, cache_bytes=5000).resident
+    for seed in range(6):
+        bank = SeededBank(8, 48, rank=3, seed=seed)
+        for class_id in bank.class_ids:
+            assert torch.equal(host.get(bank, class_id).gram, load_tables(bank, [class_id]).gram)
+        device.get(bank)
+        assert 0 < host.used <= 5000
+        assert 0 < device.used <= 5000
+
+
+def test_a_bfloat16_pass_reads_no_value_and_gives_float32_evidence():
+    """A meta tensor has no values, so whatever would make the host wait raises here."""
+    vit = small_vit("meta", torch.bfloat16)
+    pixels = torch.empty(2, 64, 64, 3, dtype=torch.uint8, device="meta")
+    found = compute_evidence(vit, pixels, torch.full((2, 3), -1, device="meta"), 2)
+    activations, gram = torch.empty(6, 4, 16, device="meta"), torch.empty(6, 4, 4, device="meta")
+    maps = concept_maps(activations, gram, found.evidence.flatten(0, 1))
+    assert {part.dtype for part in (found.logits, found.evidence, *maps)} == {torch.float32}
+
+
+@on_the_host
+def test_bfloat16_passes_the_check_at_start():
+    tuned = FusedEngine(small_vit(dtype=torch.bfloat16), batch=8)
+    assert checked.tuned_or_plain(lambda: tuned, Engine(small_vit()), 2) is tuned
+
+
+@on_the_host
+@pytest.mark.parametrize(
+    "fault", [lambda a: a.flip(0), lambda a: a.flip(2), lambda a: 2 * a, lambda a: a * torch.nan]
+)
+def test_a_wrong_kernel_is_reported_loudly_and_not_used(monkeypatch, caplog, fault):
+    wrong = "tokencx_worker.engine.tuned.fused.solve_fused"
+    monkeypatch.setattr(wrong, lambda *inputs: fault(solve_fused(*inputs)))
+    plain = Engine(small_vit())
+    assert checked.tuned_or_plain(lambda: FusedEngine(plain.vit, batch=8), plain, 2) is plain
+    assert [record.levelname for record in caplog.records] == ["ERROR"]
+    assert "Mismatch" in caplog.text
+
+
+def test_out_of_memory_halves_the_batch_and_fails_only_what_does_not_fit_alone(monkeypatch):
+    vit, bank, trunk = small_vit(), SeededBank(1000, 48, rank=3), SplitViT.trunk
+    inputs = checked.seeded_pixels(7, vit.size), torch.full((7, 1), -1), bank, 2
+    expected, tried = Engine(vit).explain(*inputs), []
+
+    def cramped(self, images, block):
+        tried.append(len(images))
+        if len(images) > room:
+            raise torch.OutOfMemoryError
+        return trunk(self, images, block)
+
+    monkeypatch.setattr(SplitViT, "trunk", cramped)
+    room = 2
+    torch.testing.assert_close(Engine(vit).explain(*inputs), expected, atol=1e-4, rtol=0)
+    assert tried == [7, 3, 1, 2, 4, 2, 2]
+    room = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        Engine(vit).explain(*inputs)
+
+
+BARE_HOST = """
+import runpy, sys
+for name in ["fastapi", "pydantic", "pyarrow", "scipy", "sklearn", "redis", "tokencx_core"]:
+    sys.modules[name] = None
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_the_gpu_script_runs_without_the_services_packages():
+    mode = [] if DEVICE == "cuda" else ["--rehearse"]
+    printed = subprocess.check_output(
+        [sys.executable, "-c", BARE_HOST, GPU_SCRIPT, *mode], text=True
+    )
+    assert "explanations a second" in printed
