@@ -1,0 +1,142 @@
+"""Reads a project's labeling config: its photos, their controls, and the labels on offer."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+from tokencx_api.formats.label_studio import TAGS
+from tokencx_core.classes import ClassList
+from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
+from tokencx_core.schemas import ModelOptions, RegionOptions
+
+_OPTION = "tokencx_"
+_SHAPES = {tag.lower(): shape for shape, tag in TAGS.items()}
+_REGION_OPTIONS = ("threshold", "min_area")
+
+
+def plain(name: str) -> str:
+    return " ".join(name.replace("_", " ").casefold().split())
+
+
+@dataclass(frozen=True)
+class Labels:
+    """One tag's labels, as its results spell them."""
+
+    control: str
+    by_name: dict[str, str]  # `plain` names
+    by_class: dict[int, str]
+
+
+@dataclass(frozen=True)
+class Drawing:
+    control: str
+    kind: str  # the tag, in lower case
+    shape: str
+    labels: Labels | None  # its own, those of a <Labels> beside it, or none
+    options: RegionOptions
+
+
+@dataclass(frozen=True)
+class Choices:
+    labels: Labels
+    multiple: bool
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An <Image>, and the controls that point to it."""
+
+    name: str
+    key: str  # in a task's data
+    options: ModelOptions
+    drawings: list[Drawing]
+    choices: list[Choices]
+
+    @property
+    def labels(self) -> list[Labels]:
+        controls: list[Drawing | Choices] = [*self.drawings, *self.choices]
+        return [control.labels for control in controls if control.labels]
+
+
+def read_config(xml: str, classes: ClassList) -> list[Slot]:
+    tags = _parse(xml)
+    slots = []
+    for image in (tag for tag in tags if tag.tag == "image" and tag.get("value", "")[:1] == "$"):
+        name = image.get("name", "")
+        controls = [tag for tag in tags if name in map(str.strip, tag.get("toname", "").split(","))]
+        beside = next((_labels(tag, classes) for tag in controls if tag.tag == "labels"), None)
+        given = _options(image)
+        shared = {option: given.pop(option) for option in _REGION_OPTIONS if option in given}
+        drawings = [
+            Drawing(
+                control=tag.get("name", ""),
+                kind=tag.tag,
+                shape=shape,
+                labels=_labels(tag, classes) if tag.tag.endswith("labels") else beside,
+                options=RegionOptions.parse(shared | _options(tag)),
+            )
+            for tag in controls
+            if (shape := _SHAPES.get(tag.tag.removesuffix("labels")))
+        ]
+        choices = [
+            Choices(_labels(tag, classes), tag.get("choice") == "multiple")
+            for tag in controls
+            if tag.tag == "choices" and tag.get("perregion", "").lower() != "true"
+        ]
+        options = ModelOptions.parse({**given, "target": _split(given.get("target", ""))})
+        if drawings or choices:
+            slots.append(Slot(name, image.get("value", "")[1:], options, drawings, choices))
+    if not slots:
+        raise InvalidOption(
+            'The labeling config has no <Image value="$..."> with a brush, polygon, rectangle, '
+            "keypoint or choices control; `tokencx label-studio config` prints one."
+        )
+    return slots
+
+
+def _parse(xml: str) -> list[Element]:
+    """Every tag. Label Studio ignores the letter case of tags and attributes."""
+    if "<!DOCTYPE" in xml:
+        raise InvalidOption("A labeling config cannot hold a DOCTYPE; remove it.")
+    try:
+        tags = list(ElementTree.fromstring(xml.lstrip("\ufeff \t\r\n")).iter())
+    except (ElementTree.ParseError, ValueError) as error:
+        raise InvalidOption(f"The labeling config is not valid XML: {error}.") from None
+    for tag in tags:
+        tag.tag = tag.tag.lower()
+        tag.attrib = {name.lower(): value for name, value in tag.attrib.items()}
+    return tags
+
+
+def _options(tag: Element) -> dict[str, str]:
+    return {k.removeprefix(_OPTION): v for k, v in tag.attrib.items() if k.startswith(_OPTION)}
+
+
+def _labels(control: Element, classes: ClassList) -> Labels:
+    labels = Labels(control.get("name", ""), {}, {})
+    offered = [tag for tag in control.iter() if tag.tag in ("label", "choice") and tag.get("value")]
+    # A label's own text comes before any other label's `predicted_values`. A number counts as a
+    # class index only in the latter: a rating from 1 to 5 names no fish.
+    names = [(tag, tag.attrib["value"]) for tag in offered if not tag.attrib["value"].isdigit()]
+    names += [(tag, name) for tag in offered for name in _split(tag.get("predicted_values", ""))]
+    for tag, name in names:
+        stored = tag.get("alias") or tag.attrib["value"]
+        labels.by_name.setdefault(plain(name), stored)
+        for class_id in _class_ids(name, classes):
+            labels.by_class.setdefault(class_id, stored)
+    return labels
+
+
+def _class_ids(name: str, classes: ClassList) -> list[int]:
+    with suppress(UnknownClass):
+        try:
+            return [classes.resolve(name).class_id]
+        except AmbiguousClass:
+            fits = classes.search(name)
+            return [c.class_id for c in fits if plain(name) in map(plain, (c.label, *c.aliases))]
+    return []
+
+
+def _split(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]

@@ -1,0 +1,136 @@
+"""One project's predictions: which classes to explain in a task, and under which version."""
+
+import asyncio
+import hashlib
+import re
+import time
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import Any
+
+from tokencx_api.explainer import Explainer, Prepared, choose_model, named_by_option
+from tokencx_api.formats.label_studio import Entry
+from tokencx_api.label_studio.config import Slot, plain, read_config
+from tokencx_api.label_studio.fetching import Fetcher
+from tokencx_api.label_studio.filling import fill
+from tokencx_bank_store import BankStore
+from tokencx_core.catalog import find_model
+from tokencx_core.classes import imagenet_classes
+from tokencx_core.errors import MissingImage, QueueFull
+from tokencx_core.regions import class_label
+from tokencx_core.schemas import ExplainAnswer, ExplainOptions
+
+# Below the top prediction, a class of the config is drawn only if it is at least this likely.
+MIN_PROBABILITY = 0.05
+
+
+@dataclass(frozen=True)
+class Project:
+    explainer: Explainer
+    slots: list[Slot]  # each names its model and bank, so that they cannot change in mid-batch
+    offered: list[frozenset[int]]  # for each slot, the classes that its labels speak of
+    version: str
+
+    @classmethod
+    async def open(cls, xml: str, explainer: Explainer, store: BankStore) -> "Project":
+        """Label Studio skips tasks that hold a prediction of the current version, so the version
+        follows everything that shapes a prediction: config, model, bank and concept names."""
+        statuses = await explainer.queue.models()
+
+        def read() -> Project:
+            slots, offered, state = [], [], [version("tokencx"), xml]
+            for slot in read_config(xml, imagenet_classes()):
+                spec = find_model(store.home, choose_model(statuses, slot.options.model))
+                for target in slot.options.target:
+                    spec.classes.resolve(target)
+                name = slot.options.bank or store.active(spec.name)
+                named: dict[int, dict[int, str]] = {}
+                if name:
+                    bank = store.open(spec, name)
+                    named = {k: explainer.names.of(spec.name, bank, k) for k in bank.class_ids}
+                    state += bank.sha256, repr(named)
+                pinned = slot.options.model_copy(update={"model": spec.name, "bank": name})
+                slots.append(replace(slot, options=pinned))
+                offered.append(_offered(slot, named))
+            first, digest = slots[0].options, hashlib.sha256(repr(state).encode()).hexdigest()
+            title = " ".join(filter(None, ("tokencx", first.model, first.bank, digest[:8])))
+            return cls(explainer, slots, offered, title)
+
+        with named_by_option():
+            return await asyncio.to_thread(read)
+
+    async def predict(
+        self, task_id: int, data: dict[str, Any], drawn: list[Entry], fetcher: Fetcher
+    ) -> Entry:
+        result, scores = [], []
+        for slot, offered in zip(self.slots, self.offered, strict=True):
+            photo = await fetcher.fetch(_reference(data, slot.key), task_id)
+            options = ExplainOptions(**dict(slot.options))
+            prepared = await self.explainer.prepare(
+                photo, options, with_preview=False, started=time.time()
+            )
+            del photo
+            if targets := _drawn_classes(slot, drawn):
+                prepared = _aimed(prepared, targets)
+            answer = await self._explain(prepared)
+            if not prepared.task.targets and (targets := _better_targets(answer, offered)):
+                answer = await self._explain(_aimed(prepared, targets))
+            entries = await asyncio.to_thread(fill, slot, answer)
+            result += entries
+            scores.append(answer.explanations[0].probability if entries else 0.0)
+        return {"result": result, "score": min(scores), "model_version": self.version}
+
+    async def _explain(self, prepared: Prepared) -> ExplainAnswer:
+        while True:
+            try:
+                return (await self.explainer.explain(prepared)).answer
+            except QueueFull:
+                await asyncio.sleep(QueueFull.retry_after)
+
+
+def _offered(slot: Slot, named: dict[int, dict[int, str]]) -> frozenset[int]:
+    names = {name for labels in slot.labels for name in labels.by_name}
+    numbered = {found[1] for name in names if (found := re.fullmatch(r"(.+) concept \d+", name))}
+    return frozenset(
+        [class_id for labels in slot.labels for class_id in labels.by_class]
+        + [info.class_id for info in imagenet_classes() if plain(class_label(info)) in numbered]
+        + [class_id for class_id, given in named.items() if names & {*map(plain, given.values())}]
+    )
+
+
+def _better_targets(answer: ExplainAnswer, offered: frozenset[int]) -> list[int]:
+    """The config's likeliest classes, unless they are among those just explained."""
+    explained = [explanation.class_id for explanation in answer.explanations]
+    likely = [
+        prediction.class_id
+        for prediction in answer.predictions
+        if prediction.class_id in offered
+        and (prediction.class_id in explained or prediction.probability >= MIN_PROBABILITY)
+    ][: len(explained)]
+    return [] if set(likely) <= set(explained) else likely
+
+
+def _drawn_classes(slot: Slot, drawn: list[Entry]) -> list[int]:
+    """In an interactive call, the class of the label that the annotator drew with last."""
+    for entry in reversed(drawn):
+        value = entry.get("value")
+        chosen = value.get(str(entry.get("type"))) if isinstance(value, dict) else None
+        for labels in slot.labels:
+            fits = [k for k, label in labels.by_class.items() if chosen == [label]]
+            if len(fits) == 1:
+                return fits
+    return []
+
+
+def _aimed(prepared: Prepared, targets: list[int]) -> Prepared:
+    return replace(prepared, task=replace(prepared.task, targets=tuple(targets), top_k=1))
+
+
+def _reference(data: dict[str, Any], key: str) -> str:
+    found: Any = data
+    for part in [key] if key in data else key.split("."):
+        found = found.get(part) if isinstance(found, dict) else None
+    found = found or data.get("$undefined$")  # uploaded before the project had a config
+    if not isinstance(found, str):
+        raise MissingImage(f"The task's data has no image under {key[:80]!r}.")
+    return found

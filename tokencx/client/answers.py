@@ -1,0 +1,58 @@
+"""The server's answer, with its maps as numpy arrays."""
+
+import io
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Unpack
+
+import numpy as np
+from PIL import Image
+from pydantic import Field, PlainSerializer, PlainValidator, PrivateAttr
+
+from tokencx.client.calls import RegionArguments
+from tokencx.client.inputs import file_bytes
+from tokencx_core import images, schemas
+from tokencx_core.errors import MissingImage
+from tokencx_core.regions import Region, find_regions
+from tokencx_core.tasks import Floats
+
+Map = Annotated[
+    Floats,
+    PlainValidator(partial(np.asarray, dtype=np.float32)),
+    PlainSerializer(lambda values: values.astype(np.float64).round(6).tolist()),
+    Field(repr=False),
+]
+
+
+class Concept(schemas.Concept):
+    heatmap: Map  # type: ignore[assignment]
+
+
+class Explanation(schemas.Explanation):
+    saliency: Map  # type: ignore[assignment]
+    concepts: list[Concept]  # type: ignore[assignment]
+
+
+class Answer(schemas.ExplainAnswer):
+    """As the last value of a notebook's cell, it shows its picture."""
+
+    explanations: list[Explanation]  # type: ignore[assignment]
+    _photo: Path | bytes | None = PrivateAttr(None)
+
+    def regions(self, **options: Unpack[RegionArguments]) -> list[Region]:
+        """Masks, polygons and boxes. They are computed here, with no request."""
+        return find_regions(self, schemas.RegionOptions.parse(options))
+
+    def picture(self) -> Image.Image:
+        """The sheet of the photo, its saliency and its concepts. It is drawn here too."""
+        return Image.open(io.BytesIO(self._repr_png_()))
+
+    def _repr_png_(self) -> bytes:
+        from tokencx_api.formats import sheet
+        from tokencx_api.pictures import PREVIEW_SIDE, preview
+
+        if self._photo is None:
+            raise MissingImage("Only an answer that `explain` returned knows its photo.")
+        pixels = self.image.width * self.image.height
+        photo = images.decode(file_bytes(self._photo), max_pixels=pixels, at_least=PREVIEW_SIDE)
+        return sheet.render(self, preview(photo))

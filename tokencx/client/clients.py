@@ -1,0 +1,201 @@
+"""`Client`, and its twin for asyncio."""
+
+import asyncio
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self, TypeVar, Unpack
+from urllib.parse import quote
+
+import httpx
+import numpy as np
+
+from tokencx.client.answers import Answer
+from tokencx.client.calls import Call, ExplainArguments, ExportArguments, Retries, connection
+from tokencx.client.inputs import ImageInput, file_bytes
+from tokencx_core.schemas import (
+    BankInfo,
+    BankList,
+    ClassDetail,
+    ExemplarInfo,
+    ExemplarList,
+    ExplainOptions,
+    ModelInfo,
+    ModelList,
+    ModelOptions,
+)
+
+T = TypeVar("T")
+
+
+class Client:
+    """A connection to a tokencx server. Threads may share it.
+
+    `url` and `api_key` default to `TOKENCX_URL` and `TOKENCX_API_KEY`. While the server is busy or
+    loading, a call waits as long as it is told to, for up to `retry_for` seconds in all.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        api_key: str | None = None,
+        timeout: float = 130,
+        retry_for: float = 120,
+    ) -> None:
+        self._http = httpx.Client(**connection(url, api_key, timeout))
+        self._retry_for = retry_for
+
+    def explain(self, image: ImageInput, **options: Unpack[ExplainArguments]) -> Answer:
+        """Which concepts the model saw in a photo, where, and how strongly."""
+        return self._send(_explain(image, options))
+
+    def export(self, image: ImageInput, format: str, **options: Unpack[ExportArguments]) -> bytes:
+        """The answer as a file: `png`, `label_studio`, `coco`, `labelme`, `cvat` or `json`."""
+        return self._send(_export(image, format, options))
+
+    def models(self) -> list[ModelInfo]:
+        return self._send(_MODELS).models
+
+    def banks(self) -> list[BankInfo]:
+        return self._send(_BANKS).banks
+
+    def class_detail(self, model: str, target: str | int, bank: str | None = None) -> ClassDetail:
+        """A class's concepts and their names."""
+        return self._send(_class_detail(model, target, bank))
+
+    def exemplars(
+        self, model: str, target: str | int, concept: int | None = None, bank: str | None = None
+    ) -> list[ExemplarInfo]:
+        """The places in the bank's photos that show a concept best."""
+        return self._send(_exemplars(model, target, concept, bank)).exemplars
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _send(self, call: Call[T]) -> T:
+        request, retries = call.request(self._http), Retries(self._retry_for)
+        while True:
+            try:
+                response = self._http.send(request)
+            except httpx.HTTPError as error:
+                time.sleep(retries.after_error(error, request))
+                continue
+            if (pause := retries.after_response(response)) is None:
+                return call.result(response)
+            time.sleep(pause)
+
+
+class AsyncClient:
+    """`Client` for asyncio. Files are read and encoded off the event loop."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        api_key: str | None = None,
+        timeout: float = 130,
+        retry_for: float = 120,
+    ) -> None:
+        self._http = httpx.AsyncClient(**connection(url, api_key, timeout))
+        self._retry_for = retry_for
+
+    async def explain(self, image: ImageInput, **options: Unpack[ExplainArguments]) -> Answer:
+        return await self._send(await asyncio.to_thread(_explain, image, options))
+
+    async def export(
+        self, image: ImageInput, format: str, **options: Unpack[ExportArguments]
+    ) -> bytes:
+        return await self._send(await asyncio.to_thread(_export, image, format, options))
+
+    async def models(self) -> list[ModelInfo]:
+        return (await self._send(_MODELS)).models
+
+    async def banks(self) -> list[BankInfo]:
+        return (await self._send(_BANKS)).banks
+
+    async def class_detail(
+        self, model: str, target: str | int, bank: str | None = None
+    ) -> ClassDetail:
+        return await self._send(_class_detail(model, target, bank))
+
+    async def exemplars(
+        self, model: str, target: str | int, concept: int | None = None, bank: str | None = None
+    ) -> list[ExemplarInfo]:
+        return (await self._send(_exemplars(model, target, concept, bank))).exemplars
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def _send(self, call: Call[T]) -> T:
+        request, retries = call.request(self._http), Retries(self._retry_for)
+        while True:
+            try:
+                response = await self._http.send(request)
+            except httpx.HTTPError as error:
+                await asyncio.sleep(retries.after_error(error, request))
+                continue
+            if (pause := retries.after_response(response)) is None:
+                return call.result(response)
+            await asyncio.sleep(pause)
+
+
+_MODELS = Call("/models", ModelList.model_validate_json)
+_BANKS = Call("/banks", BankList.model_validate_json)
+
+
+def _explain(image: ImageInput, options: Mapping[str, Any]) -> Call[Answer]:
+    query, data = _query(ModelOptions, options), file_bytes(image)
+    photo = _path(image) or data  # many answers should not hold as many files in memory
+
+    def read(content: bytes) -> Answer:
+        answer = Answer.model_validate_json(content)
+        answer._photo = photo
+        return answer
+
+    return Call("/explain", read, query, data)
+
+
+def _export(image: ImageInput, format: str, options: Mapping[str, Any]) -> Call[bytes]:
+    path = _path(image)
+    given = {"file_name": path and path.name, **options, "format": format}
+    return Call("/explain", bytes, _query(ExplainOptions, given), file_bytes(image))
+
+
+def _class_detail(model: str, target: str | int, bank: str | None) -> Call[ClassDetail]:
+    return Call(_class_path(model, target), ClassDetail.model_validate_json, {"bank": bank})
+
+
+def _exemplars(
+    model: str, target: str | int, concept: int | None, bank: str | None
+) -> Call[ExemplarList]:
+    path = f"{_class_path(model, target)}/exemplars"
+    return Call(path, ExemplarList.model_validate_json, {"concept": concept, "bank": bank})
+
+
+def _class_path(model: str, target: str | int) -> str:
+    return f"/banks/{quote(model, safe='')}/classes/{quote(str(target), safe='')}"
+
+
+def _path(image: ImageInput) -> Path | None:
+    return Path(image).expanduser().absolute() if isinstance(image, str | os.PathLike) else None
+
+
+def _query(kind: type[ModelOptions], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked here, so that a mistyped option costs no upload. Classes may be numpy's numbers."""
+    if options.get("target") is not None:
+        options = {**options, "target": np.asarray(options["target"]).tolist()}
+    return kind.parse(options).model_dump(exclude_defaults=True)
