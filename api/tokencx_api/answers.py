@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tokencx_bank_store import ConceptNames
 from tokencx_core.catalog import ModelSpec
+from tokencx_core.errors import InvalidBank
 from tokencx_core.schemas import (
     BankUsed,
     Concept,
@@ -28,16 +30,27 @@ def build_answer(
     size: ImageSize,
     photo_warnings: Sequence[str],
     timings: Timings,
+    names: ConceptNames,
 ) -> ExplainAnswer:
     rows, columns = spec.grid
+    warnings = [*photo_warnings, *outcome.warnings]
+    explanations = []
+    for explained in outcome.explanations:
+        named = {}
+        try:
+            if bank := explained.concepts.bank:
+                named = names.of(spec.name, bank, explained.class_id)
+        except InvalidBank as error:
+            warnings.append(error.detail)
+        explanations.append(_explanation(spec, explained, size, named))
     return ExplainAnswer(
         model=spec.name,
         method=method,
         image=size,
         grid=Grid(rows=rows, columns=columns),
         predictions=[_prediction(spec, *pair) for pair in outcome.predictions],
-        explanations=[_explanation(spec, explained, size) for explained in outcome.explanations],
-        warnings=[*photo_warnings, *outcome.warnings],
+        explanations=explanations,
+        warnings=warnings,
         timings_ms=timings,
     )
 
@@ -53,12 +66,14 @@ def _prediction(spec: ModelSpec, class_id: int, probability: float) -> Predictio
     )
 
 
-def _explanation(spec: ModelSpec, explained: Explained, size: ImageSize) -> Explanation:
+def _explanation(
+    spec: ModelSpec, explained: Explained, size: ImageSize, names: dict[int, str]
+) -> Explanation:
     found, bank = explained.concepts, explained.concepts.bank
     concepts = [
         Concept(
             id=k,
-            name=None,
+            name=names.get(k),
             score=_number(found.scores[k]),
             share=_number(found.shares[k]),
             heatmap=_map(found.heatmaps[k]),

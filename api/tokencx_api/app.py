@@ -10,6 +10,7 @@ from fastapi_offline import FastAPIOffline
 
 from tokencx_api import problems
 from tokencx_api.explainer import Explainer
+from tokencx_api.guards.keys import NEEDS_KEY, Keys
 from tokencx_api.routes import banks, explain, status
 from tokencx_bank_store import BankStore
 from tokencx_core.settings import Settings
@@ -36,8 +37,10 @@ def create_app(settings: Settings, queue: Queue) -> FastAPI:
     )
     app.state.explainer = Explainer(settings, queue)
     app.state.store = BankStore(settings.home)
+    app.state.keys = Keys(settings.api_keys)
     for routes in (explain, status, banks):
-        app.include_router(routes.router, responses=problems.RESPONSES)
+        app.include_router(routes.router, responses=problems.RESPONSES, dependencies=[NEEDS_KEY])
+    app.include_router(status.probes, responses=problems.RESPONSES)
     problems.install(app)
 
     @app.get("/", include_in_schema=False)

@@ -12,6 +12,7 @@ from PIL import Image
 from tokencx_api.answers import build_answer
 from tokencx_api.budget import MemoryBudget
 from tokencx_api.pictures import preview
+from tokencx_bank_store import ConceptNames
 from tokencx_core import images
 from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.errors import (
@@ -53,6 +54,7 @@ class Explainer:
         self.settings = settings
         self.queue = queue
         self.budget = MemoryBudget(settings.decode_memory_bytes)
+        self.names = ConceptNames(settings.home)
         self._spec = cache(partial(find_model, settings.home))
 
     async def prepare(
@@ -97,7 +99,9 @@ class Explainer:
             compute=round(outcome.compute_ms, 1),
         )
         spec = self._spec(task.model)
-        answer = build_answer(spec, task.method, outcome, prepared.size, prepared.warnings, timings)
+        answer = build_answer(
+            spec, task.method, outcome, prepared.size, prepared.warnings, timings, self.names
+        )
         return Result(answer, prepared.preview)
 
     def _decode(

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from tokencx_core.errors import InvalidOption, MalformedRequest, TokencxError
+from tokencx_core.errors import InvalidOption, MalformedRequest, TokencxError, Unauthorized
 from tokencx_core.schemas import Problem
 
 MEDIA_TYPE = "application/problem+json"
@@ -40,7 +40,9 @@ async def _handle(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return _routing_problem(request, error)
     known = _as_own(error)
-    headers = {"Retry-After": str(known.retry_after)} if known.retry_after else None
+    headers = {"Retry-After": str(known.retry_after)} if known.retry_after else {}
+    if isinstance(known, Unauthorized):
+        headers["WWW-Authenticate"] = 'Basic realm="tokencx", Bearer realm="tokencx"'
     return _problem(known.status, known.code, known.detail, headers)
 
 
@@ -52,6 +54,10 @@ def _as_own(error: Exception) -> TokencxError:
             return MalformedRequest("The caller left before the answer was ready.")
         case RequestValidationError():
             first = error.errors()[0]
+            if first["type"] == "json_invalid" or tuple(first["loc"]) == ("body",):
+                return MalformedRequest(
+                    "The body must be a JSON object, sent with 'Content-Type: application/json'."
+                )
             name = str(first["loc"][-1])[:80]
             if first["type"] == "extra_forbidden":
                 return InvalidOption(f"There is no option {name!r} on this route; see /docs.")

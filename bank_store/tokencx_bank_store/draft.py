@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save
 from tokencx_bank_store.bank import Bank, refusing
 from tokencx_bank_store.bases import BASES, check_basis, write_bases
 from tokencx_bank_store.config import CONFIG, BankConfig, json_safe, read_config
-from tokencx_bank_store.disk import sync, write_atomically, write_checksums, writing
+from tokencx_bank_store.disk import write_checksums
 from tokencx_bank_store.identity import check_fingerprint
 from tokencx_bank_store.tables import (
     DIAGNOSTICS,
@@ -27,6 +27,7 @@ from tokencx_bank_store.tables import (
 )
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import BankExists
+from tokencx_core.writes import sync, write_atomically, writing
 
 
 class Draft:

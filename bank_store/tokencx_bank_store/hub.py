@@ -9,13 +9,14 @@ from typing import Any
 from tokencx_bank_store.bank import FILES, Bank
 from tokencx_bank_store.bases import BASES
 from tokencx_bank_store.config import CONFIG
-from tokencx_bank_store.disk import read_checksums, sha256_of, writing
+from tokencx_bank_store.disk import read_checksums, sha256_of
 from tokencx_bank_store.draft import name_lock
 from tokencx_bank_store.importing import DATASET_CHECKSUMS, copy_bank
 from tokencx_bank_store.store import BankStore
 from tokencx_bank_store.tables import EXEMPLARS
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import DownloadFailed, InvalidBank
+from tokencx_core.writes import writing
 
 DATASET = "trinhvu21/token-cx-artifacts"
 REVISION = "0a0a878aabd35664cf0885055cccffe8d35413d0"

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from tokencx_bank_store.bank import Bank
 from tokencx_bank_store.config import BankConfig
-from tokencx_bank_store.disk import read_text, write_atomically, writing
+from tokencx_bank_store.disk import read_text
 from tokencx_bank_store.draft import Draft, check_unused
 from tokencx_core.catalog import NAME_PATTERN, ModelSpec
 from tokencx_core.errors import InvalidBank, InvalidOption, UnknownBank
+from tokencx_core.writes import write_atomically, writing
 
 BUNDLED = Path(__file__).parent / "bundled"
 ACTIVE = "_active.json"  # in a model's folder; no bank's name starts with an underscore

@@ -25,6 +25,14 @@ class MalformedRequest(TokencxError):
     code, status = "malformed_request", 400
 
 
+class Unauthorized(TokencxError):
+    code, status = "unauthorized", 401
+
+
+class Forbidden(TokencxError):
+    code, status = "forbidden", 403
+
+
 class UnknownModel(TokencxError):
     code, status = "unknown_model", 404
 
@@ -35,6 +43,10 @@ class UnknownBank(TokencxError):
 
 class UnknownClass(TokencxError):
     code, status = "unknown_class", 404
+
+
+class UnknownJob(TokencxError):
+    code, status = "unknown_job", 404
 
 
 class NotFound(TokencxError):
@@ -79,6 +91,12 @@ class InvalidBank(TokencxError):
     code, status = "invalid_bank", 422
 
 
+class WorkerDied(TokencxError):
+    """The process died each time that it worked on this input."""
+
+    code, status = "worker_died", 422
+
+
 class QueueFull(TokencxError):
     code, status, retry_after = "queue_full", 429, 1
 
@@ -97,3 +115,13 @@ class NotReady(TokencxError):
 
 class DeadlinePassed(TokencxError):
     code, status = "deadline_passed", 504
+
+
+class DiskFull(TokencxError):
+    code, status = "disk_full", 507
+
+
+def error_with(code: str, detail: str) -> TokencxError:
+    """An error that another process reported, under its own type."""
+    by_code = {kind.code: kind for kind in TokencxError.__subclasses__()}
+    return by_code.get(code, TokencxError)(detail)

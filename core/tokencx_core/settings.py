@@ -1,10 +1,11 @@
 """Settings: `TOKENCX_*` variables, which flags override."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tokencx_core.errors import InvalidSetting
@@ -12,6 +13,7 @@ from tokencx_core.errors import InvalidSetting
 DEFAULT_MODELS = ("vit_b16", "deit_b16_distilled")
 FALLBACK_MODEL = "vit_b16_orig"
 MIB = 2**20
+ADMIN_PREFIX = "admin:"  # marks a key that may also build, activate and name
 
 
 class Settings(BaseSettings):
@@ -23,6 +25,12 @@ class Settings(BaseSettings):
     models: Annotated[tuple[str, ...], NoDecode, Field(min_length=1)] = DEFAULT_MODELS
     image_roots: Annotated[tuple[Path, ...], NoDecode] = ()
 
+    redis_url: SecretStr | None = None
+    api_keys: Annotated[tuple[SecretStr, ...], NoDecode] = ()
+    published_on: str | None = None  # the address outside a container, where it is not `host`
+    log_format: Literal["text", "json"] | None = None
+    heartbeat_file: Path | None = None
+
     device: str = "auto"
     precision: Literal["auto", "exact", "fast"] = "auto"
     threads: PositiveInt | None = None
@@ -32,7 +40,16 @@ class Settings(BaseSettings):
     max_image_bytes: PositiveInt = 64 * MIB
     max_pixels: PositiveInt = 220_000_000
     decode_memory_bytes: PositiveInt = 1024 * MIB
+    upload_memory_bytes: PositiveInt = 512 * MIB
     request_timeout: PositiveFloat = 120.0
+    batch_timeout: PositiveFloat = 600.0
+    worker_lease: float = Field(default=5.0, ge=1, le=3600)
+
+    max_jobs: PositiveInt = 64
+    max_job_images: PositiveInt = 100_000
+    max_job_bytes: PositiveInt = 4096 * MIB
+    job_window: PositiveInt | None = None
+    job_retention: float = Field(default=7 * 24 * 3600.0, gt=0, le=1e10)
 
     @field_validator("models", mode="before")
     @classmethod
@@ -44,6 +61,19 @@ class Settings(BaseSettings):
     def _split_paths(cls, value: Any) -> Any:
         paths = _split(value.replace(os.pathsep, ",")) if isinstance(value, str) else value
         return tuple(Path(path).expanduser().resolve() for path in paths)
+
+    @field_validator("api_keys", mode="before")
+    @classmethod
+    def _split_keys(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        keys = _split(value)
+        # A slip here must stop the server, not leave it open or make "admin:" itself a key.
+        if not keys or not all(re.fullmatch(rf"({ADMIN_PREFIX})?[!#-&(-9;-~]+", k) for k in keys):
+            raise ValueError(
+                f"give keys such as KEY1,{ADMIN_PREFIX}KEY2, in ASCII with no space, quote or colon"
+            )
+        return keys
 
     @field_validator("home")
     @classmethod

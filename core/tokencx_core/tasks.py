@@ -22,6 +22,8 @@ class Task:
     method: str = "token_cx"
     interventions: bool = False
     deadline: float | None = None  # seconds since the epoch; a late task is dropped, not computed
+    bulk: bool = False  # part of a job: it waits behind single requests, and is never refused
+    request_id: str | None = None  # for the worker's log
 
 
 @dataclass(frozen=True)
@@ -85,3 +87,9 @@ class Queue(Protocol):
 
     async def explain(self, task: Task) -> Outcome:
         """Wait for the outcome, or raise a `TokencxError`. Cancelling drops a task that waits."""
+
+    async def waiting(self) -> dict[str, int]:
+        """How many tasks wait for a worker: "single" and "bulk"."""
+
+    async def offer_build(self, job_id: str) -> None:
+        """Have a stored build run. It is offered again and again until a process holds it."""

@@ -1,17 +1,19 @@
 """Banks, their classes and their exemplars. Handlers that read the disk run in threads."""
 
 import asyncio
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from tokencx_api.answers import exemplars_url
 from tokencx_api.crops import PhotoFinder, cut_crop, patch_box
 from tokencx_api.explainer import named_by_option
+from tokencx_api.guards.keys import NEEDS_ADMIN
 from tokencx_api.routes import TheExplainer, TheStore
 from tokencx_bank_store import Bank, BankStore, Exemplar
 from tokencx_core import images
@@ -52,6 +54,27 @@ class ExemplarQuery(BankQuery):
     limit: int | None = Field(None, ge=1, le=1000, description="For each concept.")
 
 
+class Naming(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    name: str | None = Field(max_length=100, description="Null or empty takes the name away.")
+
+    @field_validator("name")
+    @classmethod
+    def _one_line(cls, name: str | None) -> str | None:
+        name = unicodedata.normalize("NFC", " ".join((name or "").split()))
+        # XML, which an export may be, cannot hold these.
+        if any(unicodedata.category(c) in ("Cc", "Cs") or c in "\ufffe\uffff" for c in name):
+            raise ValueError("a name cannot hold control characters")
+        return name or None
+
+
+class Activation(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    bank: str
+
+
 @router.get("")
 def list_banks(explainer: TheExplainer, store: TheStore) -> BankList:
     """Every model's banks, which are active, and where they came from."""
@@ -64,6 +87,17 @@ def list_banks(explainer: TheExplainer, store: TheStore) -> BankList:
 def list_model_banks(model: str, explainer: TheExplainer, store: TheStore) -> BankList:
     """One model's banks."""
     return BankList(banks=list(_bank_infos(store, find_model(explainer.settings.home, model))))
+
+
+@router.put("/{model}/active", dependencies=[NEEDS_ADMIN])
+def activate_bank(
+    model: str, body: Activation, explainer: TheExplainer, store: TheStore
+) -> BankList:
+    """Verify a bank, and make it the one that answers."""
+    spec = find_model(explainer.settings.home, model)
+    with named_by_option():
+        store.activate(spec, body.bank)
+    return BankList(banks=list(_bank_infos(store, spec)))
 
 
 @router.get("/{model}/classes")
@@ -104,7 +138,10 @@ def get_class(
     concepts, diagnostics = [], None
     if bank and info.class_id in bank.class_ids:
         url = partial(exemplars_url, model, bank.name, info.class_id)
-        concepts = [ClassConcept(id=k, name=None, exemplars_url=url(k)) for k in range(bank.rank)]
+        names = explainer.names.of(model, bank, info.class_id)
+        concepts = [
+            ClassConcept(id=k, name=names.get(k), exemplars_url=url(k)) for k in range(bank.rank)
+        ]
         diagnostics = bank.diagnostics(info.class_id)
     return ClassDetail(
         **asdict(info),
@@ -113,6 +150,26 @@ def get_class(
         concepts=concepts,
         diagnostics=diagnostics,
     )
+
+
+@router.put("/{model}/classes/{id}/concepts/{k}", dependencies=[NEEDS_ADMIN])
+def name_concept(
+    model: str,
+    id: ClassName,
+    k: int,
+    body: Naming,
+    query: Annotated[BankQuery, Query()],
+    explainer: TheExplainer,
+    store: TheStore,
+) -> ClassConcept:
+    """Name a concept of this bank. Answers and exports carry the name from then on."""
+    spec = find_model(explainer.settings.home, model)
+    bank, class_id = _bank_with_class(store, spec, query.bank, id)
+    if not 0 <= k < bank.rank:
+        raise NotFound(f"There is no such concept; this bank has 0 to {bank.rank - 1}.")
+    explainer.names.give(model, bank, class_id, k, body.name)
+    url = exemplars_url(model, bank.name, class_id, k)
+    return ClassConcept(id=k, name=body.name, exemplars_url=url)
 
 
 @router.get("/{model}/classes/{id}/exemplars")
@@ -200,8 +257,8 @@ def _bank_with_class(
         raise UnknownBank(f"{spec.name} has no active bank; pull, import or build one.")
     if info.class_id not in bank.class_ids:
         raise NotFound(
-            f"The bank {bank.name!r} has no basis for {info.label!r}, and so no exemplars; "
-            "build a bank that holds the class."
+            f"The bank {bank.name!r} has no basis for {info.label!r}, and so no concepts "
+            "and no exemplars; build a bank that holds the class."
         )
     return bank, info.class_id
 

@@ -15,6 +15,7 @@ from tokencx_core.schemas import Grid, Health, MethodInfo, MethodList, ModelInfo
 from tokencx_core.tasks import ModelStatus
 
 router = APIRouter(tags=["status"])
+probes = APIRouter(tags=["status"])  # these need no key
 
 
 @router.get("/models")
@@ -30,13 +31,13 @@ async def list_methods() -> MethodList:
     return MethodList(methods=[MethodInfo(name=n, description=d) for n, d in METHODS.items()])
 
 
-@router.get("/healthz")
+@probes.get("/healthz")
 async def health() -> Health:
     """200 while the process is alive."""
     return Health(status="alive")
 
 
-@router.get("/readyz")
+@probes.get("/readyz")
 async def readiness(explainer: TheExplainer) -> Health:
     """200 if a model can answer now; otherwise 503, with the reason."""
     choose_model(await explainer.queue.models(), None)

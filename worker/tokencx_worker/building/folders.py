@@ -54,7 +54,7 @@ def class_folders(folder: Path, classes: ClassList) -> list[ClassFolder]:
 
 
 def listing_digest(folders: list[ClassFolder]) -> str:
-    """Changes when a photo is added, removed, renamed or resized, so a build knows to start anew."""
+    """Changes when a photo is added, removed, renamed or resized, so that a build starts anew."""
     digest = hashlib.sha256()
     for folder in folders:
         for photo in find_photos(folder.path):

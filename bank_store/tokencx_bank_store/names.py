@@ -1,0 +1,68 @@
+"""The names that people give to concepts.
+
+They lie beside the bank, because a finished bank never changes and a bundled one is read-only. The
+bases' checksum is part of their path, so a new bank under an old name does not inherit them.
+"""
+
+import json
+from pathlib import Path
+from typing import Literal, Protocol
+
+from filelock import FileLock
+from pydantic import BaseModel
+
+from tokencx_bank_store.disk import read_text
+from tokencx_core.errors import InvalidBank
+from tokencx_core.writes import write_atomically, writing
+
+
+class Identified(Protocol):
+    """A bank, or an answer's reference to one."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def sha256(self) -> str: ...
+
+
+class _Stored(BaseModel):
+    format_version: Literal[1]
+    names: dict[int, str]
+
+
+class ConceptNames:
+    """One small file for each class, read anew each time, so that every process agrees."""
+
+    def __init__(self, home: Path) -> None:
+        self._banks = home / "banks"
+
+    def of(self, model: str, bank: Identified, class_id: int) -> dict[int, str]:
+        """The name of each concept that has one."""
+        path = self._path(model, bank, class_id)
+        try:
+            return _Stored.model_validate_json(read_text(path)).names
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except (OSError, ValueError):
+            raise InvalidBank(
+                f"The concept names in {path.relative_to(self._banks.parent)} are unreadable or "
+                "need a newer tokencx; mend or delete that file."
+            ) from None
+
+    def give(
+        self, model: str, bank: Identified, class_id: int, concept: int, name: str | None
+    ) -> None:
+        """Name a concept. None takes its name away."""
+        path = self._path(model, bank, class_id)
+        with writing(path.parent):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_name(".lock")):
+                names = self.of(model, bank, class_id) | {concept: name}
+                kept = {k: text for k, text in sorted(names.items()) if text}
+                stored = json.dumps({"format_version": 1, "names": kept}, ensure_ascii=False)
+                write_atomically(path, stored.encode())
+
+    def _path(self, model: str, bank: Identified, class_id: int) -> Path:
+        folder = self._banks / model / "_names" / f"{bank.name}.{bank.sha256[:16]}"
+        return folder / f"{class_id}.json"
