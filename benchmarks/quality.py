@@ -49,7 +49,10 @@ class Quality:
         """The true class's saliency, in float32 and with `TOKENCX_PRECISION=fast`."""
         centre = torch.full((len(self.pixels), 2), 0.5)
         print(f"Pointing game on {len(centre)} photos; the centre: {self._hits(centre):.1%}")
-        engines = {"exact": self.engine, "fast": int8_engine(self.vit, 8, SPEC.block)}
+        engines = {
+            "exact": self.engine,
+            "fast": int8_engine(self.vit, self.engine.batch, SPEC.block),
+        }
         found = {}
         for name, engine in engines.items():
             found[name] = engine.explain(self.pixels, self.targets, self.bank, SPEC.block)

@@ -52,7 +52,7 @@ def report(
     for name, values in times.items():
         ratios = [value / base for value, base in zip(values, first, strict=True)]
         print(
-            f"  {name:28}{_spread(values, '.4g') + ' ms':34}{_spread(ratios, '.3f') + ' times':36}"
+            f"  {name:32}{_spread(values, '.4g') + ' ms':34}{_spread(ratios, '.3f') + ' times':36}"
             f"peak +{memory(contenders[name]):.0f} MB",
             flush=True,
         )

@@ -17,7 +17,9 @@ from tokencx_worker.loading import choose_device, load_network
 
 log = logging.getLogger(__name__)
 
-_LARGEST_PASS = 128  # a larger batch runs as several passes, whose copies overlap compute
+# A larger batch runs as several passes. On CUDA their copies overlap compute; on a CPU a larger
+# pass takes more memory and is no faster.
+_LARGEST_PASS = {"cuda": 128, "cpu": 4}
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class ServedModels:
             with self.device_lock:
                 engine = choose_engine(
                     SplitViT(network.to(self.device), spec.mean, spec.std),
-                    batch=min(self.batch, _LARGEST_PASS),
+                    batch=min(self.batch, _LARGEST_PASS[self.device.type]),
                     block=spec.block,
                     precision=self._settings.precision,
                 )

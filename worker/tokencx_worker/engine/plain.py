@@ -15,7 +15,7 @@ from tokencx_worker.engine.solvers.nnls import Tables, prepare, solve
 from tokencx_worker.engine.vit import SplitViT
 
 RANK_WITHOUT_BANK = 4
-_EPOCHS_FOR_ONE_IMAGE = 20
+_EPOCHS_FOR_ONE_IMAGE = 10
 
 
 class Explanations(NamedTuple):
@@ -27,7 +27,7 @@ class Explanations(NamedTuple):
 
 
 class Engine:
-    def __init__(self, vit: SplitViT, *, batch: int = 8, cache_bytes: int = 2**26) -> None:
+    def __init__(self, vit: SplitViT, *, batch: int = 4, cache_bytes: int = 2**26) -> None:
         self.vit = vit
         self.batch = batch  # the most images in one pass
         self._tables = TableCache(cache_bytes)

@@ -25,6 +25,11 @@ class SplitViT:
         self.classes: int = self.network.num_classes
         self.depth = len(self.network.blocks)
         self.mean, self.std = mean, std
+        # torch's default on x86 is MKL, which is slower than oneDNN on one image's few rows.
+        on_x86 = self.device.type == "cpu" and torch.backends.mkl.is_available()
+        self._onednn = (
+            on_x86 and self.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+        )
         self._mean = torch.tensor(mean, device=self.device).view(-1, 1, 1)
         self._std = torch.tensor(std, device=self.device).view(-1, 1, 1)
 
@@ -69,7 +74,12 @@ class SplitViT:
 
     def linear(self, layer: Any, rows: Tensor) -> Tensor:
         """One of the trunk's products. It may overwrite `rows`."""
-        return linear(rows, layer.weight, layer.bias)
+        if not self._onednn:
+            return linear(rows, layer.weight, layer.bias)
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(
+            rows, layer.weight, layer.bias, "none", [], ""
+        )
+        return product
 
     def _run_in_place(self, layer: Any, tokens: Tensor) -> None:
         rows = tokens.view(-1, self.channels)
