@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from tokencx_worker.engine.networks import seeded_network
+from tokencx_worker.engine.products import OneDnnProducts
 from tokencx_worker.engine.tuned.checked import choose_engine
-from tokencx_worker.engine.tuned.int8 import Int8Linear, Int8ViT
+from tokencx_worker.engine.tuned.int8 import Int8Linear, Int8Products
 from tokencx_worker.engine.vit import SplitViT
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="int8 needs oneDNN on x86")
@@ -31,8 +32,8 @@ def test_the_largest_products_do_not_saturate():
     torch.testing.assert_close(Int8Linear(layer)(rows.clone()), layer(rows), atol=1e-2, rtol=0)
 
 
-@pytest.mark.parametrize(("precision", "kind"), [("auto", SplitViT), ("fast", Int8ViT)])
+@pytest.mark.parametrize(("precision", "kind"), [("auto", OneDnnProducts), ("fast", Int8Products)])
 def test_int8_is_used_only_when_asked_for(precision, kind):
     network = seeded_network("vit_tiny_patch16_224", img_size=64, embed_dim=48, depth=4)
     vit = SplitViT(network, (0.5,) * 3, (0.5,) * 3)
-    assert type(choose_engine(vit, batch=8, block=2, precision=precision).vit) is kind
+    assert type(choose_engine(vit, batch=8, block=2, precision=precision).vit.products) is kind

@@ -9,11 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import gelu, linear, scaled_dot_product_attention
+
+from tokencx_worker.engine.products import Products, fastest_products
 
 
 class SplitViT:
-    def __init__(self, network: nn.Module, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        mean: tuple[float, ...],
+        std: tuple[float, ...],
+        products: Products | None = None,
+    ) -> None:
         self.network: Any = network  # timm's attributes are not typed through `nn.Module`
         weight = self.network.pos_embed
         self.device: torch.device = weight.device
@@ -25,11 +33,7 @@ class SplitViT:
         self.classes: int = self.network.num_classes
         self.depth = len(self.network.blocks)
         self.mean, self.std = mean, std
-        # torch's default on x86 is MKL, which is slower than oneDNN on one image's few rows.
-        on_x86 = self.device.type == "cpu" and torch.backends.mkl.is_available()
-        self._onednn = (
-            on_x86 and self.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-        )
+        self.products = products or fastest_products(weight)
         self._mean = torch.tensor(mean, device=self.device).view(-1, 1, 1)
         self._std = torch.tensor(std, device=self.device).view(-1, 1, 1)
 
@@ -42,11 +46,11 @@ class SplitViT:
         """Normalised images -> the tokens that leave `block`: [images, tokens, channels]."""
         tokens = self.embed(images)
         for layer in self.network.blocks[:block]:
-            self._run_in_place(layer, tokens)
+            tokens = self._block(layer, tokens)
         return tokens
 
     def embed(self, images: Tensor) -> Tensor:
-        """Normalised images -> the tokens that enter block 1, contiguous."""
+        """Normalised images -> the tokens that enter block 1."""
         layer = self.network.patch_embed.proj
         cells = (
             images.to(self.dtype).unflatten(3, (self.grid[1], -1)).unflatten(2, (self.grid[0], -1))
@@ -55,13 +59,13 @@ class SplitViT:
         cells = cells.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
         patches = linear(cells, layer.weight.flatten(1), layer.bias)
         tokens: Tensor = self.network.norm_pre(self.network._pos_embed(patches))
-        return tokens.contiguous()
+        return tokens
 
     def tail(self, tokens: Tensor, block: int) -> tuple[Tensor, Tensor]:
         """The tokens that leave `block` -> logits, and the last block's first LayerNorm."""
         *middle, last = self.network.blocks[block:]
         for layer in middle:
-            tokens = layer(tokens)
+            tokens = self._block(layer, tokens)
         normed = last.norm1(tokens)
         rows = tokens[:, : self.prefix] + _prefix_attention(last.attn, normed, self.prefix)
         rows = rows + last.mlp(last.norm2(rows))
@@ -72,23 +76,16 @@ class SplitViT:
         """Normalised images -> [images, classes]."""
         return self.tail(self.trunk(images, self.depth - 1), self.depth - 1)[0]
 
-    def linear(self, layer: Any, rows: Tensor) -> Tensor:
-        """One of the trunk's products. It may overwrite `rows`."""
-        if not self._onednn:
-            return linear(rows, layer.weight, layer.bias)
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(
-            rows, layer.weight, layer.bias, "none", [], ""
-        )
-        return product
-
-    def _run_in_place(self, layer: Any, tokens: Tensor) -> None:
-        rows = tokens.view(-1, self.channels)
-        qkv = self.linear(layer.attn.qkv, layer.norm1(rows))
-        heads = qkv.view(*tokens.shape[:2], 3, layer.attn.num_heads, -1).permute(2, 0, 3, 1, 4)
-        mixed = scaled_dot_product_attention(*heads).transpose(1, 2).reshape(rows.shape)
-        rows += self.linear(layer.attn.proj, mixed)
-        hidden = torch.ops.aten.gelu_(self.linear(layer.mlp.fc1, layer.norm2(rows)))
-        rows += self.linear(layer.mlp.fc2, hidden)
+    def _block(self, layer: Any, tokens: Tensor) -> Tensor:
+        times = self.products
+        rows = tokens.flatten(0, 1)
+        qkv = times(layer.attn.qkv, layer.norm1(rows))
+        heads = qkv.view(*tokens.shape[:2], 3, layer.attn.num_heads, -1).unbind(2)
+        mixed = scaled_dot_product_attention(*(part.transpose(1, 2) for part in heads))
+        rows = rows + times(layer.attn.proj, mixed.transpose(1, 2).reshape(rows.shape))
+        hidden = times(layer.mlp.fc1, layer.norm2(rows))
+        hidden = gelu(hidden) if hidden.requires_grad else torch.ops.aten.gelu_(hidden)
+        return (rows + times(layer.mlp.fc2, hidden)).view_as(tokens)
 
 
 def _prefix_attention(attention: Any, normed: Tensor, prefix: int) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from tokencx_worker.engine.bases import SeededBank
 from tokencx_worker.engine.maps import correlation
 from tokencx_worker.engine.plain import Engine
+from tokencx_worker.engine.tuned.int8 import Int8Products
 from tokencx_worker.engine.vit import SplitViT
 
 log = logging.getLogger(__name__)
@@ -43,9 +44,8 @@ def cuda_engine(vit: SplitViT, batch: int, block: int) -> Engine:
 
 
 def int8_engine(vit: SplitViT, batch: int, block: int) -> Engine:
-    from tokencx_worker.engine.tuned.int8 import Int8ViT
-
-    return Engine(Int8ViT(vit, block), batch=batch)
+    products = Int8Products(vit.network.blocks[:block])
+    return Engine(SplitViT(vit.network, vit.mean, vit.std, products), batch=batch)
 
 
 def tuned_or_plain(make_tuned: Callable[[], Engine], plain: Engine, block: int) -> Engine:

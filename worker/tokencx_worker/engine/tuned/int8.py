@@ -1,11 +1,9 @@
 """The trunk's four large products in int8, through oneDNN. All else stays float32."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.engine.products import OneDnnProducts
 
 # Without VNNI, x86 adds two uint8 x int8 products in 16 bits: 2 * 255 * 64 is the most that fits.
 _WEIGHT_LEVELS = 64
@@ -38,15 +36,13 @@ class Int8Linear:
         return torch.addcmul(self._bias, product, step, out=product).addcmul_(low, self._sums)
 
 
-class Int8ViT(SplitViT):
-    def __init__(self, vit: SplitViT, block: int) -> None:
-        super().__init__(vit.network, vit.mean, vit.std)
-        self._int8 = {
-            module: Int8Linear(module)
-            for layer in self.network.blocks[:block]
-            for module in layer.modules()
-            if isinstance(module, nn.Linear)
-        }
+class Int8Products(OneDnnProducts):
+    def __init__(self, blocks: nn.Module) -> None:
+        super().__init__()
+        layers = (module for module in blocks.modules() if isinstance(module, nn.Linear))
+        self._int8 = {layer: Int8Linear(layer) for layer in layers}
 
-    def linear(self, layer: Any, rows: Tensor) -> Tensor:
-        return self._int8[layer](rows) if layer in self._int8 else super().linear(layer, rows)
+    def __call__(self, layer: nn.Linear, rows: Tensor) -> Tensor:
+        if layer in self._int8 and not rows.requires_grad:
+            return self._int8[layer](rows)
+        return super().__call__(layer, rows)
