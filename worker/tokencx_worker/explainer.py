@@ -15,6 +15,7 @@ from tokencx_core.settings import Settings
 from tokencx_core.tasks import BankRef, Concepts, Explained, Outcome, Task
 from tokencx_worker.engine.evidence import most_likely
 from tokencx_worker.engine.interventions import keep_and_drop
+from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.solvers.nnls import MAX_RANK
 from tokencx_worker.served import ServedModel, ServedModels
 
@@ -64,7 +65,7 @@ class Explainer:
         bank = self._store.open(model.spec, name)
         bank.check_weights(model.fingerprint)
         depth = model.engine.vit.depth
-        if bank.recipe != "published":
+        if bank.recipe not in RECIPES:
             cause = f"uses the recipe {bank.recipe!r}, which this version of tokencx lacks"
         elif not 1 <= bank.block < depth:
             cause = f"reads block {bank.block}, and this model offers 1 to {depth - 1}"

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, linear, scaled_dot_product_attention
+from torch.nn.functional import linear, scaled_dot_product_attention
 
 from tokencx_worker.engine.products import Products, fastest_products
+from tokencx_worker.engine.rules import PLAIN, Rules
 
 
 class SplitViT:
@@ -46,7 +47,7 @@ class SplitViT:
         """Normalised images -> the tokens that leave `block`: [images, tokens, channels]."""
         tokens = self.embed(images)
         for layer in self.network.blocks[:block]:
-            tokens = self._block(layer, tokens)
+            tokens = self._block(layer, tokens, PLAIN)
         return tokens
 
     def embed(self, images: Tensor) -> Tensor:
@@ -61,34 +62,36 @@ class SplitViT:
         tokens: Tensor = self.network.norm_pre(self.network._pos_embed(patches))
         return tokens
 
-    def tail(self, tokens: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    def tail(self, tokens: Tensor, block: int, rules: Rules = PLAIN) -> tuple[Tensor, Tensor]:
         """The tokens that leave `block` -> logits, and the last block's first LayerNorm."""
         *middle, last = self.network.blocks[block:]
         for layer in middle:
-            tokens = self._block(layer, tokens)
-        normed = last.norm1(tokens)
-        rows = tokens[:, : self.prefix] + _prefix_attention(last.attn, normed, self.prefix)
-        rows = rows + last.mlp(last.norm2(rows))
-        return self.network.forward_head(self.network.norm(rows)).float(), normed
+            tokens = self._block(layer, tokens, rules)
+        normed = rules.layer_norm(last.norm1, tokens)
+        rows = tokens[:, : self.prefix] + _prefix_attention(last.attn, normed, self.prefix, rules)
+        rows = rows + last.mlp.fc2(rules.gelu(last.mlp.fc1(rules.layer_norm(last.norm2, rows))))
+        return self.network.forward_head(rules.layer_norm(self.network.norm, rows)).float(), normed
 
     @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:
         """Normalised images -> [images, classes]."""
         return self.tail(self.trunk(images, self.depth - 1), self.depth - 1)[0]
 
-    def _block(self, layer: Any, tokens: Tensor) -> Tensor:
+    def _block(self, layer: Any, tokens: Tensor, rules: Rules) -> Tensor:
         times = self.products
         rows = tokens.flatten(0, 1)
-        qkv = times(layer.attn.qkv, layer.norm1(rows))
+        qkv = times(layer.attn.qkv, rules.layer_norm(layer.norm1, rows))
         heads = qkv.view(*tokens.shape[:2], 3, layer.attn.num_heads, -1).unbind(2)
-        mixed = scaled_dot_product_attention(*(part.transpose(1, 2) for part in heads))
+        queries, keys, values = (part.transpose(1, 2) for part in heads)
+        if not rules.through_attention:
+            queries, keys = queries.detach(), keys.detach()
+        mixed = scaled_dot_product_attention(queries, keys, values)
         rows = rows + times(layer.attn.proj, mixed.transpose(1, 2).reshape(rows.shape))
-        hidden = times(layer.mlp.fc1, layer.norm2(rows))
-        hidden = gelu(hidden) if hidden.requires_grad else torch.ops.aten.gelu_(hidden)
-        return (rows + times(layer.mlp.fc2, hidden)).view_as(tokens)
+        hidden = times(layer.mlp.fc1, rules.layer_norm(layer.norm2, rows))
+        return (rows + times(layer.mlp.fc2, rules.gelu(hidden))).view_as(tokens)
 
 
-def _prefix_attention(attention: Any, normed: Tensor, prefix: int) -> Tensor:
+def _prefix_attention(attention: Any, normed: Tensor, prefix: int, rules: Rules) -> Tensor:
     """Attention's output for the prefix rows alone: [images, prefix, channels].
 
     No key or value is formed. q . (Wk s) = (Wk^T q) . s moves the key projection onto the few
@@ -103,6 +106,8 @@ def _prefix_attention(attention: Any, normed: Tensor, prefix: int) -> Tensor:
     queries = queries.view(images * prefix, heads, -1).transpose(0, 1)
     folded = (queries @ to_key.view(heads, -1, channels)).transpose(0, 1)
     weights = (folded.reshape(images, prefix * heads, channels) @ normed.mT).softmax(dim=-1)
+    if not rules.through_attention:
+        weights = weights.detach()
     pooled = (weights @ normed).view(images * prefix, heads, channels).transpose(0, 1)
     values = (pooled @ to_value.view(heads, -1, channels).mT).transpose(0, 1)
     output: Tensor = attention.proj(values.reshape(images, prefix, channels) + value_bias)
