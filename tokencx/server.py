@@ -1,30 +1,77 @@
-"""Runs the API and the embedded worker in one process."""
+"""Runs the API and the embedded worker in one process, or the API alone on Redis."""
 
 import asyncio
 import errno
+import logging
+import math
+import re
+import signal
 import socket
 
 import uvicorn
 
-from tokencx.cli.terminal import say
 from tokencx_api.app import create_app
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import InvalidSetting, NotReady
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Queue
 
+log = logging.getLogger(__name__)
+
 
 def serve_embedded(settings: Settings) -> None:
     # Mistakes in the settings show before the seconds that torch takes to import.
     for name in settings.models:
         find_model(settings.home, name)
+    if settings.redis_url:
+        raise InvalidSetting(
+            "`tokencx serve` does not use Redis; unset TOKENCX_REDIS_URL, or run `tokencx api` "
+            "and `tokencx worker`."
+        )
     with _listen(settings.host, settings.port) as listener:
         from tokencx_worker.embedded import EmbeddedQueue
 
-        queue = EmbeddedQueue(settings)
-        config = uvicorn.Config(create_app(settings, queue), log_level="warning")
+        _run(settings, listener, EmbeddedQueue(settings), is_alone=True)
+
+
+def serve_on_redis(settings: Settings) -> None:
+    from tokencx_api.redis_queue import RedisQueue
+
+    queue = RedisQueue(settings)
+    with _listen(settings.host, settings.port) as listener:
+        _run(settings, listener, queue, is_alone=False)
+
+
+def _run(settings: Settings, listener: socket.socket, queue: Queue, *, is_alone: bool) -> None:
+    _check_exposure(settings)
+    config = uvicorn.Config(
+        create_app(settings, queue),
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        timeout_graceful_shutdown=math.ceil(settings.request_timeout),
+    )
+    server = uvicorn.Server(config)
+    # uvicorn raises the signal again once it has drained, which would make that a failure.
+    before = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    try:
         with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
-            runner.run(_serve(uvicorn.Server(config), listener, queue))
+            runner.run(_serve(server, listener, queue, is_alone))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _check_exposure(settings: Settings) -> None:
+    address = settings.published_on or settings.host
+    if settings.api_keys or re.fullmatch(r"localhost|127(\.[0-9]+){3}|::1", address):
+        return
+    if settings.published_on:
+        raise InvalidSetting(
+            f"The API is published on {address} with no keys; set TOKENCX_API_KEYS first."
+        )
+    log.warning(
+        "Anyone who reaches %s may use and change this server; set TOKENCX_API_KEYS.", address
+    )
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -41,29 +88,34 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _serve(server: uvicorn.Server, listener: socket.socket, queue: Queue) -> None:
+async def _serve(
+    server: uvicorn.Server, listener: socket.socket, queue: Queue, is_alone: bool
+) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    say(f"Listening on {url} (API reference: {url}/docs)")
-    watching = asyncio.create_task(_announce(server, queue, url))
+    log.info("Listening on %s (API reference: %s/docs)", url, url)
+    watching = asyncio.create_task(_announce(server, queue, url, is_alone))
     await server.serve([listener])
     if watching.done():
         watching.result()
     watching.cancel()
 
 
-async def _announce(server: uvicorn.Server, queue: Queue, url: str) -> None:
-    """Say when the first model is ready. If none will be, stop the server."""
+async def _announce(server: uvicorn.Server, queue: Queue, url: str, is_alone: bool) -> None:
+    """Say when the first model is ready. Stop a lone server if none will be."""
     while True:
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(0.05 if is_alone else 0.5)
         if not server.started:
             continue
-        statuses = await queue.models()
+        try:
+            statuses = await queue.models()
+        except NotReady:
+            continue
         if ready := next((status for status in statuses if status.state == "ready"), None):
             example = f"curl -F image=@photo.jpg {url}/explain"
-            say(f"Ready: {ready.name} on {ready.device}. Try: {example}")
+            log.info("Ready: %s on %s. Try: %s", ready.name, ready.device, example)
             return
-        if all(status.state == "failed" for status in statuses):
+        if is_alone and all(status.state == "failed" for status in statuses):
             server.should_exit = True
             reasons = " ".join(f"{status.name}: {status.reason}" for status in statuses)
             raise NotReady(f"No model could be loaded. {reasons}")

@@ -1,5 +1,6 @@
 """The application: routes, error handlers and the life of the queue."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
@@ -8,22 +9,31 @@ from fastapi import FastAPI
 from fastapi.responses import RedirectResponse
 from fastapi_offline import FastAPIOffline
 
-from tokencx_api import problems
+from tokencx_api import label_studio, problems
 from tokencx_api.explainer import Explainer
+from tokencx_api.guards.bodies import BodyLimits
 from tokencx_api.guards.keys import NEEDS_KEY, Keys
-from tokencx_api.routes import banks, explain, status
+from tokencx_api.guards.records import Records
+from tokencx_api.jobs.runner import Runner
+from tokencx_api.routes import banks, explain, jobs, status
 from tokencx_bank_store import BankStore
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Queue
 
 
 def create_app(settings: Settings, queue: Queue) -> FastAPI:
+    explainer = Explainer(settings, queue)
+    runner = Runner(explainer)
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         await queue.start()
+        looking = asyncio.create_task(runner.keep_looking())
         try:
             yield
         finally:
+            runner.stop()
+            await looking
             await queue.close()
 
     app = FastAPIOffline(
@@ -35,13 +45,16 @@ def create_app(settings: Settings, queue: Queue) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         lifespan=lifespan,
     )
-    app.state.explainer = Explainer(settings, queue)
+    app.state.explainer = explainer
+    app.state.runner = runner
     app.state.store = BankStore(settings.home)
     app.state.keys = Keys(settings.api_keys)
-    for routes in (explain, status, banks):
+    for routes in (explain, status, banks, jobs, label_studio):
         app.include_router(routes.router, responses=problems.RESPONSES, dependencies=[NEEDS_KEY])
     app.include_router(status.probes, responses=problems.RESPONSES)
     problems.install(app)
+    app.add_middleware(BodyLimits, total_bytes=settings.upload_memory_bytes)
+    app.add_middleware(Records, metrics=explainer.metrics)
 
     @app.get("/", include_in_schema=False)
     async def front_page() -> RedirectResponse:

@@ -6,9 +6,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from tokencx_api.uploads import check_size
 from tokencx_core import images
 from tokencx_core.errors import NotFound
+from tokencx_core.roots import inside, read_under
 
 
 def patch_box(
@@ -72,12 +72,11 @@ class PhotoFinder:
                 f"The photo {rel_path!r} is not under a folder in TOKENCX_IMAGE_ROOTS; "
                 "add the folder that the bank was built from."
             )
-        check_size(path.stat().st_size, max_bytes)
-        return path.read_bytes()
+        return read_under(path, self._roots, max_bytes)
 
     def _may_read(self, real_path: Path) -> bool:
-        inside = any(real_path.is_relative_to(root) for root in self._roots)
-        return inside and os.access(real_path, os.R_OK) and real_path.is_file()
+        is_inside = inside(real_path, self._roots) is not None
+        return is_inside and os.access(real_path, os.R_OK) and real_path.is_file()
 
     def _candidates(self, parents: tuple[str, ...]) -> list[list[Path]]:
         """Groups of folders that may hold the photo, the closest match first."""

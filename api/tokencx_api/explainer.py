@@ -11,6 +11,7 @@ from PIL import Image
 
 from tokencx_api.answers import build_answer
 from tokencx_api.budget import MemoryBudget
+from tokencx_api.metrics import Metrics
 from tokencx_api.pictures import preview
 from tokencx_bank_store import ConceptNames
 from tokencx_core import images
@@ -23,6 +24,7 @@ from tokencx_core.errors import (
     UnknownClass,
     UnknownModel,
 )
+from tokencx_core.logs import request_id
 from tokencx_core.schemas import ExplainAnswer, ExplainOptions, ImageSize, Timings
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import ModelStatus, Queue, Task
@@ -54,38 +56,37 @@ class Explainer:
         self.settings = settings
         self.queue = queue
         self.budget = MemoryBudget(settings.decode_memory_bytes)
+        self.metrics = Metrics()
         self.names = ConceptNames(settings.home)
         self._spec = cache(partial(find_model, settings.home))
+
+    async def check(self, options: ExplainOptions) -> ModelSpec:
+        """The model that will answer, if the options make sense for it."""
+        if options.method not in METHODS:
+            raise InvalidOption(
+                f"There is no method {options.method[:80]!r}; use {', '.join(METHODS)}."
+            )
+        with named_by_option():
+            spec = self._spec(choose_model(await self.queue.models(), options.model))
+        _targets(spec, options)
+        return spec
 
     async def prepare(
         self, data: bytes, options: ExplainOptions, *, with_preview: bool, started: float
     ) -> Prepared:
         """Check the options and decode the photo. The timeout counts from `started` (epoch)."""
-        if options.method not in METHODS:
-            raise InvalidOption(
-                f"There is no method {options.method[:80]!r}; use {', '.join(METHODS)}."
-            )
         deadline = started + self.settings.request_timeout
         async with self._until(deadline):
-            with named_by_option():
-                spec = self._spec(choose_model(await self.queue.models(), options.model))
-                targets = [spec.classes.resolve(name).class_id for name in options.target]
-            make_task = partial(
-                Task,
-                model=spec.name,
-                targets=tuple(dict.fromkeys(targets)),
-                top_k=options.top_k,
-                bank=options.bank,
-                method=options.method,
-                interventions=options.interventions,
-                deadline=deadline,
-            )
-            header = await asyncio.to_thread(
-                images.probe, data, max_pixels=self.settings.max_pixels, at_least=spec.input_size
-            )
-            return await self.budget.run(
-                header.decode_bytes, partial(self._decode, data, spec, make_task, with_preview)
-            )
+            spec = await self.check(options)
+            make_task = partial(_task_maker(spec, options), deadline=deadline)
+            return await self._prepare(data, spec, make_task, with_preview)
+
+    async def prepare_bulk(self, data: bytes, options: ExplainOptions) -> Prepared:
+        """Decode a job's photo. Its options were checked, and it waits for as long as it takes."""
+        assert options.model
+        spec = self._spec(options.model)
+        make_task = partial(_task_maker(spec, options), bulk=True)
+        return await self._prepare(data, spec, make_task, with_preview=False)
 
     async def explain(self, prepared: Prepared) -> Result:
         task = prepared.task
@@ -98,11 +99,22 @@ class Explainer:
             queue=round(max(_ms_since(start) - outcome.compute_ms, 0), 1),
             compute=round(outcome.compute_ms, 1),
         )
-        spec = self._spec(task.model)
+        spec, start = self._spec(task.model), time.perf_counter()
         answer = build_answer(
             spec, task.method, outcome, prepared.size, prepared.warnings, timings, self.names
         )
+        self.metrics.explained(timings, _ms_since(start), outcome.batch_size)
         return Result(answer, prepared.preview)
+
+    async def _prepare(
+        self, data: bytes, spec: ModelSpec, make_task: partial[Task], with_preview: bool
+    ) -> Prepared:
+        header = await asyncio.to_thread(
+            images.probe, data, max_pixels=self.settings.max_pixels, at_least=spec.input_size
+        )
+        return await self.budget.run(
+            header.decode_bytes, partial(self._decode, data, spec, make_task, with_preview)
+        )
 
     def _decode(
         self, data: bytes, spec: ModelSpec, make_task: partial[Task], with_preview: bool
@@ -127,6 +139,24 @@ class Explainer:
                 f"There was no answer within {self.settings.request_timeout:g} s; try again, "
                 "or raise TOKENCX_REQUEST_TIMEOUT."
             ) from None
+
+
+def _targets(spec: ModelSpec, options: ExplainOptions) -> tuple[int, ...]:
+    with named_by_option():
+        return tuple(dict.fromkeys(spec.classes.resolve(name).class_id for name in options.target))
+
+
+def _task_maker(spec: ModelSpec, options: ExplainOptions) -> partial[Task]:
+    return partial(
+        Task,
+        model=spec.name,
+        targets=_targets(spec, options),
+        top_k=options.top_k,
+        bank=options.bank,
+        method=options.method,
+        interventions=options.interventions,
+        request_id=request_id.get(),
+    )
 
 
 def choose_model(statuses: Sequence[ModelStatus], name: str | None) -> str:

@@ -9,7 +9,9 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from tokencx_api.guards.bodies import Refused
 from tokencx_core.errors import InvalidOption, MalformedRequest, TokencxError, Unauthorized
+from tokencx_core.logs import request_id
 from tokencx_core.schemas import Problem
 
 MEDIA_TYPE = "application/problem+json"
@@ -37,10 +39,14 @@ def install(app: FastAPI) -> None:
 
 
 async def _handle(request: Request, error: Exception) -> Response:
+    if isinstance(error, Refused):
+        error = error.error
     if isinstance(error, HTTPException):
         return _routing_problem(request, error)
     known = _as_own(error)
     headers = {"Retry-After": str(known.retry_after)} if known.retry_after else {}
+    if id := request_id.get():  # an uncaught error's answer passes no middleware
+        headers["X-Request-ID"] = id
     if isinstance(known, Unauthorized):
         headers["WWW-Authenticate"] = 'Basic realm="tokencx", Bearer realm="tokencx"'
     return _problem(known.status, known.code, known.detail, headers)

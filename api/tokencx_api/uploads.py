@@ -8,7 +8,8 @@ import asyncio
 import base64
 import codecs
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import orjson
@@ -28,6 +29,7 @@ from tokencx_core.schemas import ExplainOptions
 from tokencx_core.settings import Settings
 
 Fields = list[tuple[str, Any]]
+Sink = Callable[[bytes], None]
 
 _OPTIONS_BYTES = 64 * 1024  # room for everything in a body that is not the image
 _MAX_PARTS = 64
@@ -52,7 +54,7 @@ async def read_upload(request: Request, settings: Settings) -> tuple[bytes, Expl
         others = f" (its fields: {[name[:40] for name, _ in fields[:8]]})" if fields else ""
         raise MissingImage(f"The request holds no image{others}; {_HOW}")
     check_size(len(image), limit)
-    return image, ExplainOptions.parse(_merge([*request.query_params.multi_items(), *fields]))
+    return image, ExplainOptions.parse(merge_fields([*request.query_params.multi_items(), *fields]))
 
 
 def check_size(size: int, limit: int, *, allowance: int = 0) -> None:
@@ -112,10 +114,6 @@ def _from_base64(encoded: object) -> bytes:
 
 
 def _unwrap_form(body: bytes, boundary: bytes | None) -> tuple[bytes, Fields]:
-    if not boundary:
-        raise MalformedRequest(
-            "The Content-Type names no multipart boundary; let your HTTP client set that header."
-        )
     parts = _split_parts(body, boundary)
     images = [content for name, content in parts if name == "image"]
     if len(images) > 1:
@@ -130,47 +128,81 @@ def _unwrap_form(body: bytes, boundary: bytes | None) -> tuple[bytes, Fields]:
     ]
 
 
-def _split_parts(body: bytes, boundary: bytes) -> list[tuple[str, bytes]]:
-    """Each part's name and bytes. Starlette's parser would turn a nameless file into text."""
-    parts: list[tuple[str, bytes]] = []
-    header_name, header_value = bytearray(), bytearray()
-    headers: dict[bytes, bytes] = {}
-    content: list[bytes] = []
-    ended: list[bool] = []
+def _split_parts(body: bytes, boundary: bytes | None) -> list[tuple[str, bytes]]:
+    parts: list[tuple[str, list[bytes]]] = []
 
-    def end_header() -> None:
-        headers[bytes(header_name).lower()] = bytes(header_value)
-        header_name.clear()
-        header_value.clear()
-
-    def end_part() -> None:
-        name = parse_options_header(headers.get(b"content-disposition"))[1].get(b"name", b"")
-        parts.append((name.decode(errors="replace"), b"".join(content)))
-        headers.clear()
-        content.clear()
+    def begin(field: str, _: str | None) -> Sink:
+        parts.append((field, []))
         if len(parts) > _MAX_PARTS:
             raise MalformedRequest(f"The form has more than {_MAX_PARTS} fields.")
+        return parts[-1][1].append
 
+    form = FormReader(boundary, begin)
+    form.write(body)
+    form.close()
+    return [(field, b"".join(content)) for field, content in parts]
+
+
+class FormReader:
+    """Streams a multipart body. Starlette's parser would turn a nameless file into text.
+
+    `begin` gets each part's field and file name, and returns where its bytes go.
+    """
+
+    def __init__(self, boundary: bytes | None, begin: Callable[[str, str | None], Sink]) -> None:
+        if not boundary:
+            raise MalformedRequest(
+                "The Content-Type names no multipart boundary; let your HTTP client set it."
+            )
+        name, value = bytearray(), bytearray()
+        headers: dict[bytes, bytes] = {}
+        sink: list[Sink] = []
+        ended = self._ended = list[bool]()
+
+        def end_header() -> None:
+            headers[bytes(name).lower()] = bytes(value)
+            name.clear()
+            value.clear()
+
+        def end_headers() -> None:
+            given = parse_options_header(headers.get(b"content-disposition"))[1]
+            text = {key: word.decode(errors="replace") for key, word in given.items()}
+            sink[:] = [begin(text.get(b"name", ""), text.get(b"filename"))]
+            headers.clear()
+
+        with _form_errors():
+            self._parser = MultipartParser(
+                boundary,
+                {
+                    "on_header_field": lambda data, start, end: name.extend(data[start:end]),
+                    "on_header_value": lambda data, start, end: value.extend(data[start:end]),
+                    "on_header_end": end_header,
+                    "on_headers_finished": end_headers,
+                    "on_part_data": lambda data, start, end: sink[0](data[start:end]),
+                    "on_end": lambda: ended.append(True),
+                },
+            )
+
+    def write(self, chunk: bytes) -> None:
+        with _form_errors():
+            self._parser.write(chunk)
+
+    def close(self) -> None:
+        if not self._ended:
+            raise MalformedRequest(
+                "The multipart body ends before its last boundary; send it again."
+            )
+
+
+@contextmanager
+def _form_errors() -> Iterator[None]:
     try:
-        MultipartParser(
-            boundary,
-            {
-                "on_header_field": lambda data, start, end: header_name.extend(data[start:end]),
-                "on_header_value": lambda data, start, end: header_value.extend(data[start:end]),
-                "on_header_end": end_header,
-                "on_part_data": lambda data, start, end: content.append(data[start:end]),
-                "on_part_end": end_part,
-                "on_end": lambda: ended.append(True),
-            },
-        ).write(body)
+        yield
     except FormParserError as error:
         raise MalformedRequest(f"The multipart body is malformed: {error}.") from None
-    if not ended:
-        raise MalformedRequest("The multipart body ends before its last boundary; send it again.")
-    return parts
 
 
-def _merge(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def merge_fields(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """`target` gathers its values. Any other option may repeat only with the same value."""
     merged: dict[str, Any] = {"target": []}
     for name, value in fields:

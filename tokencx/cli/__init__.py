@@ -1,6 +1,5 @@
 """The command line. Commands import what is heavy when they run, so that `--help` is quick."""
 
-import logging
 import os
 import sys
 import threading
@@ -10,18 +9,23 @@ from typing import Annotated
 
 import typer
 
-from tokencx.cli import banks
+from tokencx.cli import banks, label_studio
 from tokencx.cli.build import build
 from tokencx.cli.explain import explain
-from tokencx.cli.serve import serve
+from tokencx.cli.serve import api, build_worker, serve, worker
 from tokencx.cli.terminal import complain
 from tokencx_core.errors import TokencxError
+from tokencx_core.logs import start_logging
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(api)
+app.command()(worker)
+app.command()(build_worker)
 app.command()(explain)
 banks.app.command()(build)
 app.add_typer(banks.app, name="banks")
+app.add_typer(label_studio.app, name="label-studio")
 
 
 def _print_version(wanted: bool) -> None:
@@ -42,19 +46,9 @@ def _root(
     """Shows why a vision model gave an image its class: which concepts, where, how strongly."""
 
 
-class _Log(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
-
-
-_LOG = _Log()
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, by default the one that this process was started with."""
-    for package in ("tokencx_api", "tokencx_worker", "tokencx_bank_store"):
-        logging.getLogger(package).setLevel(logging.INFO)
-        logging.getLogger(package).addHandler(_LOG)
+    start_logging("text")
     if arguments is not None:
         return _run(arguments)
     code = _run(sys.argv[1:])

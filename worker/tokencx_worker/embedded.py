@@ -7,16 +7,22 @@ from concurrent.futures import Future
 from tokencx_core.errors import NotReady, QueueFull, TokencxError
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import ModelStatus, Outcome, Task
+from tokencx_worker.building.process import BuildProcess
 from tokencx_worker.explainer import Explainer
 
 
 class EmbeddedQueue:
-    """A lone task starts at once. Those that arrive meanwhile form the next batch."""
+    """A lone task starts at once. Those that arrive meanwhile form the next batch.
+
+    The photos of jobs are taken only when no single request waits.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._explainer = Explainer(settings)
         self._capacity = settings.max_queue
-        self._waiting: dict[Future[Outcome], Task] = {}  # in the order of arrival
+        self._single: dict[Future[Outcome], Task] = {}  # in the order of arrival
+        self._bulk: dict[Future[Outcome], Task] = {}
+        self._builds = BuildProcess(settings)
         self._changed = threading.Condition()
         self._open = False
         self._worker = threading.Thread(target=self._work, name="tokencx-worker", daemon=True)
@@ -31,6 +37,7 @@ class EmbeddedQueue:
         with self._changed:
             self._open = False
             self._changed.notify()
+        await asyncio.to_thread(self._builds.stop)
         await asyncio.to_thread(self._worker.join)
 
     async def models(self) -> list[ModelStatus]:
@@ -38,18 +45,25 @@ class EmbeddedQueue:
 
     async def explain(self, task: Task) -> Outcome:
         future: Future[Outcome] = Future()
+        lane = self._bulk if task.bulk else self._single
         with self._changed:
             if not self._open:
                 raise NotReady("The worker is not running; try again shortly.")
-            if len(self._waiting) >= self._capacity:
+            if not task.bulk and len(lane) >= self._capacity:
                 raise QueueFull(f"{self._capacity} requests are waiting; try again shortly.")
-            self._waiting[future] = task
+            lane[future] = task
             self._changed.notify()
         try:
             return await asyncio.wrap_future(future)
         finally:
             with self._changed:
-                self._waiting.pop(future, None)
+                lane.pop(future, None)
+
+    async def waiting(self) -> dict[str, int]:
+        return {"single": len(self._single), "bulk": len(self._bulk)}
+
+    async def offer_build(self, job_id: str) -> None:
+        await asyncio.to_thread(self._builds.offer, job_id)
 
     def _work(self) -> None:
         while self._wait_for_tasks():
@@ -57,13 +71,14 @@ class EmbeddedQueue:
 
     def _wait_for_tasks(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or not self._open)
-            return self._open or bool(self._waiting)
+            self._changed.wait_for(lambda: self._single or self._bulk or not self._open)
+            return self._open or bool(self._single or self._bulk)
 
     def _run_batch(self) -> None:
         with self._changed:
-            first = list(self._waiting)[: self._explainer.models.batch]
-            taken = {future: self._waiting.pop(future) for future in first}
+            lane = self._single or self._bulk
+            first = list(lane)[: self._explainer.models.batch]
+            taken = {future: lane.pop(future) for future in first}
         batch = {f: task for f, task in taken.items() if f.set_running_or_notify_cancel()}
         for future, result in zip(batch, self._explainer.run(list(batch.values())), strict=True):
             if isinstance(result, TokencxError):

@@ -4,13 +4,15 @@ import asyncio
 from contextlib import suppress
 from pathlib import Path
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from tokencx_api.explainer import METHODS, choose_model
 from tokencx_api.routes import TheExplainer, TheStore
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import find_model
-from tokencx_core.errors import TokencxError
+from tokencx_core.errors import NotReady, TokencxError
+from tokencx_core.jobs import Jobs
 from tokencx_core.schemas import Grid, Health, MethodInfo, MethodList, ModelInfo, ModelList
 from tokencx_core.tasks import ModelStatus
 
@@ -29,6 +31,23 @@ async def list_models(explainer: TheExplainer, store: TheStore) -> ModelList:
 async def list_methods() -> MethodList:
     """The values of the option `method`."""
     return MethodList(methods=[MethodInfo(name=n, description=d) for n, d in METHODS.items()])
+
+
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+async def get_metrics(explainer: TheExplainer) -> Response:
+    """This API process's metrics, for Prometheus."""
+    metrics, queue = explainer.metrics, explainer.queue
+    try:
+        waiting, statuses = await queue.waiting(), await queue.models()
+    except NotReady:  # metrics matter most in an outage
+        waiting, statuses = {}, []
+    metrics.queue_depth.clear()
+    for lane, count in waiting.items():
+        metrics.queue_depth.labels(lane).set(count)
+    metrics.ready_models.set(sum(status.state == "ready" for status in statuses))
+    unfinished = await asyncio.to_thread(Jobs(explainer.settings.home).unfinished)
+    metrics.unfinished_jobs.set(len(unfinished))
+    return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @probes.get("/healthz")

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from tokencx_bank_store import Bank, BankConfig, BankStore
 from tokencx_core.catalog import find_model
-from tokencx_core.errors import InvalidOption, TokencxError
-from tokencx_core.images import model_pixels, read_photo
+from tokencx_core.errors import InvalidOption, MissingImage, TokencxError
+from tokencx_core.images import decode, model_pixels, read_photo
+from tokencx_core.roots import read_under
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
 from tokencx_worker.building.fitting import Sample, fit_class
-from tokencx_worker.building.folders import ClassFolder, class_folders, listing_digest
+from tokencx_worker.building.folders import ClassFolder, Roots, class_folders, listing_digest
 from tokencx_worker.engine.evidence import compute_evidence
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.solvers.nnls import MAX_RANK
@@ -35,6 +36,8 @@ class BuildPlan:
     per_class: int = 100
     seed: int = 0
     activate: bool = False
+    roots: Roots = None
+    job: str | None = None  # recorded in the bank, so that a job knows its own work
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Progress:
 class Skipped:
     path: Path  # a photo, or a whole class folder
     reason: str
+    code: str = MissingImage.code
 
 
 Report = Callable[[Progress | Skipped], None]
@@ -65,7 +69,7 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
     if not 0 <= plan.seed < 2**32:
         raise InvalidOption(f"The seed is {plan.seed}; use 0 to {2**32 - 1}.")
     spec = find_model(settings.home, plan.model)
-    folders = class_folders(plan.folder, spec.classes)
+    folders = class_folders(plan.folder, spec.classes, plan.roots)
     device = choose_device(settings)
     network = load_network(settings.home, spec)
     config = BankConfig(
@@ -113,6 +117,7 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
                 "built_at": datetime.now(UTC).isoformat(timespec="seconds"),
                 "device": device.type,
                 "versions": {name: version(name) for name in ("tokencx", "torch", "timm")},
+                **({"job": plan.job} if plan.job else {}),
             }
         )
     if plan.activate:
@@ -124,16 +129,15 @@ def _readable(
     folder: ClassFolder, seed: int, vit: SplitViT, settings: Settings, report: Report
 ) -> Iterator[tuple[Sample, Pixels]]:
     size = vit.size[0]
+    limits = {"max_pixels": settings.max_pixels, "at_least": size}
     for path in folder.photos(seed):
         try:
-            photo = read_photo(
-                path,
-                max_pixels=settings.max_pixels,
-                max_bytes=settings.max_image_bytes,
-                at_least=size,
-            )
+            if folder.roots is None:
+                photo = read_photo(path, max_bytes=settings.max_image_bytes, **limits)
+            else:
+                photo = decode(read_under(path, folder.roots, settings.max_image_bytes), **limits)
         except TokencxError as error:
-            report(Skipped(path, error.detail))
+            report(Skipped(path, error.detail, error.code))
             continue
         name = path.relative_to(folder.path.parent).as_posix()
         yield Sample(name, photo.width, photo.height), model_pixels(photo, size)

@@ -1,0 +1,1 @@
+"""Jobs: many photos, or a build, accepted now and worked off later."""

@@ -1,0 +1,202 @@
+"""Checks and stores a new job. Uploads stream to disk, so their number costs no memory."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from urllib.parse import parse_qsl
+
+import orjson
+from python_multipart.multipart import parse_options_header
+from starlette.requests import Request
+
+from tokencx_api.explainer import Explainer, named_by_option
+from tokencx_api.jobs.schemas import BuildRequest
+from tokencx_api.uploads import Fields, FormReader, Sink, merge_fields
+from tokencx_bank_store import BankStore
+from tokencx_core.catalog import ModelSpec, find_model
+from tokencx_core.errors import (
+    BankExists,
+    InvalidOption,
+    MalformedRequest,
+    MissingImage,
+    QueueFull,
+    TooLarge,
+    UploadStalled,
+)
+from tokencx_core.jobs import Job, Jobs, Record
+from tokencx_core.roots import folder_under, photos_under
+from tokencx_core.schemas import ExplainOptions
+from tokencx_core.settings import Settings
+from tokencx_core.writes import writing
+
+_OPTIONS_BYTES = 64 * 1024
+_HOW = (
+    "upload each as a multipart field 'image' (curl -F image=@a.jpg -F image=@b.jpg), "
+    "or name a 'folder' under TOKENCX_IMAGE_ROOTS."
+)
+
+
+async def accept_photos(
+    request: Request, explainer: Explainer, store: BankStore, jobs: Jobs
+) -> Job:
+    """The model and the bank are settled now, so that all of a job's results compare."""
+    settings = explainer.settings
+    await asyncio.to_thread(_check_room, jobs, settings)
+    with _staging(jobs) as job:
+        names, fields = await _receive(request, job, settings)
+        given = merge_fields([*request.query_params.multi_items(), *fields])
+        folder = given.pop("folder", None)
+        options = ExplainOptions.parse(given)
+        if options.format not in (None, "json"):
+            raise InvalidOption("A job's results are JSON lines; leave 'format' out.")
+        if names and folder is not None:
+            raise InvalidOption("A job takes uploads or a 'folder'; give one of them.")
+        if not names and folder is None:
+            raise MissingImage(f"The job holds no photos; {_HOW}")
+        spec = await explainer.check(options)
+
+        def submit() -> None:
+            bank = options.bank or store.active(spec.name)
+            if bank:
+                with named_by_option():
+                    store.open(spec, bank)
+            paths, source = iter(names), None
+            if not names:
+                source = folder_under(settings.image_roots, str(folder))
+                found = photos_under(source, settings.image_roots)
+                paths = (path.relative_to(source).as_posix() for path in found)
+            total = job.write_paths(islice(paths, settings.max_job_images + 1))
+            _check_count(total, settings)
+            if not total:
+                raise MissingImage("The folder holds no file with a photo's suffix.")
+            record = Record(
+                kind="explain",
+                model=spec.name,
+                bank=bank,
+                options=options.model_dump(exclude={"model", "bank", "format"}),
+                folder=source and str(source),
+                created_at=time.time(),
+                total=total,
+            )
+            job.submit(record)
+
+        await asyncio.to_thread(submit)
+    return job
+
+
+def accept_build(
+    model: str, asked: BuildRequest, settings: Settings, store: BankStore, jobs: Jobs
+) -> Job:
+    spec = find_model(settings.home, model)
+    folder = folder_under(settings.image_roots, asked.folder)
+    _check_name(spec, asked.name, store, jobs)
+    _check_room(jobs, settings)
+    with _staging(jobs) as job:
+        record = Record(
+            kind="build",
+            model=spec.name,
+            bank=asked.name,
+            options=asked.model_dump(exclude={"folder", "name"}),
+            folder=str(folder),
+            created_at=time.time(),
+        )
+        job.submit(record)
+    return job
+
+
+@contextmanager
+def _staging(jobs: Jobs) -> Iterator[Job]:
+    job = jobs.new()
+    try:
+        yield job
+    except BaseException:
+        job.remove()
+        raise
+
+
+def _check_name(spec: ModelSpec, name: str, store: BankStore, jobs: Jobs) -> None:
+    if name in store.names(spec.name):
+        raise BankExists(f"{spec.name} already has a bank {name!r}; choose another name.")
+    for job, record in jobs.unfinished():
+        if (record.kind, record.model, record.bank) == ("build", spec.name, name):
+            raise BankExists(f"/jobs/{job.id} is building {name!r}; wait for it, or cancel it.")
+
+
+def _check_room(jobs: Jobs, settings: Settings) -> None:
+    if len(jobs.unfinished()) >= settings.max_jobs:
+        raise QueueFull(f"{settings.max_jobs} jobs are unfinished; wait for one, or cancel one.")
+
+
+def _check_count(count: int, settings: Settings) -> None:
+    if count > settings.max_job_images:
+        raise TooLarge(
+            f"A job takes up to {settings.max_job_images:,} photos; split it, "
+            "or raise TOKENCX_MAX_JOB_IMAGES."
+        )
+
+
+async def _receive(request: Request, job: Job, settings: Settings) -> tuple[list[str], Fields]:
+    """The names of the uploads, which now lie in the job's folder, and the other fields."""
+    kind, parameters = parse_options_header(request.headers.get("content-type", ""))
+    if kind.lower() != b"multipart/form-data":
+        body = b"".join([chunk async for chunk in _chunks(request, settings, _OPTIONS_BYTES)])
+        return [], _plain_fields(body)
+    names: list[str] = []
+    texts: list[tuple[str, bytearray]] = []
+
+    def begin(field: str, file_name: str | None) -> Sink:
+        if field != "image":
+            if len(texts) >= 64 or file_name is not None:
+                raise InvalidOption(f"The form's field {field[:80]!r} is not expected; {_HOW}")
+            texts.append((field, text := bytearray()))
+            return lambda data: text.extend(data[: _OPTIONS_BYTES - len(text)])
+        path = job.uploads / str(len(names))  # the caller's name is never part of a path
+        names.append((file_name or path.name)[:1024])
+        _check_count(len(names), settings)
+        path.touch()
+
+        def append(data: bytes) -> None:
+            with path.open("ab") as file:  # one byte past the limit marks it as too large
+                file.write(data[: settings.max_image_bytes + 1 - file.tell()])
+
+        return append
+
+    form = FormReader(parameters.get(b"boundary"), begin)
+    async for chunk in _chunks(request, settings, settings.max_job_bytes):
+        with writing(job.folder):
+            await asyncio.to_thread(form.write, chunk)
+    form.close()
+    return names, [(field, text.decode(errors="replace")) for field, text in texts]
+
+
+def _plain_fields(body: bytes) -> Fields:
+    """JSON whatever its declared type, or what `curl -d folder=photos` sends."""
+    try:
+        text = body.decode("utf-8-sig").strip()
+        if not text.startswith("{"):
+            return list(parse_qsl(text, strict_parsing=True))
+        return list(orjson.loads(text).items())
+    except ValueError:
+        raise MalformedRequest(f"The body is neither a form nor a JSON object; {_HOW}") from None
+
+
+async def _chunks(request: Request, settings: Settings, limit: int) -> AsyncIterator[bytes]:
+    stream, size = request.stream(), 0
+    while True:
+        try:
+            async with asyncio.timeout(settings.request_timeout):
+                chunk = await anext(stream, None)
+        except TimeoutError:
+            raise UploadStalled(
+                f"Nothing arrived for {settings.request_timeout:g} s; send the job again."
+            ) from None
+        if chunk is None:
+            return
+        if (size := size + len(chunk)) > limit:
+            raise TooLarge(
+                f"The body is over {limit:,} bytes. Photos go in a multipart form, of up to "
+                "TOKENCX_MAX_JOB_BYTES; split the job, or name a folder."
+            )
+        yield chunk

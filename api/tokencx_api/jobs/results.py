@@ -1,0 +1,61 @@
+"""Reads a job's photos and results back."""
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from tokencx_bank_store import ConceptNames
+from tokencx_core.errors import InvalidBank
+from tokencx_core.jobs import Job, Record
+from tokencx_core.roots import read_under
+from tokencx_core.settings import Settings
+from tokencx_core.tasks import BankRef
+
+_CHUNK_BYTES = 256 * 1024
+
+
+def photo_bytes(job: Job, record: Record, index: int, path: str, settings: Settings) -> bytes:
+    limit = settings.max_image_bytes
+    if record.folder is None:
+        return read_under(job.uploads / str(index), [job.uploads.resolve()], limit)
+    return read_under(Path(record.folder) / path, settings.image_roots, limit)
+
+
+def result_chunks(
+    job: Job, record: Record, names: ConceptNames, rows: slice, *, with_maps: bool
+) -> Iterator[bytes]:
+    """JSON lines, with the concepts' names as they are now: people name after they have looked."""
+
+    @cache
+    def names_of(bank: BankRef, class_id: int) -> dict[int, str]:
+        try:
+            return names.of(record.model, bank, class_id)
+        except InvalidBank:
+            return {}
+
+    def update(explanation: dict[str, Any]) -> None:
+        bank = explanation.get("bank")
+        if bank:
+            bank = BankRef(bank["name"], bank["sha256"], bank["rank"], bank["block"])
+        for concept in explanation.get("concepts") or ():
+            if bank:
+                concept["name"] = names_of(bank, explanation["class_id"]).get(concept["id"])
+            if not with_maps:
+                del concept["heatmap"]
+        if not with_maps:
+            del explanation["saliency"]
+
+    chunk = bytearray()
+    for line in islice(job.results(record), rows.start, rows.stop):
+        result = orjson.loads(line)
+        for explanation in result.get("explanations", ()):
+            update(explanation)
+        chunk += orjson.dumps(result, option=orjson.OPT_APPEND_NEWLINE)
+        if len(chunk) >= _CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    yield bytes(chunk)

@@ -1,0 +1,61 @@
+"""Jobs and builds over HTTP."""
+
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tokencx_core.catalog import NAME_PATTERN
+from tokencx_core.jobs import Failure, Kind, Record, State, printable
+
+
+class BuildRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    folder: str = Field(
+        min_length=1, description="Of class folders, under TOKENCX_IMAGE_ROOTS on the server."
+    )
+    name: str = Field(pattern=f"^{NAME_PATTERN}$", description="The new bank's name.")
+    rank: int = Field(4, ge=1, le=128, description="Concepts for each class.")
+    per_class: int = Field(100, ge=1, le=10**6, description="The most photos from one class.")
+    seed: int = Field(0, ge=0, lt=2**32)
+    activate: bool = Field(False, description="Make it the active bank once it is verified.")
+
+
+class JobInfo(BaseModel):
+    id: str
+    kind: Kind
+    state: State
+    model: str
+    bank: str | None = Field(description="The bank that explains, or that is being built.")
+    options: dict[str, Any]
+    folder: str | None = Field(description="Null where the photos were uploaded.")
+    total: int | None = Field(description="Photos. Null until a build has counted them.")
+    done: int
+    failed: int = Field(description="Photos that have an error in place of a result.")
+    error: Failure | None = Field(description="Why the job failed, or why it has to wait.")
+    created_at: datetime
+    ended_at: datetime | None
+    expires_at: datetime | None = Field(description="When it goes, with its results and uploads.")
+    results_url: str
+
+    @classmethod
+    def of(cls, id: str, record: Record, retention: float) -> Self:
+        ended = record.ended_at
+        derived = {
+            "id": id,
+            "folder": record.folder and printable(record.folder),
+            "created_at": _moment(record.created_at),
+            "ended_at": ended and _moment(ended),
+            "expires_at": ended and _moment(ended + retention),
+            "results_url": f"/jobs/{id}/results",
+        }
+        return cls.model_validate(dict(record) | derived)
+
+
+class JobList(BaseModel):
+    jobs: list[JobInfo] = Field(description="The newest first.")
+
+
+def _moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(round(seconds, 3), UTC)

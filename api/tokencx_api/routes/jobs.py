@@ -1,0 +1,194 @@
+"""Jobs and builds: submit, watch, read, cancel."""
+
+import asyncio
+import io
+from functools import partial
+from itertools import islice
+from typing import Annotated, Any, cast
+
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from tokencx_api.explainer import Explainer
+from tokencx_api.guards.keys import NEEDS_ADMIN, IsAdmin, check_admin
+from tokencx_api.jobs.intake import accept_build, accept_photos
+from tokencx_api.jobs.results import photo_bytes, result_chunks
+from tokencx_api.jobs.runner import Runner
+from tokencx_api.jobs.schemas import BuildRequest, JobInfo, JobList
+from tokencx_api.routes import TheExplainer, TheStore
+from tokencx_core import images
+from tokencx_core.errors import NotFound
+from tokencx_core.jobs import Job
+from tokencx_core.schemas import ExplainOptions
+
+router = APIRouter(tags=["jobs"])
+
+_LINES = "application/x-ndjson"
+
+
+async def _runner(request: Request) -> Runner:
+    return cast(Runner, request.app.state.runner)
+
+
+TheRunner = Annotated[Runner, Depends(_runner)]
+
+
+class _Query(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class JobsQuery(_Query):
+    limit: int = Field(50, ge=1, le=1000)
+
+
+class ResultsQuery(_Query):
+    offset: int = Field(0, ge=0, le=10**9, description="Lines to pass over.")
+    limit: int = Field(10**9, ge=1, le=10**9, description="The most lines to give.")
+    maps: bool = Field(True, description="False leaves out `saliency` and `heatmap`.")
+
+
+class PhotoQuery(_Query):
+    size: int = Field(640, ge=16, le=2048, description="The longer side, at most.")
+
+
+class CancelQuery(_Query):
+    purge: bool = Field(False, description="Also delete its results and uploads now.")
+
+
+def _describe_request() -> dict[str, Any]:
+    """The route streams its own body, so FastAPI cannot infer this."""
+    options = ExplainOptions.model_json_schema()["properties"]
+    del options["format"]
+    folder = {"type": "string", "description": "Under TOKENCX_IMAGE_ROOTS, on the server."}
+    files = {"type": "array", "items": {"type": "string", "format": "binary"}}
+    bodies = {"multipart/form-data": ("image", files), "application/json": ("folder", folder)}
+    content = {
+        kind: {"schema": {"type": "object", "required": [name], "properties": {name: of} | options}}
+        for kind, (name, of) in bodies.items()
+    }
+    return {"requestBody": {"required": True, "content": content}}
+
+
+@router.post("/jobs", status_code=202, openapi_extra=_describe_request())
+async def submit_job(
+    request: Request,
+    response: Response,
+    explainer: TheExplainer,
+    store: TheStore,
+    runner: TheRunner,
+) -> JobInfo:
+    """Explain many photos: uploads, or a folder on the server. Options are those of /explain."""
+    job = await accept_photos(request, explainer, store, runner.jobs)
+    return _accepted(job, response, explainer, runner)
+
+
+@router.post("/banks/{model}/builds", status_code=202, dependencies=[NEEDS_ADMIN])
+async def submit_build(
+    model: str,
+    body: BuildRequest,
+    response: Response,
+    explainer: TheExplainer,
+    store: TheStore,
+    runner: TheRunner,
+) -> JobInfo:
+    """Build a bank from a folder on the server. It is watched and cancelled as a job."""
+    await explainer.queue.models()  # fails if Redis is away
+    job = await asyncio.to_thread(accept_build, model, body, explainer.settings, store, runner.jobs)
+    return _accepted(job, response, explainer, runner)
+
+
+@router.get("/jobs")
+def list_jobs(
+    query: Annotated[JobsQuery, Query()], explainer: TheExplainer, runner: TheRunner
+) -> JobList:
+    """Jobs and builds that have not expired."""
+    found, retention = runner.jobs.newest_first(), explainer.settings.job_retention
+    return JobList(
+        jobs=[JobInfo.of(job.id, record, retention) for job, record in islice(found, query.limit)]
+    )
+
+
+@router.get("/jobs/{id}")
+def get_job(id: str, explainer: TheExplainer, runner: TheRunner) -> JobInfo:
+    """Its state and progress."""
+    return _info(runner.jobs.get(id), explainer)
+
+
+@router.get(
+    "/jobs/{id}/results", response_class=Response, responses={200: {"content": {_LINES: {}}}}
+)
+def get_results(
+    id: str, query: Annotated[ResultsQuery, Query()], explainer: TheExplainer, runner: TheRunner
+) -> Response:
+    """One line for each photo done so far, in order: `index`, `path`, and its answer or `error`.
+
+    For a build, one line for each photo that was skipped.
+    """
+    job = runner.jobs.get(id)
+    record, rows = job.read(), slice(query.offset, query.offset + query.limit)
+    chunks = result_chunks(job, record, explainer.names, rows, with_maps=query.maps)
+    return StreamingResponse(chunks, media_type=_LINES, headers={"X-Job-State": record.state})
+
+
+@router.get(
+    "/jobs/{id}/images/{index}",
+    response_class=Response,
+    responses={200: {"content": {"image/jpeg": {}}}},
+)
+async def get_photo(
+    id: str,
+    index: Annotated[int, Path(ge=0, le=10**9)],
+    query: Annotated[PhotoQuery, Query()],
+    explainer: TheExplainer,
+    runner: TheRunner,
+) -> Response:
+    """A job's photo as a browser can show it: upright, small, and JPEG."""
+    job, settings = runner.jobs.get(id), explainer.settings
+    limits = {"max_pixels": settings.max_pixels, "at_least": query.size}
+
+    def locate() -> tuple[int, partial[bytes]]:
+        record = job.read()
+        path = next(islice(job.paths(), index, None), None) if record.kind == "explain" else None
+        if path is None:
+            raise NotFound("The job has no such photo; its results give each one's index.")
+        data = photo_bytes(job, record, index, path, settings)
+        return images.probe(data, **limits).decode_bytes, partial(shrink, data)
+
+    def shrink(data: bytes) -> bytes:
+        image, buffer = images.decode(data, **limits).image, io.BytesIO()
+        image.thumbnail((query.size, query.size))
+        image.save(buffer, "JPEG", quality=90)
+        return buffer.getvalue()
+
+    photo = await explainer.budget.run(*await asyncio.to_thread(locate))
+    return Response(photo, media_type="image/jpeg")
+
+
+@router.delete("/jobs/{id}")
+async def cancel_job(
+    id: str,
+    query: Annotated[CancelQuery, Query()],
+    is_admin: IsAdmin,
+    explainer: TheExplainer,
+    runner: TheRunner,
+) -> JobInfo:
+    """Stop it, and keep the results so far. One that has ended stays as it is."""
+    job = runner.jobs.get(id)
+    if job.read().kind == "build":
+        await check_admin(is_admin)
+    await asyncio.to_thread(job.cancel, 10)
+    info = _info(job, explainer)
+    if query.purge and info.ended_at:
+        await asyncio.to_thread(job.remove)
+    return info
+
+
+def _info(job: Job, explainer: Explainer) -> JobInfo:
+    return JobInfo.of(job.id, job.read(), explainer.settings.job_retention)
+
+
+def _accepted(job: Job, response: Response, explainer: Explainer, runner: Runner) -> JobInfo:
+    response.headers["Location"] = f"/jobs/{job.id}"
+    runner.wake()
+    return _info(job, explainer)

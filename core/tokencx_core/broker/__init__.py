@@ -1,0 +1,1 @@
+"""What the API and the workers agree on in Redis: the keys, the scripts and the bytes."""

@@ -1,0 +1,158 @@
+"""Real processes, killed at a chosen moment. `benchmarks.deployment` does the same under load."""
+
+import json
+import pickle
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+from rq import Queue
+
+from tests.api.support import assert_problem, encode, make_bank, picture, wait_until
+from tests.deploy.cluster import POISON, ask, class_photos, depth, job_when, results, submitted
+from tokencx_bank_store import BankStore
+from tokencx_core.broker import layout
+
+PHOTO = encode(picture())
+
+
+@pytest.fixture
+def pool():
+    pool = ThreadPoolExecutor(8)
+    yield pool
+    pool.shutdown(wait=False)
+
+
+@pytest.fixture
+def api(cluster, home, tiny):
+    make_bank(home, tiny, "first")
+    return cluster.api()
+
+
+def submit(api, folder):
+    return submitted(api.http.post("/jobs", json={"folder": str(folder), "target": 0}))
+
+
+def test_a_killed_workers_batch_is_answered_by_the_next_worker(cluster, api, pool):
+    worker = cluster.ready(cluster.start("worker", faults=True))
+    cluster.ready(api)
+    with cluster.holding(worker) as caught:
+        asked = pool.submit(ask, api, PHOTO, "victim", target=1)
+        assert caught() == ["victim"]
+        worker.kill()
+    wait_until(lambda: api.http.get("/readyz").status_code == 503)
+    cluster.start("worker", faults=True)
+    assert asked.result().json()["explanations"][0]["class_id"] == 1
+    assert cluster.batches() == [["victim"], ["victim"]]
+
+
+def test_a_photo_that_kills_workers_fails_alone_after_three_tries(cluster, api, pool):
+    with cluster.restarted_workers(1) as workers:
+        cluster.ready(api)
+        with cluster.holding(workers[0]) as caught:
+            pool.submit(ask, api, PHOTO)
+            caught()
+            photos = {"a": PHOTO, "poison": POISON, "b": PHOTO}
+            asked = {name: pool.submit(ask, api, photo, name) for name, photo in photos.items()}
+            wait_until(lambda: depth(api) == 3)
+        assert_problem(asked["poison"].result(), 422, "worker_died")
+        assert [asked[name].result().status_code for name in "ab"] == [200, 200]
+    assert [len(batch) for batch in cluster.batches() if "poison" in batch] == [3, 1, 1]
+
+
+def test_everything_recovers_from_a_redis_that_lost_its_data(
+    cluster, api, pool, redis_server, tmp_path
+):
+    photos = class_photos(tmp_path / "photos", 1, 50)
+    worker = cluster.ready(cluster.start("worker", faults=True))
+    cluster.ready(api)
+    with cluster.holding(worker) as caught:
+        job = submit(api, photos)
+        caught()
+        waiting = pool.submit(ask, api, PHOTO)
+        wait_until(lambda: depth(api) == 1)
+        redis_server.kill()
+        for response in (waiting.result(), ask(api, PHOTO), api.http.get("/readyz")):
+            assert_problem(response, 503, "not_ready", "Redis")
+            assert response.headers["retry-after"]
+    for path in redis_server.folder.rglob("appendonly.aof*"):
+        path.unlink()
+    redis_server.start()
+    assert job_when(api.http, job)["state"] == "finished"
+    assert [line["index"] for line in results(api.http, job) if "model" in line] == [*range(50)]
+    assert ask(api, PHOTO).status_code == 200
+
+
+def test_another_api_process_takes_over_a_job_and_repeats_no_line(cluster, api, tmp_path):
+    photos = class_photos(tmp_path / "photos", 1, 400)
+    worker = cluster.ready(cluster.start("worker", faults=True))
+    cluster.ready(api)
+    job = submit(api, photos)
+    job_when(api.http, job, lambda job: job["done"])
+    with cluster.holding(worker):
+        api.kill()
+        api.wait()
+    with (cluster.home / job.lstrip("/") / "results.jsonl").open("a") as file:
+        file.write('{"index": 999, "cut sh')
+    other = cluster.api()
+    assert job_when(other.http, job)["failed"] == 0
+    assert [line["index"] for line in results(other.http, job)] == [*range(400)]
+
+
+def test_sigterm_drains_and_the_logs_follow_a_request(cluster, api, pool):
+    worker = cluster.ready(cluster.start("worker", faults=True))
+    cluster.ready(api)
+    with cluster.holding(worker) as caught:
+        asked = pool.submit(ask, api, PHOTO, "traced")
+        caught()
+        assert not [m for m in psutil.Process(api.pid).memory_maps() if "libtorch" in m.path]
+        for process in (api, worker):
+            process.send_signal(signal.SIGTERM)
+        time.sleep(0.5)
+    assert (asked.result().status_code, asked.result().headers["x-request-id"]) == (200, "traced")
+    assert (api.wait(60), worker.wait(60)) == (0, 0)
+    api_log, worker_log = (map(json.loads, p.log.read_text().splitlines()) for p in (api, worker))
+    assert [line["status"] for line in api_log if line.get("request_id") == "traced"] == [200]
+    assert ["traced"] in [line.get("request_ids") for line in worker_log]
+
+
+def test_a_stuck_worker_ends_itself(cluster, api, pool):
+    worker = cluster.ready(cluster.start("worker", faults=True, batch_timeout=0.5))
+    cluster.ready(api)
+    with cluster.holding(worker):
+        pool.submit(ask, api, PHOTO)
+        assert worker.wait(60) == 1
+    assert "TOKENCX_BATCH_TIMEOUT" in worker.log.read_text()
+
+
+def test_a_worker_runs_no_job_but_its_own(cluster, api, redis_server, tmp_path):
+    name, made = layout.queue_name("tiny", "single"), str(tmp_path / "made")
+    layout.rq_queue(name, redis_server.client).enqueue("os.mkdir", made)
+    Queue(name, redis_server.client, serializer=pickle).enqueue("os.mkdir", made)
+    cluster.ready(cluster.start("worker"))
+    cluster.ready(api)
+    assert ask(api, PHOTO).status_code == 200
+    assert not Path(made).exists()
+    assert not redis_server.client.keys("rq:job:*") + redis_server.client.keys("rq:wip:*")
+
+
+def test_a_killed_build_leaves_the_active_bank_and_resumes(cluster, api, home, tiny, tmp_path):
+    photos = class_photos(tmp_path / "photos", 12, 8)
+    builder = cluster.start("build-worker")
+    body = {"folder": str(photos), "name": "new", "activate": True}
+    job = submitted(api.http.post("/banks/tiny/builds", json=body))
+    first_class = home / "banks/tiny/.drafts/new/0.safetensors"
+    wait_until(first_class.exists)
+    for process in (*psutil.Process(builder.pid).children(), builder):
+        process.kill()
+    assert BankStore(home).verify(tiny).name == "first"
+    for photo in (photos / "0").iterdir():  # so a build that began anew would lose this class
+        photo.write_bytes(bytes(photo.stat().st_size))
+    cluster.start("build-worker")
+    ended = job_when(api.http, job)
+    assert (ended["state"], ended["done"], ended["failed"]) == ("finished", 96, 0)
+    bank = BankStore(home).verify(tiny)
+    assert (bank.name, len(bank.class_ids)) == ("new", 12)

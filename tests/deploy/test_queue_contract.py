@@ -1,0 +1,215 @@
+"""One contract for both queues. The Redis worker runs in a thread, against a real Redis."""
+
+import asyncio
+import threading
+import time
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from pydantic import SecretStr
+
+from tests.api.support import make_bank, picture
+from tests.deploy.cluster import class_photos
+from tokencx_api.jobs.intake import accept_build
+from tokencx_api.jobs.schemas import BuildRequest
+from tokencx_api.redis_queue import RedisQueue
+from tokencx_bank_store import BankStore
+from tokencx_core.errors import DeadlinePassed, NotReady, QueueFull, UnknownBank
+from tokencx_core.jobs import Jobs
+from tokencx_core.tasks import ModelStatus, Task
+from tokencx_worker.building.redis_worker import work_on_builds
+from tokencx_worker.embedded import EmbeddedQueue
+from tokencx_worker.explainer import Explainer
+from tokencx_worker.redis_worker import RedisWorker
+
+
+def task(target, model="tiny", **options):
+    return Task(np.array(picture(target, (80, 80))), model, targets=(target,), **options)
+
+
+async def until(condition):
+    async with asyncio.timeout(120):
+        while not await condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+class Rig:
+    """A queue, a record of its batches, and a way to keep its worker busy."""
+
+    def __init__(self, settings, monkeypatch):
+        self.settings, self.batches = settings, []
+        self.free = threading.Event()
+        self.free.set()
+        run = Explainer.run
+
+        def held(explainer, tasks):
+            self.batches.append([task.targets[0] for task in tasks])
+            self.free.wait(60)
+            return run(explainer, tasks)
+
+        monkeypatch.setattr(Explainer, "run", held)
+
+    def play(self, scenario, **changes):
+        self.settings = self.settings.model_copy(update=changes)
+
+        async def main():
+            async with self._running() as self.queue:
+                await until(self._is_ready)
+                return await scenario(self.queue)
+
+        return asyncio.run(main())
+
+    async def block(self):
+        async def is_taken():
+            return self.batches
+
+        self.free.clear()
+        first = asyncio.create_task(self.queue.explain(task(0)))
+        await until(is_taken)
+        return first
+
+    async def line_up(self, *tasks):
+        asked = []
+        for each in tasks:
+            before = sum((await self.queue.waiting()).values())
+            asked.append(asyncio.create_task(self.queue.explain(each)))
+            await self.until_waiting(before + 1)
+        return asked
+
+    async def until_waiting(self, count):
+        async def holds():
+            return sum((await self.queue.waiting()).values()) == count
+
+        await until(holds)
+
+    async def _is_ready(self):
+        states = [status.state for status in await self.queue.models()]
+        return states == ["ready"] * len(self.settings.models)
+
+    @asynccontextmanager
+    async def _running(self):
+        settings, stopping, threads = self.settings, threading.Event(), []
+        if settings.redis_url:
+            threads = [
+                threading.Thread(target=RedisWorker(settings, stopping).run),
+                threading.Thread(target=work_on_builds, args=(settings, stopping)),
+            ]
+        queue = RedisQueue(settings) if threads else EmbeddedQueue(settings)
+        for thread in threads:
+            thread.start()
+        await queue.start()
+        try:
+            yield queue
+        finally:
+            self.free.set()
+            stopping.set()
+            await queue.close()
+            for thread in threads:
+                thread.join()
+
+
+@pytest.fixture(params=["embedded", "redis"])
+def rig(request, settings, home, tiny, monkeypatch):
+    make_bank(home, tiny, "first")
+    if request.param == "redis":
+        url = SecretStr(request.getfixturevalue("redis_server").url)
+        settings = settings.model_copy(update={"redis_url": url})
+    return Rig(settings, monkeypatch)
+
+
+def test_an_outcome_is_the_engines_to_the_last_bit(rig):
+    async def scenario(queue):
+        assert await queue.models() == [ModelStatus("tiny", "ready", "cpu")]
+        return await queue.explain(task(1, interventions=True))
+
+    outcome = rig.play(scenario)
+    direct = Explainer(rig.settings)
+    direct.models.load()
+    (expected,) = direct.run([task(1, interventions=True)])
+    assert outcome.predictions == expected.predictions
+    got, wanted = outcome.explanations[0], expected.explanations[0]
+    assert got.concepts.bank == wanted.concepts.bank
+    np.testing.assert_array_equal(got.saliency, wanted.saliency)
+    for name in ("scores", "shares", "heatmaps", "keep", "drop"):
+        np.testing.assert_array_equal(getattr(got.concepts, name), getattr(wanted.concepts, name))
+
+
+def test_waiting_tasks_share_a_batch_across_classes_and_models_and_fail_alone(rig, home, tiny):
+    (home / "models/twin").mkdir()
+    (home / "models/twin/model.safetensors").symlink_to(home / "models/tiny/model.safetensors")
+    twin = tiny.model_copy(update={"name": "twin"})
+    (home / "models/twin/model.json").write_text(twin.model_dump_json())
+
+    async def scenario(queue):
+        await rig.block()
+        late = task(4, deadline=time.time() - 1)
+        asked = await rig.line_up(task(1), task(2, "twin"), task(3, bank="absent"), late)
+        rig.free.set()
+        return await asyncio.gather(*asked, return_exceptions=True)
+
+    one, two, three, four = rig.play(scenario, models=("tiny", "twin"))
+    assert sorted(rig.batches[1]) == [1, 2, 3, 4]
+    assert [outcome.explanations[0].class_id for outcome in (one, two)] == [1, 2]
+    assert (type(three), type(four)) == (UnknownBank, DeadlinePassed)
+
+
+def test_single_requests_go_ahead_of_bulk_work_and_only_they_are_bounded(rig):
+    async def scenario(queue):
+        await rig.block()
+        asked = await rig.line_up(*(task(k, bulk=True) for k in (1, 2, 3)), task(4), task(5))
+        assert await queue.waiting() == {"single": 2, "bulk": 3}
+        with pytest.raises(QueueFull):
+            await queue.explain(task(6))
+        rig.free.set()
+        await asyncio.gather(*asked)
+
+    rig.play(scenario, max_queue=2)
+    assert rig.batches == [[0], [4, 5], [1, 2, 3]]
+
+
+def test_a_task_whose_caller_left_is_never_computed(rig):
+    async def scenario(queue):
+        await rig.block()
+        left, stayed = await rig.line_up(task(1), task(2))
+        left.cancel()
+        await rig.until_waiting(1)
+        rig.free.set()
+        await stayed
+
+    rig.play(scenario)
+    assert rig.batches == [[0], [2]]
+
+
+def test_closing_finishes_what_was_accepted_and_takes_no_more(rig):
+    async def scenario(queue):
+        asked = [await rig.block(), *await rig.line_up(task(1))]
+        asyncio.get_running_loop().call_later(0.1, rig.free.set)
+        await queue.close()
+        assert len(await asyncio.gather(*asked)) == 2
+        with pytest.raises(NotReady):
+            await queue.explain(task(2))
+
+    rig.play(scenario)
+
+
+def test_an_offered_build_runs_while_explanations_go_on(rig, home, tmp_path):
+    photos = class_photos(tmp_path / "photos", 2, 3)
+
+    async def scenario(queue):
+        asked = BuildRequest(folder=str(photos), name="built", rank=2, activate=True)
+        job = accept_build("tiny", asked, rig.settings, BankStore(home), Jobs(home))
+
+        async def has_ended():
+            await queue.offer_build(job.id)
+            await queue.explain(task(1))
+            await asyncio.sleep(0.2)
+            return job.read().ended_at
+
+        await until(has_ended)
+        assert job.read().state == "finished"
+        return await queue.explain(replace(task(1), bulk=True))
+
+    outcome = rig.play(scenario, image_roots=(photos,))
+    assert outcome.explanations[0].concepts.bank.name == "built"
