@@ -84,7 +84,7 @@ def test_results_beside_the_photos_replace_no_file_of_the_users(run, tmp_path):
         code, answers, _ = run("b", "--out", "b")
         assert (code, len(answers)) == (0, 1)
     names = {path.name for path in (tmp_path / "b").iterdir()}
-    assert names == {"X.jpg", "X.jpg.json", "X.jpg-2.json", "X.jpg-2.png"}
+    assert names == {"X.jpg", "X.jpg.json", "X.jpg-2.json", "X.jpg-2.png", "tokencx-scores.csv"}
     assert (tmp_path / "b/X.jpg.json").read_text() == '{"mine": 1}'
 
 
@@ -101,7 +101,10 @@ def test_more_photos_than_the_queue_holds_are_all_explained(run, monkeypatch):
         (["a", "--top-k", "x"], "--top-k"),
         (["a", "--top-k", "11"], "top_k"),
         (["a", "--out", "a/x.jpg"], "a/x.jpg"),
-        (["a", "--url", "http://127.0.0.1:x"], "--url"),
+        (["a", "--url", "http://127.0.0.1:x"], "URL"),
+        (["a", "--format", "coco"], "--out"),
+        (["a", "--out", "o", "--format", "yolo"], "yolo"),
+        (["a", "--threshold", "50"], "threshold"),
         (["home"], "no photos"),
     ],
 )

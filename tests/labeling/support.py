@@ -1,10 +1,18 @@
-"""Answers with known maps, and a rasteriser that is not ours."""
+"""Answers with known maps, servers that follow a script, and a rasteriser that is not ours."""
+
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 from pycocotools import mask as coco_mask
 
+from tests.conftest import TINY
+from tokencx_bank_store import BankStore
 from tokencx_core.classes import imagenet_classes
-from tokencx_core.schemas import ExplainAnswer
+from tokencx_core.regions import Labeled, find_regions
+from tokencx_core.schemas import ExplainAnswer, RegionOptions
+from tokencx_core.tasks import BankRef, Concepts, Explained, ModelStatus, Outcome
 
 
 def blob(x, y, radius, side=14):
@@ -59,3 +67,72 @@ def fill(polygons, width, height):
 
 def overlap(first, second):
     return (first & second).sum() / (first | second).sum()
+
+
+def labeled(answer, name="a.jpg", **options):
+    return Labeled(name, answer, find_regions(answer, RegionOptions(**options)))
+
+
+@contextmanager
+def scripted(respond):
+    """A server's URL and the requests it got. `respond` gives status, headers and body, or None
+    to drop the connection."""
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            self.body = self.rfile.read(int(self.headers.get("content-length", 0)))
+            seen.append(self)
+            if reply := respond(self):
+                status, headers, body = reply
+                self.send_response(status)
+                for name, value in {**headers, "Content-Length": len(body)}.items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(body)
+
+        do_GET = do_POST = answer
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", seen
+        finally:
+            server.shutdown()
+            thread.join()
+
+
+class KnownQueue:
+    """A worker that sees a goldfish at 60 %, a tench at 30 % and a hen at 1 %, always in the
+    same place: the maps of `answer_with`."""
+
+    predictions = ((1, 0.6), (0, 0.3), (8, 0.01), (9, 0.01), (10, 0.01))
+
+    def __init__(self, home):
+        self.home, self.asked = home, []
+
+    async def start(self):
+        pass
+
+    async def close(self):
+        pass
+
+    async def models(self):
+        return [ModelStatus("tiny", "ready", "cpu")]
+
+    async def explain(self, task):
+        self.asked.append(task)
+        maps = np.float32([blob(0.3, 0.4, 0.13), blob(0.95, 0.95, 0.1)])
+        bank = BankStore(self.home).open(TINY, task.bank)
+        used = BankRef(bank.name, bank.sha256, bank.rank, TINY.block)
+        found = Concepts(np.float32([1, 2]), np.float32([0.5, 0.5]), maps, 0.5, used)
+        likely = dict(self.predictions)
+        explained = [
+            Explained(class_id, likely.get(class_id, 0), 9, maps.max(axis=0), found)
+            for class_id in task.targets or [*likely][: task.top_k]
+        ]
+        return Outcome(self.predictions, tuple(explained), (), 1, 1)

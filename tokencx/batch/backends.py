@@ -2,124 +2,86 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
-from typing import TypeVar
-
-import httpx
-from pydantic import BaseModel, ValidationError
+from dataclasses import dataclass
 
 from tokencx.cli.terminal import say
-from tokencx_api.budget import MemoryBudget
-from tokencx_api.explainer import Explainer, Result, choose_model
-from tokencx_api.pictures import PREVIEW_SIDE, preview
-from tokencx_core import images
+from tokencx.client import AsyncClient
+from tokencx_api.explainer import Explainer, choose_model
+from tokencx_bank_store import BankStore
 from tokencx_core.catalog import find_model
-from tokencx_core.errors import InvalidOption, QueueFull, ServerUnreachable, TokencxError
-from tokencx_core.schemas import ExplainAnswer, ExplainOptions, ModelList, Problem
+from tokencx_core.schemas import BankUsed, ExplainAnswer, ExplainOptions, ModelOptions
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import ModelStatus
 
-Explain = Callable[[bytes], Awaitable[Result]]
-Answer = TypeVar("Answer", bound=BaseModel)
+
+@dataclass(frozen=True)
+class Backend:
+    explain: Callable[[bytes], Awaitable[ExplainAnswer]]
+    names: Callable[[BankUsed, int], Awaitable[Mapping[int, str | None]]]  # of a class's concepts
+    options: ModelOptions  # names the model and the bank, so that they answer the whole run
+    bank_sha256: str | None
 
 
 @asynccontextmanager
-async def here(
-    options: ExplainOptions, settings: Settings, with_preview: bool
-) -> AsyncIterator[Explain]:
+async def here(options: ModelOptions, settings: Settings) -> AsyncIterator[Backend]:
     for name in settings.models:  # a mistyped name shows before torch is imported
         find_model(settings.home, name)
     from tokencx_worker.embedded import EmbeddedQueue
 
-    explainer = Explainer(settings, EmbeddedQueue(settings))
+    explainer, store = Explainer(settings, EmbeddedQueue(settings)), BankStore(settings.home)
 
-    async def explain(data: bytes) -> Result:
-        return await explainer.explain(
-            await explainer.prepare(data, options, with_preview=with_preview, started=time.time())
-        )
+    async def explain(data: bytes) -> ExplainAnswer:
+        prepared = await explainer.prepare(data, asked, with_preview=False, started=time.time())
+        return (await explainer.explain(prepared)).answer
+
+    async def names(bank: BankUsed, class_id: int) -> Mapping[int, str | None]:
+        return explainer.names.of(model, bank, class_id)
 
     await explainer.queue.start()
     try:
-        options = await _with_ready_model(options, explainer.queue.models)
-        yield explain
+        model = await _ready_model(options.model, explainer.queue.models)
+        bank = options.bank or store.active(model)
+        sha256 = store.open(find_model(settings.home, model), bank).sha256 if bank else None
+        options = options.model_copy(update={"model": model, "bank": bank})
+        asked = ExplainOptions(**dict(options))
+        yield Backend(explain, names, options, sha256)
     finally:
         await explainer.queue.close()
 
 
 @asynccontextmanager
-async def on_server(
-    url: str, options: ExplainOptions, settings: Settings, with_preview: bool
-) -> AsyncIterator[Explain]:
-    budget = MemoryBudget(settings.decode_memory_bytes)
-
+async def on_server(url: str, options: ModelOptions, settings: Settings) -> AsyncIterator[Backend]:
     async def models() -> list[ModelStatus]:
-        listed = (await _ask(client, client.build_request("GET", "/models"), ModelList)).models
-        return [ModelStatus(info.name, info.state, info.device, info.reason) for info in listed]
+        return [ModelStatus(m.name, m.state, m.device, m.reason) for m in await client.models()]
 
-    async def explain(data: bytes) -> Result:
-        query = options.model_dump(exclude_defaults=True)
-        request = client.build_request("POST", "/explain", params=query, content=data)
-        answer = await _ask(client, request, ExplainAnswer)
-        if not with_preview:
-            return Result(answer, None)
-        # The sheet is drawn here, so that the server computes each photo once.
-        limit = settings.max_pixels
-        return await budget.run(
-            images.probe(data, max_pixels=limit, at_least=PREVIEW_SIDE).decode_bytes,
-            lambda: Result(
-                answer, preview(images.decode(data, max_pixels=limit, at_least=PREVIEW_SIDE))
-            ),
-        )
+    async def explain(data: bytes) -> ExplainAnswer:
+        return await client.explain(data, **dict(options))
 
-    try:
-        client = httpx.AsyncClient(
-            base_url=url if "://" in url else f"http://{url}",
-            timeout=httpx.Timeout(settings.request_timeout + 10, connect=10),
-        )
-    except httpx.InvalidURL as error:
-        raise InvalidOption(f"--url is not valid: {error}") from None
-    async with client:
-        options = await _with_ready_model(options, models)
-        yield explain
+    async def names(bank: BankUsed, class_id: int) -> Mapping[int, str | None]:
+        detail = await client.class_detail(model, class_id, bank.name)
+        return {concept.id: concept.name for concept in detail.concepts}
+
+    patience = settings.request_timeout
+    async with AsyncClient(url, timeout=patience + 10, retry_for=patience) as client:
+        model = await _ready_model(options.model, models)
+        banks = [info for info in await client.banks() if info.model == model]
+        bank = options.bank or next((info.name for info in banks if info.active), None)
+        sha256 = next((info.sha256 for info in banks if info.name == bank), None)
+        options = options.model_copy(update={"model": model, "bank": bank})
+        yield Backend(explain, names, options, sha256)
 
 
-async def _with_ready_model(
-    options: ExplainOptions, models: Callable[[], Awaitable[list[ModelStatus]]]
-) -> ExplainOptions:
-    """Wait for the preferred model and name it, so that one model answers the whole run."""
+async def _ready_model(name: str | None, models: Callable[[], Awaitable[list[ModelStatus]]]) -> str:
+    """Wait for the preferred model."""
     awaited = None
     while True:
         statuses = await models()
-        alive = [s for s in statuses if s.state != "failed" and options.model in (None, s.name)]
+        alive = [s for s in statuses if s.state != "failed" and name in (None, s.name)]
         if not alive or alive[0].state == "ready":
-            return options.model_copy(update={"model": choose_model(statuses, options.model)})
+            return choose_model(statuses, name)
         if alive[0].name != awaited:
             awaited = alive[0].name
             say(f"Waiting for {awaited} to load")
         await asyncio.sleep(0.1)
-
-
-async def _ask(client: httpx.AsyncClient, request: httpx.Request, kind: type[Answer]) -> Answer:
-    """The server's answer, or its error under the same type. A full queue is tried again."""
-    place = request.url.copy_with(userinfo=b"", query=None)
-    give_up = time.monotonic() + (client.timeout.read or 0)
-    try:
-        response = await client.send(request)
-        while response.status_code == QueueFull.status and time.monotonic() < give_up:
-            await asyncio.sleep(QueueFull.retry_after)
-            response = await client.send(request)
-        if response.is_success:
-            return kind.model_validate_json(response.content)
-        problem = Problem.model_validate_json(response.content)
-    except httpx.HTTPError as error:
-        cause = str(error).rstrip(".") or type(error).__name__
-        raise ServerUnreachable(
-            f"No answer from {place} ({cause}); check --url, and that the server runs."
-        ) from None
-    except ValidationError:
-        raise ServerUnreachable(
-            f"{place} gave status {response.status_code} and no tokencx answer; check --url."
-        ) from None
-    by_code = {error.code: error for error in TokencxError.__subclasses__()}
-    raise by_code.get(problem.code, TokencxError)(problem.detail)

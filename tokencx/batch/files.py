@@ -19,8 +19,29 @@ class Item:
     name: Path  # below the output folder; each result adds its own suffix
 
 
-def json_line(path: Path, answer: ExplainAnswer) -> str:
-    return json.dumps({"path": str(path), **answer.model_dump()}, separators=(",", ":"))
+def json_line(path: Path, answer: ExplainAnswer, stamp: str) -> str:
+    """`stamp` stands for the photo's bytes and everything else that the answer depends on."""
+    record = {"path": str(path), "format_version": 1, "stamp": stamp, **answer.model_dump()}
+    return json.dumps(record, separators=(",", ":"))
+
+
+def read_record(path: Path, stamp: str | None = None) -> ExplainAnswer | None:
+    """An earlier answer, unless it is missing, damaged, of another version or of another stamp."""
+    try:
+        record = json.loads(path.read_bytes())
+        if record["format_version"] == 1 and stamp in (None, record["stamp"]):
+            return ExplainAnswer.model_validate(record)
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    return None
+
+
+def starts_with(path: Path, start: bytes) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(start)) == start
+    except OSError:
+        return False
 
 
 def list_photos(path: Path) -> list[Item]:
@@ -46,10 +67,4 @@ def without_clashes(items: Sequence[Item], out: Path) -> Iterator[Item]:
 
 
 def _is_sheet(path: Path) -> bool:
-    if path.suffix != ".png":
-        return False
-    try:
-        with path.with_suffix(".json").open("rb") as record:
-            return record.read(len(_LINE_START)) == _LINE_START
-    except OSError:
-        return False
+    return path.suffix == ".png" and starts_with(path.with_suffix(".json"), _LINE_START)

@@ -53,16 +53,16 @@ def config(
     labels = names = [class_label(info) for info in chosen]
     if regions is RegionsKind.concepts and url:
         with Client(url) as client:
-            labels = concept_labels(chosen, concepts_on_server(client, model, bank))
+            labels = [*concept_labels(chosen, concepts_on_server(client, model, bank)).values()]
     elif regions is RegionsKind.concepts:
-        labels = concept_labels(chosen, _concepts_here(home, model, bank))
+        labels = [*concept_labels(chosen, _concepts_here(home, model, bank)).values()]
 
     view = Element("View")
     pinned = {f"tokencx_{k}": v for k, v in {"model": model, "bank": bank}.items() if v}
     SubElement(view, "Image", {"name": IMAGE, "value": f"${IMAGE}", "zoom": "true", **pinned})
     for tool in dict.fromkeys(shape or [Tool.mask]):
         control = SubElement(view, f"{TAGS[tool]}Labels", name=tool.value, toName=IMAGE)
-        for index, label in enumerate(labels):
+        for index, label in enumerate(dict.fromkeys(labels)):
             SubElement(control, "Label", value=label, background=_COLOURS[index % len(_COLOURS)])
     choices = SubElement(view, "Choices", name=CHOICES, toName=IMAGE, showInline="true")
     for name in names:

@@ -11,7 +11,7 @@ from pydantic import Field, PlainSerializer, PlainValidator, PrivateAttr
 
 from tokencx.client.calls import RegionArguments
 from tokencx.client.inputs import file_bytes
-from tokencx_core import images, schemas
+from tokencx_core import schemas
 from tokencx_core.errors import MissingImage
 from tokencx_core.regions import Region, find_regions
 from tokencx_core.tasks import Floats
@@ -49,10 +49,7 @@ class Answer(schemas.ExplainAnswer):
 
     def _repr_png_(self) -> bytes:
         from tokencx_api.formats import sheet
-        from tokencx_api.pictures import PREVIEW_SIDE, preview
 
         if self._photo is None:
             raise MissingImage("Only an answer that `explain` returned knows its photo.")
-        pixels = self.image.width * self.image.height
-        photo = images.decode(file_bytes(self._photo), max_pixels=pixels, at_least=PREVIEW_SIDE)
-        return sheet.render(self, preview(photo))
+        return sheet.render_file(self, file_bytes(self._photo))

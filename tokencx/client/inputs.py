@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from tokencx_core.errors import DamagedImage, NotAnImage, NotFound
+from tokencx_core.errors import DamagedImage, NotAnImage, NotFound, TooLarge, WorkerDied
 
 ImageInput = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | NDArray[Any]
+
+# What is one photo's own fault, and no reason to give up on the others.
+PHOTO_ERRORS = NotFound, NotAnImage, DamagedImage, TooLarge, WorkerDied
 
 _LOSSLESS_PIXELS = 16_000_000  # beyond this, a PNG can pass a server's default limit
 

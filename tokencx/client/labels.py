@@ -10,16 +10,20 @@ from tokencx_core.regions import class_label, concept_label
 ConceptsOf = Callable[[int], Mapping[int, str | None]]  # a class -> each concept's name
 
 
-def concept_labels(classes: Iterable[ClassInfo], concepts_of: ConceptsOf) -> list[str]:
-    labels = []
+def concept_labels(
+    classes: Iterable[ClassInfo], concepts_of: ConceptsOf
+) -> dict[tuple[int, int], str]:
+    """By class and concept."""
+    labels = {}
     for info in classes:
         if not (concepts := concepts_of(info.class_id)):
             raise InvalidOption(
                 f"The bank has no concepts for {info.label!r}, and a photo's own concepts do not "
                 "compare across photos; label the object, or build a bank with that class."
             )
-        labels += [name or concept_label(class_label(info), k) for k, name in concepts.items()]
-    return list(dict.fromkeys(labels))
+        for k, name in concepts.items():
+            labels[info.class_id, k] = name or concept_label(class_label(info), k)
+    return labels
 
 
 def concepts_on_server(client: Client, model: str | None, bank: str | None) -> ConceptsOf:

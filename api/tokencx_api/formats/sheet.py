@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from tokencx_api import pictures
+from tokencx_core import images
 from tokencx_core.schemas import ExplainAnswer, Explanation
 
 _PAPER, _INK, _MUTED, _TRACK, _BAR = "#ffffff", "#16181d", "#5b6270", "#e6e8ec", "#bc3754"
@@ -31,6 +32,13 @@ def render(answer: ExplainAnswer, preview: Image.Image | None) -> bytes:
     buffer = io.BytesIO()
     _draw_sheet(answer, preview).save(buffer, "PNG", compress_level=2)
     return buffer.getvalue()
+
+
+def render_file(answer: ExplainAnswer, data: bytes) -> bytes:
+    """From the photo's file, for those who got the answer from a server."""
+    pixels = answer.image.width * answer.image.height
+    photo = images.decode(data, max_pixels=pixels, at_least=pictures.PREVIEW_SIDE)
+    return render(answer, pictures.preview(photo))
 
 
 def _draw_sheet(answer: ExplainAnswer, preview: Image.Image) -> Image.Image:

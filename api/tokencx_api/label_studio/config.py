@@ -1,13 +1,13 @@
 """Reads a project's labeling config: its photos, their controls, and the labels on offer."""
 
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from tokencx_api.formats.label_studio import TAGS
 from tokencx_core.classes import ClassList
-from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
+from tokencx_core.errors import InvalidOption
 from tokencx_core.schemas import ModelOptions, RegionOptions
 
 _OPTION = "tokencx_"
@@ -16,7 +16,7 @@ _REGION_OPTIONS = ("threshold", "min_area")
 
 
 def plain(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
+    return " ".join(name.replace("_", " ").replace("-", " ").casefold().split())
 
 
 @dataclass(frozen=True)
@@ -123,19 +123,22 @@ def _labels(control: Element, classes: ClassList) -> Labels:
     for tag, name in names:
         stored = tag.get("alias") or tag.attrib["value"]
         labels.by_name.setdefault(plain(name), stored)
-        for class_id in _class_ids(name, classes):
+        for class_id in _class_ids(classes).get(plain(name), []):
             labels.by_class.setdefault(class_id, stored)
     return labels
 
 
-def _class_ids(name: str, classes: ClassList) -> list[int]:
-    with suppress(UnknownClass):
-        try:
-            return [classes.resolve(name).class_id]
-        except AmbiguousClass:
-            fits = classes.search(name)
-            return [c.class_id for c in fits if plain(name) in map(plain, (c.label, *c.aliases))]
-    return []
+@cache
+def _class_ids(classes: ClassList) -> dict[str, list[int]]:
+    """Every name of a class. Unlike a `target`, a label may stand for two classes ("crane")."""
+    labels: dict[str, list[int]] = {}
+    aliases: dict[str, list[int]] = {}
+    for info in classes:
+        for name in (str(info.class_id), info.synset, info.label, f"{info.synset} {info.label}"):
+            labels.setdefault(plain(name), []).append(info.class_id)
+        for name in info.aliases:
+            aliases.setdefault(plain(name), []).append(info.class_id)
+    return aliases | labels
 
 
 def _split(text: str) -> list[str]:

@@ -17,11 +17,8 @@ from tokencx_bank_store import BankStore
 from tokencx_core.catalog import find_model
 from tokencx_core.classes import imagenet_classes
 from tokencx_core.errors import MissingImage, QueueFull
-from tokencx_core.regions import class_label
+from tokencx_core.regions import better_targets, class_label
 from tokencx_core.schemas import ExplainAnswer, ExplainOptions
-
-# Below the top prediction, a class of the config is drawn only if it is at least this likely.
-MIN_PROBABILITY = 0.05
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,7 @@ class Project:
             if targets := _drawn_classes(slot, drawn):
                 prepared = _aimed(prepared, targets)
             answer = await self._explain(prepared)
-            if not prepared.task.targets and (targets := _better_targets(answer, offered)):
+            if not prepared.task.targets and (targets := better_targets(answer, offered)):
                 answer = await self._explain(_aimed(prepared, targets))
             entries = await asyncio.to_thread(fill, slot, answer)
             result += entries
@@ -96,18 +93,6 @@ def _offered(slot: Slot, named: dict[int, dict[int, str]]) -> frozenset[int]:
         + [info.class_id for info in imagenet_classes() if plain(class_label(info)) in numbered]
         + [class_id for class_id, given in named.items() if names & {*map(plain, given.values())}]
     )
-
-
-def _better_targets(answer: ExplainAnswer, offered: frozenset[int]) -> list[int]:
-    """The config's likeliest classes, unless they are among those just explained."""
-    explained = [explanation.class_id for explanation in answer.explanations]
-    likely = [
-        prediction.class_id
-        for prediction in answer.predictions
-        if prediction.class_id in offered
-        and (prediction.class_id in explained or prediction.probability >= MIN_PROBABILITY)
-    ][: len(explained)]
-    return [] if set(likely) <= set(explained) else likely
 
 
 def _drawn_classes(slot: Slot, drawn: list[Entry]) -> list[int]:

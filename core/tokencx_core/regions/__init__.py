@@ -3,6 +3,7 @@
 from tokencx_core.regions.finding import (
     Labeled,
     Region,
+    better_targets,
     class_label,
     concept_label,
     find_regions,
@@ -14,6 +15,7 @@ __all__ = [
     "Labeled",
     "Mask",
     "Region",
+    "better_targets",
     "class_label",
     "concept_label",
     "find_regions",

@@ -1,6 +1,7 @@
 """An answer's regions, and what they are called."""
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cache
 
@@ -17,6 +18,9 @@ from tokencx_core.schemas import (
     Explanation,
     RegionOptions,
 )
+
+# Below the top prediction, a class that a tool offers is drawn only if it is at least this likely.
+MIN_PROBABILITY = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +78,18 @@ def find_regions(answer: ExplainAnswer, options: RegionOptions) -> list[Region]:
                 label = concept.name or concept_label(label, concept.id)
             regions.append(Region(label, mask, peak, explanation, concept))
     return regions
+
+
+def better_targets(answer: ExplainAnswer, offered: Container[int]) -> list[int]:
+    """The likeliest classes that a tool has labels for, unless they were just explained."""
+    explained = [explanation.class_id for explanation in answer.explanations]
+    likely = [
+        prediction.class_id
+        for prediction in answer.predictions
+        if prediction.class_id in offered
+        and (prediction.class_id in explained or prediction.probability >= MIN_PROBABILITY)
+    ][: len(explained)]
+    return [] if set(likely) <= set(explained) else likely
 
 
 def class_label(named: ClassName | ClassInfo) -> str:

@@ -1,0 +1,1 @@
+"""Adapters for tools that call Python. Each needs its tool, which is an extra."""

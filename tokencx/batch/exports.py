@@ -1,0 +1,113 @@
+"""The files that cover a whole run. They are made from its records, one photo at a time."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from tokencx.batch.files import Item, read_record, starts_with
+from tokencx.batch.tables import SCORE_COLUMNS, score_rows, table
+from tokencx.cli.terminal import complain, say
+from tokencx_api.formats import FORMATS, labelme
+from tokencx_core.errors import InvalidOption, NotFound, TooLarge
+from tokencx_core.regions import Labeled, find_regions
+from tokencx_core.schemas import ExplainAnswer, RegionOptions
+from tokencx_core.writes import write_atomically
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: Path
+    formats: tuple[str, ...]
+    options: RegionOptions
+    image_url: str | None
+
+    @classmethod
+    def of(
+        cls, folder: Path, formats: Sequence[str], options: RegionOptions, image_url: str | None
+    ) -> "Output":
+        names = [n.strip().lower().replace("-", "_") for given in formats for n in given.split(",")]
+        for name in names:
+            if name not in (*FORMATS, "csv"):  # the CSV, like the JSON, is always written
+                raise InvalidOption(f"There is no format {name[:80]!r}; use {', '.join(FORMATS)}.")
+        return cls(folder, tuple(dict.fromkeys(names)), options, image_url)
+
+    def record(self, item: Item) -> Path:
+        return self.folder / f"{item.name}.json"
+
+    def answer(self, item: Item) -> ExplainAnswer:
+        if (answer := read_record(self.record(item))) is None:
+            raise NotFound(f"{self.record(item)} changed during the run; run the command again.")
+        return answer
+
+
+def write_exports(
+    output: Output, given: Sequence[Path], done: Sequence[Item], skipped: Mapping[Path, str]
+) -> bool:
+    """False if a photo had to be left out."""
+    rows = (row for item in done for row in score_rows(item.path, output.answer(item)))
+    write_atomically(output.folder / "tokencx-scores.csv", table(SCORE_COLUMNS, rows))
+    listing = output.folder / "tokencx-skipped.csv"
+    listing.unlink(missing_ok=True)
+    if skipped:
+        causes = [(str(path), cause) for path, cause in skipped.items()]
+        write_atomically(listing, table(("path", "error"), causes))
+
+    folders = [_full(path if path.is_dir() else path.parent) for path in given if path.exists()]
+    root, left_out = Path(os.path.commonpath(folders)), set[Path]()
+
+    def labeled(item: Item, name: str) -> Iterator[Labeled]:
+        answer = output.answer(item)
+        try:
+            yield Labeled(name, answer, find_regions(answer, output.options))
+        except TooLarge as error:
+            left_out.add(item.path)
+            complain(f"{item.path}: {error.detail}")
+
+    for name in output.formats:
+        if name == "labelme":
+            for item, file in _labelme_files(output.folder / name, root, done):
+                place = os.path.relpath(_full(item.path), file.parent.resolve())
+                for photo in labeled(item, place):
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    write_atomically(file, labelme.export([photo], output.options.shape))
+        elif name in FORMATS and (export := FORMATS[name].export):
+            photos = (
+                p for item in done for p in labeled(item, _known_as(item, root, name, output))
+            )
+            file = output.folder / f"tokencx-{name}{FORMATS[name].suffix}"
+            write_atomically(file, export(photos, output.options.shape))
+    return not left_out
+
+
+def _known_as(item: Item, root: Path, format: str, output: Output) -> str:
+    relative = _full(item.path).relative_to(root).as_posix()
+    if format != "label_studio":
+        return relative
+    if url := output.image_url:
+        is_url = url.startswith(("/", "http:", "https:"))  # a bucket's keys are not escaped
+        name = quote(os.fsencode(relative)) if is_url else relative
+        return f"{url}{name}" if url.endswith(("/", "=")) else f"{url}/{name}"
+    return f"/data/local-files/?d={quote(os.fsencode(_full(item.path).as_posix().lstrip('/')))}"
+
+
+def _labelme_files(folder: Path, root: Path, done: Sequence[Item]) -> Iterator[tuple[Item, Path]]:
+    """LabelMe looks for a photo's stem. A file that a person has saved since is never replaced."""
+    taken, kept = set(), 0
+    for item in done:
+        file = folder / _full(item.path).relative_to(root).with_suffix(".json")
+        if str(file).casefold() in taken:
+            file = file.with_name(f"{item.path.name}.json")
+        taken.add(str(file).casefold())
+        if os.path.lexists(file) and not starts_with(file, labelme.UNCORRECTED_START):
+            kept += 1
+        else:
+            yield item, file
+    if kept:
+        say(f"Kept {kept} corrected LabelMe files in {folder}")
+
+
+def _full(path: Path) -> Path:
+    """Absolute, with links left as they are."""
+    return Path(os.path.normpath(path.absolute()))

@@ -1,0 +1,76 @@
+"""One photo's record and sheet: taken from an earlier run if it still holds, else made anew."""
+
+import asyncio
+import hashlib
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+
+from tokencx.batch.backends import Backend
+from tokencx.batch.exports import Output
+from tokencx.batch.files import Item, json_line, read_record
+from tokencx.client.inputs import read_file
+from tokencx_api.budget import MemoryBudget
+from tokencx_api.formats import sheet
+from tokencx_api.pictures import PREVIEW_SIDE
+from tokencx_api.uploads import check_size
+from tokencx_core import images
+from tokencx_core.schemas import ExplainAnswer
+from tokencx_core.settings import Settings
+from tokencx_core.writes import write_atomically
+
+
+class Recorder:
+    def __init__(self, backend: Backend, settings: Settings, output: Output | None) -> None:
+        self._backend, self._settings, self._output = backend, settings, output
+        self._budget = MemoryBudget(settings.decode_memory_bytes)
+        self._question = repr((version("tokencx"), backend.options, backend.bank_sha256)).encode()
+        self._names: dict[int, Mapping[int, str | None]] = {}
+        self.resumed = 0
+
+    async def line(self, item: Item) -> str:
+        data, stamp = await asyncio.to_thread(self._read, item.path)
+        if self._output is None:
+            return json_line(item.path, await self._backend.explain(data), stamp)
+        record, picture = self._output.record(item), self._output.record(item).with_suffix(".png")
+        earlier = await asyncio.to_thread(read_record, record, stamp)
+        answer = await (self._renamed(earlier) if earlier else self._backend.explain(data))
+        self.resumed += earlier is not None
+        line = json_line(item.path, answer, stamp)
+        if answer is not earlier:
+            await asyncio.to_thread(_replace, record, line, picture)
+        if "png" in self._output.formats and not picture.exists():
+            header = images.probe(data, max_pixels=self._settings.max_pixels, at_least=PREVIEW_SIDE)
+            await self._budget.run(
+                header.decode_bytes,
+                lambda: write_atomically(picture, sheet.render_file(answer, data)),
+            )
+        return line
+
+    def _read(self, path: Path) -> tuple[bytes, str]:
+        data = read_file(path, self._settings.max_image_bytes + 1)
+        check_size(len(data), self._settings.max_image_bytes)
+        return data, hashlib.sha256(hashlib.sha256(data).digest() + self._question).hexdigest()[:32]
+
+    async def _renamed(self, answer: ExplainAnswer) -> ExplainAnswer:
+        """With the names that its concepts have now; the same object if none has changed."""
+        explanations = []
+        for explanation in answer.explanations:
+            if bank := explanation.bank:
+                class_id = explanation.class_id
+                if class_id not in self._names:
+                    self._names[class_id] = await self._backend.names(bank, class_id)
+                names = self._names[class_id]
+                named = [
+                    c.model_copy(update={"name": names.get(c.id)}) for c in explanation.concepts
+                ]
+                explanation = explanation.model_copy(update={"concepts": named})
+            explanations.append(explanation)
+        renamed = answer.model_copy(update={"explanations": explanations})
+        return answer if renamed == answer else renamed
+
+
+def _replace(record: Path, line: str, outdated: Path) -> None:
+    record.parent.mkdir(parents=True, exist_ok=True)
+    outdated.unlink(missing_ok=True)
+    write_atomically(record, f"{line}\n".encode())

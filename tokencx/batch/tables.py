@@ -1,0 +1,38 @@
+"""The CSV files of a run."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from tokencx_core.schemas import ExplainAnswer
+
+_CLASS = ("class_id", "synset", "label", "probability", "logit", "concept_source")
+_CONCEPT = ("concept", "concept_name", "score", "share", "peak_x", "peak_y", "keep", "drop")
+SCORE_COLUMNS = ("path", "model", "method", "bank", *_CLASS, "explained_variance", *_CONCEPT)
+
+
+def score_rows(path: Path, answer: ExplainAnswer) -> Iterator[Sequence[object]]:
+    """One row for each concept of each class, or for the class alone if it has no concepts."""
+    for found in answer.explanations:
+        start = [str(path), answer.model, answer.method, found.bank and found.bank.name]
+        start += [getattr(found, column) for column in (*_CLASS, "explained_variance")]
+        for c in found.concepts:
+            yield [*start, c.id, c.name, c.score, c.share, c.peak.x, c.peak.y, c.keep, c.drop]
+        if not found.concepts:
+            yield [*start, *[None] * len(_CONCEPT)]
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    """UTF-8 with the mark that Excel needs."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(columns)
+    writer.writerows([_as_text(cell) for cell in row] for row in rows)
+    return text.getvalue().encode("utf-8-sig", "backslashreplace")
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a name such as "=1+1" as a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell
