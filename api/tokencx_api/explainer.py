@@ -25,7 +25,7 @@ from tokencx_core.errors import (
     UnknownModel,
 )
 from tokencx_core.logs import request_id
-from tokencx_core.schemas import ExplainAnswer, ExplainOptions, ImageSize, Timings
+from tokencx_core.schemas import ExplainAnswer, ImageSize, ModelOptions, Timings
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import ModelStatus, Queue, Task
 
@@ -60,7 +60,7 @@ class Explainer:
         self.names = ConceptNames(settings.home)
         self._spec = cache(partial(find_model, settings.home))
 
-    async def check(self, options: ExplainOptions) -> ModelSpec:
+    async def check(self, options: ModelOptions) -> ModelSpec:
         """The model that will answer, if the options make sense for it."""
         if options.method not in METHODS:
             raise InvalidOption(
@@ -72,7 +72,7 @@ class Explainer:
         return spec
 
     async def prepare(
-        self, data: bytes, options: ExplainOptions, *, with_preview: bool, started: float
+        self, data: bytes, options: ModelOptions, *, with_preview: bool, started: float
     ) -> Prepared:
         """Check the options and decode the photo. The timeout counts from `started` (epoch)."""
         deadline = started + self.settings.request_timeout
@@ -81,7 +81,7 @@ class Explainer:
             make_task = partial(_task_maker(spec, options), deadline=deadline)
             return await self._prepare(data, spec, make_task, with_preview)
 
-    async def prepare_bulk(self, data: bytes, options: ExplainOptions) -> Prepared:
+    async def prepare_bulk(self, data: bytes, options: ModelOptions) -> Prepared:
         """Decode a job's photo. Its options were checked, and it waits for as long as it takes."""
         assert options.model
         spec = self._spec(options.model)
@@ -141,12 +141,12 @@ class Explainer:
             ) from None
 
 
-def _targets(spec: ModelSpec, options: ExplainOptions) -> tuple[int, ...]:
+def _targets(spec: ModelSpec, options: ModelOptions) -> tuple[int, ...]:
     with named_by_option():
         return tuple(dict.fromkeys(spec.classes.resolve(name).class_id for name in options.target))
 
 
-def _task_maker(spec: ModelSpec, options: ExplainOptions) -> partial[Task]:
+def _task_maker(spec: ModelSpec, options: ModelOptions) -> partial[Task]:
     return partial(
         Task,
         model=spec.name,

@@ -16,7 +16,7 @@ import redis
 from PIL import Image
 
 from tests.api.support import encode, picture, wait_until
-from tests.deploy.launcher import POISON_GREY
+from tests.deploy.launcher import POISON_GREY, Launched
 
 ROOT = Path(__file__).resolve().parents[2]
 POISON = encode(Image.new("RGB", (90, 90), (POISON_GREY,) * 3))
@@ -26,6 +26,17 @@ def find_program(*names):
     """On the PATH, or where `make test` installs it."""
     path = os.pathsep.join([os.environ["PATH"], *map(str, ROOT.glob(".tools/*/bin"))])
     return next(filter(None, (shutil.which(name, path=path) for name in names)), None)
+
+
+def compose_config(*overrides, **variables):
+    """What the real `docker compose config` makes of the files."""
+    alone = find_program("docker-compose")
+    files = [word for name in ("compose.yaml", *overrides) for word in ("-f", name)]
+    command = [*([alone] if alone else ["docker", "compose"]), "--env-file", os.devnull, *files]
+    printed = subprocess.check_output(
+        [*command, "config", "--format", "json"], cwd=ROOT, env=os.environ | variables, text=True
+    )
+    return json.loads(printed.replace("$$", "$"))
 
 
 def free_port():
@@ -97,7 +108,7 @@ class Cluster:
     """Starts tokencx commands, and kills what is left of them at the end."""
 
     def __init__(self, home, redis_url=None, **settings):
-        self.home = home
+        self.home = self.logs = home
         self.processes, self._clients = [], []
         self._settings = {
             "home": home,
@@ -119,11 +130,13 @@ class Cluster:
     def start(self, *arguments, faults=False, **settings):
         ambient = {k: v for k, v in os.environ.items() if not k.startswith("TOKENCX_")}
         own = {f"TOKENCX_{k.upper()}": str(v) for k, v in (self._settings | settings).items()}
-        module = "tests.deploy.launcher" if faults else "tokencx"
-        log = self.home / f"{arguments[0]}-{len(self.processes)}.log"
+        log = self.logs / f"{arguments[0]}-{len(self.processes)}.log"
         with log.open("w") as errors:
-            command = [sys.executable, "-m", module, *arguments]
-            process = subprocess.Popen(command, cwd=ROOT, env=ambient | own, stderr=errors)
+            if faults:
+                process = Launched(arguments, ambient | own, log)
+            else:
+                command = [sys.executable, "-m", "tokencx", *arguments]
+                process = subprocess.Popen(command, cwd=ROOT, env=ambient | own, stderr=errors)
         process.log = log
         self.processes.append(process)
         return process

@@ -1,13 +1,16 @@
 """`tokencx`, with faults that a trial can order through files in `TOKENCX_HOME`.
 
 A photo of one grey kills its worker. While `hold-<pid>` exists, a batch of at least the size in
-that file waits, and says so in `held-<pid>`. Each batch's request ids are added to `computed`.
+that file waits, and says so in `held-<pid>`. Each batch's request ids are added to `computed`,
+and its CPU time to `engine-seconds`.
 """
 
 import json
+import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -30,14 +33,50 @@ def with_faults(run):
                 time.sleep(0.005)
         if any((task.pixels == POISON_GREY).all() for task in tasks):
             os.kill(pid, signal.SIGKILL)
-        return run(self, tasks)
+        start = time.process_time()
+        results = run(self, tasks)
+        with (home / "engine-seconds").open("a") as log:
+            log.write(f"{time.process_time() - start}\n")
+        return results
 
     return faulty
 
 
-if __name__ == "__main__":
+def _run(arguments, variables, log):
     from tokencx.cli import main
     from tokencx_worker.explainer import Explainer
 
+    os.environ.clear()
+    os.environ.update(variables)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
     Explainer.run = with_faults(Explainer.run)
-    sys.exit(main())
+    sys.exit(main(arguments))
+
+
+class Launched:
+    """A real process, forked from one that has imported torch, which saves seconds a start."""
+
+    def __init__(self, arguments, variables, log):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tokencx.cli", "tokencx_worker.redis_worker"])
+        self._process = context.Process(target=_run, args=(arguments, variables, log))
+        self._process.start()
+        self.pid, self._polling = self._process.pid, threading.Lock()
+
+    def poll(self):
+        with self._polling:
+            return self._process.exitcode
+
+    def wait(self, timeout=120):
+        give_up = time.monotonic() + timeout
+        while self.poll() is None and time.monotonic() < give_up:
+            time.sleep(0.01)
+        return self.poll()
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)

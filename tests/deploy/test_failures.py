@@ -132,7 +132,7 @@ def test_a_worker_runs_no_job_but_its_own(cluster, api, redis_server, tmp_path):
     name, made = layout.queue_name("tiny", "single"), str(tmp_path / "made")
     layout.rq_queue(name, redis_server.client).enqueue("os.mkdir", made)
     Queue(name, redis_server.client, serializer=pickle).enqueue("os.mkdir", made)
-    cluster.ready(cluster.start("worker"))
+    cluster.ready(cluster.start("worker", faults=True))
     cluster.ready(api)
     assert ask(api, PHOTO).status_code == 200
     assert not Path(made).exists()

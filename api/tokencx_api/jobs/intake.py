@@ -27,7 +27,7 @@ from tokencx_core.errors import (
 )
 from tokencx_core.jobs import Job, Jobs, Record
 from tokencx_core.roots import folder_under, photos_under
-from tokencx_core.schemas import ExplainOptions
+from tokencx_core.schemas import ModelOptions
 from tokencx_core.settings import Settings
 from tokencx_core.writes import writing
 
@@ -48,9 +48,7 @@ async def accept_photos(
         names, fields = await _receive(request, job, settings)
         given = merge_fields([*request.query_params.multi_items(), *fields])
         folder = given.pop("folder", None)
-        options = ExplainOptions.parse(given)
-        if options.format not in (None, "json"):
-            raise InvalidOption("A job's results are JSON lines; leave 'format' out.")
+        options = ModelOptions.parse(given)
         if names and folder is not None:
             raise InvalidOption("A job takes uploads or a 'folder'; give one of them.")
         if not names and folder is None:
@@ -75,7 +73,7 @@ async def accept_photos(
                 kind="explain",
                 model=spec.name,
                 bank=bank,
-                options=options.model_dump(exclude={"model", "bank", "format"}),
+                options=options.model_dump(exclude={"model", "bank"}),
                 folder=source and str(source),
                 created_at=time.time(),
                 total=total,

@@ -12,7 +12,7 @@ from tokencx_api.explainer import Explainer
 from tokencx_api.jobs.results import photo_bytes
 from tokencx_core.errors import NotReady, TokencxError, WorkerDied
 from tokencx_core.jobs import MAX_STARTS, Failure, Job, Record, printable
-from tokencx_core.schemas import ExplainOptions
+from tokencx_core.schemas import ModelOptions
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Run:
         self._record = record
         self._explainer = explainer
         self._decoding = decoding
-        self._options = ExplainOptions(**record.options, model=record.model, bank=record.bank)
+        self._options = ModelOptions(**record.options, model=record.model, bank=record.bank)
         self._flying: deque[asyncio.Task[Line]] = deque()
 
     async def work(self, window: int, stopping: asyncio.Event) -> None:

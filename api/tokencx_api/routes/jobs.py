@@ -20,7 +20,7 @@ from tokencx_api.routes import TheExplainer, TheStore
 from tokencx_core import images
 from tokencx_core.errors import NotFound
 from tokencx_core.jobs import Job
-from tokencx_core.schemas import ExplainOptions
+from tokencx_core.schemas import ModelOptions
 
 router = APIRouter(tags=["jobs"])
 
@@ -58,8 +58,7 @@ class CancelQuery(_Query):
 
 def _describe_request() -> dict[str, Any]:
     """The route streams its own body, so FastAPI cannot infer this."""
-    options = ExplainOptions.model_json_schema()["properties"]
-    del options["format"]
+    options = ModelOptions.model_json_schema()["properties"]
     folder = {"type": "string", "description": "Under TOKENCX_IMAGE_ROOTS, on the server."}
     files = {"type": "array", "items": {"type": "string", "format": "binary"}}
     bodies = {"multipart/form-data": ("image", files), "application/json": ("folder", folder)}

@@ -1,0 +1,1 @@
+"""Trials of a deployment, with real processes and a real Redis. See docs/deployment.md."""

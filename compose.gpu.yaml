@@ -1,0 +1,15 @@
+# docker compose -f compose.yaml -f compose.gpu.yaml up
+x-gpu: &gpu
+  environment:
+    TOKENCX_DEVICE: cuda # not auto, so that a missing GPU is an error and not a slow service
+  deploy:
+    resources:
+      reservations:
+        devices:
+          - driver: nvidia
+            count: 1
+            capabilities: [gpu]
+
+services:
+  worker: *gpu
+  build-worker: *gpu

@@ -1,0 +1,30 @@
+# Two images: `api`, with no torch, and `worker`, which serves on a CPU or an NVIDIA GPU.
+FROM python:3.11.13-slim-bookworm@sha256:86adf8dbadc3d6e82ee5dd2c74bec2e1c2467cdad47886280501df722372d2e1 AS base
+ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore \
+    TOKENCX_HOME=/var/lib/tokencx HF_HOME=/var/cache/huggingface
+# A new volume takes its owner from the folder that it covers.
+RUN useradd --uid 10001 --create-home tokencx \
+    && install -d -o tokencx -g tokencx /var/lib/tokencx /var/cache/huggingface /photos
+
+FROM base AS wheel
+COPY . /source
+RUN pip wheel --no-deps --wheel-dir /wheel /source
+
+FROM base AS api
+COPY requirements/api.lock /tmp/
+RUN pip install --no-deps --requirement /tmp/api.lock
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
+USER 10001
+EXPOSE 8000
+CMD ["tokencx", "api", "--host", "0.0.0.0", "--port", "8000"]
+
+FROM base AS worker
+# On a GPU, Triton compiles its launcher at run time.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+COPY requirements/runtime.lock /tmp/
+RUN pip install --no-deps --requirement /tmp/runtime.lock
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
+USER 10001
+CMD ["tokencx", "worker"]

@@ -1,0 +1,59 @@
+import re
+
+import pytest
+
+from tests.deploy.cluster import ROOT, compose_config, find_program
+from tokencx_core.settings import Settings
+
+needs_compose = pytest.mark.skipif(
+    not find_program("docker-compose", "docker"), reason="`make compose` installs docker compose"
+)
+DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
+
+
+@needs_compose
+def test_only_the_api_is_published_and_only_on_loopback():
+    services = compose_config()["services"]
+    assert set(services) == {"api", "worker", "build-worker", "redis"}
+    published = [(name, p["host_ip"]) for name, s in services.items() for p in s.get("ports", ())]
+    assert published == [("api", "127.0.0.1")]
+    assert services["worker"]["environment"]["TOKENCX_MODELS"] is None  # so the fallback applies
+    for service in services.values():
+        assert service["healthcheck"]["test"]
+        assert service["restart"] == "unless-stopped"
+        for name in service.get("environment", {}):
+            assert (
+                name == "HF_HOME" or name.removeprefix("TOKENCX_").lower() in Settings.model_fields
+            )
+
+
+@needs_compose
+def test_the_api_learns_where_it_is_published():
+    api = compose_config(TOKENCX_PUBLISHED_ON="0.0.0.0")["services"]["api"]
+    assert api["ports"][0]["host_ip"] == api["environment"]["TOKENCX_PUBLISHED_ON"] == "0.0.0.0"
+
+
+@needs_compose
+def test_the_override_gives_both_workers_a_gpu_and_keeps_their_settings():
+    services = compose_config("compose.gpu.yaml")["services"]
+    for name in ("worker", "build-worker"):
+        assert services[name]["deploy"]["resources"]["reservations"]["devices"]
+        assert {"TOKENCX_DEVICE", "TOKENCX_REDIS_URL"} <= set(services[name]["environment"])
+
+
+def test_images_are_pinned_and_end_as_an_ordinary_user():
+    text = DOCKERFILE + (ROOT / "compose.yaml").read_text()
+    images = set(re.findall(r"^(?:FROM| +image:) (\S+)", text, re.MULTILINE)) - {"base"}
+    assert [bool(re.search(r"@sha256:[0-9a-f]{64}$", image)) for image in images] == [True, True]
+    assert DOCKERFILE.count("\nUSER 10001\n") == DOCKERFILE.count("\nCMD ") == 2
+
+
+def test_the_api_image_has_the_workers_versions_and_no_torch():
+    api, runtime = (
+        set(
+            re.findall(r"^\S+==\S+", (ROOT / f"requirements/{name}.lock").read_text(), re.MULTILINE)
+        )
+        for name in ("api", "runtime")
+    )
+    assert api < runtime, "run: make lock"
+    assert not [pin for pin in api if re.match("torch|timm|triton|nvidia|cuda", pin)]
