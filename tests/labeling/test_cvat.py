@@ -30,7 +30,9 @@ def annotate(url, monkeypatch):
         function = FunctionLoader("tokencx.adapters.cvat", None, {"url": url, **parameters}).load()
         cvat = Mock()
         driver.annotate_task(cvat, 1, function, **flags)
-        (sent,) = [v for v in cvat.mock_calls[-1].kwargs.values() if hasattr(v, "shapes")]
+        (sent,) = [
+            v for call in cvat.mock_calls for v in call.kwargs.values() if hasattr(v, "shapes")
+        ]
         return [(labels[shape.label_id - 50], shape) for shape in sent.shapes]
 
     return annotate

@@ -89,7 +89,7 @@ def failures(answer):
         (control("KeyPointLabels", "'goldfish' alias='g'"), [("keypointlabels", "g")]),
         (control("Choices", "'Fish' predicted_values='tench, 1'"), [("choices", "Fish")]),
         (control("Choices", "1", "2", "3"), []),
-        (control("Choices", "goldfish", more='perRegion="true"'), []),
+        (control("Brush") + control("Choices", "goldfish", more='perRegion="true"'), [("brush",)]),
         (control("Rectangle"), [("rectangle",)]),
         (control("Brush") + control("Labels", "goldfish"), [("brush",), ("labels", "goldfish")]),
         (control("RectangleLabels", "tench", "hen"), [("rectanglelabels", "tench")]),
@@ -163,7 +163,9 @@ def test_setup_names_what_is_wrong_with_a_config(client, xml, words):
 
 
 def test_a_bad_task_does_not_spoil_its_batch(client):
-    answer = predict(client, BOXES, "/data/gone.png", UPLOAD, None, "a.png", "http://[", UPLOAD)
+    answer = predict(
+        client, BOXES, "/data/gone.png", UPLOAD, None, "a.png", "http://127.0.0.1:x", UPLOAD
+    )
     assert [bool(result) for result in answer["results"]] == [0, 1, 0, 0, 0, 1]
     assert [error["task"] for error in answer["errors"]] == [7, 9, 10, 11]
     assert failures(answer) == ["download_failed", *["missing_image"] * 3]
@@ -174,6 +176,12 @@ def test_tasks_that_time_runs_out_for_are_left_open(settings, studio, monkeypatc
     with serving(settings, StuckQueue()) as client:
         answer = predict(client, BOXES, *[UPLOAD] * 10)
     assert (answer["results"], failures(answer)) == ([[]] * 10, ["deadline_passed"] * 10)
+
+
+def test_a_request_over_the_size_limit_is_refused(client, monkeypatch):
+    monkeypatch.setattr("tokencx_api.label_studio.routes.MAX_BODY_BYTES", 50)
+    response = client.post("/label-studio/predict", json={"tasks": [], "label_config": BOXES})
+    assert_problem(response, 413, "too_large", "select fewer")
 
 
 def test_a_photo_over_the_size_limit_fails_alone(settings, queue, studio):

@@ -54,7 +54,7 @@ class DetectionFunction:
         shape = self._options.shape
         if shape == "mask" and context.conv_mask_to_poly:
             shape = "polygon"
-        shapes = []
+        shapes: list[Any] = []
         for region in find_regions(answer, self._options):
             class_id = region.explanation.class_id
             if class_id not in self._classes or region.confidence < (context.conf_threshold or 0):

@@ -27,7 +27,7 @@ def export(photos: Iterable[Labeled], shape: str) -> bytes:
         for group, region in enumerate(photo.regions, start=1)
         for geometry in _shapes(region.mask, shape)
     ]
-    document = {
+    document: dict[str, Any] = {
         "createdBy": "tokencx",
         "version": "6.0.0",
         "flags": {},

@@ -6,16 +6,40 @@ from typing import Annotated, Any, Literal
 
 import httpx
 from fastapi import APIRouter, Depends
+from fastapi.routing import APIRoute
 from pydantic import BaseModel, Field
+from starlette.types import Message, Receive, Scope, Send
 
 from tokencx_api.formats.label_studio import Entry
+from tokencx_api.guards.bodies import Refused
 from tokencx_api.label_studio.fetching import Fetcher
 from tokencx_api.label_studio.project import Project
 from tokencx_api.label_studio.settings import LabelStudioSettings, load_settings
 from tokencx_api.routes import TheExplainer, TheStore
-from tokencx_core.errors import DeadlinePassed, TokencxError
+from tokencx_core.errors import DeadlinePassed, TokencxError, TooLarge
+from tokencx_core.settings import MIB
 
-router = APIRouter(prefix="/label-studio", tags=["label studio"])
+MAX_BODY_BYTES = 64 * MIB
+
+
+class _BoundedRoute(APIRoute):
+    """FastAPI would read a JSON body of any size."""
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        size = 0
+
+        async def counted() -> Message:
+            nonlocal size
+            message = await receive()
+            size += len(message.get("body", b""))
+            if size > MAX_BODY_BYTES:
+                raise Refused(TooLarge(f"The tasks pass {MAX_BODY_BYTES:,} bytes; select fewer."))
+            return message
+
+        await super().handle(scope, counted, send)
+
+
+router = APIRouter(prefix="/label-studio", tags=["label studio"], route_class=_BoundedRoute)
 logger = logging.getLogger(__name__)
 
 TheSettings = Annotated[LabelStudioSettings, Depends(load_settings)]

@@ -108,7 +108,7 @@ def threshold_map(values: ArrayLike, width: int, height: int, threshold: float) 
 def _uncancelled(edges: Ints) -> Ints:
     """Two changes at one place are none."""
     places, times = np.unique(edges, return_counts=True)
-    return places[times % 2 == 1]
+    return np.compress(times % 2 == 1, places)
 
 
 def _lengths(edges: Ints, total: int) -> Ints:

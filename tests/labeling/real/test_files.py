@@ -37,10 +37,12 @@ REGIONS = labeled(answer_with(), regions="concepts").regions
 def export(url, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
-    picture(size=(170, 300)).save(tmp_path / "turned.jpg", exif=exif)
+    photo = tmp_path / "out/images/turned.jpg"  # where Datumaro looks for it
+    photo.parent.mkdir(parents=True)
+    picture(size=(170, 300)).save(photo, exif=exif)
 
     def export(name, shape):
-        command = ["explain", str(tmp_path / "turned.jpg"), "--out", str(tmp_path / "out")]
+        command = ["explain", str(photo), "--out", str(tmp_path / "out")]
         options = ["--target=0", "--regions=concepts", f"--format={name}", f"--shape={shape}"]
         assert main([*command, *options, "--url", url]) == 0
         return tmp_path / "out"

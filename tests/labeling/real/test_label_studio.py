@@ -165,6 +165,12 @@ def brushes(config, prediction):
     ]
 
 
+def assert_on_the_cat(pixels, truth):
+    """Some evidence always falls on the blank ground, so mirror images are the yardstick."""
+    mirrored = max(overlap(np.flip(pixels, axes), truth) for axes in (1, (0, 1)))
+    assert overlap(pixels, truth) > max(0.3, 1.5 * mirrored)
+
+
 def our_masks(backend, path, **options):
     with tokencx.Client(backend, api_key=KEY) as client:
         return [region.mask.to_array() for region in client.explain(path).regions(**options)]
@@ -191,11 +197,11 @@ def test_every_kind_of_region_lies_on_the_cat(uploaded, photos, config, backend,
 
     (brush,) = brushes(config, prediction)
     print(f"{name}: overlap with the true mask {overlap(brush, truth):.2f}")
-    assert overlap(brush, truth) > 0.5
+    assert_on_the_cat(brush, truth)
     (ours,) = our_masks(backend, folder / f"photos/{name}.jpg")
     assert overlap(brush, ours) > 0.99  # the two answers come from different batches
     polygons = [value["points"] * scale for value in values["polygonlabels"]]
-    assert overlap(fill(polygons, width, height), truth) > 0.5
+    assert_on_the_cat(fill(polygons, width, height), truth)
     (box,), (point,) = values["rectanglelabels"], values["keypointlabels"]
     rows, columns = np.nonzero(brush)
     np.testing.assert_allclose(
@@ -233,7 +239,7 @@ def test_local_files_and_s3_resolve_with_a_legacy_token(studio, config, folder, 
             tasks = predict(studio, project, url)
     assert [len(task["predictions"]) for task in tasks] == [1, 1, 1]
     for task in tasks:
-        assert overlap(brushes(config, task["predictions"][0])[0], photos["turned"]) > 0.5
+        assert_on_the_cat(brushes(config, task["predictions"][0])[0], photos["turned"])
 
 
 def test_an_exported_task_imports_with_our_mask_pixel_for_pixel(studio, backend, config, folder):

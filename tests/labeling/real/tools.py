@@ -19,7 +19,8 @@ def needs(target):
 
 def run_in(tool, script, given, env=None):
     """Runs a script in a tool's environment. It reads `given`, and leaves its answer in `found`."""
-    whole = f"import json, sys\ngiven = json.load(sys.stdin)\n{script}\nprint()\nprint(json.dumps(found))"
+    whole = f"import json, sys\ngiven = json.load(sys.stdin)\n{script}\n"
+    whole += "print()\nprint(json.dumps(found))"
     done = subprocess.run(
         [TOOLS / tool / "bin/python", "-I", "-c", whole],
         input=json.dumps(given),
