@@ -23,6 +23,7 @@ from tokencx_worker.engine.bases import SeededBank, load_tables  # noqa: E402
 from tokencx_worker.engine.evidence import compute_evidence  # noqa: E402
 from tokencx_worker.engine.networks import seeded_network  # noqa: E402
 from tokencx_worker.engine.plain import Engine  # noqa: E402
+from tokencx_worker.engine.recipes import RECIPES  # noqa: E402
 from tokencx_worker.engine.solvers.active_set import active_set  # noqa: E402
 from tokencx_worker.engine.solvers.nnls import Tables  # noqa: E402
 from tokencx_worker.engine.solvers.nnls_triton import solve_fused  # noqa: E402
@@ -120,7 +121,8 @@ def main() -> None:
         vit = SplitViT(network, HALF, HALF)
         check_kernel(vit, block)
         tuned = cuda_engine(vit, 128, block) if real else FusedEngine(vit, batch=2)
-        compare(tuned, Engine(vit, batch=32), block)
+        for recipe in RECIPES:
+            compare(tuned, Engine(vit, batch=32), block, recipe)
         print(f"ok: the tuned path agrees with the plain one on {architecture}")
     bank = SeededBank(vit.classes, vit.channels, rank=8)
     for batch in (1, 8, 32, 128, 256) if real else (3,):

@@ -10,8 +10,8 @@ from tokencx_bank_store import BankStore
 from tokencx_core.catalog import BUILT_IN
 from tokencx_core.errors import DownloadFailed
 from tokencx_core.images import model_pixels, read_photo
+from tokencx_worker.engine.concepts import concept_maps
 from tokencx_worker.engine.evidence import compute_evidence
-from tokencx_worker.engine.maps import concept_maps
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.solvers.nnls import prepare, solve
 from tokencx_worker.engine.vit import SplitViT
@@ -37,7 +37,7 @@ def test_every_stage_matches_the_reference(data, vit, synset):
     found = compute_evidence(vit, pixels, torch.tensor([[int(about["target"])]]), SPEC.block)
     tables = prepare(expected.pop("basis")[None])
     activations = solve(found.evidence[0], tables)
-    maps = concept_maps(activations, tables.gram, found.evidence[0])
+    maps = concept_maps(activations, tables.energy_form, found.evidence[0])
     ours = found._asdict() | maps._asdict() | {"activations": activations.mT}
     for name, value in expected.items():
         np.testing.assert_allclose(ours[name].squeeze(), value, atol=1e-4, rtol=0, err_msg=name)

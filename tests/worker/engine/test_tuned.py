@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from tests.problems import assert_optimal, problem, seeds
 from tokencx_worker.engine.bases import SeededBank, TableCache, load_tables, size_in_bytes
+from tokencx_worker.engine.concepts import concept_maps
 from tokencx_worker.engine.evidence import compute_evidence
-from tokencx_worker.engine.maps import concept_maps
 from tokencx_worker.engine.networks import seeded_network
 from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.solvers.nnls import Tables, prepare
@@ -108,7 +108,9 @@ def test_both_caches_stay_within_their_budget_over_many_banks():
     for seed in range(6):
         bank = SeededBank(8, 48, rank=3, seed=seed)
         for class_id in bank.class_ids:
-            assert torch.equal(host.get(bank, class_id).gram, load_tables(bank, [class_id]).gram)
+            assert torch.equal(
+                host.get(bank, class_id).energy_form, load_tables(bank, [class_id]).energy_form
+            )
         device.get(bank)
         assert 0 < host.used <= 5000
         assert 0 < device.used <= 5000
@@ -156,7 +158,7 @@ def test_out_of_memory_halves_the_batch_and_fails_only_what_does_not_fit_alone(m
 
     monkeypatch.setattr(SplitViT, "trunk", cramped)
     room = 2
-    torch.testing.assert_close(Engine(vit).explain(*inputs), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(Engine(vit, batch=8).explain(*inputs), expected, atol=1e-4, rtol=0)
     assert tried == [7, 3, 1, 2, 4, 2, 2]
     room = 0
     with pytest.raises(torch.OutOfMemoryError):

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tokencx_worker.engine.recipes import RECIPES
+from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.solvers.nnls import Tables, prepare
 
 
@@ -21,15 +23,23 @@ class BasisSource(Protocol):
     def rank(self) -> int: ...
 
     @property
+    def recipe(self) -> str: ...
+
+    @property
     def class_ids(self) -> Sequence[int]: ...
 
     def basis(self, class_id: int) -> NDArray[np.float32] | None:
         """[channels, rank], or None if the bank lacks the class."""
 
 
+def recipe_of(bank: BasisSource | None) -> Recipe:
+    return RECIPES["published" if bank is None else bank.recipe]
+
+
 def load_tables(bank: BasisSource, class_ids: Sequence[int]) -> Tables:
     """Tables, on the host, for classes that the bank has."""
-    return prepare(torch.from_numpy(np.array([bank.basis(class_id) for class_id in class_ids])))
+    bases = torch.from_numpy(np.array([bank.basis(class_id) for class_id in class_ids]))
+    return prepare(bases, recipe_of(bank).exclusivity)
 
 
 def size_in_bytes(tables: Tables) -> int:
@@ -59,9 +69,11 @@ class TableCache:
 class SeededBank:
     """Random bases about as far from parallel as trained ones, for checks and benchmarks."""
 
-    def __init__(self, classes: int, channels: int, rank: int, seed: int = 0) -> None:
-        self.sha256 = f"seeded-{classes}-{channels}-{rank}-{seed}"
-        self.rank = rank
+    def __init__(
+        self, classes: int, channels: int, rank: int, seed: int = 0, recipe: str = "published"
+    ) -> None:
+        self.sha256 = f"seeded-{classes}-{channels}-{rank}-{seed}-{recipe}"
+        self.rank, self.recipe = rank, recipe
         self.class_ids = range(classes)
         self.bases = np.random.default_rng(seed).random((classes, channels, rank), np.float32) ** 8
 

@@ -1,7 +1,7 @@
-"""Token-CX's evidence for a class: E = relu(T * G) * w, scaled to a largest entry of 1.
+"""A class's evidence E, scaled to a largest entry of 1.
 
-T are the patch tokens that leave the evidence block, G the class logit's gradient there, and w a
-Grad-CAM at the last block's first LayerNorm. Method: github.com/VuTrinhNguyenHoang/Token-CX.
+A recipe makes it from T, the patch tokens that leave the evidence block; G, the class logit's
+gradient there; and w, a Grad-CAM at the last block's first LayerNorm.
 """
 
 from typing import NamedTuple
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from tokencx_worker.engine.maps import EPSILON, minmax
+from tokencx_worker.engine.recipes.published import PUBLISHED
+from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.vit import SplitViT
 
 
@@ -25,7 +27,9 @@ def most_likely(count: int) -> tuple[int, ...]:
     return tuple(range(-1, -count - 1, -1))
 
 
-def compute_evidence(vit: SplitViT, pixels: Tensor, targets: Tensor, block: int) -> Evidence:
+def compute_evidence(
+    vit: SplitViT, pixels: Tensor, targets: Tensor, block: int, recipe: Recipe = PUBLISHED
+) -> Evidence:
     """pixels: uint8 [images, height, width, 3]; targets: int64 [images, targets].
 
     One forward pass serves all targets. Each target then costs one backward pass, through the
@@ -33,7 +37,7 @@ def compute_evidence(vit: SplitViT, pixels: Tensor, targets: Tensor, block: int)
     """
     tokens = vit.trunk(vit.normalise(pixels), block)
     with torch.enable_grad():
-        logits, normed = vit.tail(tokens.requires_grad_(), block)
+        logits, normed = vit.tail(tokens.requires_grad_(), block, recipe.rules)
     with torch.no_grad():
         count = targets.shape[1]
         ranked = logits.topk(min(count, vit.classes)).indices
@@ -47,9 +51,8 @@ def compute_evidence(vit: SplitViT, pixels: Tensor, targets: Tensor, block: int)
                 logits, (tokens, normed), chosen, retain_graph=slot + 1 < count
             )
             weights[:, slot] = patch_weights(spatial, by_normed[:, vit.prefix :])
-            torch.mul(patches, by_token[:, vit.prefix :], out=evidence[:, slot])
-        peaks = evidence.relu_().amax(dim=-1) * weights
-        evidence *= (weights / (peaks.amax(dim=-1, keepdim=True) + EPSILON))[..., None]
+            found = recipe.evidence(patches, by_token[:, vit.prefix :], weights[:, slot])
+            torch.div(found, found.amax(dim=(1, 2), keepdim=True) + EPSILON, out=evidence[:, slot])
     return Evidence(logits.detach(), targets, weights, evidence)
 
 

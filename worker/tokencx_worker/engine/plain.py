@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokencx_worker.engine.bases import BasisSource, TableCache
+from tokencx_worker.engine.bases import BasisSource, TableCache, recipe_of
+from tokencx_worker.engine.concepts import ConceptMaps, concept_maps
 from tokencx_worker.engine.evidence import compute_evidence
-from tokencx_worker.engine.maps import ConceptMaps, concept_maps
 from tokencx_worker.engine.memory import halving
 from tokencx_worker.engine.solvers.nmf import factorise_each
 from tokencx_worker.engine.solvers.nnls import Tables, prepare, solve
@@ -52,7 +52,9 @@ class Engine:
         parts = []
         for images, wanted in zip(pixels.split(self.batch), targets.split(self.batch), strict=True):
             device = self.vit.device
-            found = compute_evidence(self.vit, images.to(device), wanted.to(device), block)
+            found = compute_evidence(
+                self.vit, images.to(device), wanted.to(device), block, recipe_of(bank)
+            )
             maps = self.project(
                 found.evidence.flatten(0, 1), found.targets.flatten().tolist(), bank
             )
@@ -66,6 +68,7 @@ class Engine:
 
         A class that the bank lacks gets a basis fitted to that evidence alone.
         """
+        recipe = recipe_of(bank)
         tables = {
             row: self._tables.get(bank, class_id)
             for row, class_id in enumerate(classes)
@@ -73,11 +76,14 @@ class Engine:
         }
         if lacking := [row for row in range(len(classes)) if row not in tables]:
             rank = RANK_WITHOUT_BANK if bank is None else bank.rank
-            own = prepare(factorise_each(evidence[lacking], rank, _EPOCHS_FOR_ONE_IMAGE).cpu())
+            own = prepare(
+                factorise_each(evidence[lacking], rank, _EPOCHS_FOR_ONE_IMAGE).cpu(),
+                recipe.exclusivity,
+            )
             tables |= {row: own.take(slice(at, at + 1)) for at, row in enumerate(lacking)}
         joined = Tables.join([tables[row] for row in range(len(classes))])
         joined = Tables(*(part.to(evidence.device) for part in joined))
-        maps = concept_maps(solve(evidence, joined), joined.gram, evidence)
+        maps = concept_maps(solve(evidence, joined), joined.energy_form, evidence, recipe)
         return ConceptMaps(*(part.cpu() for part in maps))
 
 

@@ -5,6 +5,7 @@
 Both halves compute what timm computes, from timm's own weights, with less work.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ class SplitViT:
         self.depth = len(self.network.blocks)
         self.mean, self.std = mean, std
         self.products = products or fastest_products(weight)
+        self._apart = cache(_values_apart)
         self._mean = torch.tensor(mean, device=self.device).view(-1, 1, 1)
         self._std = torch.tensor(std, device=self.device).view(-1, 1, 1)
 
@@ -80,15 +82,30 @@ class SplitViT:
     def _block(self, layer: Any, tokens: Tensor, rules: Rules) -> Tensor:
         times = self.products
         rows = tokens.flatten(0, 1)
-        qkv = times(layer.attn.qkv, rules.layer_norm(layer.norm1, rows))
-        heads = qkv.view(*tokens.shape[:2], 3, layer.attn.num_heads, -1).unbind(2)
-        queries, keys, values = (part.transpose(1, 2) for part in heads)
-        if not rules.through_attention:
-            queries, keys = queries.detach(), keys.detach()
+        normed = rules.layer_norm(layer.norm1, rows)
+        if rules.through_attention:
+            qkv = times(layer.attn.qkv, normed).chunk(3, dim=1)
+        else:
+            to_query_and_key, to_value = self._apart(layer.attn.qkv)
+            qkv = (
+                *times(to_query_and_key, normed.detach()).chunk(2, dim=1),
+                times(to_value, normed),
+            )
+        by_head = *tokens.shape[:2], layer.attn.num_heads, -1
+        queries, keys, values = (part.view(by_head).transpose(1, 2) for part in qkv)
         mixed = scaled_dot_product_attention(queries, keys, values)
         rows = rows + times(layer.attn.proj, mixed.transpose(1, 2).reshape(rows.shape))
         hidden = times(layer.mlp.fc1, rules.layer_norm(layer.norm2, rows))
         return (rows + times(layer.mlp.fc2, rules.gelu(hidden))).view_as(tokens)
+
+
+def _values_apart(qkv: nn.Linear) -> list[nn.Linear]:
+    """Two layers on `qkv`'s own weights, so that a gradient can pass the values alone."""
+    sizes = [2 * qkv.in_features, qkv.in_features]
+    layers = [nn.Linear(qkv.in_features, size, device="meta") for size in sizes]
+    for layer, *parts in zip(layers, qkv.weight.split(sizes), qkv.bias.split(sizes), strict=True):
+        layer.weight, layer.bias = (nn.Parameter(part, requires_grad=False) for part in parts)
+    return layers
 
 
 def _prefix_attention(attention: Any, normed: Tensor, prefix: int, rules: Rules) -> Tensor:

@@ -1,1 +1,16 @@
-RECIPES = ("published",)
+"""The recipes. A new one is one file here and one line in `RECIPES`.
+
+Stored banks name their recipe, so what a released recipe computes must never change.
+"""
+
+from dataclasses import replace
+
+from tokencx_worker.engine.recipes.parts import PARTS
+from tokencx_worker.engine.recipes.published import PUBLISHED
+from tokencx_worker.engine.rules import LIBRA
+
+RECIPES = {
+    "published": PUBLISHED,
+    "balanced": replace(PUBLISHED, rules=LIBRA),
+    "parts": PARTS,
+}

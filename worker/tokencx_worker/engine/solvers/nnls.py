@@ -32,7 +32,8 @@ class Tables(NamedTuple):
     """What the solver needs of n bases. It depends on no image, so it can be kept."""
 
     columns: Tensor  # [n, rank, channels], each of unit length or zero
-    gram: Tensor  # [n, rank, rank]
+    exclusivity: Tensor  # [n]
+    energy_form: Tensor  # Q: [n, rank, rank], with a^T Q a = |e|^2 - |e - B a|^2 at the optimum
     step: Tensor  # M: [n, rank, rank]
     drive: Tensor  # N: [n, rank, rank]
     steps: Tensor  # int32 [n]
@@ -46,10 +47,12 @@ class Tables(NamedTuple):
         return Tables(*(torch.cat(parts) for parts in zip(*tables, strict=True)))
 
 
-def prepare(bases: Tensor) -> Tables:
+def prepare(bases: Tensor, exclusivity: float = 0.0) -> Tables:
     """bases: [n, channels, rank]. Columns are scaled to unit length.
 
-    Of columns that are equal, the first takes all of the activation.
+    Of columns that are equal, the first takes all of the activation. An `exclusivity` x adds
+    x ((sum a)^2 - |B a|^2) to the objective, which is zero for one concept alone and grows as
+    unlike concepts share a patch. That only moves G's off-diagonal entries towards 1.
     """
     rank = bases.shape[-1]
     if not 1 <= rank <= MAX_RANK:
@@ -58,7 +61,7 @@ def prepare(bases: Tensor) -> Tables:
     columns = columns / columns.norm(dim=-1, keepdim=True).clamp_min(1e-300)
     repeated = (columns @ columns.mT > 1 - 1e-14).tril(-1).any(dim=-1, keepdim=True)
     columns = columns.masked_fill(repeated, 0).float().contiguous()
-    gram = _gram(columns.double())
+    gram = _gram(columns.double(), exclusivity)
     spectrum = torch.linalg.eigvalsh(gram)
     floor = spectrum[:, -1] / _MAX_CONDITION
     low, high = spectrum[:, 0].clamp_min(floor).sqrt(), spectrum[:, -1].sqrt()
@@ -67,7 +70,8 @@ def prepare(bases: Tensor) -> Tables:
     shrink = ((high - low) / (high + low)).clamp_min(_TOLERANCE)
     return Tables(
         columns=columns,
-        gram=gram.float(),
+        exclusivity=torch.full((len(bases),), exclusivity, device=bases.device),
+        energy_form=(2 * gram - _gram(columns.double(), 0.0)).float(),
         step=(drive @ (shift - gram)).float().contiguous(),
         drive=drive.float().contiguous(),
         steps=(math.log(_TOLERANCE) / shrink.log()).ceil().int(),
@@ -86,11 +90,15 @@ def solve(evidence: Tensor, tables: Tables) -> Tensor:
         columns = tables.columns[index].double()
         projected = evidence[index].double() @ columns.mT
         activations[index] = active_set(
-            _gram(columns), projected, activations[index].mT.double()
+            _gram(columns, float(tables.exclusivity[index])),
+            projected,
+            activations[index].mT.double(),
         ).mT
     return activations
 
 
-def _gram(columns: Tensor) -> Tensor:
+def _gram(columns: Tensor, exclusivity: float) -> Tensor:
     """A zero column gets 1 on the diagonal: its activation stays zero, and G stays invertible."""
-    return columns @ columns.mT + torch.diag_embed(~columns.any(dim=-1))
+    used = columns.any(dim=-1)
+    pairs = (used[..., None] & used[..., None, :]).to(columns)
+    return torch.lerp(columns @ columns.mT, pairs, exclusivity) + torch.diag_embed(~used)

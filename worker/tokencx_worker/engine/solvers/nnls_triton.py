@@ -85,7 +85,7 @@ def solve_fused(evidence: Tensor, tables: Tables, slots: Tensor) -> Tensor:
     Gives [n, rank, patches], exact wherever the slot is `regular`.
     """
     count, patches, channels = evidence.shape
-    rank = tables.gram.shape[-1]
+    rank = tables.step.shape[-1]
     activations = torch.empty(count, rank, patches, device=evidence.device)
     parts = evidence, slots, tables.columns, tables.step, tables.drive, tables.steps
     nnls_kernel[count, triton.cdiv(patches, _PATCHES_A_PROGRAM)](

@@ -10,6 +10,7 @@ from torch import Tensor
 from tokencx_worker.engine.bases import SeededBank
 from tokencx_worker.engine.maps import correlation
 from tokencx_worker.engine.plain import Engine
+from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.tuned.int8 import Int8Products
 from tokencx_worker.engine.vit import SplitViT
 
@@ -51,7 +52,8 @@ def int8_engine(vit: SplitViT, batch: int, block: int) -> Engine:
 def tuned_or_plain(make_tuned: Callable[[], Engine], plain: Engine, block: int) -> Engine:
     try:
         tuned = make_tuned()
-        compare(tuned, plain, block)
+        for recipe in RECIPES:
+            compare(tuned, plain, block, recipe)
     except Exception as error:  # a driver, a compiler or a kernel can fail in any way
         log.error(
             "THE TUNED PATH FAILED ITS CHECK AND IS OFF: %s: %s. "
@@ -63,7 +65,7 @@ def tuned_or_plain(make_tuned: Callable[[], Engine], plain: Engine, block: int) 
     return tuned
 
 
-def compare(tuned: Engine, plain: Engine, block: int) -> None:
+def compare(tuned: Engine, plain: Engine, block: int, recipe: str) -> None:
     """Raise `Mismatch` unless both explain seeded pictures alike.
 
     On CUDA the batch sizes replay every graph, with and without padding, and a launched pass.
@@ -71,7 +73,7 @@ def compare(tuned: Engine, plain: Engine, block: int) -> None:
     vit = plain.vit
     sizes = (1, 2, 3, 8, 13, 32, 40) if vit.device.type == "cuda" else (4,)
     pixels = seeded_pixels(max(sizes), vit.size)
-    bank = SeededBank(vit.classes, vit.channels, rank=4)
+    bank = SeededBank(vit.classes, vit.channels, rank=4, recipe=recipe)
     expected = plain.explain(pixels, torch.full((len(pixels), 1), -1), bank, block)
     found = [tuned.explain(pixels[-n:], expected.targets[-n:], bank, block) for n in sizes]
     for size, ours in zip(sizes, found, strict=True):
@@ -84,7 +86,8 @@ def compare(tuned: Engine, plain: Engine, block: int) -> None:
             and alike >= _LEAST_CORRELATION
         ):
             raise Mismatch(
-                f"at batch {size} the logits are off by {logits:.1%} and the scores by "
+                f"with the recipe {recipe}, at batch {size}, "
+                f"the logits are off by {logits:.1%} and the scores by "
                 f"{scores:.1%}, and the saliency correlation is {alike:.3f}"
             )
 

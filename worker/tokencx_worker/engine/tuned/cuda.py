@@ -8,6 +8,8 @@ from torch import Tensor
 from tokencx_worker.engine.bases import BasisSource
 from tokencx_worker.engine.evidence import Evidence, compute_evidence
 from tokencx_worker.engine.plain import Explanations
+from tokencx_worker.engine.recipes import RECIPES
+from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.tuned.fused import FusedEngine
 from tokencx_worker.engine.vit import SplitViT
 
@@ -27,7 +29,11 @@ class CudaEngine(FusedEngine):
             pool = torch.cuda.graph_pool_handle()
             # Largest first, so that the smaller ones fit into its memory.
             sizes = [size for size in reversed(GRAPH_SIZES) if size <= batch]
-            self._graphs = {size: _Graph(vit, size, block, pool) for size in sizes}
+            self._graphs = {
+                (recipe, size): _Graph(vit, size, block, recipe, pool)
+                for size in sizes
+                for recipe in RECIPES.values()
+            }
 
     def explain_at_once(
         self, pixels: Tensor, targets: Tensor, bank: BasisSource | None, block: int
@@ -35,12 +41,12 @@ class CudaEngine(FusedEngine):
         with torch.cuda.device(self.vit.device):  # Triton launches on the thread's current device
             return super().explain_at_once(pixels, targets, bank, block)
 
-    def evidence(self, pixels: Tensor, targets: Tensor, block: int) -> Evidence:
+    def evidence(self, pixels: Tensor, targets: Tensor, block: int, recipe: Recipe) -> Evidence:
         pixels, targets = self._upload(pixels), self._upload(targets)
-        size = min((size for size in self._graphs if size >= len(pixels)), default=None)
+        size = min((size for _, size in self._graphs if size >= len(pixels)), default=None)
         if size is None or block != self._block or targets.shape[1] != 1:
-            return super().evidence(pixels, targets, block)
-        return self._graphs[size].run(pixels, targets)
+            return super().evidence(pixels, targets, block, recipe)
+        return self._graphs[recipe, size].run(pixels, targets)
 
     def wait(self) -> None:
         torch.cuda.current_stream().synchronize()
@@ -56,20 +62,20 @@ class CudaEngine(FusedEngine):
 
 
 class _Graph:
-    """`compute_evidence`, forward and backward, recorded for one batch size."""
+    """`compute_evidence`, forward and backward, recorded for one recipe and batch size."""
 
-    def __init__(self, vit: SplitViT, size: int, block: int, pool: Any) -> None:
+    def __init__(self, vit: SplitViT, size: int, block: int, recipe: Recipe, pool: Any) -> None:
         self._pixels = torch.zeros(size, *vit.size, 3, dtype=torch.uint8, device=vit.device)
         self._targets = torch.full((size, 1), -1, device=vit.device)
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             for _ in range(_WARM_UP_PASSES):
-                compute_evidence(vit, self._pixels, self._targets, block)
+                compute_evidence(vit, self._pixels, self._targets, block, recipe)
         torch.cuda.current_stream().wait_stream(side)
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph, pool=pool, stream=side):
-            self._found = compute_evidence(vit, self._pixels, self._targets, block)
+            self._found = compute_evidence(vit, self._pixels, self._targets, block, recipe)
 
     def run(self, pixels: Tensor, targets: Tensor) -> Evidence:
         """Rows beyond the batch keep old inputs, and are ignored."""

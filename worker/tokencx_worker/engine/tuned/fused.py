@@ -5,9 +5,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tokencx_worker.engine.bases import BasisSource
+from tokencx_worker.engine.concepts import ConceptMaps, concept_maps
 from tokencx_worker.engine.evidence import Evidence, compute_evidence
-from tokencx_worker.engine.maps import ConceptMaps, concept_maps
 from tokencx_worker.engine.plain import Engine, Explanations, join
+from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.solvers.nnls_triton import solve_fused
 from tokencx_worker.engine.tuned.resident import ResidentBank, ResidentBanks
 from tokencx_worker.engine.vit import SplitViT
@@ -58,17 +59,19 @@ class FusedEngine(Engine):
 
     def queue(self, pixels: Tensor, targets: Tensor, resident: ResidentBank, block: int) -> Queued:
         """Never waits for the device."""
-        found = self.evidence(pixels, targets, block)
+        found = self.evidence(pixels, targets, block, resident.recipe)
         evidence = found.evidence.flatten(0, 1)
         slots = resident.slot_of_class[found.targets.flatten()]
         activations = solve_fused(evidence, resident.tables, slots)
-        maps = concept_maps(activations, resident.tables.gram[slots], evidence)
+        maps = concept_maps(
+            activations, resident.tables.energy_form[slots], evidence, resident.recipe
+        )
         results = found.logits, found.targets, resident.tables.regular[slots], *maps
         logits, classes, solved, *parts = (part.to("cpu", non_blocking=True) for part in results)
         return Queued(Explanations(logits, classes, ConceptMaps(*parts)), solved, evidence)
 
-    def evidence(self, pixels: Tensor, targets: Tensor, block: int) -> Evidence:
-        return compute_evidence(self.vit, pixels, targets, block)
+    def evidence(self, pixels: Tensor, targets: Tensor, block: int, recipe: Recipe) -> Evidence:
+        return compute_evidence(self.vit, pixels, targets, block, recipe)
 
     def wait(self) -> None:
         """Return when all that was queued is done. The host queues nothing."""

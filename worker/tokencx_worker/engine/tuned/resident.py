@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from tokencx_worker.engine.bases import BasisSource, load_tables, size_in_bytes
+from tokencx_worker.engine.bases import BasisSource, load_tables, recipe_of, size_in_bytes
 from tokencx_worker.engine.solvers.nnls import Tables
 
 _CLASSES_A_COPY = 64
@@ -18,6 +18,7 @@ class ResidentBank:
     def __init__(self, bank: BasisSource, classes: int, budget: int, device: torch.device) -> None:
         self._bank = bank
         self._device = device
+        self.recipe = recipe_of(bank)
         sample = load_tables(bank, bank.class_ids[:1])
         self._capacity = max(0, min(len(bank.class_ids), budget // size_in_bytes(sample) - 1))
         self.tables = Tables(

@@ -1,0 +1,122 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.optimize import nnls
+
+from tests.oracles import minmax, normalised, plain_evidence, plain_maps, unit_columns
+from tests.problems import problem, seeds
+from tokencx_worker.engine.bases import SeededBank
+from tokencx_worker.engine.evidence import compute_evidence
+from tokencx_worker.engine.networks import seeded_network
+from tokencx_worker.engine.plain import Engine
+from tokencx_worker.engine.recipes import RECIPES
+from tokencx_worker.engine.rules import LIBRA
+from tokencx_worker.engine.solvers.nnls import prepare, solve
+from tokencx_worker.engine.tuned.checked import seeded_pixels
+from tokencx_worker.engine.vit import SplitViT
+
+BLOCK, TARGET = 1, 7
+
+
+@pytest.fixture(params=["vit_tiny_patch16_224", "deit_tiny_distilled_patch16_224"])
+def vit(request):
+    network = seeded_network(request.param, img_size=80, embed_dim=48, depth=4)
+    return SplitViT(network, (0.5,) * 3, (0.5,) * 3)
+
+
+def under_libra(network):
+    """A copy of the whole timm model, with LibraGrad's three rules as hooks."""
+
+    def layer_norm(layer, inputs, output):
+        (x,) = inputs
+        deviation = (x.var(-1, correction=0, keepdim=True) + layer.eps).sqrt().detach()
+        return layer.weight * (x - x.mean(-1, keepdim=True)) / deviation + layer.bias
+
+    def gelu(layer, inputs, output):
+        return inputs[0] * torch.special.ndtr(inputs[0]).detach()
+
+    network = copy.deepcopy(network)
+    for module in network.modules():
+        if isinstance(module, torch.nn.LayerNorm):
+            module.register_forward_hook(layer_norm)
+        elif type(module).__name__ == "GELU":
+            module.register_forward_hook(gelu)
+    for block in network.blocks:
+        block.attn.fused_attn = False
+        block.attn.attn_drop.register_forward_hook(lambda layer, inputs, output: output.detach())
+    return network
+
+
+def exclusive_activations(evidence, basis, x):
+    """scipy on |e - B a|^2 + x ((sum a)^2 - |B a|^2), written as one least-squares problem."""
+    basis = unit_columns(basis)
+    stacked = np.vstack([(1 - x) ** 0.5 * basis, np.full(basis.shape[1], x**0.5)])
+    return np.array([nnls(stacked, np.append(row / (1 - x) ** 0.5, 0))[0] for row in evidence])
+
+
+def explain(vit, recipe):
+    pixels, bank = seeded_pixels(1, vit.size), SeededBank(10, 48, rank=4, recipe=recipe)
+    maps = Engine(vit).explain(pixels, torch.tensor([[TARGET]]), bank, BLOCK).maps
+    return normalised(pixels[0]), bank.basis(TARGET), maps
+
+
+def test_balanced_is_the_published_method_on_a_model_under_libragrad(vit):
+    image, basis, maps = explain(vit, "balanced")
+    evidence = plain_evidence(under_libra(vit.network), image, TARGET, BLOCK)[2]
+    for name, expected in plain_maps(evidence, basis).items():
+        np.testing.assert_allclose(getattr(maps, name)[0], expected, atol=2e-4, err_msg=name)
+    assert not torch.allclose(maps.saliency, explain(vit, "published")[2].saliency, atol=0.05)
+
+
+def test_with_no_biases_tokens_times_libra_gradients_add_up_to_the_logit(vit):
+    for name, parameter in vit.network.named_parameters():
+        if name.endswith("bias"):
+            parameter.zero_()
+    image = normalised(seeded_pixels(1, vit.size)[0])
+    tokens = vit.trunk(image, BLOCK).requires_grad_()
+    vit.tail(tokens, BLOCK, LIBRA)[0][0, TARGET].backward()
+    total = (tokens * tokens.grad).sum()
+    torch.testing.assert_close(total, vit.network(image)[0, TARGET], atol=1e-4, rtol=0)
+
+
+def test_parts_matches_its_formulas_in_numpy_and_scipy(vit):
+    image, basis, maps = explain(vit, "parts")
+    balanced = plain_evidence(under_libra(vit.network), image, TARGET, BLOCK)[2].double().numpy()
+    strength = minmax(np.linalg.norm(balanced, axis=1))
+    saliency = strength + np.sqrt(np.maximum(strength - np.median(strength), 0))
+    tokens = vit.trunk(image, BLOCK)[0, vit.prefix :].double().numpy()
+    tokens = (tokens - tokens.mean(1, keepdims=True)) / tokens.std(1, keepdims=True)
+    direction = np.maximum(tokens - np.average(tokens, axis=0, weights=saliency), 0)
+    evidence = unit_columns(direction.T).T * saliency[:, None]
+    evidence /= evidence.max()
+    codes = exclusive_activations(evidence, basis, 0.5)
+    residual = evidence - codes @ unit_columns(basis).T
+
+    np.testing.assert_allclose(maps.saliency[0], minmax(saliency), atol=2e-4)
+    np.testing.assert_allclose(maps.scores[0], codes.max(0), atol=2e-4)
+    np.testing.assert_allclose(maps.heatmaps[0], [minmax(code) for code in codes.T], atol=2e-4)
+    explained = 1 - (residual**2).sum() / (evidence**2).sum()
+    assert maps.explained_variance[0] == pytest.approx(explained, abs=1e-4)
+
+
+@given(seeds, st.integers(1, 40), st.sampled_from([0.25, 0.5, 0.9]))
+def test_exclusive_activations_match_scipy(seed, rank, exclusivity):
+    evidence, basis = problem(seed, rank)
+    ours = solve(torch.tensor(evidence)[None], prepare(torch.tensor(basis)[None], exclusivity))
+    expected = exclusive_activations(evidence.astype(float), basis, exclusivity)
+    np.testing.assert_allclose(ours[0].T, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_class_with_no_gradient_has_zero_evidence(vit, recipe):
+    for name, parameter in vit.network.named_parameters():
+        if name.startswith("head"):
+            parameter[TARGET] = 0
+    targets = torch.tensor([[TARGET, 0]])
+    found = compute_evidence(vit, seeded_pixels(1, vit.size), targets, BLOCK, RECIPES[recipe])
+    assert found.evidence[0, 0].eq(0).all()
+    assert found.evidence[0, 1].max() == pytest.approx(1, abs=1e-3)

@@ -1,0 +1,35 @@
+"""Concepts as parts of the object: the gradient says where, and the tokens say what.
+
+In the published evidence one patch's length dwarfs its direction, so every concept's map repeats
+the same envelope. Here a row's length is the patch's saliency, and its direction is how the patch
+differs from the object's other patches.
+"""
+
+from torch import Tensor
+from torch.nn.functional import layer_norm
+
+from tokencx_worker.engine.maps import EPSILON, minmax
+from tokencx_worker.engine.recipes import published
+from tokencx_worker.engine.recipes.recipe import Recipe
+from tokencx_worker.engine.rules import LIBRA
+
+
+def evidence(tokens: Tensor, gradient: Tensor, weights: Tensor) -> Tensor:
+    lengths = published.evidence(tokens, gradient, weights).norm(dim=-1)
+    # Gradients can be tiny, and must not drown in minmax's epsilon.
+    strength = minmax(lengths / lengths.amax(dim=-1, keepdim=True).clamp_min(1e-30))
+    # The root widens the peaks to the whole object, and the median keeps it off the background.
+    median = strength.sort(dim=-1).values[:, strength.shape[-1] // 2, None]
+    saliency = strength + (strength - median).relu().sqrt()
+
+    normed = layer_norm(tokens, tokens.shape[-1:])
+    share = saliency / saliency.sum(dim=-1, keepdim=True).clamp_min(EPSILON)
+    direction = normed.sub_(share[:, None] @ normed).relu_()
+    return direction.mul_((saliency / direction.norm(dim=-1).clamp_min(EPSILON))[..., None])
+
+
+def maps(activations: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    return minmax(activations), minmax(lengths)
+
+
+PARTS = Recipe(LIBRA, evidence, maps, exclusivity=0.5)

@@ -1,0 +1,21 @@
+"""What a recipe decides. A bank is built with one, and is always read with the same."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tokencx_worker.engine.rules import Rules
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # How the gradients pass the blocks above the evidence block.
+    rules: Rules
+    # T and G [n, patches, channels], and w [n, patches] -> E, at any scale.
+    evidence: Callable[[Tensor, Tensor, Tensor], Tensor]
+    # Activations [n, rank, patches], and the lengths of E's rows [n, patches]
+    # -> heatmaps and saliency.
+    maps: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    # From 0 to below 1: the price of two concepts in one patch. See `nnls.prepare`.
+    exclusivity: float = 0.0
