@@ -28,6 +28,8 @@ from tokencx_core.schemas import (
 
 T = TypeVar("T")
 
+TIMEOUT, RETRY_FOR = 130.0, 120.0  # seconds; a server gives a request 120 by default
+
 
 class Client:
     """A connection to a tokencx server. Threads may share it.
@@ -41,8 +43,8 @@ class Client:
         url: str | None = None,
         *,
         api_key: str | None = None,
-        timeout: float = 130,
-        retry_for: float = 120,
+        timeout: float = TIMEOUT,
+        retry_for: float = RETRY_FOR,
     ) -> None:
         self._http = httpx.Client(**connection(url, api_key, timeout))
         self._retry_for = retry_for
@@ -101,8 +103,8 @@ class AsyncClient:
         url: str | None = None,
         *,
         api_key: str | None = None,
-        timeout: float = 130,
-        retry_for: float = 120,
+        timeout: float = TIMEOUT,
+        retry_for: float = RETRY_FOR,
     ) -> None:
         self._http = httpx.AsyncClient(**connection(url, api_key, timeout))
         self._retry_for = retry_for
