@@ -11,6 +11,8 @@ from tokencx_core.errors import InvalidOption
 MAX_CLASSES = 10  # explained in one request
 OBJECT_THRESHOLD = 0.1  # chosen by `make benchmark-threshold`
 CONCEPT_THRESHOLD = 0.6
+OBJECT_MIN_AREA = 0.005  # about one patch
+CONCEPT_MIN_AREA = 0.001  # keeps a concept that shows in a single patch
 
 Map = Annotated[
     list[list[float]], Field(description="Rows by columns, from 0 to 1, top row first.")
@@ -83,11 +85,12 @@ class RegionOptions(_Options):
         description="Labeling formats: the least value of the map inside a region. "
         f"Default: {OBJECT_THRESHOLD} for an object, {CONCEPT_THRESHOLD} for a concept.",
     )
-    min_area: float = Field(
-        0.005,
+    min_area: float | None = Field(
+        None,
         ge=0,
         le=1,
-        description="Labeling formats: pieces under this fraction of the photo are dropped.",
+        description="Labeling formats: pieces under this fraction of the photo are dropped. "
+        f"Default: {OBJECT_MIN_AREA} for an object, {CONCEPT_MIN_AREA} for a concept.",
     )
 
 

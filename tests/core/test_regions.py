@@ -82,6 +82,13 @@ def test_a_concept_is_labelled_by_its_name_where_it_has_one():
     assert labels(answer_with(), regions="concepts") == ["fins", "tench concept 0"]
 
 
+def test_a_concept_that_shows_in_a_single_patch_keeps_its_region():
+    answer = answer_with()
+    answer.explanations[0].concepts[0].heatmap[:] = np.outer(np.eye(14)[5], np.eye(14)[8]).tolist()
+    assert "fins" in labels(answer, regions="concepts")
+    assert "fins" not in labels(answer, regions="concepts", min_area=0.005)
+
+
 def test_a_label_that_two_classes_share_gets_its_synset():
     assert labels(answer_with(class_id=134)) == ["n02012849 crane"]
 

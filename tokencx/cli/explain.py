@@ -72,7 +72,7 @@ def explain(
     )
     if formats and not out:
         raise InvalidOption("--format writes files; give a folder with --out.")
-    output = out and Output.of(out, formats or ["png"], drawing, image_url)
+    output = Output.of(out, formats or ["png"], drawing, image_url) if out else None
     settings = load_settings(models=model or None, device=device, home=home)
     if not asyncio.run(explain_paths(paths, options, settings, output=output, url=url)):
         raise typer.Exit(1)

@@ -60,7 +60,10 @@ def config(
     view = Element("View")
     pinned = {f"tokencx_{k}": v for k, v in {"model": model, "bank": bank}.items() if v}
     SubElement(view, "Image", {"name": IMAGE, "value": f"${IMAGE}", "zoom": "true", **pinned})
-    for tool in dict.fromkeys(shape or [Tool.mask]):
+    tools = dict.fromkeys(shape or [Tool.mask])
+    for tool in tools:
+        if len(tools) > 1:  # their rows of labels look alike
+            SubElement(view, "Header", value=TAGS[tool])
         control = SubElement(view, f"{TAGS[tool]}Labels", name=tool.value, toName=IMAGE)
         for index, label in enumerate(dict.fromkeys(labels)):
             SubElement(control, "Label", value=label, background=_COLOURS[index % len(_COLOURS)])

@@ -10,7 +10,9 @@ import numpy as np
 from tokencx_core.classes import ClassInfo, imagenet_classes
 from tokencx_core.regions.masks import Mask, threshold_map
 from tokencx_core.schemas import (
+    CONCEPT_MIN_AREA,
     CONCEPT_THRESHOLD,
+    OBJECT_MIN_AREA,
     OBJECT_THRESHOLD,
     ClassName,
     Concept,
@@ -66,8 +68,10 @@ def find_regions(answer: ExplainAnswer, options: RegionOptions) -> list[Region]:
         for concept in parts:
             values = np.asarray(concept.heatmap if concept else explanation.saliency)
             threshold = options.threshold or (CONCEPT_THRESHOLD if concept else OBJECT_THRESHOLD)
+            if (min_area := options.min_area) is None:
+                min_area = CONCEPT_MIN_AREA if concept else OBJECT_MIN_AREA
             mask = threshold_map(values, width, height, threshold)
-            mask = mask.without_pieces_under(options.min_area * width * height)
+            mask = mask.without_pieces_under(min_area * width * height)
             if not mask.area:
                 continue
             rows, columns = values.shape

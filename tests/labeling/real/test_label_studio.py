@@ -277,7 +277,8 @@ def test_the_editor_shows_every_region(studio, uploaded, concepts):
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": 1500, "height": 1000}, service_workers="block")
+        # Tall, because the list of regions holds only the rows that are in view.
+        page = browser.new_page(viewport={"width": 1800, "height": 1800}, service_workers="block")
         page.set_default_timeout(120_000)
         page.route("**/*", stay_here)
         page.goto(f"{base}/user/login/")
