@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Set up a Label Studio project.", no_args_is_help=True)
 
-# Okabe and Ito's colours, which stay apart with any colour vision.
-_COLOURS = ("#E69F00", "#56B4E9", "#009E73", "#F0E442", "#0072B2", "#D55E00", "#CC79A7")
+# Okabe and Ito's colours, which stay apart with any colour vision; yellow is too pale for text.
+_COLOURS = ("#E69F00", "#56B4E9", "#009E73", "#0072B2", "#D55E00", "#CC79A7")
 
 
 class Tool(StrEnum):
