@@ -50,11 +50,15 @@ class ClassTable:
     def __init__(self, path: Path, only_class: int | None = None) -> None:
         """`only_class` owns all rows of a file with no `class_idx` column."""
         import pyarrow as pa
-        import pyarrow.parquet as pq
+
+        # `pyarrow.parquet` would load every cloud's client too: 17 MB in each API process.
+        from pyarrow._parquet import ParquetReader
 
         try:
             with path.open("rb") as file:
-                self._table = pq.ParquetFile(file, pre_buffer=False).read(use_threads=False)
+                reader = ParquetReader()
+                reader.open(file, pre_buffer=False)
+                self._table = reader.read_all(use_threads=False)
         except (pa.ArrowException, OSError) as error:
             raise ValueError(f"{path.name} is missing, damaged or cut off ({error})") from None
         if "class_idx" in self._table.column_names:

@@ -26,6 +26,11 @@ def _is_whole(api, job):
     return ended["state"] == "finished" and answered == list(range(ended["total"]))
 
 
+def _claimed(redis):
+    entries = [entry for key in redis.keys("rq:wip:*") for entry in redis.zrange(key, 0, -1)]
+    return [b"rq:job:" + entry.partition(b":")[0] for entry in entries]
+
+
 def kill_workers(folder, kills=20):
     """Recovery is from the kill until the whole of the killed batch has its results."""
     photos = linked_photos(folder / "photos", 200)
@@ -43,14 +48,14 @@ def kill_workers(folder, kills=20):
                             jobs.append(_submit(api, photos))
                         ids = caught()
                     worker.kill()
-                    killed = time.monotonic()
-                if job := next((job for job in jobs if ids[0] in job), None):
-                    victims["job photos"] += len(ids)
-                    job_when(api.http, job)
-                else:
-                    victims["requests"] += len(ids)
-                    wait_until(lambda ids=ids: all(name in callers.answers for name in ids))
+                    killed, claimed = time.monotonic(), _claimed(cluster.redis.client)
+                assert len(claimed) >= len(ids)
+                # A job's key goes in the transaction that delivers its result.
+                wait_until(lambda keys=claimed: not cluster.redis.client.exists(*keys))
                 recoveries.append(time.monotonic() - killed)
+                victims["job photos" if any(ids[0] in job for job in jobs) else "requests"] += len(
+                    ids
+                )
                 wait_until(lambda worker=worker: worker not in workers)
         whole = sum(_is_whole(api, job) for job in jobs)
     statuses = callers.statuses()
