@@ -21,18 +21,23 @@ class ModelSpec(BaseModel):
     format_version: Literal[1] = 1
     name: str
     architecture: str  # a timm name
+    family: str = "vit"  # "vit" is timm's plain ViT or DeiT; any other word is any other network
     architecture_args: dict[str, Any] = {}
     repository: str | None = None  # on the hub; None: `model.safetensors` beside `model.json`
     revision: str | None = None
     layout: Literal["timm", "transformers"] = "timm"
     fingerprint: str | None = None  # of the weights, where it is known before they are loaded
     input_size: int
-    patch_size: int
+    patch_size: int  # outside the plain ViTs, the stride of the last feature map
     channels: int
-    block: int  # the evidence block of new banks, counted from 1
+    block: int  # the evidence block of new banks, counted from 1; 0 outside the plain ViTs
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
     published_id: str | None = None  # `model_id` in the published banks, if it has one
+
+    @property
+    def plain_vit(self) -> bool:
+        return self.family == "vit"
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -45,6 +50,19 @@ class ModelSpec(BaseModel):
 
 
 _BASE_16: dict[str, Any] = {"input_size": 224, "patch_size": 16, "channels": 768, "block": 9}
+_IMAGENET: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+
+def _backbone(name: str, family: str, weights: str, channels: int, **rest: Any) -> ModelSpec:
+    return ModelSpec(
+        name=name,
+        family=family,
+        architecture=weights.partition(".")[0],
+        repository=f"timm/{weights}",
+        channels=channels,
+        **{"input_size": 224, "patch_size": 32, "block": 0, **_IMAGENET, **rest},
+    )
+
 
 BUILT_IN = {
     spec.name: spec
@@ -60,9 +78,8 @@ BUILT_IN = {
             name="deit_b16_distilled",
             architecture="deit_base_distilled_patch16_224",
             repository="timm/deit_base_distilled_patch16_224.fb_in1k",
-            mean=(0.485, 0.456, 0.406),
-            std=(0.229, 0.224, 0.225),
             published_id="deit_distilled",
+            **_IMAGENET,
             **_BASE_16,
         ),
         ModelSpec(
@@ -74,6 +91,34 @@ BUILT_IN = {
             fingerprint="d9603478613816fdc0e32c88c254fd7c674c80fe692952a70197980f96dd3554",
             **_BASE_16,
         ),
+        _backbone(
+            "resnet18",
+            "ResNet",
+            "resnet18.a1_in1k",
+            512,
+            revision="491b427b45c94c7fb0e78b5474cc919aff584bbf",
+        ),
+        _backbone(
+            "resnet50",
+            "ResNet",
+            "resnet50.a1_in1k",
+            2048,
+            revision="767268603ca0cb0bfe326fa87277f19c419566ef",
+        ),
+        _backbone("swin_b", "Swin", "swin_base_patch4_window7_224.ms_in22k_ft_in1k", 1024),
+        _backbone("pvt_v2_b2", "PVT", "pvt_v2_b2.in1k", 512),
+        _backbone("maxvit_small", "MaxViT", "maxvit_small_tf_224.in1k", 768),
+        _backbone(
+            "mobilevitv2_100",
+            "MobileViT",
+            "mobilevitv2_100.cvnets_in1k",
+            512,
+            input_size=256,
+            mean=(0, 0, 0),
+            std=(1, 1, 1),
+        ),
+        _backbone("efficientvit_b1", "EfficientViT", "efficientvit_b1.r224_in1k", 256),
+        _backbone("efficientvit_b2", "EfficientViT", "efficientvit_b2.r224_in1k", 384),
     )
 }
 

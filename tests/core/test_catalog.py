@@ -10,7 +10,7 @@ def install(home, content):
 
 
 def test_the_built_in_models_need_no_files(tmp_path):
-    assert model_names(tmp_path) == ["vit_b16", "deit_b16_distilled", "vit_b16_orig"]
+    assert model_names(tmp_path)[:3] == ["vit_b16", "deit_b16_distilled", "vit_b16_orig"]
     assert find_model(tmp_path, "vit_b16").grid == (14, 14)
 
 
@@ -24,7 +24,7 @@ def test_a_local_model_is_listed_and_read(tmp_path, tiny, encoding):
 @pytest.mark.parametrize("name", ["resnet", "", "../models/tiny"])
 def test_an_unknown_model_lists_the_known_ones(tmp_path, tiny, name):
     install(tmp_path, tiny.model_dump_json().encode())
-    with pytest.raises(UnknownModel, match="vit_b16_orig, tiny"):
+    with pytest.raises(UnknownModel, match=r"vit_b16_orig, .*, tiny"):
         find_model(tmp_path, name)
 
 

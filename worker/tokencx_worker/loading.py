@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import timm
 import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
@@ -63,6 +64,11 @@ def load_network(home: Path, spec: ModelSpec) -> nn.Module:
         weights = load_file(path, backend="pread")
         if spec.layout == "transformers":
             weights = from_transformers_layout(weights)
+        if not spec.plain_vit:
+            # Built in full, since Swin and MaxViT compute tables that no file holds.
+            network = timm.create_model(spec.architecture, **spec.architecture_args)
+            network.load_state_dict(weights)
+            return network.eval().requires_grad_(False)
         return network_from_weights(spec.architecture, weights, **spec.architecture_args)
     except (OSError, SafetensorError, RuntimeError, KeyError) as error:
         cause = " ".join(str(error).split())[:200]

@@ -1,0 +1,78 @@
+"""The explanation methods, as data: which models each fits, and what it costs."""
+
+from dataclasses import dataclass
+
+from tokencx_core.catalog import ModelSpec
+from tokencx_core.errors import InvalidOption
+
+TOKEN_CX = "token_cx"
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    description: str
+    passes: float  # the arithmetic of one map, in plain forward passes
+    samples: int | None = None  # how many changed copies of the image it runs by default
+    vit_only: bool = False
+    signed: bool = False  # whether its raw map also holds evidence against the class
+
+    def fits(self, spec: ModelSpec) -> bool:
+        return spec.plain_vit or not self.vit_only
+
+    def require_fit(self, spec: ModelSpec) -> None:
+        if not self.fits(spec):
+            others = ", ".join(name for name, method in METHODS.items() if method.fits(spec))
+            raise InvalidOption(
+                f"The method {self.name} needs a plain ViT, which {spec.name} is not; "
+                f"choose another model, or one of the methods {others}."
+            )
+
+
+METHODS = {
+    method.name: method
+    for method in (
+        Method(
+            TOKEN_CX,
+            "Splits a class's evidence into concepts that were learned from its photos.",
+            1.1,
+            vit_only=True,
+        ),
+        Method("saliency", "The size of the logit's gradient at each pixel.", 2),
+        Method("input_x_gradient", "Each pixel times its gradient.", 2),
+        Method("grad_cam", "The last feature map, weighted by its mean gradient.", 1.1),
+        Method("grad_cam_pp", "Grad-CAM++: weighted by positive gradients alone.", 1.1),
+        Method(
+            "rollout",
+            "Attention multiplied through all blocks; the same for every class.",
+            1,
+            vit_only=True,
+        ),
+        Method(
+            "attn_lrp",
+            "AttnLRP: relevance passed back through attention, with the gamma rule.",
+            4,
+            vit_only=True,
+            signed=True,
+        ),
+        Method(
+            "libra_fullgrad",
+            "Libra FullGrad+: every block's input and every bias, times a balanced gradient.",
+            2,
+            signed=True,
+        ),
+        Method("integrated_gradients", "Gradients along the path from a blank image.", 100, 50),
+        Method("smoothgrad", "The mean size of the gradient under noise.", 40, 20),
+        Method("vargrad", "The variance of the gradient under noise.", 40, 20),
+        Method("gradient_shap", "Gradients at random points between blank and image.", 40, 20),
+        Method("occlusion", "The logit's drop when a sliding window is hidden.", 785, 784),
+        Method("rise", "Random masks, weighted by the probability that each leaves.", 500, 500),
+        Method("lime", "A sparse linear fit of the logit to randomly hidden cells.", 100, 100),
+    )
+}
+
+
+def find_method(name: str) -> Method:
+    if name not in METHODS:
+        raise InvalidOption(f"There is no method {name[:80]!r}; use {', '.join(METHODS)}.")
+    return METHODS[name]

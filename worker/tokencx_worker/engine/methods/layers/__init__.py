@@ -1,0 +1,1 @@
+"""Methods that read the layers inside the network."""

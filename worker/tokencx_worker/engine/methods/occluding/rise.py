@@ -1,0 +1,33 @@
+"""RISE (Petsiuk, Das and Saenko, arXiv 1806.07421)."""
+
+from collections.abc import Iterator
+from math import ceil
+
+import torch
+from torch import Tensor
+
+from tokencx_worker.engine.maps import upsample
+from tokencx_worker.engine.methods.probe import Probe
+
+_CELLS = 8
+_KEPT = 0.5
+
+
+def rise(probe: Probe, samples: int) -> Tensor:
+    """The mean of random masks, each weighted by the class's probability under it."""
+    logits = probe.logits_of(probe.image * mask for mask in masks(probe, samples))
+    total = torch.zeros_like(probe.image[0])
+    for mask, chances in zip(masks(probe, samples), logits.softmax(dim=1), strict=True):
+        total += chances[probe.target] * mask
+    return total / (samples * _KEPT)
+
+
+def masks(probe: Probe, count: int) -> Iterator[Tensor]:
+    """Smooth, shifted grids of [height, width]. Drawing them twice is cheaper than keeping them."""
+    draws, (height, width) = probe.generator(), probe.image.shape[1:]
+    cell = ceil(max(height, width) / _CELLS)
+    side = cell * (_CELLS + 1)
+    for _ in range(count):
+        grid = (torch.rand(1, _CELLS, _CELLS, generator=draws) < _KEPT).to(probe.image)
+        top, left = torch.randint(cell, (2,), generator=draws).tolist()
+        yield upsample(grid, (side, side))[0, top : top + height, left : left + width]

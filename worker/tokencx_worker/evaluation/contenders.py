@@ -1,0 +1,107 @@
+"""What is compared: methods with their banks or sample counts, and two maps that know nothing."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
+
+import torch
+from torch import Tensor
+
+from tokencx_bank_store import Bank, BankStore
+from tokencx_core.catalog import ModelSpec
+from tokencx_core.errors import InvalidOption
+from tokencx_core.methods import METHODS, TOKEN_CX, find_method
+from tokencx_worker.engine.methods import attribute
+from tokencx_worker.engine.methods.backbone import Backbone
+from tokencx_worker.engine.methods.probe import Probe
+from tokencx_worker.engine.plain import Engine
+
+BASELINES = ("random", "centre")
+_MOST_SAMPLES = 100_000
+_RANDOM_CELL = 16
+
+
+@dataclass(frozen=True)
+class Contender:
+    label: str
+    method: str
+    samples: int | None = None
+    bank: Bank | None = None
+    fits: bool = True
+
+    @property
+    def setup(self) -> str:
+        """What its maps depend on, beside its label."""
+        return self.bank.sha256 if self.bank else str(self.samples or "")
+
+
+def choose_contenders(names: Sequence[str], spec: ModelSpec, store: BankStore) -> list[Contender]:
+    """With no name, the one-pass methods that fit. The baselines always come last."""
+    quick = [m.name for m in METHODS.values() if m.samples is None and m.fits(spec)]
+    names = [each for name in names or quick for each in (METHODS if name == "all" else [name])]
+    chosen = [_contender(name, spec, store) for name in names if name not in BASELINES]
+    chosen += [Contender(name, name) for name in BASELINES]
+    return list({contender.label: contender for contender in chosen}.values())
+
+
+def _contender(text: str, spec: ModelSpec, store: BankStore) -> Contender:
+    name, _, detail = text.partition(":")
+    method = find_method(name)
+    if not method.fits(spec):
+        return Contender(name, name, fits=False)
+    if name == TOKEN_CX:
+        bank_name = detail or store.active(spec.name)
+        if bank_name is None:
+            return Contender(name, name)
+        return Contender(f"{name}:{bank_name}", name, bank=store.open(spec, bank_name))
+    if not detail:
+        return Contender(name, name, method.samples)
+    if method.samples is None:
+        raise InvalidOption(f"{name} draws no samples; write it without {':' + detail[:40]!r}.")
+    if not (detail.isdecimal() and len(detail) < 9 and 2 <= int(detail) <= _MOST_SAMPLES):
+        raise InvalidOption(f"In {text[:80]!r}, give 2 to {_MOST_SAMPLES} samples after the colon.")
+    samples = int(detail)
+    return Contender(name if samples == method.samples else f"{name}:{samples}", name, samples)
+
+
+class Mapper:
+    """Makes any contender's map on one network."""
+
+    def __init__(self, spec: ModelSpec, backbone: Backbone, seed: int) -> None:
+        self.spec, self.backbone, self._seed = spec, backbone, seed
+        self._engine = Engine(backbone.vit) if backbone.vit else None
+
+    def map(self, contender: Contender, probe: Probe) -> Tensor:
+        """[rows, columns], on the host."""
+        size = self.spec.input_size
+        if contender.method == "random":
+            # As smooth as the others: noise at single pixels wins deletion by itself.
+            cells = ceil(size / _RANDOM_CELL)
+            return torch.rand(cells, cells, generator=probe.generator())
+        if contender.method == "centre":
+            bell = (-(((torch.arange(size) + 0.5) / size - 0.5) / 0.25).square() / 2).exp()
+            return bell.outer(bell)
+        if contender.method != TOKEN_CX:
+            return attribute(contender.method, probe, contender.samples)
+        assert self._engine
+        mean, std = torch.tensor([self.spec.mean, self.spec.std])
+        pixels = (probe.image.cpu().permute(1, 2, 0) * std + mean) * 255  # unrounded, for noise
+        bank = contender.bank
+        block = self.spec.block if bank is None else bank.block
+        found = self._engine.explain(pixels[None], torch.tensor([[probe.target]]), bank, block)
+        return found.maps.saliency.view(self._engine.vit.grid)
+
+    @cached_property
+    def randomised(self) -> "Mapper":
+        """On a copy with every weight matrix shuffled: the same values, and nothing learned."""
+        network = copy.deepcopy(self.backbone.network)
+        draws = torch.Generator().manual_seed(self._seed)
+        for weight in network.parameters():
+            if weight.ndim > 1:
+                order = torch.randperm(weight.numel(), generator=draws).to(weight.device)
+                weight.copy_(weight.flatten()[order].view_as(weight))
+        spec = self.spec
+        backbone = Backbone(network, spec.mean, spec.std, plain_vit=spec.plain_vit)
+        return Mapper(spec, backbone, self._seed)

@@ -1,0 +1,1 @@
+"""The photos of an evaluation, and what people marked in them."""
