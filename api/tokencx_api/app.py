@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI
 from fastapi.responses import RedirectResponse
@@ -53,6 +54,7 @@ def create_app(settings: Settings, queue: Queue) -> FastAPI:
         app.include_router(routes.router, responses=problems.RESPONSES, dependencies=[NEEDS_KEY])
     app.include_router(status.probes, responses=problems.RESPONSES)
     problems.install(app)
+    _describe_exports(app)
     app.add_middleware(BodyLimits, total_bytes=settings.upload_memory_bytes)
     app.add_middleware(Records, metrics=explainer.metrics)
 
@@ -61,3 +63,22 @@ def create_app(settings: Settings, queue: Queue) -> FastAPI:
         return RedirectResponse("docs")
 
     return app
+
+
+def _describe_exports(app: FastAPI) -> None:
+    """Three labeling formats are JSON too, and FastAPI lists only the route's own model."""
+    describe = app.openapi
+    answers = [
+        {"$ref": "#/components/schemas/ExplainAnswer"},
+        {"title": "format=coco", "type": "object", "required": ["images", "annotations"]},
+        {"title": "format=labelme", "type": "object", "required": ["shapes"]},
+        {"title": "format=label_studio", "type": "array", "items": {"type": "object"}},
+    ]
+
+    def described() -> dict[str, Any]:
+        document = describe()
+        content = document["paths"]["/explain"]["post"]["responses"]["200"]["content"]
+        content["application/json"]["schema"] = {"anyOf": answers}
+        return document
+
+    app.openapi = described  # type: ignore[method-assign]

@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import compile_path
 
 from tokencx_api.guards.bodies import Refused
 from tokencx_core.errors import InvalidOption, MalformedRequest, TokencxError, Unauthorized
@@ -75,13 +76,22 @@ def _as_own(error: Exception) -> TokencxError:
 def _routing_problem(request: Request, error: HTTPException) -> Response:
     status = HTTPStatus(error.status_code)
     path = request.scope["path"][:200]
-    detail = error.detail
+    detail, headers = error.detail, error.headers
     if status == HTTPStatus.NOT_FOUND:
         detail = f"There is no route {path!r}; /docs lists the routes."
     elif status == HTTPStatus.METHOD_NOT_ALLOWED:
-        allowed = (error.headers or {}).get("Allow", "GET")
+        allowed = _methods(request) or (headers or {}).get("Allow", "GET")
+        headers = {"Allow": allowed}
         detail = f"{path!r} does not take {request.method}; use {allowed}."
-    return _problem(status, status.name.lower(), detail, error.headers)
+    return _problem(status, status.name.lower(), detail, headers)
+
+
+def _methods(request: Request) -> str:
+    """Starlette names only the methods of the first route that fits the path."""
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    described = request.app.openapi()["paths"].items()
+    fitting = (methods for route, methods in described if compile_path(route)[0].match(path))
+    return ", ".join(sorted({method.upper() for methods in fitting for method in methods}))
 
 
 def _problem(status: int, code: str, detail: str, headers: Mapping[str, str] | None) -> Response:

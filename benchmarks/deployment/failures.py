@@ -175,14 +175,17 @@ def full_disk(folder):
                 active = store.verify(TINY).name
                 (disk / "filler").unlink()
                 state = job_when(api.http, job)["state"]
-            classes = len(store.verify(TINY).class_ids)
-            del store
+            job_when(api.http, _build(api, photos, "undisturbed"))
+            same = store.verify(TINY).sha256 == store.verify(TINY, "undisturbed").sha256
+            skipped = [line["error"]["detail"] for line in results(api.http, job)]
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
-    seen = held["error"] and held["error"]["code"], active, state, classes
-    return seen == ("disk_full", "first", "finished", 30) and set(callers.statuses()) == {200}, {
+    seen = held["error"] and held["error"]["code"], active, state, same
+    return seen == ("disk_full", "first", "finished", True) and set(callers.statuses()) == {200}, {
         "while_full": f"{held['state']}, {seen[0]}, active bank {active}",
-        "with_room_again": f"{state}, {classes} classes",
+        "with_room_again": state,
+        "skipped": skipped,
+        "equals_undisturbed_build": same,
         "statuses": callers.statuses(),
     }
 
