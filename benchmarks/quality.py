@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from benchmarks import decoding
-from benchmarks.real import SPEC, boxes_by_photo, pixels_of, real_vit, starter
+from benchmarks.real import SPEC, box_mask, boxes_by_photo, pixels_of, real_vit, starter
 from tests.oracles import normalised, plain_evidence, scipy_activations
 from tokencx_worker.engine.evidence import compute_evidence
 from tokencx_worker.engine.maps import correlation, upsample
@@ -47,8 +47,9 @@ class Quality:
 
     def run_pointing(self) -> None:
         """The true class's saliency, in float32 and with `TOKENCX_PRECISION=fast`."""
-        centre = torch.full((len(self.pixels), 2), 0.5)
-        print(f"Pointing game on {len(centre)} photos; the centre: {self._hits(centre):.1%}")
+        inside = torch.stack([box_mask(boxes) for boxes in self.boxes.values()])
+        centre = inside[:, SPEC.input_size // 2, SPEC.input_size // 2].float().mean()
+        print(f"Pointing game on {len(inside)} photos; the centre: {centre:.1%}")
         engines = {
             "exact": self.engine,
             "fast": int8_engine(self.vit, self.engine.batch, SPEC.block),
@@ -57,9 +58,8 @@ class Quality:
         for name, engine in engines.items():
             found[name] = engine.explain(self.pixels, self.targets, self.bank, SPEC.block)
             maps = upsample(found[name].maps.saliency.unflatten(1, self.vit.grid), self.vit.size)
-            rows, columns = torch.unravel_index(maps.flatten(1).argmax(dim=1), self.vit.size)
-            points = (torch.stack([columns, rows], dim=1) + 0.5) / SPEC.input_size
-            print(f"  {name}: {self._hits(points):.1%}", flush=True)
+            hits = inside.flatten(1).gather(1, maps.flatten(1).argmax(dim=1, keepdim=True))
+            print(f"  {name}: {hits.float().mean():.1%}", flush=True)
         exact, fast = found.values()
         same = (exact.logits.argmax(dim=1) == fast.logits.argmax(dim=1)).float().mean()
         alike = correlation(exact.maps.saliency, fast.maps.saliency)
@@ -81,18 +81,6 @@ class Quality:
                 maps.append(self.engine.explain(pixels, targets, self.bank, SPEC.block).maps)
             alike = correlation(maps[0].saliency, maps[1].saliency)
             print(f"Reduced against full decode, {len(files)} {name}: {_summary(alike)}")
-
-    def _hits(self, points: Tensor) -> float:
-        """points: [photos, 2], x and y from 0 to 1."""
-        hits = [
-            any(
-                int(box["x0"]) <= x * int(box["width"]) <= int(box["x1"])
-                and int(box["y0"]) <= y * int(box["height"]) <= int(box["y1"])
-                for box in boxes
-            )
-            for (x, y), boxes in zip(points.tolist(), self.boxes.values(), strict=True)
-        ]
-        return sum(hits) / len(hits)
 
 
 def _summary(alike: Tensor) -> str:

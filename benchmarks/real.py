@@ -47,6 +47,18 @@ def boxes_by_photo(folder: Path) -> dict[Path, list[dict[str, str]]]:
     return boxes
 
 
+def box_mask(boxes: list[dict[str, str]]) -> Tensor:
+    """bool [size, size]: the pixels of the model's input whose centres lie in a box."""
+    centres = (torch.arange(SPEC.input_size) + 0.5) / SPEC.input_size
+
+    def within(box: dict[str, str], axis: str, side: str) -> Tensor:
+        places = centres * int(box[side])
+        return (int(box[f"{axis}0"]) <= places) & (places <= int(box[f"{axis}1"]))
+
+    masks = [within(box, "y", "height")[:, None] & within(box, "x", "width") for box in boxes]
+    return torch.stack(masks).any(dim=0)
+
+
 @contextmanager
 def server() -> Iterator[tuple[str, int]]:
     """`tokencx serve` with the real model on the CPU: its URL and its process id."""

@@ -20,8 +20,10 @@ from benchmarks import peers
 from benchmarks.real import SPEC, pixels_of, real_vit, server, starter
 from benchmarks.timing import Call, report
 from tokencx_core.images import find_photos
+from tokencx_worker.engine.bases import SeededBank
 from tokencx_worker.engine.evidence import compute_evidence, most_likely
 from tokencx_worker.engine.plain import Engine
+from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.solvers.nmf import factorise
 from tokencx_worker.engine.solvers.nnls import prepare, solve
 from tokencx_worker.engine.tuned.checked import int8_engine
@@ -66,6 +68,13 @@ class Speed:
                 "tokencx, precision fast": self.explain(batch, fast),
             }
             report(f"Batch {batch}", contenders, max(3, self.rounds * 3 // (batch + 1)))
+
+    def run_recipes(self) -> None:
+        classes, channels, wanted = self.vit.classes, self.vit.channels, torch.tensor([[-1]])
+        banks = {name: SeededBank(classes, channels, 4, recipe=name) for name in RECIPES}
+        explain = partial(self.engine.explain, self.pixels[:1], wanted, block=SPEC.block)
+        contenders = {name: partial(explain, bank) for name, bank in banks.items()}
+        report("Recipes, batch 1", contenders, self.rounds * 2)
 
     def run_peers(self) -> None:
         images = self.vit.normalise(self.pixels[:1]).contiguous()
@@ -134,9 +143,10 @@ class Speed:
         Image.open(self.photos[0]).resize((500, 375)).save(photo, "JPEG", quality=90)
         files = {"image": ("photo.jpg", photo.getvalue())}
         with server() as (url, _), httpx.Client(base_url=url, trust_env=False) as client:
+            post = partial(client.post, "/explain", files=files, params={"bank": self.bank.name})
             contenders = {
                 "the engine alone": self.explain(1, self.engine),
-                "POST /explain": lambda: client.post("/explain", files=files).raise_for_status(),
+                "POST /explain": lambda: post().raise_for_status(),
             }
             report("A 500-pixel JPEG", contenders, self.rounds * 2)
 

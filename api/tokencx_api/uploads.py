@@ -33,6 +33,7 @@ Sink = Callable[[bytes], None]
 
 _OPTIONS_BYTES = 64 * 1024  # room for everything in a body that is not the image
 _MAX_PARTS = 64
+_NAME_CHARACTERS = 1024
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,1024}\{")
 _HOW = (
     "send it as the multipart field 'image' (curl -F image=@photo.jpg), as the raw body, "
@@ -49,12 +50,15 @@ async def read_upload(request: Request, settings: Settings) -> tuple[bytes, Expl
         raise UploadStalled(
             f"The body did not arrive within {settings.request_timeout:g} s; send it again."
         ) from None
-    image, fields = await asyncio.to_thread(_unwrap, body, request.headers.get("content-type", ""))
+    content_type = request.headers.get("content-type", "")
+    image, fields, file_name = await asyncio.to_thread(_unwrap, body, content_type)
     if not image:
         others = f" (its fields: {[name[:40] for name, _ in fields[:8]]})" if fields else ""
         raise MissingImage(f"The request holds no image{others}; {_HOW}")
     check_size(len(image), limit)
-    return image, ExplainOptions.parse(merge_fields([*request.query_params.multi_items(), *fields]))
+    given = merge_fields([*request.query_params.multi_items(), *fields])
+    defaults = {"file_name": file_name[:_NAME_CHARACTERS]} if file_name else {}
+    return image, ExplainOptions.parse(defaults | given)
 
 
 def check_size(size: int, limit: int, *, allowance: int = 0) -> None:
@@ -79,14 +83,15 @@ async def _read_body(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
-def _unwrap(body: bytes, content_type: str) -> tuple[bytes, Fields]:
+def _unwrap(body: bytes, content_type: str) -> tuple[bytes, Fields, str | None]:
+    """The image, the other fields, and the name of the uploaded file."""
     declared, parameters = parse_options_header(content_type)
     is_text = bool(body) and b"\0" not in body[:32]  # an image's header holds a zero byte
     if _JSON_START.match(body) or (is_text and declared.lower() == b"application/json"):
-        return _unwrap_json(body)
+        return *_unwrap_json(body), None
     if body.startswith(b"--") or (is_text and declared.lower() == b"multipart/form-data"):
         return _unwrap_form(body, parameters.get(b"boundary"))
-    return body, []
+    return body, [], None
 
 
 def _unwrap_json(body: bytes) -> tuple[bytes, Fields]:
@@ -113,34 +118,35 @@ def _from_base64(encoded: object) -> bytes:
         raise InvalidOption("'image_base64' is not base64; encode the file's bytes.") from None
 
 
-def _unwrap_form(body: bytes, boundary: bytes | None) -> tuple[bytes, Fields]:
+def _unwrap_form(body: bytes, boundary: bytes | None) -> tuple[bytes, Fields, str | None]:
     parts = _split_parts(body, boundary)
-    images = [content for name, content in parts if name == "image"]
+    images = [(content, file_name) for name, file_name, content in parts if name == "image"]
     if len(images) > 1:
         raise InvalidOption(f"The form holds {len(images)} images; send one in each request.")
-    image = images[0] if images else b""
+    image, file_name = images[0] if images else (b"", None)
     if len(image) < 4096 and re.fullmatch(rb"[ -~]+\.[A-Za-z]{3,4}", image):
         raise MissingImage(f"The field 'image' holds a file's name, not the file; {_HOW}")
-    return image, [
+    fields = [
         (name, content[:_OPTIONS_BYTES].decode(errors="replace"))
-        for name, content in parts
+        for name, _, content in parts
         if name != "image"
     ]
+    return image, fields, file_name
 
 
-def _split_parts(body: bytes, boundary: bytes | None) -> list[tuple[str, bytes]]:
-    parts: list[tuple[str, list[bytes]]] = []
+def _split_parts(body: bytes, boundary: bytes | None) -> list[tuple[str, str | None, bytes]]:
+    parts: list[tuple[str, str | None, list[bytes]]] = []
 
-    def begin(field: str, _: str | None) -> Sink:
-        parts.append((field, []))
+    def begin(field: str, file_name: str | None) -> Sink:
+        parts.append((field, file_name, []))
         if len(parts) > _MAX_PARTS:
             raise MalformedRequest(f"The form has more than {_MAX_PARTS} fields.")
-        return parts[-1][1].append
+        return parts[-1][2].append
 
     form = FormReader(boundary, begin)
     form.write(body)
     form.close()
-    return [(field, b"".join(content)) for field, content in parts]
+    return [(field, file_name, b"".join(content)) for field, file_name, content in parts]
 
 
 class FormReader:

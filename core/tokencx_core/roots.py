@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tokencx_core.errors import InvalidOption, NotFound, TooLarge
-from tokencx_core.images.files import _SUFFIXES
+from tokencx_core.images.files import PHOTO_SUFFIXES
 
 
 def inside(path: Path, roots: Sequence[Path]) -> Path | None:
@@ -53,7 +53,7 @@ def photos_under(
             continue
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where access is denied)
             yield from photos_under(path, roots, ancestors)
-        elif path.suffix.lower() in _SUFFIXES:
+        elif path.suffix.lower() in PHOTO_SUFFIXES:
             yield path
 
 

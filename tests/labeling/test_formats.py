@@ -140,3 +140,16 @@ def test_the_route_gives_regions_in_pixels_of_the_upright_photo(settings, queue)
     expected = labeled(answer_with(), regions="concepts").regions
     for annotation, region in zip(dataset.anns.values(), expected, strict=True):
         np.testing.assert_array_equal(dataset.annToMask(annotation), region.mask.to_array())
+
+
+@pytest.mark.parametrize(
+    ("uploaded", "options", "expected"),
+    [("été 1.png", {}, "été 1.png"), ("a.png", {"file_name": "b.png"}, "b.png")],
+)
+def test_an_export_names_the_uploaded_file_unless_told_otherwise(
+    settings, queue, uploaded, options, expected
+):
+    files, params = {"image": (uploaded, encode(picture()))}, {"format": "coco"} | options
+    with serving(settings, queue) as client:
+        dataset = read_coco(client.post("/explain", files=files, params=params).content)
+    assert dataset.imgs[1]["file_name"] == expected

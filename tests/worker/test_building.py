@@ -25,7 +25,9 @@ def photos(tmp_path):
 
 
 def test_exemplars_and_diagnostics_match_the_plain_method(settings, tiny, photos):
-    bank = build_bank(settings, BuildPlan(photos, "tiny", "mine", rank=3, activate=True))
+    bank = build_bank(
+        settings, BuildPlan(photos, "tiny", "mine", rank=3, activate=True, recipe="published")
+    )
     assert bank.class_ids == (0, 217, 574)
     assert BankStore(settings.home).active("tiny") == "mine"
 
@@ -40,7 +42,9 @@ def test_exemplars_and_diagnostics_match_the_plain_method(settings, tiny, photos
     assert bank.diagnostics(217)["relative_error"] == pytest.approx((error / energy) ** 0.5, 1e-4)
     for concept in range(3):
         best = sorted(activations, key=lambda name: -activations[name][:, concept].max())[:10]
-        assert [(e.rank, e.rel_path, e.patch_id, e.width) for e in bank.exemplars(217, concept)] == [
+        assert [
+            (e.rank, e.rel_path, e.patch_id, e.width) for e in bank.exemplars(217, concept)
+        ] == [
             (place, name, activations[name][:, concept].argmax(), 120)
             for place, name in enumerate(best, start=1)
         ]

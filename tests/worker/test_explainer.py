@@ -99,7 +99,11 @@ def test_bad_tasks_fail_alone(explainer):
 
 @pytest.mark.parametrize(
     ("config", "cause"),
-    [({"fingerprint": "0" * 64}, "weights"), ({"block": 4}, "block 4"), ({"recipe": "x"}, "recipe")],
+    [
+        ({"fingerprint": "0" * 64}, "weights"),
+        ({"block": 4}, "block 4"),
+        ({"recipe": "x"}, "recipe"),
+    ],
 )
 def test_a_bank_that_does_not_fit_the_model_is_refused(explainer, make_bank, config, cause):
     make_bank(activate=False, **config)

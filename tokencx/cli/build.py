@@ -5,6 +5,9 @@ from typing import Annotated
 
 import typer
 
+from tokencx.cli.terminal import Device, Home
+from tokencx_core.recipes import DEFAULT_RECIPE, RecipeName
+
 
 def build(
     folder: Annotated[
@@ -14,10 +17,13 @@ def build(
     name: Annotated[str, typer.Option(help="The new bank's name.")],
     rank: Annotated[int, typer.Option(help="Concepts for each class, up to 128.")] = 4,
     per_class: Annotated[int, typer.Option(help="The most photos to take from a class.")] = 100,
+    recipe: Annotated[
+        RecipeName, typer.Option(help="How evidence becomes concepts.")
+    ] = DEFAULT_RECIPE,
     seed: Annotated[int, typer.Option(help="Chooses the photos and starts the NMF.")] = 0,
     activate: Annotated[bool, typer.Option("--activate", help="Make it the active bank.")] = False,
-    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
-    home: Annotated[Path | None, typer.Option(help="Overrides TOKENCX_HOME.")] = None,
+    device: Device = None,
+    home: Home = None,
 ) -> None:
     """Build a bank from photos. Run it again to resume after an interruption."""
     from rich.console import Console
@@ -46,7 +52,7 @@ def build(
                 logged = percent
                 console.print(f"{event.done}/{event.total} photos ({event.label})")
 
-        plan = BuildPlan(folder, model, name, rank, per_class, seed, activate)
+        plan = BuildPlan(folder, model, name, rank, per_class, seed, activate, recipe)
         bank = build_bank(settings, plan, report)
 
     typer.echo(f"Built {name} for {model}: {len(bank.class_ids)} classes at rank {bank.rank}.")

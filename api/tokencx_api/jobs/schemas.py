@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tokencx_core.catalog import NAME_PATTERN
 from tokencx_core.jobs import Failure, Kind, Record, State, printable
+from tokencx_core.recipes import DEFAULT_RECIPE, RecipeName
 
 
 class BuildRequest(BaseModel):
@@ -18,6 +19,7 @@ class BuildRequest(BaseModel):
     name: str = Field(pattern=f"^{NAME_PATTERN}$", description="The new bank's name.")
     rank: int = Field(4, ge=1, le=128, description="Concepts for each class.")
     per_class: int = Field(100, ge=1, le=10**6, description="The most photos from one class.")
+    recipe: RecipeName = Field(DEFAULT_RECIPE, description="How evidence becomes concepts.")
     seed: int = Field(0, ge=0, lt=2**32)
     activate: bool = Field(False, description="Make it the active bank once it is verified.")
 

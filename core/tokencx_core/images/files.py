@@ -6,7 +6,7 @@ from pathlib import Path
 from tokencx_core.errors import NotFound, TokencxError, TooLarge
 from tokencx_core.images.decoding import Photo, decode
 
-_SUFFIXES = {
+PHOTO_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp"),
     *(".tif", ".tiff", ".avif", ".heic", ".heif", ".hif"),
 }
@@ -52,7 +52,7 @@ def _photos_under(folder: Path, ancestors: frozenset[Path]) -> list[Path]:
         if path.is_dir():
             if path.resolve() not in ancestors:
                 photos += _photos_under(path, ancestors)
-        elif path.suffix.lower() in _SUFFIXES and (path.is_file() or not path.exists()):
+        elif path.suffix.lower() in PHOTO_SUFFIXES and (path.is_file() or not path.exists()):
             photos.append(path)  # a broken link too, so that reading reports it
     return photos
 

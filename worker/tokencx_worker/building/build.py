@@ -15,6 +15,8 @@ from tokencx_bank_store import Bank, BankConfig, BankStore
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import InvalidOption, MissingImage, TokencxError
 from tokencx_core.images import decode, model_pixels, read_photo
+from tokencx_core.methods import require_concepts
+from tokencx_core.recipes import DEFAULT_RECIPE, RecipeName
 from tokencx_core.roots import read_under
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
@@ -22,6 +24,8 @@ from tokencx_worker.building.fitting import Sample, fit_class
 from tokencx_worker.building.folders import ClassFolder, Roots, class_folders, listing_digest
 from tokencx_worker.engine.evidence import compute_evidence
 from tokencx_worker.engine.networks import fingerprint
+from tokencx_worker.engine.recipes import RECIPES
+from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.solvers.nnls import MAX_RANK
 from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.loading import choose_device, load_network
@@ -36,6 +40,7 @@ class BuildPlan:
     per_class: int = 100
     seed: int = 0
     activate: bool = False
+    recipe: RecipeName = DEFAULT_RECIPE
     roots: Roots = None
     job: str | None = None  # recorded in the bank, so that a job knows its own work
 
@@ -69,12 +74,13 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
     if not 0 <= plan.seed < 2**32:
         raise InvalidOption(f"The seed is {plan.seed}; use 0 to {2**32 - 1}.")
     spec = find_model(settings.home, plan.model)
+    require_concepts(spec)
     folders = class_folders(plan.folder, spec.classes, plan.roots)
     device = choose_device(settings)
     network = load_network(settings.home, spec)
     config = BankConfig(
         model=spec.name,
-        recipe="published",
+        recipe=plan.recipe,
         rank=plan.rank,
         block=spec.block,
         fingerprint=fingerprint(network),
@@ -88,7 +94,7 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
     vit = SplitViT(network.to(device), spec.mean, spec.std)
     batch = settings.max_batch or (64 if device.type == "cuda" else 4)
     sizes = [min(plan.per_class, len(folder.photos(plan.seed))) for folder in folders]
-    store = BankStore(settings.home)
+    store, recipe = BankStore(settings.home), RECIPES[plan.recipe]
 
     with store.draft(spec, plan.name, config) as draft:
         for at, folder in enumerate(folders):
@@ -98,13 +104,15 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
                 evidence = torch.empty(sizes[at], vit.grid[0] * vit.grid[1], vit.channels)
                 samples: list[Sample] = []
                 while part := list(islice(photos, batch)):
-                    found = _evidence(vit, [pixels for _, pixels in part], class_id, spec.block)
+                    found = _evidence(
+                        vit, [pixels for _, pixels in part], class_id, spec.block, recipe
+                    )
                     evidence[len(samples) : len(samples) + len(part)] = found
                     samples += [sample for sample, _ in part]
                     report(Progress(folder.info.label, before + len(samples), sum(sizes)))
                 evidence = evidence[: len(samples)]
                 if evidence.any():
-                    fit = fit_class(evidence.to(device), samples, plan.rank, plan.seed)
+                    fit = fit_class(evidence.to(device), samples, plan.rank, plan.seed, recipe)
                     draft.add_class(class_id, fit.basis, fit.exemplars, fit.diagnostics)
                 else:
                     report(Skipped(folder.path, "No photo is readable and shows evidence."))
@@ -143,7 +151,9 @@ def _readable(
         yield Sample(name, photo.width, photo.height), model_pixels(photo, size)
 
 
-def _evidence(vit: SplitViT, photos: list[Pixels], class_id: int, block: int) -> Tensor:
+def _evidence(
+    vit: SplitViT, photos: list[Pixels], class_id: int, block: int, recipe: Recipe
+) -> Tensor:
     pixels = torch.from_numpy(np.stack(photos)).to(vit.device)
     targets = torch.full((len(photos), 1), class_id, device=vit.device)
-    return compute_evidence(vit, pixels, targets, block).evidence[:, 0]
+    return compute_evidence(vit, pixels, targets, block, recipe).evidence[:, 0]

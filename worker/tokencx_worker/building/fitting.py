@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokencx_bank_store import Exemplar
 from tokencx_core.tasks import Floats
+from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.solvers.nmf import factorise
 from tokencx_worker.engine.solvers.nnls import prepare, solve
 
@@ -30,14 +31,16 @@ class FittedClass:
     diagnostics: dict[str, Any]
 
 
-def fit_class(evidence: Tensor, samples: Sequence[Sample], rank: int, seed: int) -> FittedClass:
+def fit_class(
+    evidence: Tensor, samples: Sequence[Sample], rank: int, seed: int, recipe: Recipe
+) -> FittedClass:
     """evidence: [photos, patches, channels], not all zero.
 
     Exemplars and errors come from the exact NNLS on the final basis, as an explanation's do.
     """
     rows = evidence.flatten(0, 1)
     fitted = factorise(rows[rows.any(dim=1)], rank, seed)  # zero rows change nothing
-    tables = prepare(fitted.basis[None])
+    tables = prepare(fitted.basis[None], recipe.exclusivity)
     activations = [solve(photo[None], tables)[0] for photo in evidence]
     energy = error = 0.0
     for photo, codes in zip(evidence, activations, strict=True):
