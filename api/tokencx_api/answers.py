@@ -32,13 +32,13 @@ def build_answer(
     timings: Timings,
     names: ConceptNames,
 ) -> ExplainAnswer:
-    rows, columns = spec.grid
+    rows, columns = outcome.explanations[0].saliency.shape
     warnings = [*photo_warnings, *outcome.warnings]
     explanations = []
     for explained in outcome.explanations:
         named = {}
         try:
-            if bank := explained.concepts.bank:
+            if bank := explained.concepts and explained.concepts.bank:
                 named = names.of(spec.name, bank, explained.class_id)
         except InvalidBank as error:
             warnings.append(error.detail)
@@ -69,6 +69,17 @@ def _prediction(spec: ModelSpec, class_id: int, probability: float) -> Predictio
 def _explanation(
     spec: ModelSpec, explained: Explained, size: ImageSize, names: dict[int, str]
 ) -> Explanation:
+    plain = Explanation(
+        **dict(_prediction(spec, explained.class_id, explained.probability)),
+        logit=_number(explained.logit),
+        concept_source=None,
+        bank=None,
+        explained_variance=None,
+        saliency=_map(explained.saliency),
+        concepts=[],
+    )
+    if explained.concepts is None:
+        return plain
     found, bank = explained.concepts, explained.concepts.bank
     concepts = [
         Concept(
@@ -84,14 +95,13 @@ def _explanation(
         )
         for k in np.argsort(-found.scores, kind="stable").tolist()
     ]
-    return Explanation(
-        **dict(_prediction(spec, explained.class_id, explained.probability)),
-        logit=_number(explained.logit),
-        concept_source="bank" if bank else "image",
-        bank=bank and BankUsed(**asdict(bank)),
-        explained_variance=_number(found.explained_variance),
-        saliency=_map(explained.saliency),
-        concepts=concepts,
+    return plain.model_copy(
+        update={
+            "concept_source": "bank" if bank else "image",
+            "bank": bank and BankUsed(**asdict(bank)),
+            "explained_variance": _number(found.explained_variance),
+            "concepts": concepts,
+        }
     )
 
 

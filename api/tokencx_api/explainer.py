@@ -25,13 +25,10 @@ from tokencx_core.errors import (
     UnknownModel,
 )
 from tokencx_core.logs import request_id
+from tokencx_core.methods import find_method
 from tokencx_core.schemas import ExplainAnswer, ImageSize, ModelOptions, Timings
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import ModelStatus, Queue, Task
-
-METHODS = {
-    "token_cx": "Splits a class's evidence into concepts that were learned from its photos.",
-}
 
 
 @dataclass(frozen=True)
@@ -62,12 +59,10 @@ class Explainer:
 
     async def check(self, options: ModelOptions) -> ModelSpec:
         """The model that will answer, if the options make sense for it."""
-        if options.method not in METHODS:
-            raise InvalidOption(
-                f"There is no method {options.method[:80]!r}; use {', '.join(METHODS)}."
-            )
+        method = find_method(options.method)
         with named_by_option():
             spec = self._spec(choose_model(await self.queue.models(), options.model))
+        method.check(spec, interventions=options.interventions)
         _targets(spec, options)
         return spec
 

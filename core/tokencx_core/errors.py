@@ -91,6 +91,12 @@ class InvalidBank(TokencxError):
     code, status = "invalid_bank", 422
 
 
+class TooSlow(TokencxError):
+    """The method cannot finish before the request's deadline. A job has none."""
+
+    code, status = "too_slow", 422
+
+
 class WorkerDied(TokencxError):
     """The process died each time that it worked on this input."""
 

@@ -15,17 +15,21 @@ class Method:
     passes: float  # the arithmetic of one map, in plain forward passes
     samples: int | None = None  # how many changed copies of the image it runs by default
     vit_only: bool = False
-    signed: bool = False  # whether its raw map also holds evidence against the class
 
     def fits(self, spec: ModelSpec) -> bool:
         return spec.plain_vit or not self.vit_only
 
-    def require_fit(self, spec: ModelSpec) -> None:
+    def check(self, spec: ModelSpec, *, interventions: bool) -> None:
+        """Raise unless a request for this method makes sense."""
         if not self.fits(spec):
             others = ", ".join(name for name, method in METHODS.items() if method.fits(spec))
             raise InvalidOption(
                 f"The method {self.name} needs a plain ViT, which {spec.name} is not; "
                 f"choose another model, or one of the methods {others}."
+            )
+        if self.name != TOKEN_CX and interventions:
+            raise InvalidOption(
+                f"{self.name} has no concepts; leave out the option 'interventions'."
             )
 
 
@@ -53,13 +57,11 @@ METHODS = {
             "AttnLRP: relevance passed back through attention, with the gamma rule.",
             4,
             vit_only=True,
-            signed=True,
         ),
         Method(
             "libra_fullgrad",
             "Libra FullGrad+: every block's input and every bias, times a balanced gradient.",
             2,
-            signed=True,
         ),
         Method("integrated_gradients", "Gradients along the path from a blank image.", 100, 50),
         Method("smoothgrad", "The mean size of the gradient under noise.", 40, 20),
@@ -70,6 +72,14 @@ METHODS = {
         Method("lime", "A sparse linear fit of the logit to randomly hidden cells.", 100, 100),
     )
 }
+
+
+def require_concepts(spec: ModelSpec) -> None:
+    if not METHODS[TOKEN_CX].fits(spec):
+        raise InvalidOption(
+            f"Banks hold the concepts of a plain ViT, which {spec.name} is not; choose another "
+            "model, or explain this one with a method such as grad_cam, which needs no bank."
+        )
 
 
 def find_method(name: str) -> Method:

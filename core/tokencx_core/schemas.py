@@ -171,7 +171,7 @@ class Explanation(Prediction):
     )
     bank: BankUsed | None
     explained_variance: float | None
-    saliency: Map = Field(description="From 0 to 1, top row first; some methods exceed `grid`.")
+    saliency: Map
     concepts: list[Concept] = Field(description="By falling score.")
 
 
@@ -185,7 +185,7 @@ class ExplainAnswer(_Answer):
     model: str
     method: str
     image: ImageSize
-    grid: Grid
+    grid: Grid = Field(description="The size of every map. It depends on the model and the method.")
     predictions: list[Prediction] = Field(description="The five most likely classes.")
     explanations: list[Explanation]
     warnings: list[str]
@@ -209,6 +209,10 @@ class ModelList(_Answer):
 class MethodInfo(_Answer):
     name: str
     description: str
+    models: list[str] = Field(description="The served models that it fits.")
+    concepts: bool = Field(description="Whether it gives concepts beside the saliency.")
+    passes: float = Field(description="The arithmetic of one map, in plain forward passes.")
+    samples: int | None = Field(description="The changed copies of the photo that it runs.")
 
 
 class MethodList(_Answer):

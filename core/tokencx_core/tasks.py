@@ -53,7 +53,7 @@ class Explained:
     probability: float
     logit: float
     saliency: Floats  # [rows, columns]
-    concepts: Concepts
+    concepts: Concepts | None  # None: the method gives a saliency alone
 
 
 @dataclass(frozen=True, eq=False)

@@ -140,7 +140,7 @@ def test_targets_repeat_in_the_query_the_form_and_json(client, request_):
         ({"model": "vit_b16"}, "use tiny"),
         ({"model": "../x"}, "use tiny"),
         ({"bank": "../tiny/first"}, "first"),
-        ({"method": "lime"}, "token_cx"),
+        ({"method": "lemon"}, "token_cx"),
         ({"format": "gif"}, "json or png"),
     ],
 )

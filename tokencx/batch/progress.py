@@ -14,8 +14,8 @@ LINE_EVERY_S = 10.0
 
 
 @contextmanager
-def progress(total: int) -> Iterator[Callable[[], None]]:
-    """Gives the function to call after each photo."""
+def progress(total: int, unit: str = "photos") -> Iterator[Callable[[], None]]:
+    """Gives the function to call after each one."""
     if sys.stderr.isatty():
         with Progress(
             *Progress.get_default_columns(),
@@ -24,7 +24,7 @@ def progress(total: int) -> Iterator[Callable[[], None]]:
             transient=True,
             redirect_stdout=sys.stdout.isatty(),
         ) as bar:
-            task = bar.add_task("Explaining", total=total)
+            task = bar.add_task(unit.capitalize(), total=total)
             yield lambda: bar.advance(task)
         return
     done, last = 0, time.monotonic()
@@ -34,6 +34,6 @@ def progress(total: int) -> Iterator[Callable[[], None]]:
         done += 1
         if time.monotonic() - last >= LINE_EVERY_S:
             last = time.monotonic()
-            say(f"{done} of {total} photos")
+            say(f"{done} of {total} {unit}")
 
     yield advance

@@ -11,6 +11,7 @@ import typer
 
 from tokencx.cli import banks, label_studio
 from tokencx.cli.build import build
+from tokencx.cli.evaluate import evaluate
 from tokencx.cli.explain import explain
 from tokencx.cli.serve import api, build_worker, serve, worker
 from tokencx.cli.terminal import complain
@@ -23,6 +24,7 @@ app.command()(api)
 app.command()(worker)
 app.command()(build_worker)
 app.command()(explain)
+app.command()(evaluate)
 banks.app.command()(build)
 app.add_typer(banks.app, name="banks")
 app.add_typer(label_studio.app, name="label-studio")

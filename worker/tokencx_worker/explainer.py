@@ -5,16 +5,21 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from tokencx_bank_store import Bank, BankStore
-from tokencx_core.errors import DeadlinePassed, InvalidBank, InvalidOption, TokencxError
+from tokencx_core.catalog import ModelSpec
+from tokencx_core.errors import DeadlinePassed, InvalidBank, TokencxError
+from tokencx_core.methods import TOKEN_CX, find_method
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import BankRef, Concepts, Explained, Outcome, Task
+from tokencx_worker.attribution import PREDICTIONS, attribute_task
 from tokencx_worker.engine.evidence import most_likely
 from tokencx_worker.engine.interventions import keep_and_drop
+from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.solvers.nnls import MAX_RANK
 from tokencx_worker.served import ServedModel, ServedModels
@@ -22,19 +27,20 @@ from tokencx_worker.served import ServedModel, ServedModels
 log = logging.getLogger(__name__)
 
 Result = Outcome | TokencxError
-_PREDICTIONS = 5
 
 
 class Explainer:
     def __init__(self, settings: Settings) -> None:
         self._store = BankStore(settings.home)
         self.models = ServedModels(settings, self._store)
+        self.last_progress = 0.0  # by `time.monotonic`: tells a slow method from a stuck one
 
     def run(self, tasks: Sequence[Task]) -> list[Result]:
         """One result for each task, in order. A task that fails, fails alone."""
-        groups: dict[tuple[str, str | None, str, int], list[int]] = defaultdict(list)
+        groups: dict[object, list[int]] = defaultdict(list)
         for index, task in enumerate(tasks):
-            groups[task.model, task.bank, task.method, len(_targets(task))].append(index)
+            alike = task.model, task.bank, len(_targets(task))
+            groups[alike if task.method == TOKEN_CX else index].append(index)
         results: dict[int, Result] = {}
         for group in groups.values():
             results |= {index: _late() for index in group if _is_late(tasks[index])}
@@ -44,12 +50,16 @@ class Explainer:
 
     def _run_alike(self, tasks: list[Task]) -> list[Result]:
         try:
-            if tasks[0].method != "token_cx":
-                raise InvalidOption(f"There is no method {tasks[0].method!r}; see GET /methods.")
-            model = self.models.get(tasks[0].model)
-            bank = self._bank(model, tasks[0].bank)
+            task = tasks[0]
+            method, model = find_method(task.method), self.models.get(task.model)
+            method.check(model.spec, interventions=task.interventions)
+            if method.name != TOKEN_CX:
+                with self.models.device_lock:
+                    return [attribute_task(model, method, task, partial(self._go_on, task))]
+            assert model.engine
+            bank = self._bank(model, model.engine.vit.depth, task.bank)
             with self.models.device_lock:
-                return _explain(model, bank, tasks)
+                return _explain(model.spec, model.engine, bank, tasks)
         except TokencxError as error:
             return [error] * len(tasks)
         except Exception as error:
@@ -58,13 +68,17 @@ class Explainer:
             log.exception("An explanation failed.")
             return [TokencxError(f"The worker failed ({type(error).__name__}); see its log.")]
 
-    def _bank(self, model: ServedModel, name: str | None) -> Bank | None:
+    def _go_on(self, task: Task) -> None:
+        self.last_progress = time.monotonic()
+        if _is_late(task):
+            raise _late()
+
+    def _bank(self, model: ServedModel, depth: int, name: str | None) -> Bank | None:
         name = name or self._store.active(model.spec.name)
         if name is None:
             return None
         bank = self._store.open(model.spec, name)
         bank.check_weights(model.fingerprint)
-        depth = model.engine.vit.depth
         if bank.recipe not in RECIPES:
             cause = f"uses the recipe {bank.recipe!r}, which this version of tokencx lacks"
         elif not 1 <= bank.block < depth:
@@ -76,21 +90,21 @@ class Explainer:
         raise InvalidBank(f"The bank {name!r} {cause}; use another bank.")
 
 
-def _explain(model: ServedModel, bank: Bank | None, tasks: list[Task]) -> list[Result]:
+def _explain(spec: ModelSpec, engine: Engine, bank: Bank | None, tasks: list[Task]) -> list[Result]:
     started = time.perf_counter()
-    found = model.engine.explain(
+    found = engine.explain(
         torch.from_numpy(np.stack([task.pixels for task in tasks])),
         torch.tensor([_targets(task) for task in tasks]),
         bank,
-        model.spec.block if bank is None else bank.block,
+        spec.block if bank is None else bank.block,
     )
     logits, probabilities = found.logits.numpy(), found.logits.softmax(dim=1)
-    top = probabilities.topk(min(_PREDICTIONS, logits.shape[1]))
+    top = probabilities.topk(min(PREDICTIONS, logits.shape[1]))
     scores, shares, heatmaps, saliency, variance = (
         part.unflatten(0, found.targets.shape).numpy() for part in found.maps
     )
-    grid = model.engine.vit.grid
-    reference = bank and BankRef(bank.name, bank.sha256, bank.rank, bank.block)
+    grid = engine.vit.grid
+    reference = BankRef(bank.name, bank.sha256, bank.rank, bank.block) if bank else None
 
     def explained(image: int, slot: int, class_id: int) -> Explained:
         at = image, slot
@@ -102,7 +116,7 @@ def _explain(model: ServedModel, bank: Bank | None, tasks: list[Task]) -> list[R
             bank=None if bank is None or bank.basis(class_id) is None else reference,
         )
         if tasks[image].interventions and not _is_late(tasks[image]):
-            concepts = _intervene(model, tasks[image], class_id, concepts)
+            concepts = _intervene(engine, tasks[image], class_id, concepts)
         probability, logit = float(probabilities[image, class_id]), float(logits[image, class_id])
         return Explained(class_id, probability, logit, saliency[at].reshape(grid), concepts)
 
@@ -119,7 +133,7 @@ def _explain(model: ServedModel, bank: Bank | None, tasks: list[Task]) -> list[R
         else Outcome(
             predictions=tuple(zip(classes, chances, strict=True)),
             explanations=items,
-            warnings=_warnings(model, bank, items),
+            warnings=_warnings(spec, bank, items),
             compute_ms=compute_ms,
             batch_size=len(tasks),
         )
@@ -129,18 +143,19 @@ def _explain(model: ServedModel, bank: Bank | None, tasks: list[Task]) -> list[R
     ]
 
 
-def _intervene(model: ServedModel, task: Task, class_id: int, concepts: Concepts) -> Concepts:
+def _intervene(engine: Engine, task: Task, class_id: int, concepts: Concepts) -> Concepts:
     pixels, heatmaps = torch.tensor(task.pixels), torch.from_numpy(concepts.heatmaps)
-    keep, drop = keep_and_drop(model.engine.vit, pixels, heatmaps, class_id, model.engine.batch)
+    keep, drop = keep_and_drop(engine.vit, pixels, heatmaps, class_id, engine.batch)
     return replace(concepts, keep=keep.numpy(), drop=drop.numpy())
 
 
-def _warnings(model: ServedModel, bank: Bank | None, items: Sequence[Explained]) -> tuple[str, ...]:
+def _warnings(spec: ModelSpec, bank: Bank | None, items: Sequence[Explained]) -> tuple[str, ...]:
     warnings = []
     for item in items:
-        name = f"class {item.class_id} ({model.spec.classes[item.class_id].label})"
+        assert item.concepts
+        name = f"class {item.class_id} ({spec.classes[item.class_id].label})"
         if item.concepts.bank is None:
-            owner = f"The bank {bank.name!r}" if bank else f"{model.spec.name} has no bank, so it"
+            owner = f"The bank {bank.name!r}" if bank else f"{spec.name} has no bank, so it"
             warnings.append(
                 f"{owner} has no basis for {name}. Its concepts were fitted to this image alone: "
                 "they have no exemplars and do not compare across images. "

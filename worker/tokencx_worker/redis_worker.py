@@ -226,6 +226,7 @@ class RedisWorker:
     def _exit_if_stuck(self) -> None:
         """A native call cannot be interrupted, so the process ends, for a restart."""
         since, claims = self._held
+        since = max(since, self._explainer.last_progress)
         if claims and time.monotonic() - since > self._settings.batch_timeout:
             log.error("A batch has outlasted TOKENCX_BATCH_TIMEOUT; exiting.")
             os._exit(1)

@@ -9,10 +9,10 @@ from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.errors import DownloadFailed, NotReady, TokencxError
 from tokencx_core.settings import FALLBACK_MODEL, Settings
 from tokencx_core.tasks import ModelStatus
+from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.tuned.checked import choose_engine
-from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.loading import choose_device, load_network
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,8 @@ _LARGEST_PASS = {"cuda": 128, "cpu": 4}
 class ServedModel:
     spec: ModelSpec
     fingerprint: str
-    engine: Engine
+    backbone: Backbone
+    engine: Engine | None  # None where Token-CX does not fit
 
 
 class ServedModels:
@@ -84,20 +85,24 @@ class ServedModels:
         try:
             network = load_network(self._settings.home, spec)
             weights = fingerprint(network)
+            engine = None
             with self.device_lock:
-                engine = choose_engine(
-                    SplitViT(network.to(self.device), spec.mean, spec.std),
-                    batch=min(self.batch, _LARGEST_PASS[self.device.type]),
-                    block=spec.block,
-                    precision=self._settings.precision,
-                )
+                network = network.to(self.device)
+                backbone = Backbone(network, spec.mean, spec.std, plain_vit=spec.plain_vit)
+                if backbone.vit:
+                    engine = choose_engine(
+                        backbone.vit,
+                        batch=min(self.batch, _LARGEST_PASS[self.device.type]),
+                        block=spec.block,
+                        precision=self._settings.precision,
+                    )
             self._fetch_published_bank(spec)
         except TokencxError as error:
             return error
         except Exception as error:
             log.exception("Loading %s failed.", spec.name)
             return TokencxError(f"Loading {spec.name} failed: {error!r}.")
-        self._ready[spec.name] = ServedModel(spec, weights, engine)
+        self._ready[spec.name] = ServedModel(spec, weights, backbone, engine)
         return None
 
     def _fetch_published_bank(self, spec: ModelSpec) -> None:

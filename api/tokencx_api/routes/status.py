@@ -7,12 +7,13 @@ from pathlib import Path
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from tokencx_api.explainer import METHODS, choose_model
+from tokencx_api.explainer import choose_model
 from tokencx_api.routes import TheExplainer, TheStore
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import NotReady, TokencxError
 from tokencx_core.jobs import Jobs
+from tokencx_core.methods import METHODS, TOKEN_CX
 from tokencx_core.schemas import Grid, Health, MethodInfo, MethodList, ModelInfo, ModelList
 from tokencx_core.tasks import ModelStatus
 
@@ -28,9 +29,28 @@ async def list_models(explainer: TheExplainer, store: TheStore) -> ModelList:
 
 
 @router.get("/methods")
-async def list_methods() -> MethodList:
-    """The values of the option `method`."""
-    return MethodList(methods=[MethodInfo(name=n, description=d) for n, d in METHODS.items()])
+async def list_methods(explainer: TheExplainer) -> MethodList:
+    """The values of the option `method`: which served models each fits, and what it costs."""
+    specs = []
+    with suppress(NotReady):  # the methods are known even when no worker is
+        for status in await explainer.queue.models():
+            with suppress(TokencxError):
+                specs.append(
+                    await asyncio.to_thread(find_model, explainer.settings.home, status.name)
+                )
+    return MethodList(
+        methods=[
+            MethodInfo(
+                name=name,
+                description=method.description,
+                models=[spec.name for spec in specs if method.fits(spec)],
+                concepts=name == TOKEN_CX,
+                passes=method.passes,
+                samples=method.samples,
+            )
+            for name, method in METHODS.items()
+        ]
+    )
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})

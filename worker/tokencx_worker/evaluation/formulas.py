@@ -50,7 +50,7 @@ def without(image: Tensor, features: Tensor) -> Tensor:
 def pearson(first: ArrayLike, second: ArrayLike) -> float:
     """NaN if either is constant."""
     pair = np.array([first, second], np.float64)
-    return float(np.corrcoef(pair)[0, 1]) if np.ptp(pair, axis=1).all() else np.nan
+    return float(np.asarray(np.corrcoef(pair))[0, 1]) if np.ptp(pair, axis=1).all() else np.nan
 
 
 def spearman(first: ArrayLike, second: ArrayLike) -> float:

@@ -57,7 +57,7 @@ class Backbone:
     def normalise(self, pixels: Tensor) -> Tensor:
         """uint8 [height, width, 3] -> float32 [3, height, width], on the device."""
         mean, std = torch.tensor([self.mean, self.std], device=self.device)
-        return ((pixels.to(self.device) / 255 - mean) / std).permute(2, 0, 1).contiguous()
+        return pixels.to(self.device).div(255).sub_(mean).div_(std).permute(2, 0, 1).contiguous()
 
     @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:

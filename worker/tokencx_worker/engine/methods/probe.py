@@ -1,7 +1,7 @@
 """One image and one class, with the passes that several methods share."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 
@@ -35,6 +35,13 @@ class Probe:
     def gradient(self) -> Tensor:
         """[3, height, width]."""
         return self.forward.gradient(self.target)[0]
+
+    def aimed_at(self, target: int) -> "Probe":
+        """For another class, with this one's forward pass if it has made it."""
+        other = replace(self, target=target)
+        if "forward" in vars(self):
+            other.forward = self.forward
+        return other
 
     def generator(self) -> torch.Generator:
         """Fresh from the seed and on the host, so that draws depend on nothing else."""

@@ -81,7 +81,9 @@ def _box(place: str, file: str, label: str, corners: list[float], frame: list[fl
 
 def _table(path: Path) -> Iterator[Box]:
     def layout(columns: Collection[str]) -> tuple[str, ...]:
-        return next((names for names in _CORNERS + _SIZED if {"file", *names} <= {*columns}), ())
+        # Beside a lone x1 or y1, width and height are the photo's, and a corner is missing.
+        known = _CORNERS if {"x1", "y1"} & {*columns} else _SIZED
+        return next((names for names in known if {"file", *names} <= {*columns}), ())
 
     wanted = "the columns file, x0, y0, x1 and y1 (or file, x, y, width and height)"
     for row in read_rows(path, _HEADINGS, lambda columns: bool(layout(columns)), wanted):

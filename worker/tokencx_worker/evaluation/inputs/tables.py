@@ -1,4 +1,4 @@
-"""Tables as spreadsheets save them: any usual encoding and delimiter, with rows above the header."""
+"""Tables as spreadsheets save them: any usual encoding and delimiter, and titles on top."""
 
 import codecs
 import csv
@@ -40,7 +40,8 @@ class Row:
         return self.cells[column]
 
     def number(self, column: str) -> float:
-        text = self.text(column)
+        text = unicodedata.normalize("NFKC", self.text(column))
+        text = re.sub(r"(?<=[0-9]) (?=[0-9]{3}\b)", "", text)
         if re.fullmatch(r"[1-9][0-9]?,[0-9]{3}", text):
             raise InvalidOption(
                 f"{self.place}: the comma in {column} {text!r} could mark thousands or decimals; "

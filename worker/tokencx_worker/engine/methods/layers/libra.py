@@ -22,7 +22,7 @@ class HeldGates(Gradient):
         return held_layer_norm(layer, inputs, gradient)[0]
 
     def gelu(self, inputs: Tensor, gradient: Tensor) -> Tensor:
-        return (inputs * 0.5**0.5).erf_().add_(1).mul_(0.5).mul_(gradient)
+        return inputs.mul(0.5**0.5).erf_().add_(1).mul_(0.5).mul_(gradient)
 
 
 class Libra(HeldGates):

@@ -23,7 +23,7 @@ def occlusion(probe: Probe, samples: int) -> Tensor:
         return hidden
 
     drops = probe.logits_of([image]) - probe.logits_of(map(without, windows))
-    total, count = torch.zeros_like(image[:2])
+    total, count = torch.zeros_like(image[0]), torch.zeros_like(image[0])
     for window, drop in zip(windows, drops[:, probe.target], strict=True):
         total[window] += drop
         count[window] += 1

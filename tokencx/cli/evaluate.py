@@ -1,0 +1,111 @@
+"""`tokencx evaluate`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokencx.cli.terminal import Device, Home, say
+from tokencx_core.errors import InvalidOption
+
+
+class Target(StrEnum):
+    predicted = "predicted"
+    true = "true"
+
+
+def evaluate(
+    folder: Annotated[Path, typer.Argument(help="Photos, at any depth.")],
+    model: Annotated[str, typer.Option(help="The model to explain.")],
+    out: Annotated[Path, typer.Option(help="Scores gather here, and none is computed twice.")],
+    method: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A method, token_cx:BANK, METHOD:SAMPLES or all; may repeat.",
+            show_default="the one-pass methods",
+        ),
+    ] = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="cost, boxes, masks, sparseness, curves, faithfulness, sensitivity, "
+            "randomisation or all; may repeat.",
+            show_default="the first five",
+        ),
+    ] = None,
+    target: Annotated[Target, typer.Option(help="The class to explain.")] = Target.predicted,
+    photos: Annotated[
+        int | None, typer.Option(min=1, help="A sample, balanced by class.", show_default="all")
+    ] = None,
+    listing: Annotated[
+        Path | None, typer.Option("--list", help="A table that names the photos to use.")
+    ] = None,
+    boxes: Annotated[
+        Path | None, typer.Option(help="CSV, COCO JSON, or a folder of Pascal VOC files.")
+    ] = None,
+    masks: Annotated[Path | None, typer.Option(help="CSV with the columns file and mask.")] = None,
+    mask_value: Annotated[
+        list[int] | None, typer.Option(help="A mask's value for the object; may repeat.")
+    ] = None,
+    steps: Annotated[int, typer.Option(min=2, max=1000, help="Of deletion and insertion.")] = 100,
+    groups: Annotated[
+        int | None, typer.Option(min=3, help="Of the faithfulness estimate.", show_default="all")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of all that is random.")] = 0,
+    compare: Annotated[
+        list[Path] | None,
+        typer.Option(help="Another model's --out folder, for rank transfer; may repeat."),
+    ] = None,
+    report_only: Annotated[
+        bool, typer.Option("--report-only", help="Report what --out holds, and compute nothing.")
+    ] = False,
+    device: Device = None,
+    home: Home = None,
+) -> None:
+    """Score explanation methods on your photos. Run it again to resume, or to add to a run."""
+    from tokencx.batch.progress import progress
+    from tokencx.report import write_report
+    from tokencx.report.page import losses
+    from tokencx_core.settings import load_settings
+    from tokencx_worker.evaluation import run
+    from tokencx_worker.evaluation.ledger import Ledger
+    from tokencx_worker.evaluation.plan import Plan
+
+    plan = Plan(
+        folder,
+        model,
+        out,
+        methods=tuple(method or ()),
+        metrics=tuple(metric or ()),
+        target=target.value,
+        photos=photos,
+        listing=listing,
+        boxes=boxes,
+        masks=masks,
+        mask_values=tuple(sorted(mask_value or ())),
+        steps=steps,
+        groups=groups,
+        seed=seed,
+    )
+    others = [Ledger.read(other) for other in compare or ()]
+    with ExitStack() as shown:
+
+        def start(total: int) -> Callable[[], None]:
+            return shown.enter_context(progress(total, "scores"))
+
+        settings = load_settings(device=device, home=home)
+        ledger = Ledger.read(out) if report_only else run.evaluate(settings, plan, start, say)
+    results = write_report(ledger, others)
+    for line in losses(results):
+        say(line)
+    if others and not results["transfer"]:
+        say("No rank transfer: the runs need three methods that differ, on the same photos.")
+    if not any(score.values for score in ledger.scores()):
+        cause = results["failures"][0]["reason"] if results["failures"] else ""
+        raise InvalidOption(f"No photo got a score. {cause}".strip())
+    if failures := sum(failure["count"] for failure in results["failures"]):
+        say(f"{failures} scores failed; the report says why.")
+    typer.echo(out / "report.html")
