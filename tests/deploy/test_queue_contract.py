@@ -213,3 +213,18 @@ def test_an_offered_build_runs_while_explanations_go_on(rig, home, tmp_path):
 
     outcome = rig.play(scenario, image_roots=(photos,))
     assert outcome.explanations[0].concepts.bank.name == "built"
+
+
+def test_other_methods_are_answered_one_by_one(rig):
+    async def scenario(queue):
+        await rig.block()
+        asked = await rig.line_up(task(1), task(2, method="rollout"), task(3, method="saliency"))
+        rig.free.set()
+        return await asyncio.gather(*asked)
+
+    found = [outcome.explanations[0] for outcome in rig.play(scenario)]
+    assert rig.batches == [[0], [1], [2], [3]]
+    assert [(each.saliency.shape, each.concepts) for each in found[1:]] == [
+        ((5, 5), None),
+        ((80, 80), None),
+    ]

@@ -118,7 +118,7 @@ def listed(folder, names, **files):
 
 def test_the_first_photos_are_balanced_over_the_classes(tmp_path):
     names = [f"tench/{n}.jpg" for n in range(9)] + [f"church/{n}.jpg" for n in range(2)]
-    entries, _ = listed(tmp_path, [*names, "n01443537_a.jpg", "out/maps/x.png"])
+    entries, _ = listed(tmp_path, [*names, "n01443537_a.jpg"])
     assert sorted(entry.class_id for entry in entries[:3]) == [0, 1, 497]
     assert sorted(entry.class_id for entry in entries[3:5]) == [0, 497]
     assert len(entries) == 12

@@ -12,7 +12,7 @@ import torch
 
 from tokencx_bank_store import Bank, BankStore
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.errors import DeadlinePassed, InvalidBank, TokencxError
+from tokencx_core.errors import DeadlinePassed, TokencxError
 from tokencx_core.methods import TOKEN_CX, find_method
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import BankRef, Concepts, Explained, Outcome, Task
@@ -20,9 +20,7 @@ from tokencx_worker.attribution import PREDICTIONS, attribute_task
 from tokencx_worker.engine.evidence import most_likely
 from tokencx_worker.engine.interventions import keep_and_drop
 from tokencx_worker.engine.plain import Engine
-from tokencx_worker.engine.recipes import RECIPES
-from tokencx_worker.engine.solvers.nnls import MAX_RANK
-from tokencx_worker.served import ServedModel, ServedModels
+from tokencx_worker.served import ServedModel, ServedModels, check_bank
 
 log = logging.getLogger(__name__)
 
@@ -78,16 +76,8 @@ class Explainer:
         if name is None:
             return None
         bank = self._store.open(model.spec, name)
-        bank.check_weights(model.fingerprint)
-        if bank.recipe not in RECIPES:
-            cause = f"uses the recipe {bank.recipe!r}, which this version of tokencx lacks"
-        elif not 1 <= bank.block < depth:
-            cause = f"reads block {bank.block}, and this model offers 1 to {depth - 1}"
-        elif bank.rank > MAX_RANK:
-            cause = f"has rank {bank.rank}, and the limit is {MAX_RANK}"
-        else:
-            return bank
-        raise InvalidBank(f"The bank {name!r} {cause}; use another bank.")
+        check_bank(bank, model.fingerprint, depth)
+        return bank
 
 
 def _explain(spec: ModelSpec, engine: Engine, bank: Bank | None, tasks: list[Task]) -> list[Result]:

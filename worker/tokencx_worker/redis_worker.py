@@ -24,6 +24,7 @@ from rq.serializers import JSONSerializer
 from tokencx_core.broker import layout, wire
 from tokencx_core.errors import NotReady, TokencxError, WorkerDied
 from tokencx_core.logs import traffic
+from tokencx_core.methods import TOKEN_CX
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Task
 from tokencx_worker.explainer import Explainer, Result
@@ -114,10 +115,11 @@ class RedisWorker:
         elif claims := self._claim(models):
             self._held = time.monotonic(), claims
             tasks = [claim.task for claim in claims if isinstance(claim.task, Task)]
-            computed = iter(self._explainer.run(tasks))
-            self._answer(
-                [(c, next(computed) if isinstance(c.task, Task) else c.task) for c in claims]
-            )
+            # Other methods may take minutes a photo, so no answer waits for a later one of theirs.
+            slow = [c for c in claims if isinstance(c.task, Task) and c.task.method != TOKEN_CX]
+            quick = [claim for claim in claims if claim not in slow]
+            for part in filter(None, [quick, *([claim] for claim in slow)]):
+                self._run(part)
             fields = {
                 "size": len(tasks),
                 "ms": round((time.monotonic() - self._held[0]) * 1e3, 1),
@@ -126,6 +128,10 @@ class RedisWorker:
             traffic.info("batch", extra={"fields": fields})
         else:
             self._redis.blpop([layout.bell_key(model) for model in models], 1)
+
+    def _run(self, claims: list[_Claim]) -> None:
+        computed = iter(self._explainer.run([c.task for c in claims if isinstance(c.task, Task)]))
+        self._answer([(c, next(computed) if isinstance(c.task, Task) else c.task) for c in claims])
 
     def _claim(self, models: list[str]) -> list[_Claim]:
         keys = []

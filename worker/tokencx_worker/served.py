@@ -4,14 +4,16 @@ import logging
 import threading
 from dataclasses import dataclass
 
-from tokencx_bank_store import BankStore, pull
+from tokencx_bank_store import Bank, BankStore, pull
 from tokencx_core.catalog import ModelSpec, find_model
-from tokencx_core.errors import DownloadFailed, NotReady, TokencxError
+from tokencx_core.errors import DownloadFailed, InvalidBank, NotReady, TokencxError
 from tokencx_core.settings import FALLBACK_MODEL, Settings
 from tokencx_core.tasks import ModelStatus
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.plain import Engine
+from tokencx_worker.engine.recipes import RECIPES
+from tokencx_worker.engine.solvers.nnls import MAX_RANK
 from tokencx_worker.engine.tuned.checked import choose_engine
 from tokencx_worker.loading import choose_device, load_network
 
@@ -114,3 +116,17 @@ class ServedModels:
             log.warning(
                 "%s Until it has a bank, %s fits concepts per image.", error.detail, spec.name
             )
+
+
+def check_bank(bank: Bank, weights: str, depth: int) -> None:
+    """Raise unless the engine can read the bank on a ViT of this fingerprint and depth."""
+    bank.check_weights(weights)
+    if bank.recipe not in RECIPES:
+        cause = f"uses the recipe {bank.recipe!r}, which this version of tokencx lacks"
+    elif not 1 <= bank.block < depth:
+        cause = f"reads block {bank.block}, and this model offers 1 to {depth - 1}"
+    elif bank.rank > MAX_RANK:
+        cause = f"has rank {bank.rank}, and the limit is {MAX_RANK}"
+    else:
+        return
+    raise InvalidBank(f"The bank {bank.name!r} {cause}; use another bank.")

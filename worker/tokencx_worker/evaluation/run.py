@@ -24,6 +24,7 @@ from tokencx_worker.evaluation.ledger import Ledger, Run, Score, digest
 from tokencx_worker.evaluation.metrics import METRICS
 from tokencx_worker.evaluation.plan import Plan
 from tokencx_worker.loading import choose_device, load_network
+from tokencx_worker.served import check_bank
 
 _PHOTOS_WITH_KEPT_MAPS = 64
 Work = list[tuple[Contender, Score]]
@@ -64,9 +65,10 @@ def evaluate(
         methods={each.label: each.setup if each.fits else None for each in contenders},
         metrics={name: METRICS[name].setup(plan) for name in metrics},
     )
-    for bank in filter(None, (contender.bank for contender in contenders)):
-        bank.check_weights(run.fingerprint)
     backbone = Backbone(network.to(device), spec.mean, spec.std, plain_vit=spec.plain_vit)
+    for bank in filter(None, (contender.bank for contender in contenders)):
+        assert backbone.vit
+        check_bank(bank, run.fingerprint, backbone.vit.depth)
     mapper = Mapper(spec, backbone, plan.seed)
     with _alone_in(plan.out):
         ledger = Ledger.extend(plan.out, run)

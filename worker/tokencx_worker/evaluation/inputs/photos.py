@@ -32,11 +32,11 @@ class Entry:
 def list_photos(plan: Plan, classes: ClassList) -> tuple[list[Entry], list[str]]:
     """All the photos, the classes taking turns, and warnings about marks that found no photo."""
     masks = read_masks(plan.masks, plan.folder) if plan.masks else []
-    out, pictures = plan.out.resolve(), {mask.path.resolve() for mask in masks}
+    pictures = {mask.path.resolve() for mask in masks}
     entries = [
         Entry(path, os.fsencode(path.relative_to(plan.folder).as_posix()).decode(errors="replace"))
         for path in find_photos(plan.folder)
-        if (real := path.resolve()) not in pictures and out not in real.parents
+        if path.resolve() not in pictures
     ]
     if not entries:
         raise InvalidOption(f"{plan.folder} holds no photo.")
