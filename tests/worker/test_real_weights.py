@@ -43,9 +43,12 @@ def test_every_stage_matches_the_reference(data, vit, synset):
         np.testing.assert_allclose(ours[name].squeeze(), value, atol=1e-4, rtol=0, err_msg=name)
 
 
-def test_the_starter_bank_is_active_and_was_built_on_these_weights(vit, tmp_path):
-    bank = BankStore(tmp_path).open(SPEC)
+@pytest.mark.parametrize(
+    ("asked", "name", "recipe"), [("starter", "starter", "published"), (None, "starter-2", "parts")]
+)
+def test_the_starter_banks_were_built_on_these_weights(vit, tmp_path, asked, name, recipe):
+    bank = BankStore(tmp_path).verify(SPEC, asked)
     assert bank.fingerprint == SPEC.fingerprint == fingerprint(vit.network)
-    assert (bank.name, bank.rank, bank.recipe) == ("starter", 4, "published")
+    assert (bank.name, bank.rank, bank.recipe) == (name, 4, recipe)
     assert bank.class_ids == (0, 217, 482, 491, 497, 566, 569, 571, 574, 701)
     assert {bank.diagnostics(class_id)["photos"] for class_id in bank.class_ids} == {100}
