@@ -23,13 +23,13 @@ from tokencx_worker.engine.tuned.checked import int8_engine
 
 
 class Quality:
-    def __init__(self, data: Path) -> None:
+    def __init__(self, data: Path, bank: str) -> None:
         self.folder = data / "val"
         self.boxes = boxes_by_photo(self.folder)
         self.pixels = pixels_of(list(self.boxes))
         synsets = [rows[0]["synset"] for rows in self.boxes.values()]
         self.targets = torch.tensor([[SPEC.classes.resolve(name).class_id] for name in synsets])
-        self.vit, self.bank = real_vit(), starter()
+        self.vit, self.bank = real_vit(), starter(bank)
         self.engine = Engine(self.vit)
 
     def run_exactness(self) -> None:
@@ -38,7 +38,7 @@ class Quality:
             ours = compute_evidence(self.vit, photo[None], target[None], SPEC.block).evidence[0]
             plain = plain_evidence(self.vit.network, normalised(photo), int(target), SPEC.block)[2]
             evidence_errors.append(float((ours[0] - plain).abs().max()))
-            basis = torch.tensor(self.bank.basis(int(target)))
+            basis = torch.tensor(starter().basis(int(target)))
             codes = solve(ours, prepare(basis[None]))[0].T.numpy()
             solver_errors.append(np.abs(codes - scipy_activations(ours[0], basis)).max())
         print(f"Largest difference on {len(solver_errors)} photos:")
@@ -95,8 +95,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--bank", default="starter", help="for pointing and decoding")
     options = parser.parse_args()
-    quality = Quality(options.data)
+    quality = Quality(options.data, options.bank)
     for part in options.only:
         getattr(quality, f"run_{part}")()
 

@@ -29,8 +29,8 @@ def real_vit() -> SplitViT:
     return SplitViT(load_network(load_settings().home, SPEC), SPEC.mean, SPEC.std)
 
 
-def starter() -> Bank:
-    return BankStore(load_settings().home).open(SPEC, "starter")
+def starter(name: str = "starter") -> Bank:
+    return BankStore(load_settings().home).open(SPEC, name)
 
 
 def pixels_of(paths: Sequence[Path]) -> Tensor:
