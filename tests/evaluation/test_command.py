@@ -16,8 +16,10 @@ from tests.oracles import normalised, plain_evidence, plain_maps
 from tests.worker.conftest import make_bank  # noqa: F401
 from tokencx.cli import main
 from tokencx_core.catalog import BUILT_IN, model_folder
+from tokencx_worker.engine.methods.backbone import Backbone
+from tokencx_worker.engine.methods.probe import Probe
 from tokencx_worker.engine.networks import seeded_network
-from tokencx_worker.evaluation.contenders import Mapper
+from tokencx_worker.evaluation.contenders import Contender, Mapper
 from tokencx_worker.loading import load_network
 
 NAMES = [f"{('tench', 'goldfish')[n % 2]}/{n}.png" for n in range(12)]
@@ -223,3 +225,13 @@ def test_a_folder_takes_one_kind_of_run_and_one_at_a_time(run, capsys, tmp_path)
     with FileLock(tmp_path / "out/.lock"):
         run(options, code=1)
     assert "Another evaluation" in capsys.readouterr().err
+
+
+def test_the_random_maps_peak_favours_no_place(home, tiny):
+    backbone = Backbone(load_network(home, tiny), tiny.mean, tiny.std, plain_vit=True)
+    mapper, hits = Mapper(tiny, backbone, 0), []
+    for seed in range(2000):
+        found = mapper.map(Contender("random", "random"), Probe(backbone, torch.zeros(0), 0, seed))
+        found = torch.nn.functional.interpolate(found[None, None], 80, mode="bilinear")[0, 0]
+        hits.append(found[16:64, 16:64].max() == found.max())
+    assert np.mean(hits) == pytest.approx((48 / 80) ** 2, abs=0.03)

@@ -13,6 +13,7 @@ from tokencx_bank_store import Bank, BankStore
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption
 from tokencx_core.methods import METHODS, TOKEN_CX, find_method
+from tokencx_worker.engine.maps import upsample
 from tokencx_worker.engine.methods import attribute
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.methods.probe import Probe
@@ -78,8 +79,11 @@ class Mapper:
         size = self.spec.input_size
         if contender.method == "random":
             # As smooth as the others: noise at single pixels wins deletion by itself.
-            cells = ceil(size / _RANDOM_CELL)
-            return torch.rand(cells, cells, generator=probe.generator())
+            # Cut from a wider map, since upsampling leaves a border's peaks the highest.
+            cells = ceil(size / _RANDOM_CELL) + 2
+            grid = torch.rand(1, cells, cells, generator=probe.generator())
+            inner = slice(_RANDOM_CELL, _RANDOM_CELL + size)
+            return upsample(grid, (cells * _RANDOM_CELL, cells * _RANDOM_CELL))[0, inner, inner]
         if contender.method == "centre":
             bell = (-(((torch.arange(size) + 0.5) / size - 0.5) / 0.25).square() / 2).exp()
             return bell.outer(bell)
