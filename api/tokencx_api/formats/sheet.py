@@ -94,7 +94,7 @@ def _percent(probability: float) -> str:
 def _tiles(answer: ExplainAnswer, explanation: Explanation, photo: Image.Image) -> Iterator[_Tile]:
     yield _Tile(photo, "Photo", f"{answer.image.width} x {answer.image.height}")
     saliency = pictures.minmax(pictures.upsample(explanation.saliency, photo.size))
-    origin = "all concepts, by score" if explanation.concepts else answer.method
+    origin = "where the evidence lies" if explanation.concepts else answer.method
     yield _Tile(pictures.overlay(photo, saliency), "Saliency", origin)
     best = max((concept.score for concept in explanation.concepts), default=0) or 1
     for concept in explanation.concepts:
