@@ -35,7 +35,8 @@ def libra_gelu(inputs: Tensor) -> Tensor:
 
 
 def _plain_gelu(inputs: Tensor) -> Tensor:
-    return gelu(inputs) if inputs.requires_grad else torch.ops.aten.gelu_(inputs)
+    outputs: Tensor = gelu(inputs) if inputs.requires_grad else torch.ops.aten.gelu_(inputs)
+    return outputs
 
 
 PLAIN = Rules(lambda layer, inputs: layer(inputs), _plain_gelu, through_attention=True)

@@ -19,12 +19,12 @@ from tokencx_worker.engine.rules import PLAIN, Rules
 class SplitViT:
     def __init__(
         self,
-        network: nn.Module,
+        network: Any,  # a timm ViT, whose attributes `nn.Module` does not type
         mean: tuple[float, ...],
         std: tuple[float, ...],
         products: Products | None = None,
     ) -> None:
-        self.network: Any = network  # timm's attributes are not typed through `nn.Module`
+        self.network = network
         weight = self.network.pos_embed
         self.device: torch.device = weight.device
         self.dtype: torch.dtype = weight.dtype

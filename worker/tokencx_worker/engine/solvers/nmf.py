@@ -85,7 +85,7 @@ def _epochs(matrix: Tensor, codes: Tensor, basis: Tensor) -> Iterator[_Fit]:
 def _columns(fit: _Fit) -> Tensor:
     lengths = fit.basis.norm(dim=-1, keepdim=True)
     strength = lengths * fit.codes.norm(dim=-1, keepdim=True)
-    basis = fit.basis / lengths.clamp_min(_TINY) * (strength > 0)
+    basis: Tensor = fit.basis / lengths.clamp_min(_TINY) * (strength > 0)
     return basis.take_along_dim(strength.argsort(dim=1, descending=True, stable=True), 1).mT
 
 
@@ -112,7 +112,8 @@ def _nndsvda(matrix: Tensor, rank: int, seed: int) -> tuple[Tensor, Tensor]:
     left, values, right = _leading_singular(matrix, rank, seed)
 
     def mass(sign: int) -> Tensor:
-        return (sign * left).relu().norm(dim=-1) * (sign * right).relu().norm(dim=-1)
+        lengths: list[Tensor] = [(sign * side).relu().norm(dim=-1) for side in (left, right)]
+        return lengths[0] * lengths[1]
 
     positive, negative = mass(1), mass(-1)
     sign = torch.where(positive >= negative, 1, -1)[..., None]
