@@ -5,6 +5,7 @@ multiplies a token (attention weights, a LayerNorm's scale, GELU's gate), so tha
 affine around its input and gradient times input adds up to the logit.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -31,7 +32,7 @@ def libra_layer_norm(layer: nn.LayerNorm, inputs: Tensor) -> Tensor:
 
 def libra_gelu(inputs: Tensor) -> Tensor:
     """x * Phi(x), with no gradient through Phi."""
-    return inputs * (inputs.detach() * 0.5**0.5).erf_().add_(1).mul_(0.5)
+    return inputs * (inputs.detach() * math.sqrt(0.5)).erf_().add_(1).mul_(0.5)
 
 
 def _plain_gelu(inputs: Tensor) -> Tensor:
