@@ -7,16 +7,16 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
-from fastapi.responses import RedirectResponse
 from fastapi_offline import FastAPIOffline
 
-from tokencx_api import label_studio, problems
+from tokencx_api import label_studio, problems, web
 from tokencx_api.explainer import Explainer
 from tokencx_api.guards.bodies import BodyLimits
 from tokencx_api.guards.keys import NEEDS_KEY, Keys
+from tokencx_api.guards.policy import BrowserPolicy
 from tokencx_api.guards.records import Records
 from tokencx_api.jobs.runner import Runner
-from tokencx_api.routes import banks, explain, jobs, status
+from tokencx_api.routes import banks, exemplars, explain, jobs, status
 from tokencx_bank_store import BankStore
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Queue
@@ -41,8 +41,8 @@ def create_app(settings: Settings, queue: Queue) -> FastAPI:
         title="tokencx",
         version=version("tokencx"),
         summary="Shows why a vision model gave an image its class.",
+        docs_url=None,  # its page has an inline script; ours uses the same offline files
         redoc_url=None,
-        swagger_ui_parameters={"validatorUrl": None},  # the validator is an outside service
         generate_unique_id_function=lambda route: route.name,
         lifespan=lifespan,
     )
@@ -50,18 +50,15 @@ def create_app(settings: Settings, queue: Queue) -> FastAPI:
     app.state.runner = runner
     app.state.store = BankStore(settings.home)
     app.state.keys = Keys(settings.api_keys)
-    for routes in (explain, status, banks, jobs, label_studio):
+    for routes in (explain, status, banks, exemplars, jobs, label_studio):
         app.include_router(routes.router, responses=problems.RESPONSES, dependencies=[NEEDS_KEY])
     app.include_router(status.probes, responses=problems.RESPONSES)
+    web.install(app)
     problems.install(app)
     _describe_exports(app)
     app.add_middleware(BodyLimits, total_bytes=settings.upload_memory_bytes)
     app.add_middleware(Records, metrics=explainer.metrics)
-
-    @app.get("/", include_in_schema=False)
-    async def front_page() -> RedirectResponse:
-        return RedirectResponse("docs")
-
+    app.add_middleware(BrowserPolicy)
     return app
 
 

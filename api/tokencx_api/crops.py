@@ -1,43 +1,41 @@
-"""Exemplar crops: where the photo is, and which part of it to show."""
+"""Pictures made from photos on request, and where an exemplar's photo is."""
 
-import io
 import math
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
 
+from tokencx_bank_store.crops import patch_box, small_jpeg
 from tokencx_core import images
 from tokencx_core.errors import NotFound
 from tokencx_core.roots import inside, read_under
 
 
-def patch_box(
-    patch_id: int, grid: tuple[int, int], width: int, height: int
-) -> tuple[int, int, int, int]:
-    """The 3 x 3 patches around a patch, cut off at the photo's edges: x0, y0, x1, y1."""
-    rows, columns = grid
-    row, column = divmod(patch_id, columns)
-    return (
-        max(column - 1, 0) * width // columns,
-        max(row - 1, 0) * height // rows,
-        math.ceil(min(column + 2, columns) * width / columns),
-        math.ceil(min(row + 2, rows) * height / rows),
-    )
+def shrinking(data: bytes, side: int, max_pixels: int) -> tuple[int, partial[bytes]]:
+    """The memory that it takes to make a small, upright JPEG of a photo, and the work itself."""
+    header = images.probe(data, max_pixels=max_pixels, at_least=side)
+    return header.decode_bytes, partial(_shrink, data, side, max_pixels)
 
 
-def cut_crop(
-    data: bytes, patch_id: int, grid: tuple[int, int], size: tuple[int, int] | None, max_pixels: int
-) -> bytes:
-    """A JPEG of the patch's box. The photo may be a resized copy of the one of `size`."""
-    image = images.decode(data, max_pixels=max_pixels).image
-    if size and not math.isclose(image.width / image.height, size[0] / size[1], rel_tol=0.02):
+def _shrink(data: bytes, side: int, max_pixels: int) -> bytes:
+    return small_jpeg(images.decode(data, max_pixels=max_pixels, at_least=side).image, side)
+
+
+def check_proportions(found: images.Header, size: tuple[int, int] | None) -> None:
+    """The file may be a resized copy of the photo of `size`, but not another photo."""
+    if size and not math.isclose(found.width / found.height, size[0] / size[1], rel_tol=0.02):
         raise NotFound(
-            f"The file of that name is {image.width} x {image.height}, but the bank was built on "
+            f"The file of that name is {found.width} x {found.height}, but the bank was built on "
             f"a photo of {size[0]} x {size[1]}; point TOKENCX_IMAGE_ROOTS at the bank's photos."
         )
-    buffer = io.BytesIO()
-    image.crop(patch_box(patch_id, grid, *image.size)).save(buffer, "JPEG", quality=92)
-    return buffer.getvalue()
+
+
+def cut_crop(data: bytes, patch_id: int, grid: tuple[int, int], max_pixels: int) -> bytes:
+    """A JPEG of the patch's box."""
+    image = images.decode(data, max_pixels=max_pixels).image
+    crop = image.crop(patch_box(patch_id, grid, *image.size))
+    return small_jpeg(crop, max(crop.size), quality=92)
 
 
 class PhotoFinder:

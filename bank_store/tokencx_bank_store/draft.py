@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save
 from tokencx_bank_store.bank import Bank, refusing
 from tokencx_bank_store.bases import BASES, check_basis, write_bases
 from tokencx_bank_store.config import CONFIG, BankConfig, json_safe, read_config
+from tokencx_bank_store.crops import Crops
 from tokencx_bank_store.disk import write_checksums
 from tokencx_bank_store.identity import check_fingerprint
 from tokencx_bank_store.tables import (
@@ -39,6 +40,7 @@ class Draft:
         self._spec = spec
         self._target = target
         self._folder = target.parent / ".drafts" / target.name
+        self.crops = Crops(self._folder / "crops")  # write a class's before `add_class`
         with refusing(self.name, spec.name):
             if config.model != spec.name:
                 raise ValueError(f"its config names the model {config.model}")
@@ -107,7 +109,9 @@ class Draft:
                 config = self.config.with_provenance(provenance or {})
                 (staging / CONFIG).write_bytes(config.to_bytes())
                 write_checksums(staging)
-                Bank(self._spec, self.name, staging).verify()
+                staged = Bank(self._spec, self.name, staging)
+                staged.verify()
+                self._move_crops(staged)  # first, so that no kill leaves the bank without them
                 for path in (*staging.iterdir(), staging):
                     sync(path)
                 staging.rename(self._target)
@@ -120,6 +124,13 @@ class Draft:
     @property
     def _shape(self) -> tuple[int, int]:
         return self._spec.channels, self.config.rank
+
+    def _move_crops(self, bank: Bank) -> None:
+        if self.crops.folder.exists():
+            target = Crops.of(self._target.parent, bank, "bank").folder
+            shutil.rmtree(target, ignore_errors=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self.crops.folder.rename(target)
 
     def _file(self, class_id: int) -> Path:
         return self._folder / f"{class_id}.safetensors"

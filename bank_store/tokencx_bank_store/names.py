@@ -26,6 +26,10 @@ class Identified(Protocol):
     def sha256(self) -> str: ...
 
 
+def beside(model_folder: Path, kind: str, bank: Identified) -> Path:
+    return model_folder / kind / f"{bank.name}.{bank.sha256[:16]}"
+
+
 class _Stored(BaseModel):
     format_version: Literal[1]
     names: dict[int, str]
@@ -64,5 +68,4 @@ class ConceptNames:
                 write_atomically(path, stored.encode())
 
     def _path(self, model: str, bank: Identified, class_id: int) -> Path:
-        folder = self._banks / model / "_names" / f"{bank.name}.{bank.sha256[:16]}"
-        return folder / f"{class_id}.json"
+        return beside(self._banks / model, "_names", bank) / f"{class_id}.json"

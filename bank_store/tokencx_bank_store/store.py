@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tokencx_bank_store.bank import Bank
 from tokencx_bank_store.config import BankConfig
+from tokencx_bank_store.crops import Crops, Source
 from tokencx_bank_store.disk import read_text
 from tokencx_bank_store.draft import Draft, check_unused
 from tokencx_core.catalog import NAME_PATTERN, ModelSpec
@@ -66,6 +67,9 @@ class BankStore:
             folder.mkdir(parents=True, exist_ok=True)
             pointer = json.dumps({"format_version": 1, "bank": name})
             write_atomically(folder / ACTIVE, pointer.encode())
+
+    def crops(self, bank: Bank, source: Source) -> Crops:
+        return Crops.of(self._own / bank.model, bank, source)
 
     def draft(self, spec: ModelSpec, name: str, config: BankConfig) -> Draft:
         """Start a new bank, or resume the draft of that name if its config is equal."""

@@ -9,7 +9,8 @@ from PIL import Image
 from tests.oracles import normalised, plain_evidence, scipy_activations, unit_columns
 from tokencx_bank_store import BankStore
 from tokencx_core.errors import BankExists, InvalidOption
-from tokencx_worker.building.build import BuildPlan, Progress, Skipped, build_bank
+from tokencx_worker.building.build import BuildPlan, build_bank
+from tokencx_worker.building.reading import Progress, Skipped
 from tokencx_worker.loading import load_network
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tokencx.cli import banks, label_studio
-from tokencx.cli.build import build
+from tokencx.cli.build import build, index
 from tokencx.cli.evaluate import evaluate
 from tokencx.cli.explain import explain
 from tokencx.cli.serve import api, build_worker, serve, worker
@@ -26,6 +26,7 @@ app.command()(build_worker)
 app.command()(explain)
 app.command()(evaluate)
 banks.app.command()(build)
+banks.app.command()(index)
 app.add_typer(banks.app, name="banks")
 app.add_typer(label_studio.app, name="label-studio")
 

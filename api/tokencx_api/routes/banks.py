@@ -1,24 +1,21 @@
-"""Banks, their classes and their exemplars. Handlers that read the disk run in threads."""
+"""Banks, their classes and their concepts. Handlers that read the disk run in threads."""
 
-import asyncio
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Query, Response
+from fastapi import APIRouter, Path, Query
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from tokencx_api.answers import exemplars_url
-from tokencx_api.crops import PhotoFinder, cut_crop, patch_box
 from tokencx_api.explainer import named_by_option
 from tokencx_api.guards.keys import NEEDS_ADMIN
 from tokencx_api.routes import TheExplainer, TheStore
-from tokencx_bank_store import Bank, BankStore, Exemplar
-from tokencx_core import images
+from tokencx_bank_store import Bank, BankStore
 from tokencx_core.catalog import ModelSpec, find_model, model_names
-from tokencx_core.errors import InvalidOption, NotFound, TokencxError, UnknownBank
+from tokencx_core.errors import NotFound, TokencxError, UnknownBank
 from tokencx_core.schemas import (
     BankInfo,
     BankList,
@@ -27,8 +24,6 @@ from tokencx_core.schemas import (
     ClassDetail,
     ClassEntry,
     ClassPage,
-    ExemplarInfo,
-    ExemplarList,
 )
 
 router = APIRouter(prefix="/banks", tags=["banks"])
@@ -47,11 +42,6 @@ class ClassQuery(BankQuery):
     has_basis: bool | None = Field(None, description="Only classes that the bank holds, or lacks.")
     offset: int = Field(0, ge=0)
     limit: int = Field(50, ge=1, le=1000)
-
-
-class ExemplarQuery(BankQuery):
-    concept: int | None = Field(None, ge=0, description="Default: every concept.")
-    limit: int | None = Field(None, ge=1, le=1000, description="For each concept.")
 
 
 class Naming(BaseModel):
@@ -164,81 +154,12 @@ def name_concept(
 ) -> ClassConcept:
     """Name a concept of this bank. Answers and exports carry the name from then on."""
     spec = find_model(explainer.settings.home, model)
-    bank, class_id = _bank_with_class(store, spec, query.bank, id)
+    bank, class_id = bank_with_class(store, spec, query.bank, id)
     if not 0 <= k < bank.rank:
         raise NotFound(f"There is no such concept; this bank has 0 to {bank.rank - 1}.")
     explainer.names.give(model, bank, class_id, k, body.name)
     url = exemplars_url(model, bank.name, class_id, k)
     return ClassConcept(id=k, name=body.name, exemplars_url=url)
-
-
-@router.get("/{model}/classes/{id}/exemplars")
-def list_exemplars(
-    model: str,
-    id: ClassName,
-    query: Annotated[ExemplarQuery, Query()],
-    explainer: TheExplainer,
-    store: TheStore,
-) -> ExemplarList:
-    """The photos, and the places in them, that activate each concept most."""
-    spec = find_model(explainer.settings.home, model)
-    bank, class_id = _bank_with_class(store, spec, query.bank, id)
-    if query.concept is not None and query.concept >= bank.rank:
-        raise InvalidOption(f"The option 'concept' must be from 0 to {bank.rank - 1} in this bank.")
-    finder = PhotoFinder(explainer.settings.image_roots)
-
-    def describe(exemplar: Exemplar) -> ExemplarInfo:
-        size = _photo_size(exemplar)
-        crop = (
-            f"/banks/{model}/classes/{class_id}/exemplars/{exemplar.concept}/{exemplar.rank}/crop"
-        )
-        return ExemplarInfo(
-            concept=exemplar.concept,
-            rank=exemplar.rank,
-            image_id=exemplar.image_id,
-            rel_path=exemplar.rel_path,
-            patch_id=exemplar.patch_id,
-            activation=exemplar.activation,
-            box=patch_box(exemplar.patch_id, spec.grid, *size) if size else None,
-            crop_url=f"{crop}?bank={bank.name}" if finder.find(exemplar.rel_path) else None,
-        )
-
-    exemplars = bank.exemplars(class_id, query.concept, query.limit)
-    return ExemplarList(exemplars=[describe(exemplar) for exemplar in exemplars])
-
-
-@router.get(
-    "/{model}/classes/{id}/exemplars/{concept}/{rank}/crop",
-    response_class=Response,
-    responses={200: {"content": {"image/jpeg": {}}}},
-)
-async def get_crop(
-    model: str,
-    id: ClassName,
-    concept: int,
-    rank: int,
-    query: Annotated[BankQuery, Query()],
-    explainer: TheExplainer,
-    store: TheStore,
-) -> Response:
-    """An exemplar's `box`, cut from its photo at the photo's own size."""
-    settings = explainer.settings
-
-    def locate() -> tuple[int, partial[bytes]]:
-        spec = find_model(settings.home, model)
-        bank, class_id = _bank_with_class(store, spec, query.bank, id)
-        exemplar = {(e.concept, e.rank): e for e in bank.exemplars(class_id)}.get((concept, rank))
-        if exemplar is None:
-            raise NotFound("The class has no such exemplar; its exemplars route lists them.")
-        data = PhotoFinder(settings.image_roots).read(exemplar.rel_path, settings.max_image_bytes)
-        cost = images.probe(data, max_pixels=settings.max_pixels).decode_bytes
-        size = _photo_size(exemplar)
-        return cost, partial(
-            cut_crop, data, exemplar.patch_id, spec.grid, size, settings.max_pixels
-        )
-
-    crop = await explainer.budget.run(*await asyncio.to_thread(locate))
-    return Response(crop, media_type="image/jpeg")
 
 
 def _open(store: BankStore, spec: ModelSpec, name: str | None) -> Bank | None:
@@ -248,7 +169,7 @@ def _open(store: BankStore, spec: ModelSpec, name: str | None) -> Bank | None:
         return store.open(spec, name) if name else None
 
 
-def _bank_with_class(
+def bank_with_class(
     store: BankStore, spec: ModelSpec, name: str | None, class_name: str
 ) -> tuple[Bank, int]:
     info = spec.classes.resolve(class_name)
@@ -285,7 +206,3 @@ def _bank_infos(store: BankStore, spec: ModelSpec) -> Iterator[BankInfo]:
 
 def _bank_used(bank: Bank | None) -> BankUsed | None:
     return BankUsed.model_validate(bank, from_attributes=True) if bank else None
-
-
-def _photo_size(exemplar: Exemplar) -> tuple[int, int] | None:
-    return (exemplar.width, exemplar.height) if exemplar.width and exemplar.height else None

@@ -1,7 +1,6 @@
 """Jobs and builds: submit, watch, read, cancel."""
 
 import asyncio
-import io
 from functools import partial
 from itertools import islice
 from typing import Annotated, Any, cast
@@ -10,6 +9,7 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
+from tokencx_api.crops import shrinking
 from tokencx_api.explainer import Explainer
 from tokencx_api.guards.keys import NEEDS_ADMIN, IsAdmin, check_admin
 from tokencx_api.jobs.intake import accept_build, accept_photos
@@ -17,7 +17,6 @@ from tokencx_api.jobs.results import photo_bytes, result_chunks
 from tokencx_api.jobs.runner import Runner
 from tokencx_api.jobs.schemas import BuildRequest, JobInfo, JobList
 from tokencx_api.routes import TheExplainer, TheStore
-from tokencx_core import images
 from tokencx_core.errors import NotFound
 from tokencx_core.jobs import Job
 from tokencx_core.schemas import ModelOptions
@@ -144,7 +143,6 @@ async def get_photo(
 ) -> Response:
     """A job's photo as a browser can show it: upright, small, and JPEG."""
     job, settings = runner.jobs.get(id), explainer.settings
-    limits = {"max_pixels": settings.max_pixels, "at_least": query.size}
 
     def locate() -> tuple[int, partial[bytes]]:
         record = job.read()
@@ -152,13 +150,7 @@ async def get_photo(
         if path is None:
             raise NotFound("The job has no such photo; its results give each one's index.")
         data = photo_bytes(job, record, index, path, settings)
-        return images.probe(data, **limits).decode_bytes, partial(shrink, data)
-
-    def shrink(data: bytes) -> bytes:
-        image, buffer = images.decode(data, **limits).image, io.BytesIO()
-        image.thumbnail((query.size, query.size))
-        image.save(buffer, "JPEG", quality=90)
-        return buffer.getvalue()
+        return shrinking(data, query.size, settings.max_pixels)
 
     photo = await explainer.budget.run(*await asyncio.to_thread(locate))
     return Response(photo, media_type="image/jpeg")

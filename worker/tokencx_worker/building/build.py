@@ -1,31 +1,25 @@
 """A whole build: one class at a time, each saved before the next begins."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from tokencx_bank_store import Bank, BankConfig, BankStore
 from tokencx_core.catalog import find_model
-from tokencx_core.errors import InvalidOption, MissingImage, TokencxError
-from tokencx_core.images import decode, model_pixels, read_photo
+from tokencx_core.errors import InvalidOption
 from tokencx_core.methods import require_concepts
 from tokencx_core.recipes import DEFAULT_RECIPE, RecipeName
-from tokencx_core.roots import read_under
 from tokencx_core.settings import Settings
-from tokencx_core.tasks import Pixels
-from tokencx_worker.building.fitting import Sample, fit_class
-from tokencx_worker.building.folders import ClassFolder, Roots, class_folders, listing_digest
-from tokencx_worker.engine.evidence import compute_evidence
+from tokencx_worker.building.exemplars import Sample
+from tokencx_worker.building.fitting import fit_class
+from tokencx_worker.building.folders import Roots, class_folders, listing_digest
+from tokencx_worker.building.reading import Progress, Reader, Report, Skipped
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.recipes import RECIPES
-from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.solvers.nnls import MAX_RANK
 from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.loading import choose_device, load_network
@@ -41,25 +35,9 @@ class BuildPlan:
     seed: int = 0
     activate: bool = False
     recipe: RecipeName = DEFAULT_RECIPE
+    crops: bool = True
     roots: Roots = None
     job: str | None = None  # recorded in the bank, so that a job knows its own work
-
-
-@dataclass(frozen=True)
-class Progress:
-    label: str  # of the class in hand
-    done: int  # photos, with those of classes that an earlier run finished
-    total: int
-
-
-@dataclass(frozen=True)
-class Skipped:
-    path: Path  # a photo, or a whole class folder
-    reason: str
-    code: str = MissingImage.code
-
-
-Report = Callable[[Progress | Skipped], None]
 
 
 def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda event: None) -> Bank:
@@ -88,11 +66,12 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
             "weights": spec.repository,
             "per_class": plan.per_class,
             "seed": plan.seed,
+            "crops": plan.crops,
             "listing_sha256": listing_digest(folders),
         },
     )
     vit = SplitViT(network.to(device), spec.mean, spec.std)
-    batch = settings.max_batch or (64 if device.type == "cuda" else 4)
+    reader = Reader(settings, vit, plan.folder, plan.roots)
     sizes = [min(plan.per_class, len(folder.photos(plan.seed))) for folder in folders]
     store, recipe = BankStore(settings.home), RECIPES[plan.recipe]
 
@@ -100,20 +79,21 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
         for at, folder in enumerate(folders):
             class_id, before = folder.info.class_id, sum(sizes[:at])
             if class_id not in draft.done:
-                photos = islice(_readable(folder, plan.seed, vit, settings, report), plan.per_class)
+                photos = islice(reader.readable(folder.photos(plan.seed), report), plan.per_class)
                 evidence = torch.empty(sizes[at], vit.grid[0] * vit.grid[1], vit.channels)
                 samples: list[Sample] = []
-                while part := list(islice(photos, batch)):
-                    found = _evidence(
-                        vit, [pixels for _, pixels in part], class_id, spec.block, recipe
-                    )
-                    evidence[len(samples) : len(samples) + len(part)] = found
+                while part := list(islice(photos, reader.batch)):
+                    pixels, targets = [pixels for _, pixels in part], [class_id] * len(part)
+                    found = reader.evidence(pixels, targets, spec.block, recipe).evidence
+                    evidence[len(samples) : len(samples) + len(part)] = found[:, 0]
                     samples += [sample for sample, _ in part]
                     report(Progress(folder.info.label, before + len(samples), sum(sizes)))
                 evidence = evidence[: len(samples)]
                 if evidence.any():
                     fit = fit_class(evidence.to(device), samples, plan.rank, plan.seed, recipe)
-                    draft.add_class(class_id, fit.basis, fit.exemplars, fit.diagnostics)
+                    if plan.crops:
+                        draft.crops.write(class_id, fit.strongest.shots(reader.photo), spec.grid)
+                    draft.add_class(class_id, fit.basis, fit.strongest.exemplars(), fit.diagnostics)
                 else:
                     report(Skipped(folder.path, "No photo is readable and shows evidence."))
             report(Progress(folder.info.label, before + sizes[at], sum(sizes)))
@@ -131,29 +111,3 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
     if plan.activate:
         store.activate(spec, plan.name)
     return bank
-
-
-def _readable(
-    folder: ClassFolder, seed: int, vit: SplitViT, settings: Settings, report: Report
-) -> Iterator[tuple[Sample, Pixels]]:
-    size = vit.size[0]
-    limits = {"max_pixels": settings.max_pixels, "at_least": size}
-    for path in folder.photos(seed):
-        try:
-            if folder.roots is None:
-                photo = read_photo(path, max_bytes=settings.max_image_bytes, **limits)
-            else:
-                photo = decode(read_under(path, folder.roots, settings.max_image_bytes), **limits)
-        except TokencxError as error:
-            report(Skipped(path, error.detail, error.code))
-            continue
-        name = path.relative_to(folder.path.parent).as_posix()
-        yield Sample(name, photo.width, photo.height), model_pixels(photo, size)
-
-
-def _evidence(
-    vit: SplitViT, photos: list[Pixels], class_id: int, block: int, recipe: Recipe
-) -> Tensor:
-    pixels = torch.from_numpy(np.stack(photos)).to(vit.device)
-    targets = torch.full((len(photos), 1), class_id, device=vit.device)
-    return compute_evidence(vit, pixels, targets, block, recipe).evidence[:, 0]

@@ -1,33 +1,22 @@
 """One class's basis, exemplars and diagnostics, from its photos' evidence."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import Any
 
 from torch import Tensor
 
-from tokencx_bank_store import Exemplar
 from tokencx_core.tasks import Floats
+from tokencx_worker.building.exemplars import Sample, Strongest
 from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.solvers.nmf import factorise
 from tokencx_worker.engine.solvers.nnls import prepare, solve
-
-EXEMPLARS = 10
-
-
-@dataclass(frozen=True)
-class Sample:
-    rel_path: str
-    width: int
-    height: int
 
 
 @dataclass(frozen=True)
 class FittedClass:
     basis: Floats  # [channels, rank]
-    exemplars: list[Exemplar]
+    strongest: Strongest
     diagnostics: dict[str, Any]
 
 
@@ -58,32 +47,7 @@ def fit_class(
         "nmf_init": "nndsvda",
     }
     basis = tables.columns[0].mT.contiguous().cpu().numpy()
-    return FittedClass(basis, _exemplars(activations, samples), diagnostics)
-
-
-def _exemplars(activations: Sequence[Tensor], samples: Sequence[Sample]) -> list[Exemplar]:
-    """For each concept, the photos where it fires most, each with its strongest patch."""
-    peaks = [[part.tolist() for part in codes.max(dim=1)] for codes in activations]
-    exemplars = []
-    for concept in range(len(activations[0])):
-        firing = [
-            (values[concept], patches[concept], sample)
-            for (values, patches), sample in zip(peaks, samples, strict=True)
-            if values[concept] > 0
-        ]
-        best = sorted(firing, key=lambda entry: -entry[0])[:EXEMPLARS]
-        for place, (activation, patch, sample) in enumerate(best, start=1):
-            path = os.fsencode(sample.rel_path).decode(errors="replace")  # parquet holds UTF-8
-            exemplars.append(
-                Exemplar(
-                    concept=concept,
-                    rank=place,
-                    image_id=PurePosixPath(path).stem,
-                    rel_path=path,
-                    width=sample.width,
-                    height=sample.height,
-                    patch_id=patch,
-                    activation=activation,
-                )
-            )
-    return exemplars
+    strongest = Strongest()
+    for sample, codes in zip(samples, activations, strict=True):
+        strongest.add(sample, codes)
+    return FittedClass(basis, strongest, diagnostics)

@@ -68,7 +68,8 @@ def _build(settings: Settings, job: Job, record: Record, saving: threading.Lock)
             store.activate(spec, record.bank)
         return
 
-    from tokencx_worker.building.build import BuildPlan, Progress, Skipped, build_bank
+    from tokencx_worker.building.build import BuildPlan, build_bank
+    from tokencx_worker.building.reading import Progress, Skipped
 
     folder = folder_under(settings.image_roots, record.folder)
     skipped = {json.loads(line)["path"] for line in job.results(record)}

@@ -1,0 +1,93 @@
+// Start a build, watch it, and activate the result.
+
+import { json, lines } from "../api.js";
+import { field, fill, form, h, latest, note, select } from "../dom.js";
+import { NO_FOLDERS, skippedPhotos, watchJob } from "../parts/jobs.js";
+import { findBank, link, loadBanks, state } from "../state.js";
+
+const RECIPES = ["parts", "balanced", "published"];
+
+export function buildSection(onBuilt, activate) {
+  const section = (...children) =>
+    h("section.card.stack", { "aria-label": "Build a bank" }, h("h2", "Build a bank"), ...children);
+  if (!state.access.admin) return section(note("Building and activating need an admin key."));
+  if (!state.access.folders)
+    return section(note(`${NO_FOLDERS} Or run \`tokencx banks build FOLDER\` there.`));
+  const [builds, problems] = [h("div.stack"), h("div")];
+
+  function watch(id) {
+    const place = h("div.stack");
+    builds.prepend(place);
+    latest(place, async (signal) => {
+      const job = await watchJob(id, place, signal);
+      if (job.failed)
+        place.append(
+          skippedPhotos(await lines(job.results_url, { query: { limit: 100 } }), job.failed),
+        );
+      if (job.state !== "finished" || job.model !== state.model) return;
+      await loadBanks();
+      onBuilt();
+      const onclick = async (event) => {
+        await activate(job.bank);
+        if (findBank()?.name === job.bank)
+          event.target.replaceWith(h("span.tag", `Activated ${job.bank}`));
+      };
+      place.append(
+        h(
+          "div.row",
+          h("button.primary", { onclick }, `Activate ${job.bank}`),
+          h("a", { href: link("banks", { bank: job.bank }) }, "See its concepts"),
+        ),
+      );
+    })();
+  }
+
+  const start = latest(problems, async (_, values) => {
+    const job = await json(`banks/${state.model}/builds`, { json: values });
+    fill(problems);
+    watch(job.id);
+  });
+
+  // A build outlives the page, so those under way are picked up again.
+  latest(problems, async () => {
+    const { jobs } = await json("jobs", { query: { limit: 1000 } });
+    for (const job of jobs) if (job.kind === "build" && !job.ended_at) watch(job.id);
+  })();
+
+  const number = (name, value, max) =>
+    h("input", { name, value, max, min: 1, type: "number", required: true });
+  return section(
+    h(
+      "p.quiet",
+      "From a folder on the server that holds one folder for each class, named by synset, index or label.",
+    ),
+    form(
+      "form.row.ends",
+      start,
+      field("Folder", h("input", { name: "folder", required: true })),
+      field(
+        "New bank's name",
+        h("input", {
+          name: "name",
+          required: true,
+          maxlength: 64,
+          pattern: "[A-Za-z0-9][A-Za-z0-9._\\-]*",
+          title: "Letters, digits, dots, dashes and underscores",
+        }),
+      ),
+      field("Concepts a class", number("rank", 4, 128)),
+      field("Photos a class", number("per_class", 100, 1e6)),
+      field(
+        "Recipe",
+        select(
+          RECIPES.map((name) => [name, name]),
+          RECIPES[0],
+          { name: "recipe" },
+        ),
+      ),
+      h("button.primary", { type: "submit" }, "Start build"),
+    ),
+    problems,
+    builds,
+  );
+}

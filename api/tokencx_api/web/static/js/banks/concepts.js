@@ -1,0 +1,104 @@
+// One class of a bank: its concepts' exemplars, diagnostics and names.
+
+import { json } from "../api.js";
+import { field, fill, form, h, latest, note, percent, select } from "../dom.js";
+import { loadExemplars } from "../parts/exemplars.js";
+import { conceptLabel } from "../parts/maps.js";
+import { state } from "../state.js";
+
+const SOURCES = [
+  ["bank", "The bank's photos"],
+  ["index", "Your indexed photos"],
+];
+
+export async function classDetail(bank, classId, source, redraw, signal) {
+  const path = `banks/${bank.model}/classes/${encodeURIComponent(classId)}`;
+  const found = await json(path, { query: { bank: bank.name }, signal });
+  const heading = h(
+    "h2",
+    found.label,
+    h("span.quiet", ` class ${found.class_id}, ${found.synset}`),
+  );
+  if (!found.has_basis) {
+    return [
+      heading,
+      note(
+        "This bank has no concepts for the class. Each photo of it gets concepts of its own, until you build a bank that holds it.",
+      ),
+    ];
+  }
+  const exemplars = await loadExemplars(
+    bank.model,
+    found.class_id,
+    { bank: bank.name, limit: 10, source },
+    signal,
+  );
+  const sources = select(SOURCES, exemplars.source, {
+    onchange: (event) => redraw(event.target.value),
+    "data-key": "source",
+  });
+  const row = (concept) => conceptRow(concept, `${path}/concepts/${concept.id}`, bank, exemplars);
+  return [
+    h("div.row.spread", heading, exemplars.sources.length > 1 && field("Exemplars from", sources)),
+    exemplars.remark,
+    !state.access.admin && note("Naming a concept needs an admin key."),
+    found.concepts.map(row),
+    diagnostics(found.diagnostics),
+  ];
+}
+
+function conceptRow(concept, path, bank, exemplars) {
+  const [title, status] = [h("h3", conceptLabel(concept)), h("div.quiet", { role: "status" })];
+  const save = latest(status, async (_, { name }) => {
+    const named = await json(path, { method: "PUT", query: { bank: bank.name }, json: { name } });
+    state.edition += 1;
+    fill(title, conceptLabel(named));
+    fill(status, named.name ? "Saved." : "Name removed.");
+  });
+  const input = h("input", {
+    name: "name",
+    value: concept.name,
+    maxlength: 100,
+    autocomplete: "off",
+    placeholder: "What does it show?",
+    "aria-label": `Name of concept ${concept.id}`,
+  });
+  const peaks = exemplars.activations(concept.id).map((value) => value.toFixed(2));
+  return h(
+    "article.stack.named",
+    h(
+      "div.row.spread",
+      h(
+        "div.row",
+        title,
+        h(
+          "span.quiet",
+          peaks.length
+            ? `scores ${peaks.at(-1)} to ${peaks[0]} in its exemplars`
+            : "fires in no exemplar",
+        ),
+      ),
+      state.access.admin &&
+        form("form.row", save, status, input, h("button", { type: "submit" }, "Save")),
+    ),
+    exemplars.strip(concept.id),
+  );
+}
+
+function diagnostics(values) {
+  const entries = Object.entries(values ?? {}).filter(([, value]) => value !== null);
+  const written = (name, value) => {
+    if (typeof value !== "number") return typeof value === "string" ? value : JSON.stringify(value);
+    if (name === "explained_variance") return percent(value, 1);
+    return value.toLocaleString("en", {
+      maximumSignificantDigits: Number.isInteger(value) ? 21 : 3,
+    });
+  };
+  const item = ([name, value]) =>
+    h("div", h("dt", name.replaceAll("_", " ")), h("dd", written(name, value)));
+  return h(
+    "div.stack.named",
+    h("h3", "Diagnostics"),
+    entries.length ? h("dl.facts", entries.map(item)) : h("p.quiet", "The bank records none."),
+  );
+}

@@ -1,0 +1,104 @@
+// Elements are built from nodes and text, never from markup, so a name stays a name.
+
+/** h("button.primary", {onclick, "aria-label": "…"}, "text", child). False and null are left out. */
+export function h(selector, ...rest) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag);
+  const attributes = rest[0]?.constructor === Object ? rest.shift() : {};
+  if (classes.length) element.classList.add(...classes);
+  if (tag === "button") element.type = "button";
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (name === "style")
+      for (const entry of Object.entries(value)) element.style.setProperty(...entry);
+    else if (name.startsWith("aria-") || shown(value)) element.setAttribute(name, value);
+  }
+  element.append(...rest.flat(3).filter(shown));
+  return element;
+}
+
+const shown = (value) => value !== null && value !== undefined && value !== false;
+
+/** Replace an element's children. The keyboard's focus moves to the new one of the same `data-key`. */
+export function fill(element, ...children) {
+  const key = element.contains(document.activeElement) && document.activeElement.dataset.key;
+  element.replaceChildren(...children.flat(3).filter(shown));
+  if (key) element.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus();
+}
+
+export const field = (label, control) => h("label.field", h("span", label), control);
+
+/** choices: [value, text] pairs. */
+export function select(choices, chosen, attributes = {}) {
+  const options = choices.map(([value, text]) =>
+    h("option", { value, selected: String(value) === String(chosen) }, text),
+  );
+  return h("select", attributes, options);
+}
+
+export function form(selector, submit, ...children) {
+  const onsubmit = (event) => {
+    event.preventDefault();
+    submit(Object.fromEntries(new FormData(event.target)));
+  };
+  return h(selector, { onsubmit }, ...children);
+}
+
+/** The server's messages put commands between backticks. */
+const words = (text) => text.split("`").map((part, at) => (at % 2 ? h("code", part) : part));
+export const note = (text) => h("p.note", words(text));
+export const warning = (text) => h("p.note.warning", words(text));
+export const failure = (text) => h("p.note.failure", { role: "alert" }, words(text));
+
+export function bar(fraction, colour = "var(--accent)") {
+  return h("span.bar", { style: { "--part": fraction, "--colour": colour } });
+}
+
+export function table(headings, rows) {
+  const head = h(
+    "tr",
+    headings.map((text) => h("th", { scope: "col" }, text)),
+  );
+  const body = rows.map(([first, ...cells]) =>
+    h(
+      "tr",
+      h("th", { scope: "row" }, first),
+      cells.map((cell) => h("td", cell)),
+    ),
+  );
+  return h("div.scrolls", { tabindex: 0 }, h("table", h("thead", head), h("tbody", body)));
+}
+
+export function openDialog(title, ...children) {
+  const close = h("button", { onclick: () => dialog.close() }, "Close");
+  const dialog = h(
+    "dialog",
+    { "aria-label": title, onclose: () => dialog.remove() },
+    h("div.row.spread", h("h2", title), close),
+    ...children,
+  );
+  document.body.append(dialog);
+  dialog.showModal();
+}
+
+/** Wraps work so that each call cancels the one before, and a failure is shown in `place`. */
+export function latest(place, work) {
+  let controller;
+  return async (...given) => {
+    controller?.abort();
+    controller = new AbortController();
+    const { signal } = controller;
+    place.ariaBusy = "true";
+    try {
+      await work(signal, ...given);
+    } catch (error) {
+      if (!signal.aborted) fill(place, failure(error.message));
+    }
+    if (!signal.aborted) place.ariaBusy = "false";
+  };
+}
+
+export const percent = (fraction, digits = 0) => `${(100 * fraction).toFixed(digits)}%`;
+export const count = (number, one, many = `${one}s`) =>
+  `${number.toLocaleString("en")} ${number === 1 ? one : many}`;
+export const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, 1000 * seconds));

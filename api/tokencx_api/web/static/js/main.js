@@ -1,0 +1,105 @@
+// Asks for a key if one is needed, waits for a model, and shows the view that the address names.
+
+import { json, setKey } from "./api.js";
+import { auditView } from "./audit/view.js";
+import { banksView } from "./banks/view.js";
+import { failure, field, fill, form, h, latest, note, pause, select } from "./dom.js";
+import { explainView } from "./explain/view.js";
+import { loadBanks, state } from "./state.js";
+
+const [session, notice, place] = ["session", "notice", "view"].map((id) =>
+  document.getElementById(id),
+);
+const makers = new Map([
+  ["explain", explainView],
+  ["banks", banksView],
+  ["audit", auditView],
+]);
+const views = new Map();
+
+const route = latest(notice, async (signal) => {
+  if (!state.model) return;
+  const [asked, query] = location.hash.slice(1).split("?");
+  const name = makers.has(asked) ? asked : "explain";
+  await loadBanks();
+  signal.throwIfAborted();
+  fill(notice);
+  for (const tab of document.querySelectorAll(".top nav a"))
+    tab.ariaCurrent = tab.hash === `#${name}` ? "page" : null;
+  if (!views.has(name)) views.set(name, makers.get(name)());
+  const view = views.get(name);
+  if (!view.element.isConnected) fill(place, view.element);
+  view.show(Object.fromEntries(new URLSearchParams(query)));
+});
+
+function askForKey(wasRefused) {
+  const input = h("input", { name: "key", type: "password", required: true, autocomplete: "off" });
+  const submit = ({ key }) => {
+    setKey(key.trim());
+    start(true);
+  };
+  state.model = null;
+  fill(session);
+  fill(notice);
+  fill(
+    place,
+    form(
+      "form.card.stack.gate",
+      submit,
+      h("h2", "This server needs an API key"),
+      h("p.quiet", "Ask whoever runs it. The key stays in this tab, until you close it."),
+      wasRefused && failure("That key is not known."),
+      field("API key", input),
+      h("button.primary", { type: "submit" }, "Continue"),
+    ),
+  );
+  input.focus();
+}
+
+function forgetKey() {
+  setKey("");
+  location.reload();
+}
+
+async function readyModels(signal) {
+  const { models } = await json("models", { signal });
+  const ready = models.filter((model) => model.state === "ready");
+  if (ready.length) return ready.map((model) => model.name);
+  const say = ({ name, reason }) =>
+    reason
+      ? failure(`${name} is not ready. ${reason}`)
+      : note(`${name} is loading. The page starts as soon as it is ready.`);
+  fill(notice, models.length ? models.map(say) : note("Waiting for a worker to start."));
+  await pause(2);
+  return readyModels(signal);
+}
+
+const start = latest(notice, async (signal, isRetry) => {
+  state.access = await json("web/access", { signal });
+  if (!state.access.allowed) return askForKey(isRetry);
+  fill(place);
+  const models = await readyModels(signal);
+  state.methods = (await json("methods", { signal })).methods;
+  const choose = (model) => {
+    state.model = model;
+    state.edition += 1;
+    return route();
+  };
+  const onchange = (event) => choose(event.target.value);
+  fill(
+    session,
+    field(
+      "Model",
+      select(
+        models.map((name) => [name, name]),
+        models[0],
+        { onchange },
+      ),
+    ),
+    state.access.keys && h("button", { onclick: forgetKey }, "Forget key"),
+  );
+  await choose(models[0]);
+});
+
+addEventListener("hashchange", () => route());
+start(false);

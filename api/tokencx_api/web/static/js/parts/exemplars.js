@@ -1,0 +1,60 @@
+// Strips of exemplar crops, and the whole photo behind a crop.
+
+import { json } from "../api.js";
+import { h, note, openDialog, percent } from "../dom.js";
+import { overlay } from "./maps.js";
+import { picture } from "./pictures.js";
+
+/** Gives a strip for each concept, and a remark on where the crops come from or how to get them. */
+export async function loadExemplars(model, classId, query, signal) {
+  const { exemplars, sources } = await json(`banks/${model}/classes/${classId}/exemplars`, {
+    query,
+    signal,
+  });
+  const pictured = exemplars.filter((exemplar) => exemplar.crop_url);
+  let remark = null;
+  if (!pictured.length) {
+    const command = `tokencx banks index FOLDER --model ${model} --bank ${query.bank}`;
+    remark = note(
+      `This class has no exemplar crops yet. To find its concepts in your own photos, run \`${command}\` on the server. If you have the bank's own photos, add their folder to \`TOKENCX_IMAGE_ROOTS\`.`,
+    );
+  } else if (pictured[0].source === "index") {
+    remark = h(
+      "p.quiet",
+      "These exemplars come from your own indexed photos, not from those that the bank was built on.",
+    );
+  }
+  const strip = (concept) => {
+    const own = pictured.filter((exemplar) => exemplar.concept === concept);
+    if (own.length) return h("div.strip", own.map(cropButton));
+    return pictured.length ? h("p.quiet", "No photo with a crop shows this concept.") : null;
+  };
+  const activations = (concept) =>
+    exemplars
+      .filter((exemplar) => exemplar.concept === concept)
+      .map(({ activation }) => activation);
+  return { strip, activations, remark, sources, source: pictured[0]?.source };
+}
+
+function cropButton(exemplar) {
+  const label = `Exemplar ${exemplar.rank}: ${exemplar.rel_path}`;
+  return h(
+    "button.crop",
+    { title: label, onclick: () => showPhoto(exemplar) },
+    picture(exemplar.crop_url, label),
+  );
+}
+
+function showPhoto({ rel_path, photo_url, box, width, height, activation, concept }) {
+  const [x0, y0, x1, y1] = box ?? [];
+  const inset =
+    box &&
+    [y0 / height, 1 - x1 / width, 1 - y1 / height, x0 / width]
+      .map((part) => percent(part, 2))
+      .join(" ");
+  openDialog(
+    rel_path,
+    overlay(picture(photo_url, "The whole photo"), box && h("span.box", { style: { inset } })),
+    h("p.quiet", `Concept ${concept} reaches ${activation.toFixed(2)} here.`),
+  );
+}

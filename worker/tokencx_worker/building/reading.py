@@ -1,0 +1,73 @@
+"""From files to evidence, and what is reported on the way. Builds and indexes share it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tokencx_core.errors import MissingImage, TokencxError
+from tokencx_core.images import Photo, decode, model_pixels, read_photo
+from tokencx_core.roots import read_under
+from tokencx_core.settings import Settings
+from tokencx_core.tasks import Pixels
+from tokencx_worker.building.exemplars import Sample
+from tokencx_worker.building.folders import Roots
+from tokencx_worker.engine.evidence import Evidence, compute_evidence
+from tokencx_worker.engine.recipes.recipe import Recipe
+from tokencx_worker.engine.vit import SplitViT
+
+
+@dataclass(frozen=True)
+class Progress:
+    label: str  # of the class in hand
+    done: int  # photos, with those of classes that an earlier run finished
+    total: int
+
+
+@dataclass(frozen=True)
+class Skipped:
+    path: Path  # a photo, or a whole class folder
+    reason: str
+    code: str = MissingImage.code
+
+
+Report = Callable[[Progress | Skipped], None]
+
+
+@dataclass(frozen=True)
+class Reader:
+    settings: Settings
+    vit: SplitViT
+    folder: Path  # where each `rel_path` starts
+    roots: Roots = None
+
+    @property
+    def batch(self) -> int:
+        return self.settings.max_batch or (64 if self.vit.device.type == "cuda" else 4)
+
+    def photo(self, path: Path, at_least: int) -> Photo:
+        limits = {"max_pixels": self.settings.max_pixels, "at_least": at_least}
+        if self.roots is None:
+            return read_photo(path, max_bytes=self.settings.max_image_bytes, **limits)
+        return decode(read_under(path, self.roots, self.settings.max_image_bytes), **limits)
+
+    def readable(self, paths: Iterable[Path], report: Report) -> Iterator[tuple[Sample, Pixels]]:
+        size = self.vit.size[0]
+        for path in paths:
+            try:
+                photo = self.photo(path, size)
+            except TokencxError as error:
+                report(Skipped(path, error.detail, error.code))
+                continue
+            name = path.relative_to(self.folder).as_posix()
+            yield Sample(path, name, photo.width, photo.height), model_pixels(photo, size)
+
+    def evidence(
+        self, photos: Sequence[Pixels], targets: Sequence[int], block: int, recipe: Recipe
+    ) -> Evidence:
+        """One target for each photo."""
+        pixels = torch.from_numpy(np.stack(photos)).to(self.vit.device)
+        column = torch.tensor(targets, device=self.vit.device)[:, None]
+        return compute_evidence(self.vit, pixels, column, block, recipe)
