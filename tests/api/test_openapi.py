@@ -1,5 +1,4 @@
 import json
-import re
 from pathlib import Path
 
 import jsonschema_rs
@@ -38,13 +37,3 @@ def test_answers_fit_the_description(client, method, path, query, status):
 
     jsonschema_rs.validate(schema, response.json())
     assert not jsonschema_rs.is_valid(schema, {})
-
-
-def test_the_front_page_leads_to_a_reference_whose_files_are_served_here(client):
-    page = client.get("/")
-    assert page.url.path == "/docs"
-    links = re.findall(r'(?:src|href)="([^"]+)"', page.text)
-    assert links
-    for link in links:
-        assert re.match(r"/\w", link)
-        assert client.get(link).status_code == 200

@@ -9,10 +9,10 @@ import { strength } from "./summary.js";
 
 const PAGE = 24;
 const ORDERS = [
-  ["share -1", "Largest share first"],
-  ["share 1", "Smallest share first"],
   ["score -1", "Highest score first"],
   ["score 1", "Lowest score first"],
+  ["share -1", "Largest share first"],
+  ["share 1", "Smallest share first"],
 ];
 
 export function classReport(job, { id, label, bank, concepts, photos }) {
@@ -69,7 +69,7 @@ export function classReport(job, { id, label, bank, concepts, photos }) {
       job.model === state.model &&
         h("a", { href: link("banks", { bank, class: id }) }, "Name these concepts"),
     ),
-    table(["Concept", "Mean share", "Mean score", "Leads in"], strengths.map(row)),
+    table(["Concept", "Mean share", "Mean score", "Top score in"], strengths.map(row)),
     h("div.row.ends", field("Sort photos by", by), field("Order", order)),
     grid,
     more,

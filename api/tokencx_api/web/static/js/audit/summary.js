@@ -35,23 +35,21 @@ function gather(classes, { index, path }, { class_id, label, probability, bank, 
       photos: [],
     });
   }
-  classes
-    .get(class_id)
-    .photos.push({
-      index,
-      path,
-      probability,
-      share: byId.map(({ share }) => share),
-      score: byId.map(({ score }) => score),
-    });
+  classes.get(class_id).photos.push({
+    index,
+    path,
+    probability,
+    share: byId.map(({ share }) => share),
+    score: byId.map(({ score }) => score),
+  });
 }
 
-/** A concept over a class's photos: its mean share and score, and the photos where its share leads. */
+/** A concept over a class's photos: its mean share and score, and how often it scores highest. */
 export function strength(photos, id) {
   const mean = (measure) =>
     photos.reduce((sum, photo) => sum + photo[measure][id], 0) / photos.length;
   const leads = photos.filter(
-    ({ share }) => share[id] > 0 && share[id] === Math.max(...share),
+    ({ score }) => score[id] > 0 && score[id] === Math.max(...score),
   ).length;
   return { share: mean("share"), score: mean("score"), leads };
 }

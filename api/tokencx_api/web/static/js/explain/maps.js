@@ -20,11 +20,11 @@ export function overview(
   recipe,
   method,
 ) {
-  const figure = (title, words, layer) =>
+  const figure = (title, words, layer, key) =>
     h(
       "figure",
       over(preview, `${title} for ${label}`, layer),
-      h("figcaption", h("strong", title), " ", h("span.quiet", words)),
+      h("figcaption", h("strong", title), " ", h("span.quiet", words), key),
     );
   const hasConcepts = concepts.length > 0;
   return h(
@@ -47,6 +47,8 @@ export function overview(
           "Strongest concept",
           "in each patch",
           patchLayer(strongestConcepts(concepts, recipe)),
+          concepts.some(({ name }) => name) &&
+            h("div.row.key", concepts.filter(({ name }) => name).map(conceptLabel)),
         ),
     ),
   );

@@ -30,7 +30,7 @@ export function createPanel(label, choice = {}) {
         "data-key": name,
         onchange: (event) => change({ [name]: event.target.value }),
       });
-    const bankNames = banks.map(({ name, active }) => [name, active ? `${name} (active)` : name]);
+    const bankNames = banks.map(({ name }) => [name, name]);
     if (!findBank()) bankNames.unshift(["", "none"]);
     fill(
       settings,

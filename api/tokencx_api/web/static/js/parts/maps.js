@@ -69,11 +69,12 @@ export function heatLayer(map) {
     const [above, below, down] = around(map, y);
     const row = above.map((value, column) => mix(value, below[column], down));
     for (let x = 0; x < SIDE; x++) {
-      const [low, high, part] = between(SCALE, mix(...around(row, x)) * (SCALE.length - 1));
+      const value = mix(...around(row, x));
+      const [low, high, part] = between(SCALE, value * (SCALE.length - 1));
       const at = 4 * (y * SIDE + x);
       for (let channel = 0; channel < 3; channel++)
         pixels.data[at + channel] = mix(low[channel], high[channel], part);
-      pixels.data[at + 3] = 255;
+      pixels.data[at + 3] = mix(128, 255, value); // the photo shows through where the map is weak
     }
   }
   canvas.getContext("2d").putImageData(pixels, 0, 0);
@@ -108,12 +109,12 @@ export function overlay(image, layer) {
   return frame;
 }
 
-/** Sets the opacity of every map inside `scope`, dialogs aside. */
+/** Sets the opacity of every map inside `scope`. */
 export function opacitySlider(scope) {
   const oninput = (event) => scope.style.setProperty("--opacity", event.target.value / 100);
   return h(
     "label.row",
     "Opacity",
-    h("input", { type: "range", min: 0, max: 100, step: 5, value: 65, oninput }),
+    h("input", { type: "range", min: 0, max: 100, step: 5, value: 75, oninput }),
   );
 }

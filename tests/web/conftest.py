@@ -1,0 +1,88 @@
+"""One real server, with keys, and one Chromium. Every test also checks the console."""
+
+import shutil
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.api.support import listening, make_bank, wait_until
+from tests.deploy.cluster import class_photos
+from tests.web.support import ADMIN, MARKUP, READER
+from tokencx_api.app import create_app
+from tokencx_core.settings import Settings
+from tokencx_worker.building.build import BuildPlan, build_bank
+from tokencx_worker.embedded import EmbeddedQueue
+
+PATIENCE = 60_000  # milliseconds; only a failing test waits for it
+
+
+@pytest.fixture(scope="package")
+def api(home_template, tmp_path_factory, tiny):
+    """`built` is active, and its photos have gone. `bare` has no crops."""
+    folder = tmp_path_factory.mktemp("web").resolve()
+    home = shutil.copytree(home_template, folder / "home")
+    photos = class_photos(folder / "root" / "photos", 2, 3)
+    (photos / "0" / "0.jpg").rename(photos / "0" / f"{MARKUP}.jpg")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(Settings.model_config, "env_prefix", "NO_AMBIENT_SETTINGS_")
+        keys, roots = f"admin:{ADMIN},{READER}", (photos.parent,)
+        settings = Settings(
+            home=home, models=("tiny",), device="cpu", api_keys=keys, image_roots=roots
+        )
+    gone = shutil.copytree(photos, folder / "gone")
+    for class_id, label in enumerate(["tench", "goldfish"]):  # names that the root lacks
+        (gone / str(class_id)).rename(gone / label)
+    build_bank(settings, BuildPlan(gone, "tiny", "built", rank=3, activate=True))
+    shutil.rmtree(gone)
+    make_bank(home, tiny, "bare", rank=2, activate=False)
+    (photos / "1" / "broken.jpg").write_bytes(b"not a photo")
+    with (
+        listening(create_app(settings, EmbeddedQueue(settings))) as port,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", auth=("", ADMIN), timeout=60) as client,
+    ):
+        wait_until(lambda: client.get("/readyz").is_success)
+        yield client
+
+
+@pytest.fixture(scope="package")
+def browser():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    program = next(filter(None, map(shutil.which, names)), None)
+    assert program, "Chromium is not on PATH; `make test` installs it"
+    expect.set_options(timeout=PATIENCE)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def console():
+    """Errors, and requests to other hosts. A test removes those that it expects."""
+    messages = []
+    yield messages
+    assert messages == []
+
+
+@pytest.fixture
+def stranger(browser, api, console):
+    """A tab that has no key yet."""
+    origin = str(api.base_url).rstrip("/")
+    context = browser.new_context(
+        base_url=origin,
+        viewport={"width": 1200, "height": 800},
+        permissions=["clipboard-read", "clipboard-write"],
+    )
+    context.set_default_timeout(PATIENCE)
+    page, own = context.new_page(), (f"{origin}/", "blob:", "data:")
+    page.on("console", lambda line: line.type == "error" and console.append(line.text))
+    page.on("pageerror", lambda error: console.append(str(error)))
+    page.on("request", lambda sent: sent.url.startswith(own) or console.append(sent.url))
+    yield page
+    context.close()
+
+
+@pytest.fixture
+def page(stranger):
+    stranger.add_init_script(f"sessionStorage.setItem('tokencx-key', '{ADMIN}')")
+    stranger.goto("/")
+    return stranger

@@ -1,0 +1,49 @@
+"""Steps that the browser tests share."""
+
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+ADMIN, READER = "admin-key-0123456789", "reader-key-0123456789"
+MARKUP = "<img src=x onerror=alert(1)> & 'ö'"
+AXE = Path(__file__).parents[2] / "node_modules" / "axe-core" / "axe.min.js"
+
+
+def button(scope, name):
+    return scope.get_by_role("button", name=name, exact=True)
+
+
+def settled(page):
+    expect(page.locator("[aria-busy=true]")).to_have_count(0)
+
+
+def upload(page, data, name="photo.png"):
+    with page.expect_file_chooser() as chooser:
+        button(page, "Choose photos").click()
+    chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": data})
+    settled(page)
+
+
+def choose_class(panel, label):
+    search = panel.get_by_label("Search any other class")
+    search.fill(label)
+    search.press("Enter")
+    expect(panel.get_by_role("heading", name=f"Why “{label}”")).to_be_visible()
+
+
+def expect_loaded(image):
+    image.scroll_into_view_if_needed()
+    expect(image).not_to_have_js_property("naturalWidth", 0)
+
+
+def check_access(page):
+    """No serious axe-core finding and no sideways scrolling: wide and light, narrow and dark."""
+    assert AXE.exists(), "axe-core is missing; `make test` or `npm ci` installs it"
+    page.evaluate(AXE.read_text("utf-8"))
+    for scheme, width in (("dark", 340), ("light", 1200)):
+        page.emulate_media(color_scheme=scheme)
+        page.set_viewport_size({"width": width, "height": 800})
+        found = page.evaluate("axe.run({preload: false, resultTypes: ['violations']})")
+        serious = [v for v in found["violations"] if v["impact"] in ("serious", "critical")]
+        assert [(v["id"], v["nodes"][0]["html"]) for v in serious] == []
+        assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -1,0 +1,44 @@
+import httpx
+from playwright.sync_api import expect
+
+from tests.api.support import encode, picture
+from tests.web.support import READER, button, check_access, expect_loaded
+
+
+def test_a_key_is_asked_for_and_a_readers_key_only_reads(stranger):
+    page = stranger
+    page.goto("/#banks")
+    page.get_by_label("API key").fill("wrong ключ")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_have_text("That key is not known.")
+    check_access(page)
+    page.get_by_label("API key").fill(READER)
+    page.keyboard.press("Enter")
+    expect_loaded(page.locator(".crop img").first)
+    expect(page.get_by_text("Naming a concept needs an admin key.")).to_be_visible()
+    expect(button(page, "Start build")).to_have_count(0)
+    button(page, "Forget key").click()
+    expect(page.get_by_label("API key")).to_be_visible()
+
+
+def test_no_photo_is_served_or_decoded_without_a_key(api):
+    exemplar = api.get("/banks/tiny/classes/0/exemplars").json()["exemplars"][0]
+    with httpx.Client(base_url=api.base_url) as keyless:
+        assert keyless.get(exemplar["crop_url"]).status_code == 401
+        assert keyless.get(exemplar["photo_url"]).status_code == 401
+        assert keyless.post("/web/preview", content=encode(picture())).status_code == 401
+
+
+def test_the_policy_lets_no_text_become_markup(page, console):
+    write = "() => { try { document.body.innerHTML = '<b>' } catch (error) { return error.name } }"
+    assert page.evaluate(write) == "TypeError"
+    expect(button(page, "Choose photos")).to_be_visible()
+    assert "TrustedHTML" in console.pop()
+
+
+def test_the_reference_works_under_its_policy(page):
+    page.get_by_role("link", name="API").click()
+    page.get_by_role("button", name="/healthz").first.click()
+    page.get_by_role("button", name="Try it out").click()
+    page.get_by_role("button", name="Execute").click()
+    expect(page.locator(".live-responses-table")).to_contain_text('"alive"')

@@ -1,0 +1,81 @@
+import json
+from typing import get_args
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.api.support import encode, picture
+from tests.web.support import MARKUP, button, check_access, choose_class, expect_loaded, upload
+from tokencx_core.recipes import RecipeName
+
+
+def test_a_class_is_found_and_a_crop_opens_its_photo(page, api):
+    page.get_by_role("link", name="Banks").click()
+    page.get_by_label("Search the classes").fill("goldf")
+    expect(page.locator("a.choice")).to_have_text(["goldfish#1", "goldfinchnot in bank"])
+    page.get_by_role("link", name="goldfish").click()
+    expect(page.get_by_role("heading", name="goldfish")).to_be_visible()
+    fit = api.get("/banks/tiny/classes/1").json()["diagnostics"]["explained_variance"]
+    expect(page.locator(".facts")).to_contain_text(f"explained variance{fit:.1%}")
+    crop = page.locator(".crop").first
+    expect_loaded(crop.locator("img"))
+    check_access(page)
+
+    crop.press("Enter")
+    exemplar = api.get("/banks/tiny/classes/1/exemplars").json()["exemplars"][0]
+    dialog = page.get_by_role("dialog", name=exemplar["rel_path"])
+    expect(dialog.locator("img")).to_have_js_property("naturalWidth", 150)
+    photo, box = (dialog.locator(part).bounding_box() for part in ("img", ".box"))
+    x, y = box["x"] - photo["x"], box["y"] - photo["y"]
+    shown = [150 * edge / photo["width"] for edge in (x, y, x + box["width"], y + box["height"])]
+    assert shown == pytest.approx(exemplar["box"], abs=1)
+    check_access(page)
+    page.keyboard.press("Escape")
+    expect(crop).to_be_focused()
+
+
+def test_a_name_stays_text_and_reaches_answers_and_exports(page):
+    upload(page, encode(picture()))
+    choose_class(page, "goldfish")
+    page.get_by_role("link", name="Name these concepts").click()
+    page.get_by_label("Name of concept 1").fill(MARKUP)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", name=MARKUP)).to_be_visible()
+
+    page.get_by_role("link", name="Explain").click()
+    expect(page.locator(".concept").get_by_role("heading", name=MARKUP)).to_be_visible()
+    page.get_by_label("Format").select_option("coco")
+    page.get_by_label("Regions").select_option("concepts")
+    with page.expect_download() as saved:
+        button(page, "Download").click()
+    assert any(
+        MARKUP in each["name"] for each in json.loads(saved.value.path().read_bytes())["categories"]
+    )
+
+
+def test_a_build_is_started_watched_across_a_reload_and_activated(page, api, console):
+    page.goto("/#banks")
+    assert page.get_by_label("New bank's name").is_editable()
+    expect(page.get_by_label("Recipe").locator("option")).to_have_count(len(get_args(RecipeName)))
+    page.get_by_label("Folder").fill("elsewhere")
+    page.get_by_label("New bank's name").fill("new")
+    page.get_by_label("Concepts a class").fill("2")
+    button(page, "Start build").click()
+    expect(page.get_by_role("alert")).to_contain_text("not a folder under TOKENCX_IMAGE_ROOTS")
+    assert "422" in console.pop()
+
+    page.get_by_label("Folder").fill("photos")
+    button(page, "Start build").click()
+    expect(page.get_by_role("progressbar")).to_be_visible()
+    page.reload()
+    expect(page.get_by_text("Build of new finished: 7 of 7 photos.")).to_be_visible()
+    expect(page.get_by_text("1 photo could not be used")).to_be_visible()
+    button(page, "Activate new").click()
+    expect(page.get_by_text("Activated new")).to_be_visible()
+    assert api.get("/models").json()["models"][0]["active_bank"] == "new"
+    expect(page.locator("article.named")).to_have_count(2)
+
+    page.locator("[data-key=bank]").select_option("built")
+    button(page, "Activate").click()
+    expect(page.get_by_text("Active", exact=True)).to_be_visible()
+    assert api.get("/models").json()["models"][0]["active_bank"] == "built"
