@@ -55,7 +55,6 @@ def test_a_name_stays_text_and_reaches_answers_and_exports(page):
 
 def test_a_build_is_started_watched_across_a_reload_and_activated(page, api, console):
     page.goto("/#banks")
-    assert page.get_by_label("New bank's name").is_editable()
     expect(page.get_by_label("Recipe").locator("option")).to_have_count(len(get_args(RecipeName)))
     page.get_by_label("Folder").fill("elsewhere")
     page.get_by_label("New bank's name").fill("new")

@@ -25,8 +25,10 @@ export function buildSection(onBuilt, activate) {
           skippedPhotos(await lines(job.results_url, { query: { limit: 100 } }), job.failed),
         );
       if (job.state !== "finished" || job.model !== state.model) return;
+      const { edition } = state;
       await loadBanks();
-      onBuilt();
+      if (state.edition !== edition) onBuilt();
+      if (!state.banks.some(({ name, active }) => name === job.bank && !active)) return;
       const onclick = async (event) => {
         await activate(job.bank);
         if (findBank()?.name === job.bank)
@@ -48,10 +50,11 @@ export function buildSection(onBuilt, activate) {
     watch(job.id);
   });
 
-  // A build outlives the page, so those under way are picked up again.
+  // A build outlives the page, so those under way are picked up again, and the newest too.
   latest(problems, async () => {
     const { jobs } = await json("jobs", { query: { limit: 1000 } });
-    for (const job of jobs) if (job.kind === "build" && !job.ended_at) watch(job.id);
+    const known = jobs.filter(({ kind }) => kind === "build");
+    for (const job of known.filter((job, at) => at === 0 || !job.ended_at).reverse()) watch(job.id);
   })();
 
   const number = (name, value, max) =>
