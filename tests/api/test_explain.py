@@ -141,7 +141,7 @@ def test_targets_repeat_in_the_query_the_form_and_json(client, request_):
         ({"model": "../x"}, "use tiny"),
         ({"bank": "../tiny/first"}, "first"),
         ({"method": "lemon"}, "token_cx"),
-        ({"format": "gif"}, "json or png"),
+        ({"format": "gif"}, "json, png, "),
     ],
 )
 def test_a_bad_option_is_named_wherever_it_is_given(client, options, words):
