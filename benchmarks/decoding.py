@@ -1,6 +1,6 @@
 """How much faster a 12-megapixel JPEG becomes a model's input when it is decoded at reduced size.
 
-    python benchmarks/decoding.py FOLDER
+    python -m benchmarks.decoding FOLDER
 
 Each test file is a mosaic of the folder's photos at their own resolution, so that it has a
 camera's detail in every pixel; one enlarged photo would be smooth and too easy.

@@ -16,7 +16,8 @@ class Products:
 
 
 class OneDnnProducts(Products):
-    """Still float32. On the few rows of one image, oneDNN beats MKL, torch's default on x86.
+    """Still float32. Against MKL, torch's default on x86, oneDNN gains a tenth on a shared
+    processor, and is about level on a free one.
 
     oneDNN is slow on a transposed view, so the few layers that pass a gradient keep a transposed
     copy of their weights, in its own layout. Their weights must not change afterwards.
