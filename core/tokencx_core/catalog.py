@@ -1,16 +1,35 @@
 """The models that tokencx knows, as data. Nothing here loads weights."""
 
+import math
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from tokencx_core.classes import ClassList, imagenet_classes
+from tokencx_core.classes import ClassList, imagenet_classes, named_classes
 from tokencx_core.errors import InvalidSetting, UnknownModel
 
 # Model and bank names become folder names.
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+
+
+class View(NamedTuple):
+    """The part of an upright photo that a model sees, in pixels. Every map covers it exactly."""
+
+    x0: float
+    y0: float
+    x1: float
+    y1: float
+
+
+class Crop(BaseModel):
+    """The input is cut from the middle of the photo, after that was resized to `resize`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    resize: tuple[float, float]  # height, width
+    keep_proportions: bool  # True: resized to the smallest size that covers `resize`
 
 
 class ModelSpec(BaseModel):
@@ -27,7 +46,13 @@ class ModelSpec(BaseModel):
     revision: str | None = None
     layout: Literal["timm", "transformers"] = "timm"
     fingerprint: str | None = None  # of the weights, where it is known before they are loaded
-    input_size: int
+    bare_fingerprint: str | None = None  # what it was before `models probe` added the head
+    source: str | None = None  # what `models add` read
+    labels: tuple[str, ...] | None = Field(None, repr=False)  # None: ImageNet's; empty: no head
+    input_size: int  # the height
+    input_width: int | None = None  # None: as the height
+    crop: Crop | None = None  # None: the whole photo is resized to the input
+    resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "bicubic"
     patch_size: int  # outside the plain ViTs, the stride of the last feature map
     channels: int
     block: int  # the evidence block of new banks, counted from 1; 0 outside the plain ViTs
@@ -41,12 +66,49 @@ class ModelSpec(BaseModel):
 
     @property
     def grid(self) -> tuple[int, int]:
-        side = self.input_size // self.patch_size
-        return side, side
+        height, width = self.size
+        return height // self.patch_size, width // self.patch_size
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The input's height and width."""
+        return self.input_size, self.input_width or self.input_size
+
+    @property
+    def photo_side(self) -> int:
+        """The `at_least` to decode a photo with."""
+        return math.ceil(max(self.crop.resize if self.crop else self.size))
+
+    @property
+    def has_head(self) -> bool:
+        return self.labels != ()
 
     @property
     def classes(self) -> ClassList:
-        return imagenet_classes()
+        return imagenet_classes() if self.labels is None else named_classes(self.labels)
+
+    def resized(self, width: int, height: int) -> tuple[int, int]:
+        """The width and height that a photo has before the input is cut from it."""
+        if self.crop is None:
+            return self.size[::-1]
+        tall, wide = self.crop.resize
+        if self.crop.keep_proportions:
+            by_width = wide * height >= tall * width
+            wide, tall = (
+                (wide, wide * height / width) if by_width else (tall * width / height, tall)
+            )
+        return max(int(wide), self.size[1]), max(int(tall), self.size[0])
+
+    def view(self, width: int, height: int) -> View:
+        """What the model sees of a photo of this size."""
+        (wide, tall), (rows, columns) = self.resized(width, height), self.size
+        left, top = (wide - columns) // 2, (tall - rows) // 2
+        return View(
+            left * width / wide,
+            top * height / tall,
+            (left + columns) * width / wide,
+            (top + rows) * height / tall,
+        )
 
 
 _BASE_16: dict[str, Any] = {"input_size": 224, "patch_size": 16, "channels": 768, "block": 9}

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 
 from tokencx_core.errors import AmbiguousClass, UnknownClass
@@ -16,6 +16,10 @@ class ClassInfo:
     synset: str
     label: str
     aliases: tuple[str, ...] = ()
+
+
+# The one entry of a bank that serves every photo alike. It is in no model's list.
+EVERY_CLASS = ClassInfo(-1, "", "all photos")
 
 
 def _key(text: str) -> str:
@@ -33,6 +37,9 @@ class ClassList:
                 self._by_name.setdefault(name, []).append(info)
             for name in {_key(alias) for alias in (*info.aliases, full)}:
                 by_alias.setdefault(name, []).append(info)
+        # Where labels are numbers, as years or sizes, one that is no index means the label.
+        labels = (info.label for info in classes)
+        self._numerals = {text for text in labels if text.isdecimal() and not self._is_index(text)}
         self._by_name = by_alias | self._by_name  # a label wins over another class's alias
 
     def __len__(self) -> int:
@@ -42,12 +49,18 @@ class ClassList:
         return iter(self._classes)
 
     def __getitem__(self, class_id: int) -> ClassInfo:
-        return self._classes[class_id]
+        return EVERY_CLASS if class_id == EVERY_CLASS.class_id else self._classes[class_id]
 
     def resolve(self, name: str | int) -> ClassInfo:
         """Find a class by index, synset, label or alias, in any letter case."""
         text = str(name).strip()
-        if re.fullmatch(r"[+-]?[0-9]{1,18}", text):
+        if not self._classes:
+            raise UnknownClass(
+                f"There is no class {text[:80]!r}, since the model has no head; "
+                "`tokencx models probe` gives it one."
+            )
+        is_label = isinstance(name, str) and text in self._numerals
+        if re.fullmatch(r"[+-]?[0-9]{1,18}", text) and not is_label:
             if 0 <= int(text) < len(self):
                 return self[int(text)]
             raise UnknownClass(f"There is no class {text}; use an index from 0 to {len(self) - 1}.")
@@ -61,6 +74,9 @@ class ClassList:
         hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
         raise UnknownClass(f"There is no class {text[:80]!r}; use an index, synset or label.{hint}")
 
+    def _is_index(self, digits: str) -> bool:
+        return len(digits) < 19 and digits == str(int(digits)) and int(digits) < len(self)
+
     def search(self, query: str) -> list[ClassInfo]:
         """The classes whose index equals the query, or whose synset, label or alias holds it."""
         key = _key(query)
@@ -71,6 +87,12 @@ class ClassList:
             or (key in info.synset and not key.isdigit())
             or any(key in _key(name) for name in (info.label, *info.aliases))
         ]
+
+
+@lru_cache(maxsize=32)
+def named_classes(labels: tuple[str, ...]) -> ClassList:
+    """A model's own classes, which have no synsets."""
+    return ClassList([ClassInfo(class_id, "", label) for class_id, label in enumerate(labels)])
 
 
 @cache

@@ -14,7 +14,7 @@ Floats = NDArray[np.float32]
 class Task:
     """One photo to explain."""
 
-    pixels: Pixels  # [size, size, 3]: upright sRGB at the model's input size
+    pixels: Pixels  # [height, width, 3]: upright sRGB, as `images.model_input` gives it
     model: str
     targets: tuple[int, ...] = ()  # empty: the `top_k` most likely classes
     top_k: int = 1
@@ -24,6 +24,7 @@ class Task:
     deadline: float | None = None  # seconds since the epoch; a late task is dropped, not computed
     bulk: bool = False  # part of a job: it waits behind single requests, and is never refused
     request_id: str | None = None  # for the worker's log
+    concepts: tuple[str, ...] = ()  # names of the model's saved concepts, to be mapped too
 
 
 @dataclass(frozen=True)
@@ -49,20 +50,30 @@ class Concepts:
 
 @dataclass(frozen=True, eq=False)
 class Explained:
-    class_id: int
-    probability: float
-    logit: float
+    class_id: int  # that of `EVERY_CLASS`, with no probability or logit, from a bank for all
+    probability: float | None
+    logit: float | None
     saliency: Floats  # [rows, columns]
     concepts: Concepts | None  # None: the method gives a saliency alone
 
 
 @dataclass(frozen=True, eq=False)
+class Named:
+    """A concept that a user named, tested and saved, in one photo."""
+
+    name: str
+    score: float  # from 0 to 1: how much the photo is like the concept's examples
+    heatmap: Floats  # [rows, columns], from 0 to 1, on a grid of its own
+
+
+@dataclass(frozen=True, eq=False)
 class Outcome:
-    predictions: tuple[tuple[int, float], ...]  # the top five: class and probability
+    predictions: tuple[tuple[int, float], ...]  # the top five: class and probability; or none
     explanations: tuple[Explained, ...]
     warnings: tuple[str, ...]
     compute_ms: float  # of the whole batch
     batch_size: int
+    named: tuple[Named, ...] = ()  # one for each of the task's `concepts`
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,13 @@
 """The report as one page, with its pictures inside and no script."""
 
-import base64
-import io
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
+from tokencx.report.frame import fill, inline
 from tokencx_api import pictures
 from tokencx_core.classes import imagenet_classes
 from tokencx_worker.evaluation.contenders import BASELINES
@@ -21,19 +19,13 @@ _EXAMPLES = 6
 
 
 def render(results: dict[str, Any], ledger: Ledger) -> str:
-    pages = Environment(
-        loader=PackageLoader("tokencx.report", ""),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     used = {name for method in results["methods"].values() for name in method["scores"]}
     rivals: dict[str, list[str]] = {}
     for label, method in results["methods"].items():
         for rival in dict.fromkeys(r for cell in method["scores"].values() for r in cell["versus"]):
             rivals.setdefault(rival, []).append(label)
-    return pages.get_template("page.html").render(
+    return fill(
+        "page.html",
         results=results,
         columns={name: column for name, column in COLUMNS.items() if name in used},
         all_columns=COLUMNS,
@@ -68,17 +60,12 @@ def _examples(results: dict[str, Any], ledger: Ledger) -> Iterator[dict[str, Any
             photo = Image.fromarray(np.load(folder / "pixels.npy"))
         except (OSError, ValueError, EOFError):
             continue
-        tiles = {"photo": _inline(photo)}
+        tiles = {"photo": inline(photo)}
         for label, method in results["methods"].items():
             with suppress(OSError, ValueError, EOFError):
                 values = np.load(map_file(folder, label, method["setup"] or ""))
                 values = pictures.upsample(np.nan_to_num(values, posinf=0).clip(0), photo.size)
                 scaled = pictures.minmax(values / (values.max() or 1))
-                tiles[label] = _inline(pictures.overlay(photo, scaled))
+                tiles[label] = inline(pictures.overlay(photo, scaled))
         target = imagenet_classes()[score.target or 0].label
         yield {"name": score.photo, "target": target, "tiles": tiles}
-
-
-def _inline(picture: Image.Image) -> str:
-    picture.save(data := io.BytesIO(), "JPEG", quality=80)
-    return f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}"

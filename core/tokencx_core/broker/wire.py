@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from tokencx_core.errors import TokencxError, error_with
-from tokencx_core.tasks import BankRef, Concepts, Explained, ModelStatus, Outcome, Task
+from tokencx_core.tasks import BankRef, Concepts, Explained, ModelStatus, Named, Outcome, Task
 
 VERSION = 1
 
 _HEAD = struct.Struct("<HI")  # the version, and the length of the tree
-_RECORDS = {k.__name__: k for k in (Task, Outcome, Explained, Concepts, BankRef, ModelStatus)}
+_RECORDS = {
+    k.__name__: k for k in (Task, Outcome, Explained, Concepts, Named, BankRef, ModelStatus)
+}
 _DTYPES = ("|u1", "<f4")
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import DamagedImage, TokencxError, TooLarge
 from tokencx_core.images import colour, formats
 from tokencx_core.tasks import Pixels
@@ -83,6 +84,19 @@ def decode(data: bytes, *, max_pixels: int, at_least: int | None = None) -> Phot
 def model_pixels(photo: Photo, size: int) -> Pixels:
     """A model's input, with no crop and no padding: [size, size, 3]."""
     return np.array(photo.image.resize((size, size), Image.Resampling.BICUBIC))
+
+
+def model_input(photo: Photo, spec: ModelSpec) -> Pixels:
+    """The model's view of the photo, by its own preprocessing: [height, width, 3]."""
+    image = photo.image
+    x0, y0, x1, y1 = spec.view(photo.width, photo.height)
+    box = (
+        x0 * image.width / photo.width,
+        y0 * image.height / photo.height,
+        x1 * image.width / photo.width,
+        y1 * image.height / photo.height,
+    )
+    return np.array(image.resize(spec.size[::-1], Image.Resampling[spec.resample.upper()], box))
 
 
 @contextmanager
