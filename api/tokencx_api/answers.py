@@ -9,8 +9,10 @@ import numpy as np
 from tokencx_bank_store import ConceptNames
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidBank
+from tokencx_core.regions import distinct_labels, peak_of
 from tokencx_core.schemas import (
     BankUsed,
+    Box,
     Concept,
     ExplainAnswer,
     Explanation,
@@ -18,9 +20,10 @@ from tokencx_core.schemas import (
     ImageSize,
     Peak,
     Prediction,
+    SavedConcept,
     Timings,
 )
-from tokencx_core.tasks import Explained, Floats, Outcome
+from tokencx_core.tasks import Explained, Floats, Named, Outcome
 
 
 def build_answer(
@@ -33,6 +36,7 @@ def build_answer(
     names: ConceptNames,
 ) -> ExplainAnswer:
     rows, columns = outcome.explanations[0].saliency.shape
+    view = _view(spec, size)
     warnings = [*photo_warnings, *outcome.warnings]
     explanations = []
     for explained in outcome.explanations:
@@ -42,14 +46,19 @@ def build_answer(
                 named = names.of(spec.name, bank, explained.class_id)
         except InvalidBank as error:
             warnings.append(error.detail)
-        explanations.append(_explanation(spec, explained, size, named))
+        explanations.append(_explanation(spec, explained, view, named))
     return ExplainAnswer(
         model=spec.name,
         method=method,
         image=size,
+        view=view,
         grid=Grid(rows=rows, columns=columns),
-        predictions=[_prediction(spec, *pair) for pair in outcome.predictions],
+        predictions=[
+            Prediction(**_class_name(spec, class_id), probability=_number(probability))
+            for class_id, probability in outcome.predictions
+        ],
         explanations=explanations,
+        saved_concepts=[_saved_concept(found, view) for found in outcome.named],
         warnings=warnings,
         timings_ms=timings,
     )
@@ -59,19 +68,40 @@ def exemplars_url(model: str, bank: str, class_id: int, concept: int) -> str:
     return f"/banks/{model}/classes/{class_id}/exemplars?bank={bank}&concept={concept}"
 
 
-def _prediction(spec: ModelSpec, class_id: int, probability: float) -> Prediction:
-    info = spec.classes[class_id]
-    return Prediction(
-        class_id=class_id, synset=info.synset, label=info.label, probability=_number(probability)
+def _view(spec: ModelSpec, size: ImageSize) -> Box:
+    x0, y0, x1, y1 = (round(edge, 4) for edge in spec.view(size.width, size.height))
+    return x0, y0, x1, y1
+
+
+def _class_name(spec: ModelSpec, class_id: int) -> dict[str, Any]:
+    classes = spec.classes
+    info = classes[class_id]
+    return {
+        "class_id": class_id,
+        "synset": info.synset,
+        "label": info.label,
+        "distinct_label": distinct_labels(classes).get(class_id),
+    }
+
+
+def _saved_concept(found: Named, view: Box) -> SavedConcept:
+    rows, columns = found.heatmap.shape
+    return SavedConcept(
+        name=found.name,
+        score=_number(found.score),
+        grid=Grid(rows=rows, columns=columns),
+        heatmap=_map(found.heatmap),
+        peak=_peak(found.heatmap, view),
     )
 
 
 def _explanation(
-    spec: ModelSpec, explained: Explained, size: ImageSize, names: dict[int, str]
+    spec: ModelSpec, explained: Explained, view: Box, names: dict[int, str]
 ) -> Explanation:
     plain = Explanation(
-        **dict(_prediction(spec, explained.class_id, explained.probability)),
-        logit=_number(explained.logit),
+        **_class_name(spec, explained.class_id),
+        probability=None if explained.probability is None else _number(explained.probability),
+        logit=None if explained.logit is None else _number(explained.logit),
         concept_source=None,
         bank=None,
         explained_variance=None,
@@ -88,7 +118,7 @@ def _explanation(
             score=_number(found.scores[k]),
             share=_number(found.shares[k]),
             heatmap=_map(found.heatmaps[k]),
-            peak=_peak(found.heatmaps[k], size),
+            peak=_peak(found.heatmaps[k], view),
             exemplars_url=bank and exemplars_url(spec.name, bank.name, explained.class_id, k),
             keep=None if found.keep is None else _number(found.keep[k]),
             drop=None if found.drop is None else _number(found.drop[k]),
@@ -105,15 +135,9 @@ def _explanation(
     )
 
 
-def _peak(heatmap: Floats, size: ImageSize) -> Peak:
-    rows, columns = heatmap.shape
-    patch_id = int(heatmap.argmax())
-    row, column = divmod(patch_id, columns)
-    return Peak(
-        patch_id=patch_id,
-        x=round((column + 0.5) * size.width / columns, 2),
-        y=round((row + 0.5) * size.height / rows, 2),
-    )
+def _peak(heatmap: Floats, view: Box) -> Peak:
+    x, y = peak_of(heatmap, view)
+    return Peak(patch_id=int(heatmap.argmax()), x=round(x, 2), y=round(y, 2))
 
 
 def _number(value: float) -> float:

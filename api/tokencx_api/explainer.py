@@ -36,6 +36,7 @@ class Prepared:
     """All that is kept of a photo while it waits for a worker."""
 
     task: Task
+    spec: ModelSpec
     size: ImageSize
     warnings: tuple[str, ...]
     preview: Image.Image | None
@@ -94,7 +95,7 @@ class Explainer:
             queue=round(max(_ms_since(start) - outcome.compute_ms, 0), 1),
             compute=round(outcome.compute_ms, 1),
         )
-        spec, start = self._spec(task.model), time.perf_counter()
+        spec, start = prepared.spec, time.perf_counter()
         answer = build_answer(
             spec, task.method, outcome, prepared.size, prepared.warnings, timings, self.names
         )
@@ -105,7 +106,7 @@ class Explainer:
         self, data: bytes, spec: ModelSpec, make_task: partial[Task], with_preview: bool
     ) -> Prepared:
         header = await asyncio.to_thread(
-            images.probe, data, max_pixels=self.settings.max_pixels, at_least=spec.input_size
+            images.probe, data, max_pixels=self.settings.max_pixels, at_least=spec.photo_side
         )
         return await self.budget.run(
             header.decode_bytes, partial(self._decode, data, spec, make_task, with_preview)
@@ -115,9 +116,10 @@ class Explainer:
         self, data: bytes, spec: ModelSpec, make_task: partial[Task], with_preview: bool
     ) -> Prepared:
         start = time.perf_counter()
-        photo = images.decode(data, max_pixels=self.settings.max_pixels, at_least=spec.input_size)
+        photo = images.decode(data, max_pixels=self.settings.max_pixels, at_least=spec.photo_side)
         return Prepared(
-            task=make_task(images.model_pixels(photo, spec.input_size)),
+            task=make_task(images.model_input(photo, spec)),
+            spec=spec,
             size=ImageSize(width=photo.width, height=photo.height),
             warnings=tuple(photo.warnings),
             preview=preview(photo) if with_preview else None,
@@ -151,6 +153,7 @@ def _task_maker(spec: ModelSpec, options: ModelOptions) -> partial[Task]:
         method=options.method,
         interventions=options.interventions,
         request_id=request_id.get(),
+        concepts=tuple(dict.fromkeys(options.concepts)),
     )
 
 

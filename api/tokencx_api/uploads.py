@@ -8,8 +8,8 @@ import asyncio
 import base64
 import codecs
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import orjson
@@ -25,7 +25,7 @@ from tokencx_core.errors import (
     TooLarge,
     UploadStalled,
 )
-from tokencx_core.schemas import ExplainOptions
+from tokencx_core.schemas import REPEATABLE, ExplainOptions
 from tokencx_core.settings import Settings
 
 Fields = list[tuple[str, Any]]
@@ -43,13 +43,8 @@ _HOW = (
 
 async def read_upload(request: Request, settings: Settings) -> tuple[bytes, ExplainOptions]:
     limit = settings.max_image_bytes
-    try:
-        async with asyncio.timeout(settings.request_timeout):
-            body = await _read_body(request, limit)
-    except TimeoutError:
-        raise UploadStalled(
-            f"The body did not arrive within {settings.request_timeout:g} s; send it again."
-        ) from None
+    async with arriving(settings):
+        body = await _read_body(request, limit)
     content_type = request.headers.get("content-type", "")
     image, fields, file_name = await asyncio.to_thread(_unwrap, body, content_type)
     if not image:
@@ -59,6 +54,18 @@ async def read_upload(request: Request, settings: Settings) -> tuple[bytes, Expl
     given = merge_fields([*request.query_params.multi_items(), *fields])
     defaults = {"file_name": file_name[:_NAME_CHARACTERS]} if file_name else {}
     return image, ExplainOptions.parse(defaults | given)
+
+
+@asynccontextmanager
+async def arriving(settings: Settings) -> AsyncIterator[None]:
+    """Gives the reading of a body, or of its next part, a request's time."""
+    try:
+        async with asyncio.timeout(settings.request_timeout):
+            yield
+    except TimeoutError:
+        raise UploadStalled(
+            f"The upload stalled, and {settings.request_timeout:g} s have passed; send it again."
+        ) from None
 
 
 def check_size(size: int, limit: int, *, allowance: int = 0) -> None:
@@ -209,12 +216,12 @@ def _form_errors() -> Iterator[None]:
 
 
 def merge_fields(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """`target` gathers its values. Any other option may repeat only with the same value."""
-    merged: dict[str, Any] = {"target": []}
+    """A list gathers its values. Any other option may repeat only with the same value."""
+    merged: dict[str, Any] = {name: [] for name in REPEATABLE}
     for name, value in fields:
         if value in (None, ""):  # a field that a form left blank
             merged.setdefault(name, None)
-        elif name == "target":
+        elif name in REPEATABLE:
             merged[name] += value if isinstance(value, list) else [value]
         elif merged.get(name) is None or str(merged[name]).lower() == str(value).lower():
             merged[name] = value

@@ -9,14 +9,19 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from tokencx_core.errors import InvalidOption
 
 MAX_CLASSES = 10  # explained in one request
+MAX_SAVED_CONCEPTS = 16  # mapped in one request
+STRONGEST_CONCEPTS = 8  # drawn from a bank for all photos, which may hold a hundred
 OBJECT_THRESHOLD = 0.1  # chosen by `make benchmark-threshold`
 CONCEPT_THRESHOLD = 0.6
 OBJECT_MIN_AREA = 0.005  # about one patch
 CONCEPT_MIN_AREA = 0.001  # keeps a concept that shows in a single patch
+REPEATABLE = ("target", "concepts")  # the options that are lists
 
 Map = Annotated[
     list[list[float]], Field(description="Rows by columns, from 0 to 1, top row first.")
 ]
+
+Box = tuple[float, float, float, float]  # x0, y0, x1, y1
 
 
 class _Options(BaseModel):
@@ -56,8 +61,13 @@ class ModelOptions(_Options):
     bank: str | None = Field(None, description="Default: the model's active bank.")
     method: str = Field("token_cx", description="One of `GET /methods`.")
     interventions: bool = Field(False, description="Add each concept's `keep` and `drop`.")
+    concepts: list[str] = Field(
+        [],
+        max_length=MAX_SAVED_CONCEPTS,
+        description="Also map this saved concept of the model; may repeat.",
+    )
 
-    @field_validator("target", mode="before")
+    @field_validator(*REPEATABLE, mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return value if isinstance(value, list | tuple) else [value]
@@ -89,8 +99,14 @@ class RegionOptions(_Options):
         None,
         ge=0,
         le=1,
-        description="Labeling formats: pieces under this fraction of the photo are dropped. "
+        description="Labeling formats: pieces under this fraction of the `view` are dropped. "
         f"Default: {OBJECT_MIN_AREA} for an object, {CONCEPT_MIN_AREA} for a concept.",
+    )
+    max_concepts: int | None = Field(
+        None,
+        ge=1,
+        description="Labeling formats and `png`: draw only this many concepts, the strongest. "
+        f"Default: all of a class, and {STRONGEST_CONCEPTS} of a bank for all photos.",
     )
 
 
@@ -119,10 +135,20 @@ class Grid(_Answer):
     columns: int
 
 
+def _is_none(value: object) -> bool:
+    return value is None
+
+
 class ClassName(_Answer):
     class_id: int
-    synset: str
+    synset: str = Field(description="Empty for a model's own labels.")
     label: str
+    distinct_label: str | None = Field(
+        None,
+        exclude_if=_is_none,
+        description="In an answer, where a model's own label is blank or fits two classes: "
+        "what the labeling formats write for it.",
+    )
 
 
 class Prediction(ClassName):
@@ -144,10 +170,6 @@ class Peak(_Answer):
     y: float
 
 
-def _is_none(value: object) -> bool:
-    return value is None
-
-
 class Concept(_Answer):
     id: int = Field(description="The column of the class's basis.")
     name: str | None
@@ -164,8 +186,21 @@ class Concept(_Answer):
     )
 
 
-class Explanation(Prediction):
-    logit: float
+class SavedConcept(_Answer):
+    """A concept that was tested and saved with the model, in this photo."""
+
+    name: str
+    score: float = Field(description="From 0 to 1: how much the photo is like its examples.")
+    grid: Grid = Field(description="The size of its heatmap, which may differ from the answer's.")
+    heatmap: Map
+    peak: Peak
+
+
+class Explanation(ClassName):
+    """A bank for all photos gives one, of the class -1, with no probability or logit."""
+
+    probability: float | None
+    logit: float | None
     concept_source: Literal["bank", "image"] | None = Field(
         description="Null, with no `concepts`, for a method that gives only a saliency."
     )
@@ -181,13 +216,28 @@ class Timings(_Answer):
     compute: float = Field(description="Of the whole batch that held this photo.")
 
 
+def _whole_photo(fields: dict[str, Any]) -> Box:
+    size = fields.get("image")
+    return (0, 0, size.width, size.height) if size else (0, 0, 0, 0)
+
+
 class ExplainAnswer(_Answer):
     model: str
     method: str
     image: ImageSize
+    view: Box = Field(
+        default_factory=_whole_photo,
+        description="x0, y0, x1, y1 of the part of the photo that the model saw. Every map "
+        "covers exactly this box: the whole photo, unless the model's preprocessing crops.",
+    )
     grid: Grid = Field(description="The size of every map. It depends on the model and the method.")
-    predictions: list[Prediction] = Field(description="The five most likely classes.")
+    predictions: list[Prediction] = Field(
+        description="The five most likely classes; none if the model has no head."
+    )
     explanations: list[Explanation]
+    saved_concepts: list[SavedConcept] = Field(
+        [], description="One for each value of the option `concepts`."
+    )
     warnings: list[str]
     timings_ms: Timings
 
@@ -197,9 +247,18 @@ class ModelInfo(_Answer):
     state: Literal["loading", "ready", "failed"]
     device: str | None
     reason: str | None = Field(description="Why the model is not ready.")
-    input_size: int | None
+    input_size: int | None = Field(description="The input's height.")
     grid: Grid | None
     active_bank: str | None
+    input_width: int | None = None
+    crops: bool | None = Field(None, description="Whether it sees only the middle of a photo.")
+    has_head: bool | None = Field(None, description="Without one it needs a bank for all photos.")
+    classes: int | None = Field(None, description="How many it has.")
+    digest: str | None = Field(None, description="Changes when the model is probed or replaced.")
+
+
+class ModelDetail(ModelInfo):
+    labels: list[str] | None = Field(description="By class index. Null: ImageNet's classes.")
 
 
 class ModelList(_Answer):
@@ -229,6 +288,10 @@ class BankInfo(_Answer):
     rank: int | None = None
     block: int | None = None
     classes: int | None = Field(None, description="How many classes have a basis.")
+    kind: str | None = Field(None, description="How its concepts were found.")
+    for_all: bool | None = Field(
+        None, description="Whether it is one bank for all photos, under the class -1."
+    )
     recipe: str | None = None
     fingerprint: str | None = Field(None, description="Of the weights that it was built on.")
     provenance: dict[str, Any] | None = None
@@ -256,12 +319,19 @@ class ClassConcept(_Answer):
     id: int
     name: str | None
     exemplars_url: str
+    importance: float | None = Field(
+        None, exclude_if=_is_none, description="Its total Sobol index, where the bank holds one."
+    )
 
 
 class ClassDetail(ClassEntry):
     bank: BankUsed | None
     concepts: list[ClassConcept]
     diagnostics: dict[str, Any] | None
+
+
+ExemplarSource = Literal["bank", "index"]
+SOURCES = "`bank`: the photos that it was built on. `index`: those of `tokencx banks index`."
 
 
 class ExemplarInfo(_Answer):
@@ -274,11 +344,22 @@ class ExemplarInfo(_Answer):
     box: tuple[int, int, int, int] | None = Field(
         description="x0, y0, x1, y1 of the 3 x 3 patches around `patch_id`, in the photo's pixels."
     )
-    crop_url: str | None = Field(description="Null unless the photo is under an image root.")
+    crop_url: str | None = Field(
+        description="Null unless the crop is stored, or the photo is under an image root."
+    )
+    source: ExemplarSource = Field("bank", description=SOURCES)
+    width: int | None = Field(None, description="Of the upright photo, where the bank records it.")
+    height: int | None = None
+    photo_url: str | None = Field(
+        None, description="The whole photo, reduced. Null if `crop_url` is."
+    )
 
 
 class ExemplarList(_Answer):
     exemplars: list[ExemplarInfo]
+    sources: list[ExemplarSource] = Field(
+        [], description="Those that have pictures for this class."
+    )
 
 
 class Health(_Answer):

@@ -34,7 +34,7 @@ FORMATS = {
     "json": Format("application/json", lambda result, _: result.answer.model_dump_json().encode()),
     "png": Format(
         "image/png",
-        lambda result, _: sheet.render(result.answer, result.preview),
+        lambda result, options: sheet.render(result.answer, result.preview, options.max_concepts),
         needs_preview=True,
         suffix=".png",
     ),

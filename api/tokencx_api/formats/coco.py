@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any
 
-from tokencx_core.regions import Labeled, Mask
+from tokencx_core.regions import Labeled, Mask, is_for_all
 
 
 def export(photos: Iterable[Labeled], shape: str) -> bytes:
@@ -15,7 +15,8 @@ def export(photos: Iterable[Labeled], shape: str) -> bytes:
     for image_id, photo in enumerate(photos, start=1):
         images.append({"id": image_id, "file_name": photo.name, **dict(photo.answer.image)})
         for region in photo.regions:
-            parent = region.explanation.label if region.concept else ""
+            of_class = region.explanation if region.concept else None
+            parent = of_class.label if of_class and not is_for_all(of_class) else ""
             category = {"id": len(categories) + 1, "name": region.label, "supercategory": parent}
             annotations.append(
                 {

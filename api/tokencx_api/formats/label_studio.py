@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokencx_core.regions import Labeled, Mask, Region, class_label
+from tokencx_core.regions import Labeled, Mask, Region, class_label, is_for_all
 
 Entry = dict[str, Any]
 
@@ -28,11 +28,11 @@ def export(photos: Iterable[Labeled], shape: str) -> bytes:
             for region in photo.regions
             for value in geometry(region, shape)
         ]
-        prediction = {
-            "model_version": f"tokencx {photo.answer.model} {photo.answer.method}",
-            "score": first.probability,
-            "result": [*result, choices_entry(CHOICES, IMAGE, [class_label(first)])],
-        }
+        prediction: Entry = {"model_version": f"tokencx {photo.answer.model} {photo.answer.method}"}
+        if not is_for_all(first):  # else its config has no classes to choose from
+            prediction["score"] = first.probability
+            result.append(choices_entry(CHOICES, IMAGE, [class_label(first)]))
+        prediction["result"] = result
         tasks.append({"data": {IMAGE: photo.name}, "predictions": [prediction]})
     return json.dumps(tasks, separators=(",", ":")).encode()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from tokencx_core.regions import Labeled, Mask
+from tokencx_core.regions import Labeled, Mask, Region
 
 # LabelMe puts its version first when it saves, so a file that starts like this is uncorrected.
 UNCORRECTED_START = b'{"createdBy":"tokencx"'
@@ -20,7 +20,7 @@ def export(photos: Iterable[Labeled], shape: str) -> bytes:
         {
             "label": region.label,
             "group_id": group,
-            "description": f"probability {region.confidence:.3f}",
+            "description": _description(region),
             "flags": {},
             **geometry,
         }
@@ -38,6 +38,13 @@ def export(photos: Iterable[Labeled], shape: str) -> bytes:
         "imageWidth": photo.answer.image.width,
     }
     return json.dumps(document, separators=(",", ":")).encode()
+
+
+def _description(region: Region) -> str:
+    found = region.explanation
+    if found is None:
+        return f"score {region.confidence:.3f}"
+    return f"{'strength' if found.probability is None else 'probability'} {region.confidence:.3f}"
 
 
 def _shapes(mask: Mask, shape: str) -> Iterator[dict[str, Any]]:

@@ -54,6 +54,9 @@ def result_chunks(
         result = orjson.loads(line)
         for explanation in result.get("explanations", ()):
             update(explanation)
+        if not with_maps:
+            for saved in result.get("saved_concepts", ()):
+                del saved["heatmap"]
         chunk += orjson.dumps(result, option=orjson.OPT_APPEND_NEWLINE)
         if len(chunk) >= _CHUNK_BYTES:
             yield bytes(chunk)

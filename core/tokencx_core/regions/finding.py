@@ -1,28 +1,32 @@
-"""An answer's regions, and what they are called."""
+"""An answer's regions."""
 
-from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from tokencx_core.classes import ClassInfo, imagenet_classes
+from tokencx_core.classes import EVERY_CLASS
 from tokencx_core.regions.masks import Mask, threshold_map
+from tokencx_core.regions.naming import class_label, numbered_label
+from tokencx_core.regions.views import peak_of
 from tokencx_core.schemas import (
     CONCEPT_MIN_AREA,
     CONCEPT_THRESHOLD,
     OBJECT_MIN_AREA,
     OBJECT_THRESHOLD,
-    ClassName,
+    STRONGEST_CONCEPTS,
     Concept,
     ExplainAnswer,
     Explanation,
     RegionOptions,
+    SavedConcept,
 )
 
 # Below the top prediction, a class that a tool offers is drawn only if it is at least this likely.
 MIN_PROBABILITY = 0.05
+# A concept that shows in a single cell covers more than this part of it, however fine the grid.
+_PART_OF_A_CELL = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,22 +34,34 @@ class Region:
     label: str
     mask: Mask  # never empty; may have several pieces
     peak: tuple[float, float]  # x and y of the map's highest cell
-    explanation: Explanation
-    concept: Concept | None  # None: the whole object
+    explanation: Explanation | None  # None: a saved concept, which belongs to no class
+    concept: Concept | None  # None: the whole object, or a saved concept
+    saved: SavedConcept | None = None
 
     def __repr__(self) -> str:
         return f"Region({self.label!r}, box={self.mask.box})"
 
     @property
     def confidence(self) -> float:
-        return self.explanation.probability
+        """From 0 to 1: the class's probability, or a saved concept's score. A concept of a bank
+        for all photos has its score as a part of the photo's highest."""
+        found = self.explanation
+        if found is None:
+            return self.saved.score if self.saved else 0.0
+        if found.probability is not None:
+            return found.probability
+        return round(self.concept.score / found.concepts[0].score, 6) if self.concept else 0.0
 
     @property
     def facts(self) -> dict[str, str | float]:
         """For tools that keep attributes with a shape."""
-        facts: dict[str, str | float] = {"synset": self.explanation.synset}
+        facts: dict[str, str | float] = {}
+        if self.explanation and self.explanation.synset:
+            facts["synset"] = self.explanation.synset
         if concept := self.concept:
             facts |= {"concept": concept.id, "concept_score": concept.score, "share": concept.share}
+        if self.saved:
+            facts |= {"saved_concept": self.saved.name, "concept_score": self.saved.score}
         return facts
 
 
@@ -58,34 +74,55 @@ class Labeled:
     regions: list[Region]
 
 
+def is_for_all(explanation: Explanation) -> bool:
+    """Whether it comes from a bank for all photos, and so speaks of no class."""
+    return explanation.class_id == EVERY_CLASS.class_id
+
+
+def strongest(explanation: Explanation, most: int | None = None) -> list[Concept]:
+    """The concepts that are worth drawing: `most` is the option `max_concepts`."""
+    most = most or (STRONGEST_CONCEPTS if is_for_all(explanation) else None)
+    return [concept for concept in explanation.concepts if concept.score > 0][:most]
+
+
 def find_regions(answer: ExplainAnswer, options: RegionOptions) -> list[Region]:
-    """A method that has no concepts gives the object's region, whichever kind was asked for."""
-    width, height = answer.image.width, answer.image.height
-    regions = []
-    for explanation in answer.explanations:
-        concepts = explanation.concepts if options.regions == "concepts" else []
-        parts: list[Concept | None] = [*concepts] or [None]
-        for concept in parts:
-            values = np.asarray(concept.heatmap if concept else explanation.saliency)
-            threshold = options.threshold or (CONCEPT_THRESHOLD if concept else OBJECT_THRESHOLD)
-            if (min_area := options.min_area) is None:
-                min_area = CONCEPT_MIN_AREA if concept else OBJECT_MIN_AREA
-            mask = threshold_map(values, width, height, threshold)
-            mask = mask.without_pieces_under(min_area * width * height)
-            if not mask.area:
-                continue
-            rows, columns = values.shape
-            row, column = divmod(int(values.argmax()), columns)
-            peak = (column + 0.5) * width / columns, (row + 0.5) * height / rows
-            label = class_label(explanation)
-            if concept:
-                label = concept.name or concept_label(label, concept.id)
-            regions.append(Region(label, mask, peak, explanation, concept))
-    return regions
+    """Whichever kind was asked for, a method that has no concepts gives the object's region, and
+    a bank for all photos gives concepts. The saved concepts come last."""
+    return list(_regions(answer, options))
+
+
+def _regions(answer: ExplainAnswer, options: RegionOptions) -> Iterator[Region]:
+    for found in answer.explanations:
+        if is_for_all(found) or (options.regions == "concepts" and found.concepts):
+            for concept in strongest(found, options.max_concepts):
+                if place := _place(concept.heatmap, answer, options, is_concept=True):
+                    label = concept.name or numbered_label(found, concept.id)
+                    yield Region(label, *place, found, concept)
+        elif place := _place(found.saliency, answer, options, is_concept=False):
+            yield Region(class_label(found), *place, found, None)
+    for saved in answer.saved_concepts:
+        if place := _place(saved.heatmap, answer, options, is_concept=True):
+            yield Region(saved.name, *place, None, None, saved)
+
+
+def _place(
+    values: ArrayLike, answer: ExplainAnswer, options: RegionOptions, *, is_concept: bool
+) -> tuple[Mask, tuple[float, float]] | None:
+    """A map's mask and its peak, unless the mask is empty."""
+    grid, (x0, y0, x1, y1) = np.asarray(values), answer.view
+    threshold = options.threshold or (CONCEPT_THRESHOLD if is_concept else OBJECT_THRESHOLD)
+    if (min_area := options.min_area) is None:
+        of_a_concept = min(CONCEPT_MIN_AREA, _PART_OF_A_CELL / grid.size)
+        min_area = of_a_concept if is_concept else OBJECT_MIN_AREA
+    mask = threshold_map(grid, answer.image.width, answer.image.height, threshold, answer.view)
+    mask = mask.without_pieces_under(min_area * (x1 - x0) * (y1 - y0))
+    return (mask, peak_of(grid, answer.view)) if mask.area else None
 
 
 def better_targets(answer: ExplainAnswer, offered: Container[int]) -> list[int]:
     """The likeliest classes that a tool has labels for, unless they were just explained."""
+    if any(map(is_for_all, answer.explanations)):
+        return []
     explained = [explanation.class_id for explanation in answer.explanations]
     likely = [
         prediction.class_id
@@ -94,19 +131,3 @@ def better_targets(answer: ExplainAnswer, offered: Container[int]) -> list[int]:
         and (prediction.class_id in explained or prediction.probability >= MIN_PROBABILITY)
     ][: len(explained)]
     return [] if set(likely) <= set(explained) else likely
-
-
-def class_label(named: ClassName | ClassInfo) -> str:
-    """The class's label, after its synset where two classes share it ("crane")."""
-    return f"{named.synset} {named.label}" if named.label.casefold() in _shared() else named.label
-
-
-def concept_label(of_class: str, concept_id: int) -> str:
-    """The label of a concept that has no name."""
-    return f"{of_class} concept {concept_id}"
-
-
-@cache
-def _shared() -> frozenset[str]:
-    counts = Counter(info.label.casefold() for info in imagenet_classes())
-    return frozenset(label for label, count in counts.items() if count > 1)

@@ -7,6 +7,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from tokencx_core.errors import TooLarge
 from tokencx_core.regions import outlines
+from tokencx_core.regions.views import pixels_within
+from tokencx_core.schemas import Box
 
 Ints = NDArray[np.int64]
 
@@ -78,8 +80,10 @@ class Mask:
         return [outlines.simplify(ring, tolerance) for ring in rings]
 
 
-def threshold_map(values: ArrayLike, width: int, height: int, threshold: float) -> Mask:
-    """The pixels where a map, upsampled bilinearly to the photo, reaches `threshold`.
+def threshold_map(
+    values: ArrayLike, width: int, height: int, threshold: float, view: Box | None = None
+) -> Mask:
+    """The pixels where a map, upsampled bilinearly to `view` of the photo, reaches `threshold`.
 
     values: [rows, columns]. Along a row of pixels the upsampled map is linear between the centres
     of its cells, so the crossings are solved for, and the map is never built at full size.
@@ -89,7 +93,9 @@ def threshold_map(values: ArrayLike, width: int, height: int, threshold: float) 
             f"Regions need a photo of at most {MAX_SIDE:,} pixels a side; scale it down."
         )
     grid = np.asarray(values, np.float64)
-    at = (np.arange(height) + 0.5) * len(grid) / height - 0.5
+    x0, y0, x1, y1 = view = view or (0, 0, width, height)
+    first, top, last, bottom = pixels_within(view)
+    at = (np.arange(top, bottom) + 0.5 - y0) * len(grid) / (y1 - y0) - 0.5
     lines = np.stack([np.interp(at, np.arange(len(grid)), column) for column in grid.T], axis=1)
     columns = lines.shape[1]
     rows, after = np.nonzero(np.diff(lines >= threshold, axis=1, prepend=False, append=False))
@@ -97,11 +103,12 @@ def threshold_map(values: ArrayLike, width: int, height: int, threshold: float) 
     x = np.where(after == 0, 0.0, width)
     inner = (after > 0) & (after < columns)
     left, right = lines[rows[inner], after[inner] - 1], lines[rows[inner], after[inner]]
-    x[inner] = (after[inner] - 0.5 + (threshold - left) / (right - left)) * width / columns - 0.5
+    crossing = after[inner] - 0.5 + (threshold - left) / (right - left)
+    x[inner] = x0 + crossing * (x1 - x0) / columns - 0.5
     x[0::2], x[1::2] = np.ceil(x[0::2]), np.floor(x[1::2]) + 1
 
     stride = width + 1  # keeps a row's end apart from the next row's start
-    edges = _uncancelled(rows * stride + x.clip(0, width).astype(np.int64))
+    edges = _uncancelled((rows + top) * stride + x.clip(first, last).astype(np.int64))
     return Mask(width, height, edges[0::2] // stride, edges[0::2] % stride, edges[1::2] % stride)
 
 
