@@ -6,6 +6,7 @@ step. The file is named by a digest, since a concept's name is the user's text.
 
 import hashlib
 import unicodedata
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -23,6 +24,7 @@ from tokencx_core.tasks import Floats
 from tokencx_core.writes import write_atomically, writing
 
 LONGEST_NAME = 64
+MOST_CONCEPTS = 20  # in one test
 _HEADER = "tokencx_concept"
 
 
@@ -40,6 +42,11 @@ class SavedInfo(BaseModel):
     significant: bool
     verdict: str
     saved_at: datetime
+
+    @property
+    def sha256(self) -> str:
+        """Changes when the concept is saved anew."""
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +75,17 @@ def concept_name(text: str) -> str:
             "with no comma and no control character."
         )
     return name
+
+
+def concept_names(texts: Iterable[str]) -> list[str]:
+    """The names of one test's concepts, which must differ."""
+    names = [concept_name(text) for text in texts]
+    folded = [name.casefold() for name in names]
+    if twice := [name for name in names if folded.count(name.casefold()) > 1]:
+        raise InvalidOption(f"Two concepts are named {twice[0]!r}; give each its own name.")
+    if not 0 < len(names) <= MOST_CONCEPTS:
+        raise InvalidOption(f"A test takes 1 to {MOST_CONCEPTS} concepts, not {len(names)}.")
+    return names
 
 
 class SavedConcepts:

@@ -22,7 +22,13 @@ from tokencx_core.errors import DiskFull, TokencxError, UnknownJob
 from tokencx_core.writes import sync, write_atomically, writing
 
 State = Literal["queued", "running", "finished", "failed", "cancelled"]
-Kind = Literal["explain", "build"]
+Kind = Literal["explain", "build", "concept_test"]
+
+# The kinds that the build worker takes, and the program that it runs for each in a child process.
+PROGRAMS: dict[Kind, str] = {
+    "build": "tokencx_worker.building.job",
+    "concept_test": "tokencx.report.concepts_job",
+}
 
 MAX_STARTS = 4  # of a job whose process dies each time, with no progress in between
 _ID = re.compile(r"[0-9a-f]{32}")
@@ -65,6 +71,7 @@ class Job:
         self.id = id
         self.folder = root / id
         self.uploads = self.folder / "uploads"
+        self.out = self.folder / "out"  # for the report of a kind that has one
         self._marker = root / "_open" / id
 
     def read(self) -> Record:

@@ -13,7 +13,7 @@ from starlette.requests import Request
 
 from tokencx_api.explainer import Explainer, named_by_option
 from tokencx_api.jobs.schemas import BuildRequest
-from tokencx_api.uploads import Fields, FormReader, Sink, merge_fields
+from tokencx_api.uploads import Fields, FormReader, Sink, arriving, merge_fields
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.errors import (
@@ -23,7 +23,6 @@ from tokencx_core.errors import (
     MissingImage,
     QueueFull,
     TooLarge,
-    UploadStalled,
 )
 from tokencx_core.jobs import Job, Jobs, Record
 from tokencx_core.methods import require_concepts
@@ -92,16 +91,21 @@ def accept_build(
     require_concepts(spec)
     folder = folder_under(settings.image_roots, asked.folder)
     _check_name(spec, asked.name, store, jobs)
+    record = Record(
+        kind="build",
+        model=spec.name,
+        bank=asked.name,
+        options=asked.model_dump(exclude={"folder", "name"}),
+        folder=str(folder),
+        created_at=time.time(),
+    )
+    return accept(record, settings, jobs)
+
+
+def accept(record: Record, settings: Settings, jobs: Jobs) -> Job:
+    """Store a job for the build worker."""
     _check_room(jobs, settings)
     with _staging(jobs) as job:
-        record = Record(
-            kind="build",
-            model=spec.name,
-            bank=asked.name,
-            options=asked.model_dump(exclude={"folder", "name"}),
-            folder=str(folder),
-            created_at=time.time(),
-        )
         job.submit(record)
     return job
 
@@ -185,13 +189,8 @@ def _plain_fields(body: bytes) -> Fields:
 async def _chunks(request: Request, settings: Settings, limit: int) -> AsyncIterator[bytes]:
     stream, size = request.stream(), 0
     while True:
-        try:
-            async with asyncio.timeout(settings.request_timeout):
-                chunk = await anext(stream, None)
-        except TimeoutError:
-            raise UploadStalled(
-                f"Nothing arrived for {settings.request_timeout:g} s; send the job again."
-            ) from None
+        async with arriving(settings):
+            chunk = await anext(stream, None)
         if chunk is None:
             return
         if (size := size + len(chunk)) > limit:

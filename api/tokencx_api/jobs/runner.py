@@ -1,6 +1,6 @@
 """Every API process looks for jobs that nobody holds: new ones, and those of a process that died.
 
-It runs jobs of photos itself, since decoding is the API's work, and offers builds to the queue.
+It runs jobs of photos itself, since decoding is the API's work, and offers the rest to the queue.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from contextlib import suppress
 from tokencx_api.explainer import Explainer
 from tokencx_api.jobs.run import Run
 from tokencx_core.errors import NotReady, TokencxError
-from tokencx_core.jobs import Job, Jobs
+from tokencx_core.jobs import PROGRAMS, Job, Jobs
 from tokencx_core.logs import request_id
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Runner:
                 continue
             if not await asyncio.to_thread(_is_free, job):
                 continue
-            if record.kind == "build":
+            if record.kind in PROGRAMS:
                 await queue.offer_build(job.id)
             elif len(self._running) < _AT_ONCE:
                 for status in await queue.models():

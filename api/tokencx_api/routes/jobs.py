@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 from itertools import islice
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Literal, cast
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
@@ -18,12 +18,15 @@ from tokencx_api.jobs.runner import Runner
 from tokencx_api.jobs.schemas import BuildRequest, JobInfo, JobList
 from tokencx_api.routes import TheExplainer, TheStore
 from tokencx_core.errors import NotFound
-from tokencx_core.jobs import Job
+from tokencx_core.jobs import PROGRAMS, Job
 from tokencx_core.schemas import ModelOptions
 
 router = APIRouter(tags=["jobs"])
 
 _LINES = "application/x-ndjson"
+_REPORTS = {"html": ("report.html", "text/html"), "json": ("results.json", "application/json")}
+# A report holds its style and its pictures, and no script.
+_REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; sandbox"
 
 
 async def _runner(request: Request) -> Runner:
@@ -45,6 +48,10 @@ class ResultsQuery(_Query):
     offset: int = Field(0, ge=0, le=10**9, description="Lines to pass over.")
     limit: int = Field(10**9, ge=1, le=10**9, description="The most lines to give.")
     maps: bool = Field(True, description="False leaves out `saliency` and `heatmap`.")
+
+
+class ReportQuery(_Query):
+    format: Literal["html", "json"] = Field("html", description="`json` gives `results.json`.")
 
 
 class PhotoQuery(_Query):
@@ -78,7 +85,7 @@ async def submit_job(
 ) -> JobInfo:
     """Explain many photos: uploads, or a folder on the server. Options are those of /explain."""
     job = await accept_photos(request, explainer, store, runner.jobs)
-    return _accepted(job, response, explainer, runner)
+    return accepted(job, response, explainer, runner)
 
 
 @router.post("/banks/{model}/builds", status_code=202, dependencies=[NEEDS_ADMIN])
@@ -93,7 +100,7 @@ async def submit_build(
     """Build a bank from a folder on the server. It is watched and cancelled as a job."""
     await explainer.queue.models()  # fails if Redis is away
     job = await asyncio.to_thread(accept_build, model, body, explainer.settings, store, runner.jobs)
-    return _accepted(job, response, explainer, runner)
+    return accepted(job, response, explainer, runner)
 
 
 @router.get("/jobs")
@@ -121,12 +128,30 @@ def get_results(
 ) -> Response:
     """One line for each photo done so far, in order: `index`, `path`, and its answer or `error`.
 
-    For a build, one line for each photo that was skipped.
+    For a build or a concept test, one line for each photo that was skipped.
     """
     job = runner.jobs.get(id)
     record, rows = job.read(), slice(query.offset, query.offset + query.limit)
     chunks = result_chunks(job, record, explainer.names, rows, with_maps=query.maps)
     return StreamingResponse(chunks, media_type=_LINES, headers={"X-Job-State": record.state})
+
+
+@router.get(
+    "/jobs/{id}/report",
+    response_class=Response,
+    responses={200: {"content": {kind: {} for _, kind in _REPORTS.values()}}},
+)
+def get_report(id: str, query: Annotated[ReportQuery, Query()], runner: TheRunner) -> Response:
+    """A finished concept test's report."""
+    job, (name, kind) = runner.jobs.get(id), _REPORTS[query.format]
+    state = job.read().state
+    if state != "finished":
+        raise NotFound(f"A report comes once a job has finished; this one's state is {state!r}.")
+    try:
+        report = (job.out / name).read_bytes()
+    except FileNotFoundError:
+        raise NotFound(f"This job has no report; see /jobs/{job.id}/results.") from None
+    return Response(report, media_type=kind, headers={"Content-Security-Policy": _REPORT_POLICY})
 
 
 @router.get(
@@ -166,7 +191,7 @@ async def cancel_job(
 ) -> JobInfo:
     """Stop it, and keep the results so far. One that has ended stays as it is."""
     job = runner.jobs.get(id)
-    if job.read().kind == "build":
+    if job.read().kind in PROGRAMS:
         await check_admin(is_admin)
     await asyncio.to_thread(job.cancel, 10)
     info = _info(job, explainer)
@@ -179,7 +204,7 @@ def _info(job: Job, explainer: Explainer) -> JobInfo:
     return JobInfo.of(job.id, job.read(), explainer.settings.job_retention)
 
 
-def _accepted(job: Job, response: Response, explainer: Explainer, runner: Runner) -> JobInfo:
+def accepted(job: Job, response: Response, explainer: Explainer, runner: Runner) -> JobInfo:
     response.headers["Location"] = f"/jobs/{job.id}"
     runner.wake()
     return _info(job, explainer)

@@ -1,4 +1,7 @@
-"""The child process of a stored build: settings on standard input, the job's id as its argument."""
+"""The child process of a stored job: settings on standard input, the job's id as its argument.
+
+Each program of `jobs.PROGRAMS` hands its work to `run`. This module's own work is a bank's build.
+"""
 
 import json
 import logging
@@ -8,7 +11,9 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import find_model
@@ -18,10 +23,17 @@ from tokencx_core.logs import request_id, start_logging
 from tokencx_core.roots import folder_under
 from tokencx_core.settings import Settings
 
+if TYPE_CHECKING:
+    from tokencx_worker.building.reading import Report
+
 log = logging.getLogger("tokencx_worker.building.job")
 
+# It may be killed anywhere, and is then called again. It imports what is heavy when it runs.
+Work = Callable[[Settings, Job, Record, "Report"], None]
 
-def main(job_id: str) -> None:
+
+def run(work: Work) -> None:
+    job_id = sys.argv[1]
     settings = Settings.model_validate_json(sys.stdin.readline())
     start_logging(settings.log_format)
     request_id.set(job_id)
@@ -35,32 +47,36 @@ def main(job_id: str) -> None:
         threading.Thread(target=_watch, args=(job, saving), daemon=True).start()
         failure = None
         try:
-            _build(settings, job, record, saving)
+            _start(job, record, saving)
+            work(settings, job, record, _recorder(job, record, saving))
         except TokencxError as error:
             failure = error
         except Exception as error:
-            log.exception("The build failed.")
-            failure = TokencxError(f"The build failed ({type(error).__name__}); see the log.")
+            log.exception("The job failed.")
+            failure = TokencxError(f"The job failed ({type(error).__name__}); see the log.")
         saving.acquire()  # for good: the watcher must not write after this
         if failure:
             log.error("%s", failure.detail)
             job.stop_for(failure)
         else:
-            log.info("Built %s for %s.", record.bank, record.model)
+            log.info("Finished a %s for %s.", record.kind.replace("_", " "), record.model)
             job.end("finished")
 
 
-def _build(settings: Settings, job: Job, record: Record, saving: threading.Lock) -> None:
+def _start(job: Job, record: Record, saving: threading.Lock) -> None:
     if record.starts >= MAX_STARTS:
+        cure = "lower 'per_class'" if record.kind == "build" else "give it more"
         raise WorkerDied(
-            f"The build's process died {MAX_STARTS} times at the same place; see its log, and "
-            "lower 'per_class' if memory ran out. The same request resumes it."
+            f"The job's process died {MAX_STARTS} times at the same place; see its log, and "
+            f"{cure} if memory ran out. The same request resumes it."
         )
-    assert record.bank and record.folder
     record.state, record.starts, record.error = "running", record.starts + 1, None
     with saving:
         job.save(record)
 
+
+def _build(settings: Settings, job: Job, record: Record, report: "Report") -> None:
+    assert record.bank and record.folder
     store, spec = BankStore(settings.home), find_model(settings.home, record.model)
     is_built = record.bank in store.names(spec.name)
     if is_built and store.open(spec, record.bank).config.provenance.get("job") == job.id:
@@ -69,17 +85,25 @@ def _build(settings: Settings, job: Job, record: Record, saving: threading.Lock)
         return
 
     from tokencx_worker.building.build import BuildPlan, build_bank
+
+    roots = settings.image_roots
+    folder = folder_under(roots, record.folder)
+    plan = BuildPlan(folder, spec.name, record.bank, **record.options, roots=roots, job=job.id)
+    build_bank(settings, plan, report)
+
+
+def _recorder(job: Job, record: Record, saving: threading.Lock) -> "Report":
+    """Stores progress, and one result line for each photo that is skipped."""
     from tokencx_worker.building.reading import Progress, Skipped
 
-    folder = folder_under(settings.image_roots, record.folder)
     skipped = {json.loads(line)["path"] for line in job.results(record)}
-    saved_at = 0.0
+    start, saved_at = f"{Path(record.folder).as_posix()}/" if record.folder else "", 0.0
 
     def report(event: Progress | Skipped) -> None:
         nonlocal saved_at
         lines = []
         if isinstance(event, Skipped):
-            path = printable(Path(event.path).relative_to(folder).as_posix())
+            path = printable(event.path.as_posix().removeprefix(start))
             if path in skipped:
                 return
             skipped.add(path)
@@ -96,9 +120,7 @@ def _build(settings: Settings, job: Job, record: Record, saving: threading.Lock)
             job.save(record, lines)
         saved_at = time.monotonic()
 
-    roots = settings.image_roots
-    plan = BuildPlan(folder, spec.name, record.bank, **record.options, roots=roots, job=job.id)
-    build_bank(settings, plan, report)
+    return report
 
 
 def _watch(job: Job, saving: threading.Lock) -> None:
@@ -116,4 +138,4 @@ def _watch(job: Job, saving: threading.Lock) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    run(_build)

@@ -1,4 +1,4 @@
-"""Starts a stored build in a child process, so that its memory, or its crash, stays there."""
+"""Starts a stored build or test in a child process, so that its memory, or crash, stays there."""
 
 import logging
 import subprocess
@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 
 from tokencx_core.errors import UnknownJob
-from tokencx_core.jobs import Jobs
+from tokencx_core.jobs import PROGRAMS, Jobs
 from tokencx_core.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -31,10 +31,10 @@ class BuildProcess:
             if self.is_busy():
                 return
             with Jobs(self._settings.home).get(job_id).held(wait=0.5) as record:
-                if record is None or record.kind != "build" or record.not_before > time.time():
+                if record is None or record.kind not in PROGRAMS or record.not_before > time.time():
                     return
             self._reap()
-            command = [sys.executable, "-P", "-m", "tokencx_worker.building.job", job_id]
+            command = [sys.executable, "-P", "-m", PROGRAMS[record.kind], job_id]
             # A session of its own keeps Ctrl-C from it, so that it stops in good order.
             self._child = subprocess.Popen(
                 command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True

@@ -1,0 +1,103 @@
+"""Concepts that users name: test them as a job, and list those that were saved."""
+
+import asyncio
+import time
+from datetime import datetime
+
+from fastapi import APIRouter, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from tokencx_api.guards.keys import NEEDS_ADMIN
+from tokencx_api.jobs.intake import accept
+from tokencx_api.jobs.schemas import JobInfo
+from tokencx_api.routes import TheExplainer
+from tokencx_api.routes.jobs import TheRunner, accepted
+from tokencx_bank_store.saved import SavedConcepts, concept_names
+from tokencx_core.catalog import find_model
+from tokencx_core.errors import InvalidOption, UnknownClass
+from tokencx_core.jobs import Job, Jobs, Record
+from tokencx_core.roots import folder_under
+from tokencx_core.settings import Settings
+
+router = APIRouter(tags=["concepts"])
+
+
+class ConceptTestRequest(BaseModel):
+    """Every folder lies under TOKENCX_IMAGE_ROOTS, on the server."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    target: str | int = Field(description="The class: an index, synset or label.")
+    images: str = Field(min_length=1, description="A folder of that class's photos.")
+    concepts: dict[str, str] = Field(description="Each concept's name, and its folder of examples.")
+    random: str = Field(min_length=1, description="A folder of photos without the concepts.")
+    save: bool = Field(False, description="Keep the concepts with the model, for /explain.")
+    seed: int = Field(0, ge=0, lt=2**32)
+
+
+class ListedConcept(BaseModel):
+    name: str
+    sha256: str = Field(description="Changes when the concept is saved anew.")
+    target: str = Field(description="The class that it was tested for.")
+    significant: bool
+    verdict: str
+    examples: int
+    auc: float = Field(description="Of its score: held-out examples against random photos.")
+    layers: list[str]
+    saved_at: datetime
+
+
+class ConceptList(BaseModel):
+    model: str
+    concepts: list[ListedConcept]
+
+
+@router.get("/concepts/{model}")
+def list_concepts(model: str, explainer: TheExplainer) -> ConceptList:
+    """The model's saved concepts, which /explain maps on request: `concepts=NAME`."""
+    home = explainer.settings.home
+    name = find_model(home, model).name
+    saved = SavedConcepts(home).of(name)
+    return ConceptList(
+        model=name, concepts=[ListedConcept(**dict(info), sha256=info.sha256) for info in saved]
+    )
+
+
+@router.post("/concepts/{model}/tests", status_code=202, dependencies=[NEEDS_ADMIN])
+async def submit_concept_test(
+    model: str,
+    body: ConceptTestRequest,
+    response: Response,
+    explainer: TheExplainer,
+    runner: TheRunner,
+) -> JobInfo:
+    """Test whether a class relies on concepts. It is a job, and ends in /jobs/{id}/report."""
+    await explainer.queue.models()  # fails if Redis is away
+    job = await asyncio.to_thread(_accept, model, body, explainer.settings, runner.jobs)
+    return accepted(job, response, explainer, runner)
+
+
+def _accept(model: str, asked: ConceptTestRequest, settings: Settings, jobs: Jobs) -> Job:
+    def located(folder: str) -> str:
+        return str(folder_under(settings.image_roots, folder))
+
+    spec = find_model(settings.home, model)
+    try:
+        target = spec.classes.resolve(asked.target).class_id
+    except UnknownClass as error:
+        raise InvalidOption(error.detail) from None
+    folders = map(located, asked.concepts.values())
+    options = asked.model_dump(exclude={"images"}) | {
+        "target": target,
+        "concepts": dict(zip(concept_names(asked.concepts), folders, strict=True)),
+        "random": located(asked.random),
+    }
+    record = Record(
+        kind="concept_test",
+        model=spec.name,
+        bank=None,
+        options=options,
+        folder=located(asked.images),
+        created_at=time.time(),
+    )
+    return accept(record, settings, jobs)
