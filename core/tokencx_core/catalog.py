@@ -1,5 +1,6 @@
 """The models that tokencx knows, as data. Nothing here loads weights."""
 
+import hashlib
 import math
 import re
 from pathlib import Path
@@ -41,6 +42,7 @@ class ModelSpec(BaseModel):
     name: str
     architecture: str  # a timm name
     family: str = "vit"  # "vit" is timm's plain ViT or DeiT; any other word is any other network
+    fast_path: bool = True  # False: a ViT with a block or a pooling that takes the general path
     architecture_args: dict[str, Any] = {}
     repository: str | None = None  # on the hub; None: `model.safetensors` beside `model.json`
     revision: str | None = None
@@ -63,6 +65,11 @@ class ModelSpec(BaseModel):
     @property
     def plain_vit(self) -> bool:
         return self.family == "vit"
+
+    @property
+    def digest(self) -> str:
+        """Changes when the model is probed or replaced."""
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -190,7 +197,7 @@ def model_folder(home: Path, name: str) -> Path:
 
 
 def model_names(home: Path) -> list[str]:
-    local = sorted(path.parent.name for path in home.glob("models/*/model.json"))
+    local = sorted(path.parent.name for path in home.glob("models/[!.]*/model.json"))
     return list(dict.fromkeys([*BUILT_IN, *local]))
 
 

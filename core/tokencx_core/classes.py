@@ -2,8 +2,10 @@
 
 import difflib
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from importlib.resources import files
 
@@ -23,6 +25,7 @@ EVERY_CLASS = ClassInfo(-1, "", "all photos")
 
 
 def _key(text: str) -> str:
+    text = unicodedata.normalize("NFC", text)  # macOS writes a folder's accents apart
     return " ".join(re.sub(r"[_-]", " ", text).casefold().split())
 
 
@@ -37,10 +40,10 @@ class ClassList:
                 self._by_name.setdefault(name, []).append(info)
             for name in {_key(alias) for alias in (*info.aliases, full)}:
                 by_alias.setdefault(name, []).append(info)
-        # Where labels are numbers, as years or sizes, one that is no index means the label.
-        labels = (info.label for info in classes)
-        self._numerals = {text for text in labels if text.isdecimal() and not self._is_index(text)}
         self._by_name = by_alias | self._by_name  # a label wins over another class's alias
+        self._by_name.pop("", None)
+        counts = Counter(info.label for info in classes)
+        self._by_label = {info.label: info for info in classes if counts[info.label] == 1}
 
     def __len__(self) -> int:
         return len(self._classes)
@@ -59,8 +62,10 @@ class ClassList:
                 f"There is no class {text[:80]!r}, since the model has no head; "
                 "`tokencx models probe` gives it one."
             )
-        is_label = isinstance(name, str) and text in self._numerals
-        if re.fullmatch(r"[+-]?[0-9]{1,18}", text) and not is_label:
+        # Labels may be numbers, as years or sizes. One that is also an index means the index.
+        if isinstance(name, str) and text in self._by_label and not self._is_index(text):
+            return self._by_label[text]
+        if re.fullmatch(r"[+-]?[0-9]{1,18}", text):
             if 0 <= int(text) < len(self):
                 return self[int(text)]
             raise UnknownClass(f"There is no class {text}; use an index from 0 to {len(self) - 1}.")
@@ -74,8 +79,12 @@ class ClassList:
         hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
         raise UnknownClass(f"There is no class {text[:80]!r}; use an index, synset or label.{hint}")
 
-    def _is_index(self, digits: str) -> bool:
-        return len(digits) < 19 and digits == str(int(digits)) and int(digits) < len(self)
+    def of_folder(self, name: str) -> ClassInfo:
+        """As `resolve`, but a folder named "1" is the class of that label if there is one."""
+        return self._by_label.get(name) or self.resolve(name)
+
+    def _is_index(self, text: str) -> bool:
+        return bool(re.fullmatch(r"0|[1-9][0-9]{0,17}", text)) and int(text) < len(self)
 
     def search(self, query: str) -> list[ClassInfo]:
         """The classes whose index equals the query, or whose synset, label or alias holds it."""
@@ -91,8 +100,14 @@ class ClassList:
 
 @lru_cache(maxsize=32)
 def named_classes(labels: tuple[str, ...]) -> ClassList:
-    """A model's own classes, which have no synsets."""
-    return ClassList([ClassInfo(class_id, "", label) for class_id, label in enumerate(labels)])
+    """A model's own classes. A label that is an ImageNet synset gets that synset's words."""
+    known = {info.synset: info for info in imagenet_classes()}
+    return ClassList(
+        [
+            replace(known[label], class_id=at) if label in known else ClassInfo(at, "", label)
+            for at, label in enumerate(labels)
+        ]
+    )
 
 
 @cache

@@ -91,6 +91,10 @@ class InvalidBank(TokencxError):
     code, status = "invalid_bank", 422
 
 
+class UnsupportedModel(TokencxError):
+    code, status = "unsupported_model", 422
+
+
 class TooSlow(TokencxError):
     """The method cannot finish before the request's deadline. A job has none."""
 

@@ -17,14 +17,22 @@ class Method:
     vit_only: bool = False
 
     def fits(self, spec: ModelSpec) -> bool:
-        return spec.plain_vit or not self.vit_only
+        if self.name == TOKEN_CX:  # a label-free bank needs no head
+            return spec.plain_vit
+        return spec.has_head and (not self.vit_only or (spec.plain_vit and spec.fast_path))
 
     def check(self, spec: ModelSpec, *, interventions: bool) -> None:
         """Raise unless a request for this method makes sense."""
         if not self.fits(spec):
+            if not spec.has_head:
+                raise InvalidOption(
+                    f"The method {self.name} explains a class, and {spec.name} has no head; "
+                    "leave out 'method', or give it a head with `tokencx models probe`."
+                )
             others = ", ".join(name for name, method in METHODS.items() if method.fits(spec))
+            kind = " with standard blocks and class-token pooling" if spec.plain_vit else ""
             raise InvalidOption(
-                f"The method {self.name} needs a plain ViT, which {spec.name} is not; "
+                f"The method {self.name} needs a plain ViT{kind}, which {spec.name} is not; "
                 f"choose another model, or one of the methods {others}."
             )
         if self.name != TOKEN_CX and interventions:

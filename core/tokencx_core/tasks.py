@@ -25,6 +25,7 @@ class Task:
     bulk: bool = False  # part of a job: it waits behind single requests, and is never refused
     request_id: str | None = None  # for the worker's log
     concepts: tuple[str, ...] = ()  # names of the model's saved concepts, to be mapped too
+    digest: str | None = None  # of the `ModelSpec` that the API read; a worker with another refuses
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class ModelStatus:
     state: Literal["loading", "ready", "failed"]
     device: str | None = None
     reason: str | None = None  # why it is not ready
+    digest: str | None = None  # of the `ModelSpec` that was loaded
 
 
 class Queue(Protocol):

@@ -1,11 +1,16 @@
 """Lines for people, which go to standard error, and the flags that several commands take."""
 
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from tokencx_worker.building.reading import Report
 
 
 class RegionsKind(StrEnum):
@@ -24,9 +29,52 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_de
 
 def say(line: str) -> None:
     """Control characters are escaped, because a file's name may hold any."""
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
-    print(text, file=sys.stderr, flush=True)
+    print(_printable(line), file=sys.stderr, flush=True)
 
 
 def complain(line: str) -> None:
     say(f"error: {line}")
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """To standard output, in plain columns that no terminal's width cuts."""
+    lines = [[_printable(str(cell)) for cell in line] for line in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+@contextmanager
+def reporting() -> Iterator["Report"]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn
+    from rich.progress import Progress as Bar
+
+    from tokencx_worker.building.reading import Progress, Skipped
+
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    columns = (*Bar.get_default_columns(), MofNCompleteColumn())
+    skipped, logged = 0, -1
+
+    with Bar(*columns, console=console, disable=not console.is_terminal, transient=True) as bar:
+        row = bar.add_task("Loading the model", total=None)
+
+        def report(event: Progress | Skipped) -> None:
+            nonlocal skipped, logged
+            if isinstance(event, Skipped):
+                skipped += 1
+                say(f"Skipped {event.path}: {event.reason}")
+                return
+            bar.update(row, description=event.label, completed=event.done, total=event.total)
+            if not console.is_terminal and (percent := 100 * event.done // event.total) > logged:
+                logged = percent
+                console.print(f"{event.done}/{event.total} photos ({event.label})")
+
+        yield report
+
+    if skipped:
+        say(f"Skipped {skipped}, as listed above.")

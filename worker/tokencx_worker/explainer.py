@@ -11,12 +11,14 @@ import numpy as np
 import torch
 
 from tokencx_bank_store import Bank, BankStore
+from tokencx_bank_store.saved import SavedConcepts
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.errors import DeadlinePassed, TokencxError
-from tokencx_core.methods import TOKEN_CX, find_method
+from tokencx_core.errors import DeadlinePassed, InvalidOption, NotReady, TokencxError
+from tokencx_core.methods import TOKEN_CX, Method, find_method
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import BankRef, Concepts, Explained, Outcome, Task
 from tokencx_worker.attribution import PREDICTIONS, attribute_task
+from tokencx_worker.concept_tests.serving import map_named
 from tokencx_worker.engine.evidence import most_likely
 from tokencx_worker.engine.interventions import keep_and_drop
 from tokencx_worker.engine.plain import Engine
@@ -30,6 +32,7 @@ Result = Outcome | TokencxError
 class Explainer:
     def __init__(self, settings: Settings) -> None:
         self._store = BankStore(settings.home)
+        self._saved = SavedConcepts(settings.home)
         self.models = ServedModels(settings, self._store)
         self.last_progress = 0.0  # by `time.monotonic`: tells a slow method from a stuck one
 
@@ -37,7 +40,7 @@ class Explainer:
         """One result for each task, in order. A task that fails, fails alone."""
         groups: dict[object, list[int]] = defaultdict(list)
         for index, task in enumerate(tasks):
-            alike = task.model, task.bank, len(_targets(task))
+            alike = task.model, task.digest, task.bank, len(_targets(task))
             groups[alike if task.method == TOKEN_CX else index].append(index)
         results: dict[int, Result] = {}
         for group in groups.values():
@@ -51,13 +54,12 @@ class Explainer:
             task = tasks[0]
             method, model = find_method(task.method), self.models.get(task.model)
             method.check(model.spec, interventions=task.interventions)
-            if method.name != TOKEN_CX:
-                with self.models.device_lock:
-                    return [attribute_task(model, method, task, partial(self._go_on, task))]
-            assert model.engine
-            bank = self._bank(model, model.engine.vit.depth, task.bank)
+            if task.digest not in (None, model.spec.digest):
+                raise NotReady(f"The model {task.model} has changed; restart the workers.")
+            bank = self._bank(model, task.bank) if method.name == TOKEN_CX else None
             with self.models.device_lock:
-                return _explain(model.spec, model.engine, bank, tasks)
+                results = self._compute(model, method, bank, tasks)
+                return [self._with_named(model, *pair) for pair in zip(tasks, results, strict=True)]
         except TokencxError as error:
             return [error] * len(tasks)
         except Exception as error:
@@ -66,17 +68,43 @@ class Explainer:
             log.exception("An explanation failed.")
             return [TokencxError(f"The worker failed ({type(error).__name__}); see its log.")]
 
+    def _compute(
+        self, model: ServedModel, method: Method, bank: Bank | None, tasks: list[Task]
+    ) -> Sequence[Result]:
+        if method.name != TOKEN_CX:
+            return [attribute_task(model, method, tasks[0], partial(self._go_on, tasks[0]))]
+        if model.engine is None:
+            name = model.spec.name
+            raise InvalidOption(
+                f"{name} has no head, so it needs a label-free bank: `tokencx banks build PHOTOS "
+                f"--model {name} --name first --kind place --activate`. "
+                "Or give it a head with `tokencx models probe`."
+            )
+        return _explain(model.spec, model.engine, bank, tasks)
+
+    def _with_named(self, model: ServedModel, task: Task, result: Result) -> Result:
+        if not task.concepts or isinstance(result, TokencxError):
+            return result
+        started = time.perf_counter()
+        try:
+            named = map_named(model, self._saved, task)
+        except TokencxError as error:
+            return error
+        extra_ms = (time.perf_counter() - started) * 1e3
+        return replace(result, named=named, compute_ms=result.compute_ms + extra_ms)
+
     def _go_on(self, task: Task) -> None:
         self.last_progress = time.monotonic()
         if _is_late(task):
             raise _late()
 
-    def _bank(self, model: ServedModel, depth: int, name: str | None) -> Bank | None:
+    def _bank(self, model: ServedModel, name: str | None) -> Bank | None:
         name = name or self._store.active(model.spec.name)
         if name is None:
             return None
         bank = self._store.open(model.spec, name)
-        check_bank(bank, model.fingerprint, depth)
+        assert model.backbone.vit
+        check_bank(bank, model.fingerprint, model.backbone.vit.depth)
         return bank
 
 

@@ -1,21 +1,29 @@
 """From a model's description to a network on its device."""
 
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
-import timm
 import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import nn
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
 
 from tokencx_core.catalog import ModelSpec, model_folder
 from tokencx_core.errors import DownloadFailed, InvalidSetting
 from tokencx_core.settings import Settings
-from tokencx_worker.engine.networks import from_transformers_layout, network_from_weights
+from tokencx_core.writes import write_atomically
+from tokencx_worker.engine.anatomy import simplified
+from tokencx_worker.engine.networks import (
+    create_network,
+    from_transformers_layout,
+    network_from_weights,
+)
 
 WEIGHTS_FILE = "model.safetensors"
+HEAD_FILE = "head.safetensors"  # of a model that `models probe` gave its head
 
 
 def choose_device(settings: Settings) -> torch.device:
@@ -56,20 +64,51 @@ def weights_path(home: Path, spec: ModelSpec) -> Path:
         ) from error
 
 
-def load_network(home: Path, spec: ModelSpec) -> nn.Module:
-    """The frozen float32 network, on the host."""
+def save_weights(weights: Mapping[str, Tensor], path: Path) -> None:
+    """Written by Python, so that the file gets the usual permissions and a full disk its error."""
+    write_atomically(path, save({name: tensor.contiguous() for name, tensor in weights.items()}))
+
+
+def assemble(spec: ModelSpec, weights: Mapping[str, Tensor]) -> nn.Module:
+    """timm's own network, frozen, from weights in timm's layout."""
+    if spec.plain_vit:
+        return network_from_weights(spec.architecture, weights, **spec.architecture_args)
+    # Built in full, since Swin and MaxViT compute tables that no file holds.
+    network: nn.Module = create_network(spec.architecture, **spec.architecture_args)
+    network.load_state_dict(weights)
+    return network.eval().requires_grad_(False)
+
+
+def network_of(spec: ModelSpec, weights: Mapping[str, Tensor]) -> nn.Module:
+    network = assemble(spec, weights)
+    return simplified(network) if spec.plain_vit else network
+
+
+def read_weights(home: Path, spec: ModelSpec) -> dict[str, Tensor]:
+    """Under timm's names."""
     path = weights_path(home, spec)
-    try:
+    with _blaming(spec, path):
         # Read, not mapped: joined and converted tensors would otherwise be resident twice.
         weights = load_file(path, backend="pread")
         if spec.layout == "transformers":
             weights = from_transformers_layout(weights)
-        if not spec.plain_vit:
-            # Built in full, since Swin and MaxViT compute tables that no file holds.
-            network = timm.create_model(spec.architecture, **spec.architecture_args)
-            network.load_state_dict(weights)
-            return network.eval().requires_grad_(False)
-        return network_from_weights(spec.architecture, weights, **spec.architecture_args)
+    if spec.bare_fingerprint:
+        with _blaming(spec, path.with_name(HEAD_FILE)):
+            weights |= load_file(path.with_name(HEAD_FILE), backend="pread")
+    return weights
+
+
+def load_network(home: Path, spec: ModelSpec) -> nn.Module:
+    """The frozen float32 network, on the host."""
+    weights = read_weights(home, spec)
+    with _blaming(spec, weights_path(home, spec)):
+        return network_of(spec, weights)
+
+
+@contextmanager
+def _blaming(spec: ModelSpec, path: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, SafetensorError, RuntimeError, KeyError) as error:
         cause = " ".join(str(error).split())[:200]
         raise InvalidSetting(

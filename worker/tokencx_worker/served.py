@@ -29,7 +29,7 @@ class ServedModel:
     spec: ModelSpec
     fingerprint: str
     backbone: Backbone
-    engine: Engine | None  # None where Token-CX does not fit
+    engine: Engine | None  # None where Token-CX does not fit: no ViT, or no head
 
 
 class ServedModels:
@@ -75,7 +75,9 @@ class ServedModels:
 
     def _record(self, spec: ModelSpec, error: TokencxError | None, *, quietly: bool) -> None:
         if error is None:
-            self._report(ModelStatus(spec.name, "ready", device=str(self.device)))
+            self._report(
+                ModelStatus(spec.name, "ready", device=str(self.device), digest=spec.digest)
+            )
             return
         self._report(ModelStatus(spec.name, "failed", reason=error.detail))
         log.log(logging.DEBUG if quietly else logging.ERROR, "%s", error.detail)
@@ -91,7 +93,7 @@ class ServedModels:
             with self.device_lock:
                 network = network.to(self.device)
                 backbone = Backbone(network, spec.mean, spec.std, plain_vit=spec.plain_vit)
-                if backbone.vit:
+                if backbone.vit and spec.has_head:
                     engine = choose_engine(
                         backbone.vit,
                         batch=min(self.batch, _LARGEST_PASS[self.device.type]),

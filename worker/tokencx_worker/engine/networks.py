@@ -1,44 +1,85 @@
 """timm networks from weights or from a seed, and the fingerprint that ties a bank to weights."""
 
 import hashlib
+import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import timm
 import torch
+from timm.layers import LayerNorm, SwiGLUPacked
 from torch import Tensor, nn
 
-_OUTER_NAMES = {
-    "vit.embeddings.cls_token": "cls_token",
-    "vit.embeddings.position_embeddings": "pos_embed",
-    "vit.embeddings.patch_embeddings.projection": "patch_embed.proj",
-    "vit.encoder.layer": "blocks",
-    "vit.layernorm": "norm",
-    "classifier": "head",
+TOKEN_AND_MEAN = "token+avg"  # a `global_pool`: the head reads both, as transformers' DINOv2 does
+
+# transformers' names, as its files and as its modules have them, and timm's.
+_RENAMES = {
+    r"^(vit|deit|dinov2|dinov2_with_registers|ijepa)\.": "",
+    r"^embeddings\.cls_token": "cls_token",
+    r"^embeddings\.distillation_token": "dist_token",
+    r"^embeddings\.register_tokens": "reg_token",
+    r"^embeddings\.position_embeddings": "pos_embed",
+    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"^(encoder\.)?layers?\.": "blocks.",
+    r"^layernorm": "norm",
+    r"^(cls_)?classifier": "head",
+    r"^distillation_classifier": "head_dist",
+    r"layernorm_before": "norm1",
+    r"attention\.(attention\.)?([qkv])(uery|ey|alue|_proj)": r"attn.\2",
+    r"attention\.(output\.dense|o_proj)": "attn.proj",
+    r"layernorm_after": "norm2",
+    r"intermediate\.dense|mlp\.weights_in": "mlp.fc1",
+    r"output\.dense|mlp\.(weights_out|down_proj)": "mlp.fc2",
+    r"layer_scale([12])\.lambda1": r"ls\1.gamma",
 }
-_BLOCK_NAMES = {
-    "layernorm_before": "norm1",
-    "attention.output.dense": "attn.proj",
-    "layernorm_after": "norm2",
-    "intermediate.dense": "mlp.fc1",
-    "output.dense": "mlp.fc2",
+_JOINED = {
+    "attn.qkv": ("attn.q.", "attn.k.", "attn.v."),
+    "mlp.fc1": ("mlp.gate_proj.", "mlp.up_proj."),
 }
+_UNUSED = re.compile(r"(^|\.)(pooler|decoder|mask_token)(\.|$)")
 
 
 def from_transformers_layout(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Rename a `ViTForImageClassification`'s weights as timm does, joining query, key and value."""
+    """Rename a transformers ViT's weights as timm does, joining query, key and value."""
     renamed = {}
     for name, tensor in weights.items():
-        if ".attention.key." in name or ".attention.value." in name or ".pooler." in name:
-            continue
-        if ".attention.query." in name:
-            parts = [name.replace("query", part) for part in ("query", "key", "value")]
-            tensor = torch.cat([weights[part] for part in parts])
-            name = name.replace("attention.attention.query", "attn.qkv")
-        for old, new in (_OUTER_NAMES | _BLOCK_NAMES).items():
-            name = name.replace(old, new)
-        renamed[name] = tensor
+        if not _UNUSED.search(name):
+            for old, new in _RENAMES.items():
+                name = re.sub(old, new, name)
+            renamed[name] = tensor
+    for whole, parts in _JOINED.items():
+        for name in [name for name in renamed if parts[0] in name]:
+            joined = torch.cat([renamed.pop(name.replace(parts[0], part)) for part in parts])
+            renamed[name.replace(parts[0], f"{whole}.")] = joined
     return renamed
+
+
+class _TokenAndMean(nn.Module):
+    def __init__(self, prefix: int) -> None:
+        super().__init__()
+        self.prefix = prefix
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return torch.cat([tokens[:, 0], tokens[:, self.prefix :].mean(dim=1)], dim=1)
+
+
+def create_network(architecture: str, **arguments: Any) -> Any:
+    """`timm.create_model`, with JSON values for what timm takes as classes or lacks.
+
+    They are `norm_eps`, `mlp_layer="swiglu"` and `global_pool=TOKEN_AND_MEAN`.
+    """
+    if "norm_eps" in arguments:
+        arguments["norm_layer"] = partial(LayerNorm, eps=arguments.pop("norm_eps"))
+    if arguments.get("mlp_layer") == "swiglu":
+        arguments |= {"mlp_layer": SwiGLUPacked, "act_layer": nn.SiLU}
+    if arguments.get("global_pool") != TOKEN_AND_MEAN:
+        return timm.create_model(architecture, **arguments)
+    network: Any = timm.create_model(architecture, **arguments | {"global_pool": "token"})
+    network.attn_pool, network.pool_include_prefix = _TokenAndMean(network.num_prefix_tokens), True
+    if network.num_classes:
+        network.head = nn.Linear(2 * network.embed_dim, network.num_classes)
+    return network
 
 
 def network_from_weights(
@@ -46,7 +87,7 @@ def network_from_weights(
 ) -> nn.Module:
     """A frozen network that takes over `weights` without a second copy of them."""
     with torch.device("meta"):
-        network = timm.create_model(architecture, **arguments)
+        network: nn.Module = create_network(architecture, **arguments)
     network.load_state_dict({name: value.float() for name, value in weights.items()}, assign=True)
     return network.eval().requires_grad_(False)
 
@@ -59,7 +100,7 @@ def seeded_network(architecture: str, seed: int = 0, **arguments: Any) -> nn.Mod
     """
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        network = timm.create_model(architecture, **arguments).eval().requires_grad_(False)
+        network: nn.Module = create_network(architecture, **arguments).eval().requires_grad_(False)
         for name, parameter in network.named_parameters():
             if name.endswith("weight") and parameter.ndim > 1:
                 parameter.normal_(std=parameter[0].numel() ** -0.5)

@@ -7,11 +7,14 @@ affine around its input and gradient times input adds up to the logit.
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu
+
+from tokencx_worker.engine.libra_mode import LibraMode
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Rules:
     layer_norm: Callable[[nn.LayerNorm, Tensor], Tensor]
     gelu: Callable[[Tensor], Tensor]
     through_attention: bool  # whether queries and keys get a gradient
+    elsewhere: Callable[[], AbstractContextManager[object]] = nullcontext  # for any other layer
 
 
 def libra_layer_norm(layer: nn.LayerNorm, inputs: Tensor) -> Tensor:
@@ -41,4 +45,4 @@ def _plain_gelu(inputs: Tensor) -> Tensor:
 
 
 PLAIN = Rules(lambda layer, inputs: layer(inputs), _plain_gelu, through_attention=True)
-LIBRA = Rules(libra_layer_norm, libra_gelu, through_attention=False)
+LIBRA = Rules(libra_layer_norm, libra_gelu, through_attention=False, elsewhere=LibraMode)

@@ -2,7 +2,8 @@
 
     pixels -> trunk: blocks 1 to b, no gradient -> tail: the other blocks and the head -> logits
 
-Both halves compute what timm computes, from timm's own weights, with less work.
+Both halves compute what timm computes, from timm's own weights, with less work. A block or head
+that is not plain (see `anatomy`) runs as timm wrote it: the general path.
 """
 
 from functools import cache
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention
 
+from tokencx_worker.engine import anatomy
 from tokencx_worker.engine.products import Products, fastest_products
 from tokencx_worker.engine.rules import PLAIN, Rules
 
@@ -25,17 +27,19 @@ class SplitViT:
         products: Products | None = None,
     ) -> None:
         self.network = network
-        weight = self.network.pos_embed
+        weight = self.network.patch_embed.proj.weight
         self.device: torch.device = weight.device
         self.dtype: torch.dtype = weight.dtype
         self.prefix: int = self.network.num_prefix_tokens
         self.grid: tuple[int, int] = tuple(self.network.patch_embed.grid_size)
         self.size: tuple[int, int] = tuple(self.network.patch_embed.img_size)
         self.channels: int = self.network.embed_dim
-        self.classes: int = self.network.num_classes
+        self.classes: int = self.network.num_classes  # 0: no head
         self.depth = len(self.network.blocks)
         self.mean, self.std = mean, std
         self.products = products or fastest_products(weight)
+        self._plain = {layer for layer in network.blocks if anatomy.is_plain_block(layer)}
+        self._prefix_alone = network.blocks[-1] in self._plain and anatomy.reads_prefix(network)
         self._apart = cache(_values_apart)
         self._mean = torch.tensor(mean, device=self.device).view(-1, 1, 1)
         self._std = torch.tensor(std, device=self.device).view(-1, 1, 1)
@@ -49,7 +53,7 @@ class SplitViT:
         """Normalised images -> the tokens that leave `block`: [images, tokens, channels]."""
         tokens = self.embed(images)
         for layer in self.network.blocks[:block]:
-            tokens = self._block(layer, tokens, PLAIN)
+            tokens = self.block(layer, tokens)
         return tokens
 
     def embed(self, images: Tensor) -> Tensor:
@@ -65,11 +69,18 @@ class SplitViT:
         return tokens
 
     def tail(self, tokens: Tensor, block: int, rules: Rules = PLAIN) -> tuple[Tensor, Tensor]:
-        """The tokens that leave `block` -> logits, and the last block's first LayerNorm."""
+        """The tokens that leave `block` -> logits, and the last block's first LayerNorm.
+
+        With no head, the pooled features stand in for the logits.
+        """
         *middle, last = self.network.blocks[block:]
         for layer in middle:
-            tokens = self._block(layer, tokens, rules)
-        normed = rules.layer_norm(last.norm1, tokens)
+            tokens = self.block(layer, tokens, rules)
+        normed = self._first_norm(last, tokens, rules)
+        if not self._prefix_alone:
+            leaving = self._after_norm(last, tokens, normed, rules)
+            with rules.elsewhere():
+                return self.network.forward_head(self.network.norm(leaving)).float(), normed
         rows = tokens[:, : self.prefix] + _prefix_attention(last.attn, normed, self.prefix, rules)
         rows = rows + last.mlp.fc2(rules.gelu(last.mlp.fc1(rules.layer_norm(last.norm2, rows))))
         return self.network.forward_head(rules.layer_norm(self.network.norm, rows)).float(), normed
@@ -79,10 +90,25 @@ class SplitViT:
         """Normalised images -> [images, classes]."""
         return self.tail(self.trunk(images, self.depth - 1), self.depth - 1)[0]
 
-    def _block(self, layer: Any, tokens: Tensor, rules: Rules) -> Tensor:
+    def block(self, layer: Any, tokens: Tensor, rules: Rules = PLAIN) -> Tensor:
+        """One of the network's blocks."""
+        return self._after_norm(layer, tokens, self._first_norm(layer, tokens, rules), rules)
+
+    def _first_norm(self, layer: Any, tokens: Tensor, rules: Rules) -> Tensor:
+        if layer in self._plain:
+            return rules.layer_norm(layer.norm1, tokens)
+        with rules.elsewhere():
+            normed: Tensor = layer.norm1(tokens)
+        return normed
+
+    def _after_norm(self, layer: Any, tokens: Tensor, normed: Tensor, rules: Rules) -> Tensor:
+        if layer not in self._plain:
+            with rules.elsewhere():
+                tokens = tokens + layer.ls1(layer.attn(normed))
+                leaving: Tensor = tokens + layer.ls2(layer.mlp(layer.norm2(tokens)))
+            return leaving
         times = self.products
-        rows = tokens.flatten(0, 1)
-        normed = rules.layer_norm(layer.norm1, rows)
+        rows, normed = tokens.flatten(0, 1), normed.flatten(0, 1)
         if rules.through_attention:
             qkv = times(layer.attn.qkv, normed).chunk(3, dim=1)
         else:

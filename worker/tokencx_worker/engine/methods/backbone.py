@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tokencx_worker.engine.anatomy import is_plain
 from tokencx_worker.engine.methods.trace import Trace
+from tokencx_worker.engine.products import Products
 from tokencx_worker.engine.vit import SplitViT
 
 
@@ -37,6 +39,25 @@ class Graph:
         return torch.autograd.grad(self._logits, source, chosen, retain_graph=True)[0]
 
 
+class TokenGraph(Graph):
+    """Of a ViT that `Trace` does not know. Its feature map is the one that `Trace` gives."""
+
+    def __init__(self, vit: SplitViT, images: Tensor) -> None:
+        # torch's own products, since the tuned ones copy each weight that passes a gradient.
+        self._vit = vit = SplitViT(vit.network, vit.mean, vit.std, Products())
+        with torch.enable_grad():
+            self._images = images.detach().requires_grad_()
+            self._logits, self._features = vit.tail(vit.embed(self._images), 0)
+        self.logits = self._logits.detach()
+
+    def features(self, target: int) -> tuple[Tensor, Tensor]:
+        maps, gradient = (
+            tokens[self._vit.prefix :].T.unflatten(1, self._vit.grid)
+            for tokens in (self._features.detach()[0], self._by(self._features, target)[0])
+        )
+        return maps, gradient
+
+
 class Backbone:
     """A frozen float32 network. `batch` images at most go through it at once."""
 
@@ -51,6 +72,7 @@ class Backbone:
         self.network = network
         self.mean, self.std = mean, std
         self.vit = SplitViT(network, mean, std) if plain_vit else None
+        self.traceable = plain_vit and is_plain(network)
         self.device = next(network.parameters()).device
         self.batch = 16 if self.device.type == "cuda" else 2
 
@@ -68,4 +90,6 @@ class Backbone:
         return logits
 
     def record(self, images: Tensor) -> Graph | Trace:
-        return Trace(self.vit, images) if self.vit else Graph(self.network, images)
+        if self.vit is None:
+            return Graph(self.network, images)
+        return Trace(self.vit, images) if self.traceable else TokenGraph(self.vit, images)

@@ -4,7 +4,7 @@ A place scores each block's input times its gradient, plus each bias times the g
 layer's output, all under the LibraGrad rules.
 """
 
-from math import isqrt
+from math import sqrt
 
 import torch
 from torch import Tensor
@@ -16,7 +16,15 @@ from tokencx_worker.engine.methods.probe import Probe
 
 
 def libra_fullgrad(probe: Probe) -> Tensor:
-    return _on_tokens(probe) if probe.backbone.vit else _on_pixels(probe)
+    if probe.backbone.traceable:
+        return _on_tokens(probe)
+    terms = fullgrad_terms(probe.backbone.network, probe.image, probe.target)
+    if (vit := probe.backbone.vit) is None:
+        return _on_pixels(probe, terms.blocks + terms.biases)
+    of_tokens = [
+        term for term in terms.blocks + terms.biases if term.shape == terms.blocks[0].shape
+    ]
+    return torch.cat(of_tokens).sum(dim=0)[vit.prefix :].view(vit.grid)
 
 
 def _on_tokens(probe: Probe) -> Tensor:
@@ -27,16 +35,21 @@ def _on_tokens(probe: Probe) -> Tensor:
     return probe.trace.on_grid(torch.cat(terms).sum(dim=0))
 
 
-def _on_pixels(probe: Probe) -> Tensor:
+def _on_pixels(probe: Probe, terms: list[Tensor]) -> Tensor:
     """The stages' grids differ, so each cell spreads its score over its pixels.
 
-    A bias inside attention windows has no square grid of its own, and is left out.
+    A bias inside attention windows has no grid of its own, and is left out.
     """
-    terms = fullgrad_terms(probe.backbone.network, probe.image, probe.target)
     total = torch.zeros_like(probe.image[0])
-    for term in terms.blocks + terms.biases:
-        side = isqrt(term.numel())
-        if side > 1 and term.shape in ((1, side, side), (1, side * side)):
-            spread = upsample(term.reshape(1, side, side), (total.shape[0], total.shape[1]))
+    height, width = total.shape
+    for term in terms:
+        rows = round(sqrt(term.numel() * height / width))
+        columns = term.numel() // max(rows, 1)
+        if (
+            rows > 1
+            and term.shape in ((1, rows, columns), (1, rows * columns))
+            and (term.ndim == 3 or rows * width == columns * height)
+        ):
+            spread = upsample(term.reshape(1, rows, columns), (height, width))
             total += spread[0] * (term.numel() / total.numel())
     return total

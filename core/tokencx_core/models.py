@@ -1,0 +1,66 @@
+"""Adding and removing the folders of `$TOKENCX_HOME/models/`. A model is there whole, or not."""
+
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tokencx_core.catalog import BUILT_IN, NAME_PATTERN, ModelSpec, model_folder, model_names
+from tokencx_core.errors import InvalidOption, UnknownModel
+from tokencx_core.writes import sync, write_atomically, writing
+
+
+def check_name(home: Path, name: str) -> None:
+    """Raise unless a new model can have this name."""
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise InvalidOption(
+            f"{name[:80]!r} cannot name a model; use up to 64 letters, digits, dots, dashes and "
+            "underscores, starting with a letter or digit."
+        )
+    if name in BUILT_IN:
+        raise InvalidOption(f"{name} is a built-in model; choose another name.")
+    if model_folder(home, name).exists():
+        raise InvalidOption(
+            f"There is a model {name} already; choose another name, "
+            f"or run `tokencx models remove {name}` first."
+        )
+
+
+@contextmanager
+def storing(home: Path, spec: ModelSpec) -> Iterator[Path]:
+    """A hidden folder to fill with weights. It becomes the model when the block ends well."""
+    staging = model_folder(home, f".{uuid.uuid4().hex}.partial")
+    try:
+        with writing(staging.parent):
+            staging.mkdir(parents=True)
+            yield staging
+            for path in staging.iterdir():
+                sync(path)
+            write_spec(staging, spec)
+            check_name(home, spec.name)
+            staging.rename(model_folder(home, spec.name))
+            sync(staging.parent)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def write_spec(folder: Path, spec: ModelSpec) -> None:
+    write_atomically(folder / "model.json", spec.model_dump_json(indent=2).encode() + b"\n")
+
+
+def remove_model(home: Path, name: str) -> None:
+    """Works on a damaged model too."""
+    if name in BUILT_IN:
+        raise InvalidOption(f"{name} is a built-in model, which cannot be removed.")
+    folder = model_folder(home, name)
+    if not re.fullmatch(NAME_PATTERN, name) or not folder.is_dir():
+        own = ", ".join(known for known in model_names(home) if known not in BUILT_IN)
+        raise UnknownModel(f"There is no model {name[:80]!r}; yours are: {own or 'none'}.")
+    with writing(folder):
+        if folder.is_symlink():
+            folder.unlink()
+        else:
+            (folder / "model.json").unlink(missing_ok=True)
+            shutil.rmtree(folder)

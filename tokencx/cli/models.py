@@ -1,0 +1,209 @@
+"""`tokencx models`: add, list, probe and remove."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from tokencx.cli.terminal import Device, Home, print_table, reporting, say
+from tokencx_core.errors import InvalidOption, TokencxError
+
+if TYPE_CHECKING:
+    from tokencx_core.catalog import ModelSpec
+
+app = typer.Typer(help="Add your own models, and give a backbone a head.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(help="The model's name in tokencx.")]
+_OVERRIDES = "In place of what the source's files say"
+
+
+def _override(help: str, **more: Any) -> Any:
+    return typer.Option(help=help, rich_help_panel=_OVERRIDES, show_default=False, **more)
+
+
+@app.command()
+def add(
+    name: Name,
+    source: Annotated[
+        str,
+        typer.Option(
+            "--from", help="A timm name, a hub repository, a folder or a safetensors file."
+        ),
+    ],
+    revision: Annotated[str | None, typer.Option(help="A hub branch, tag or commit.")] = None,
+    block: Annotated[
+        int | None, typer.Option(help="Where banks read.", show_default="3/4 of the depth")
+    ] = None,
+    labels: Annotated[Path | None, _override("A file with one label a line, or JSON.")] = None,
+    architecture: Annotated[str | None, _override("The timm model that holds the weights.")] = None,
+    heads: Annotated[int | None, _override("The number of attention heads.", min=1)] = None,
+    input_size: Annotated[str | None, _override("Pixels: 224, or height x width: 256x128.")] = None,
+    mean: Annotated[str | None, _override("Of red, green and blue: 0.485,0.456,0.406.")] = None,
+    std: Annotated[str | None, _override("As --mean.")] = None,
+    crop: Annotated[
+        float | None,
+        _override("The part of the shorter side to keep, as 0.875; 0 resizes the whole photo."),
+    ] = None,
+    pooling: Annotated[Literal["token", "mean"] | None, _override("What the head reads.")] = None,
+    home: Home = None,
+) -> None:
+    """Register a model, after checking it against plain autograd."""
+    from tokencx_bank_store import BankStore
+    from tokencx_core.models import check_name
+    from tokencx_core.settings import load_settings
+
+    place = load_settings(home=home).home
+    check_name(place, name)
+    size, means, stds = _size(input_size), _triple("mean", mean), _triple("std", std)
+    if stds and min(stds) <= 0:
+        raise InvalidOption(f"--std is {std!r}; use numbers above 0.")
+    if crop and not 0.25 <= crop <= 1:
+        raise InvalidOption(f"--crop is {crop}; use 0.25 to 1, or 0 for no crop.")
+    from tokencx_worker.models.adding import Choices, add_model
+    from tokencx_worker.models.labels import read_labels
+
+    given = read_labels(labels) if labels else None
+    choices = Choices(revision, architecture, heads, given, size, means, stds, crop, pooling, block)
+    added = add_model(place, name, source, choices)
+    spec = added.spec
+    typer.echo(f"Added {name}: {_shape(spec)}, {_head(spec)}.")
+    typer.echo(f"Input: {_input(spec)}; mean {spec.mean}, std {spec.std}.")
+    if added.error is not None:
+        path = "fast" if spec.fast_path else "general"
+        typer.echo(f"The {path} path agrees with plain autograd within {added.error:.0e}.")
+    for note in added.notes:
+        say(f"note: {note}")
+    if earlier := BankStore(place).names(name):
+        say(f"note: The banks {', '.join(earlier)} are older, and fit only the same weights.")
+    say(_next_step(spec))
+
+
+@app.command("list")
+def list_models(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False, home: Home = None
+) -> None:
+    """Show the built-in models and your own."""
+    from tokencx_core.catalog import BUILT_IN, find_model, model_names
+    from tokencx_core.settings import load_settings
+
+    place, rows, lines = load_settings(home=home).home, [], []
+    for name in model_names(place):
+        row: dict[str, Any] = {"name": name, "built_in": name in BUILT_IN}
+        try:
+            spec = find_model(place, name)
+        except TokencxError as error:
+            rows.append(row | {"error": error.detail})
+            lines.append([name, error.detail, "", "", ""])
+            continue
+        source = spec.source or spec.repository or ""
+        rows.append(spec.model_dump() | row | {"source": source, "classes": len(spec.classes)})
+        origin = "built in" if name in BUILT_IN else source.partition("@")[0]
+        lines.append([name, _shape(spec), _head(spec), _input(spec), origin])
+    if as_json:
+        typer.echo(json.dumps({"models": rows}, indent=2))
+    else:
+        print_table(["MODEL", "NETWORK", "HEAD", "INPUT", "SOURCE"], lines)
+
+
+@app.command()
+def probe(
+    model: Name,
+    folder: Annotated[Path, typer.Argument(help="One subfolder of photos for each class.")],
+    name: Annotated[
+        str | None, typer.Option(help="Make a new model, and leave this one as it is.")
+    ] = None,
+    per_class: Annotated[int, typer.Option(help="The most photos to take from a class.")] = 100,
+    seed: Annotated[int, typer.Option(help="Chooses the photos.")] = 0,
+    device: Device = None,
+    home: Home = None,
+) -> None:
+    """Fit a linear head to a frozen backbone. The folders' names become its labels."""
+    from tokencx_core.settings import load_settings
+    from tokencx_worker.models.probing import FOLDS, probe_model
+
+    settings = load_settings(device=device, home=home)
+    with reporting() as report:
+        done = probe_model(
+            settings, model, folder, name=name, per_class=per_class, seed=seed, report=report
+        )
+    typer.echo(f"{done.spec.name} has {_head(done.spec)} now, from {done.photos} photos.")
+    typer.echo(
+        f"Held-out accuracy over {FOLDS} folds: {done.accuracy:.1%} "
+        f"(the largest class: {done.baseline:.1%})."
+    )
+    say(_next_step(done.spec))
+
+
+@app.command()
+def remove(
+    name: Name,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also delete its banks, concept names and saved concepts.")
+    ] = False,
+    home: Home = None,
+) -> None:
+    """Delete a model that you added. Its banks stay, for when the same weights come back."""
+    import shutil
+
+    from tokencx_bank_store.saved import SavedConcepts
+    from tokencx_core.models import remove_model
+    from tokencx_core.settings import load_settings
+
+    place = load_settings(home=home).home
+    remove_model(place, name)
+    typer.echo(f"Removed {name}.")
+    for folder in (place / "banks" / name, SavedConcepts(place).folder(name)):
+        if folder.is_dir() and everything:
+            shutil.rmtree(folder)
+        elif folder.is_dir():
+            say(f"Kept {folder}; delete it if you no longer need it.")
+
+
+def _size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*([0-9]{1,4})\s*(?:[xX\u00d7,]\s*([0-9]{1,4})\s*)?", text)
+    height, width = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not 8 <= min(height, width) <= max(height, width) <= 2048:
+        raise InvalidOption(f"--input-size is {text!r}; use 8 to 2048, as 224 or 256x128.")
+    return height, width
+
+
+def _triple(flag: str, text: str | None) -> tuple[float, float, float] | None:
+    if text is None:
+        return None
+    try:
+        values = [float(part) for part in re.split(r"[,\s]+", text.strip("[]() "))]
+        red, green, blue = values * 3 if len(values) == 1 else values
+    except ValueError:
+        red = green = blue = math.nan
+    if not all(abs(value) <= 1 for value in (red, green, blue)):
+        raise InvalidOption(
+            f"--{flag} is {text!r}; give one or three numbers on the scale of 0 to 1, "
+            "as 0.485,0.456,0.406."
+        )
+    return red, green, blue
+
+
+def _shape(spec: "ModelSpec") -> str:
+    if not spec.plain_vit:
+        return spec.family
+    return f"ViT/{spec.patch_size}, width {spec.channels}, read at block {spec.block}"
+
+
+def _head(spec: "ModelSpec") -> str:
+    return f"{len(spec.classes)} classes" if spec.has_head else "no head"
+
+
+def _input(spec: "ModelSpec") -> str:
+    return f"{spec.size[0]} x {spec.size[1]}, {'centre crop' if spec.crop else 'whole photo'}"
+
+
+def _next_step(spec: "ModelSpec") -> str:
+    if not spec.plain_vit:
+        return f"Next: tokencx explain PHOTO --model {spec.name} --method grad_cam"
+    kind = "" if spec.has_head else " --kind place"
+    return f"Next: tokencx banks build PHOTOS --model {spec.name} --name first{kind} --activate"

@@ -1,0 +1,1 @@
+"""Users' own models: reading a source, checking it, storing it, and giving it a head."""

@@ -1,0 +1,177 @@
+"""`models probe`: a linear head on a frozen ViT, fitted to a folder of class folders."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedKFold
+from torch import Tensor
+
+from tokencx_core.catalog import ModelSpec, find_model, model_folder
+from tokencx_core.classes import named_classes
+from tokencx_core.errors import InvalidOption
+from tokencx_core.images import find_photos
+from tokencx_core.jobs import printable
+from tokencx_core.models import check_name, storing, write_spec
+from tokencx_core.settings import Settings
+from tokencx_core.writes import writing
+from tokencx_worker.building.folders import ClassFolder, _subfolders
+from tokencx_worker.building.reading import Progress, Reader, Report
+from tokencx_worker.engine.networks import fingerprint
+from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.loading import (
+    HEAD_FILE,
+    WEIGHTS_FILE,
+    choose_device,
+    network_of,
+    read_weights,
+    save_weights,
+)
+
+FOLDS = 5  # and so the fewest photos of a class
+
+
+@dataclass(frozen=True)
+class Probed:
+    spec: ModelSpec
+    photos: int
+    accuracy: float  # cross-validated
+    baseline: float  # of always answering the largest class
+
+
+def probe_model(
+    settings: Settings,
+    model: str,
+    folder: Path,
+    *,
+    name: str | None = None,
+    per_class: int = 100,
+    seed: int = 0,
+    report: Report = lambda event: None,
+) -> Probed:
+    """Give a bare backbone its head; or, with `name`, make a new model of any ViT and a head."""
+    source = find_model(settings.home, model)
+    _check(settings.home, source, name, per_class)
+    folders = _class_folders(folder)
+    weights = read_weights(settings.home, source)
+    weights = {key: tensor for key, tensor in weights.items() if not key.startswith("head")}
+    bare = _with_labels(source, (), name=name or model, repository=None, layout="timm")
+    network = network_of(bare, weights)
+    bare_fingerprint = fingerprint(network)
+    vit = SplitViT(network.to(choose_device(settings)), bare.mean, bare.std)
+    reader = Reader(settings, vit, folder, spec=bare)
+    features, classes = _features(reader, folders, per_class, seed, report)
+
+    weight, bias = fit_head(features, classes)
+    heads = ("head", "head_dist") if hasattr(network, "head_dist") else ("head",)
+    parts = {"weight": weight, "bias": bias}
+    head = {f"{layer}.{kind}": part.clone() for layer in heads for kind, part in parts.items()}
+    spec = _with_labels(bare, tuple(_label(each.path) for each in folders))
+    whole = fingerprint(network_of(spec, weights | head))
+    spec = spec.model_copy(update={"fingerprint": whole, "bare_fingerprint": bare_fingerprint})
+    if name:
+        with storing(settings.home, spec) as place:
+            save_weights(weights, place / WEIGHTS_FILE)
+            save_weights(head, place / HEAD_FILE)
+    else:
+        with writing(place := model_folder(settings.home, model)):
+            save_weights(head, place / HEAD_FILE)
+            write_spec(place, spec)  # last: until here, the model is the bare one
+    baseline = float(classes.bincount().max() / len(classes))
+    return Probed(spec, len(classes), _held_out_accuracy(features, classes), baseline)
+
+
+def fit_head(features: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+    """Logistic regression: [photos, channels] and [photos] -> [classes, channels] and [classes].
+
+    The features are centred and given one common scale, and both are folded into the head.
+    """
+    mean = features.mean(dim=0)
+    scale = (features - mean).std().clamp_min(1e-12)
+    fitted = LogisticRegression(max_iter=1000, class_weight="balanced")
+    fitted.fit(((features - mean) / scale).double().numpy(), classes.numpy())
+    weight, bias = (torch.tensor(part).float() for part in (fitted.coef_, fitted.intercept_))
+    if len(weight) == 1:  # two classes get one logit, which each takes half of
+        weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
+    return weight / scale, bias - weight / scale @ mean
+
+
+def _held_out_accuracy(features: Tensor, classes: Tensor) -> float:
+    right = 0
+    for train, test in StratifiedKFold(FOLDS).split(np.zeros(len(classes)), classes.numpy()):
+        weight, bias = fit_head(features[train], classes[train])
+        right += int(((features[test] @ weight.T + bias).argmax(dim=1) == classes[test]).sum())
+    return right / len(classes)
+
+
+def _check(home: Path, spec: ModelSpec, name: str | None, per_class: int) -> None:
+    if not spec.plain_vit:
+        raise InvalidOption(f"A probe needs a plain ViT, which {spec.name} is not; choose one.")
+    if per_class < FOLDS:
+        raise InvalidOption(f"The photos per class are {per_class}; use {FOLDS} or more.")
+    if name is not None:
+        check_name(home, name)
+    elif spec.has_head:
+        raise InvalidOption(
+            f"{spec.name} has a head, which its banks depend on; "
+            "give --name NEW to make a copy with a new head."
+        )
+
+
+def _with_labels(spec: ModelSpec, labels: tuple[str, ...], **more: object) -> ModelSpec:
+    arguments = spec.architecture_args | {"num_classes": len(labels)}
+    changes = {"labels": labels, "architecture_args": arguments, "published_id": None}
+    return spec.model_copy(update=changes | more)
+
+
+def _class_folders(folder: Path) -> list[ClassFolder]:
+    """By name, and numbers by size, so that a folder "10" among 0 to 10 is class 10."""
+
+    def order(path: Path) -> list[str | int]:
+        parts = re.split("([0-9]{1,18})", path.name)
+        return [int(part) if at % 2 else part for at, part in enumerate(parts)]
+
+    listed = {child: find_photos(child) for child in sorted(_subfolders(folder), key=order)}
+    paths = [child for child, photos in listed.items() if photos]
+    if len(paths) < 2:
+        raise InvalidOption(
+            f"{folder} needs two or more subfolders with photos, each named after its class."
+        )
+    for path in paths:
+        _require_photos(path, len(listed[path]))
+    classes = named_classes(tuple(map(_label, paths)))
+    return [
+        ClassFolder(info, path, listed[path]) for info, path in zip(classes, paths, strict=True)
+    ]
+
+
+def _label(folder: Path) -> str:
+    return unicodedata.normalize("NFC", printable(folder.name))
+
+
+def _require_photos(folder: Path, count: int) -> None:
+    if count < FOLDS:
+        raise InvalidOption(
+            f"A class needs {FOLDS} readable photos or more, and {folder} has {count}; "
+            "add some, or move that folder away."
+        )
+
+
+@torch.no_grad()
+def _features(
+    reader: Reader, folders: list[ClassFolder], per_class: int, seed: int, report: Report
+) -> tuple[Tensor, Tensor]:
+    """What the head will read, and each photo's class."""
+    total = sum(min(per_class, len(folder.listed)) for folder in folders)
+    features, classes, last = [], list[int](), reader.vit.depth - 1
+    for folder in folders:
+        for _, pixels in reader.batches(folder.photos(seed), report, per_class):
+            features.append(reader.vit.tail(reader.tokens(pixels, last), last)[0].cpu())
+            classes += [folder.info.class_id] * len(pixels)
+            report(Progress(folder.info.label, len(classes), total))
+        _require_photos(folder.path, classes.count(folder.info.class_id))
+    return torch.cat(features), torch.tensor(classes)
