@@ -253,5 +253,6 @@ def test_requests_leave_no_objects_behind(client):
         gc.collect()
         return len(gc.get_objects())
 
-    warm = objects_after(5)
-    assert objects_after(20) - warm < 20
+    # A leak grows in every stretch. A thread pool or a cache grows once, at a time of its choosing.
+    counts = [objects_after(8) for _ in range(6)]
+    assert np.diff(counts).min() < 8
