@@ -54,7 +54,7 @@ def build_answer(
         view=view,
         grid=Grid(rows=rows, columns=columns),
         predictions=[
-            Prediction(**_class_name(spec, class_id), probability=_number(probability))
+            Prediction(**class_name(spec, class_id), probability=_number(probability))
             for class_id, probability in outcome.predictions
         ],
         explanations=explanations,
@@ -73,7 +73,7 @@ def _view(spec: ModelSpec, size: ImageSize) -> Box:
     return x0, y0, x1, y1
 
 
-def _class_name(spec: ModelSpec, class_id: int) -> dict[str, Any]:
+def class_name(spec: ModelSpec, class_id: int) -> dict[str, Any]:
     classes = spec.classes
     info = classes[class_id]
     return {
@@ -99,7 +99,7 @@ def _explanation(
     spec: ModelSpec, explained: Explained, view: Box, names: dict[int, str]
 ) -> Explanation:
     plain = Explanation(
-        **_class_name(spec, explained.class_id),
+        **class_name(spec, explained.class_id),
         probability=None if explained.probability is None else _number(explained.probability),
         logit=None if explained.logit is None else _number(explained.logit),
         concept_source=None,

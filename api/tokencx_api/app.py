@@ -16,7 +16,7 @@ from tokencx_api.guards.keys import NEEDS_KEY, Keys
 from tokencx_api.guards.policy import BrowserPolicy
 from tokencx_api.guards.records import Records
 from tokencx_api.jobs.runner import Runner
-from tokencx_api.routes import banks, exemplars, explain, jobs, status
+from tokencx_api.routes import banks, concepts, exemplars, explain, jobs, status
 from tokencx_bank_store import BankStore
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Queue
@@ -50,7 +50,7 @@ def create_app(settings: Settings, queue: Queue) -> FastAPI:
     app.state.runner = runner
     app.state.store = BankStore(settings.home)
     app.state.keys = Keys(settings.api_keys)
-    for routes in (explain, status, banks, exemplars, jobs, label_studio):
+    for routes in (explain, status, banks, exemplars, jobs, concepts, label_studio):
         app.include_router(routes.router, responses=problems.RESPONSES, dependencies=[NEEDS_KEY])
     app.include_router(status.probes, responses=problems.RESPONSES)
     web.install(app)

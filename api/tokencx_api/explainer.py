@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 from PIL import Image
 
@@ -13,9 +13,11 @@ from tokencx_api.answers import build_answer
 from tokencx_api.budget import MemoryBudget
 from tokencx_api.metrics import Metrics
 from tokencx_api.pictures import preview
+from tokencx_api.specs import Specs
 from tokencx_bank_store import ConceptNames
+from tokencx_bank_store.saved import SavedConcepts
 from tokencx_core import images
-from tokencx_core.catalog import ModelSpec, find_model
+from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import (
     DeadlinePassed,
     InvalidOption,
@@ -56,15 +58,27 @@ class Explainer:
         self.budget = MemoryBudget(settings.decode_memory_bytes)
         self.metrics = Metrics()
         self.names = ConceptNames(settings.home)
-        self._spec = cache(partial(find_model, settings.home))
+        self.saved = SavedConcepts(settings.home)
+        self.specs = Specs(settings.home)
+
+    async def models(self) -> list[ModelStatus]:
+        """What can be served, in the order of preference."""
+        return [self.specs.checked(status) for status in await self.queue.models()]
+
+    def spec(self, statuses: Sequence[ModelStatus], name: str | None) -> ModelSpec:
+        """Of the model that `choose_model` chooses."""
+        chosen = choose_model(statuses, name)
+        return self.specs.of(next(status for status in statuses if status.name == chosen))
 
     async def check(self, options: ModelOptions) -> ModelSpec:
         """The model that will answer, if the options make sense for it."""
         method = find_method(options.method)
         with named_by_option():
-            spec = self._spec(choose_model(await self.queue.models(), options.model))
+            spec = self.spec(await self.models(), options.model)
         method.check(spec, interventions=options.interventions)
         _targets(spec, options)
+        for name in options.concepts:
+            await asyncio.to_thread(self.saved.get, spec.name, name)
         return spec
 
     async def prepare(
@@ -79,8 +93,10 @@ class Explainer:
 
     async def prepare_bulk(self, data: bytes, options: ModelOptions) -> Prepared:
         """Decode a job's photo. Its options were checked, and it waits for as long as it takes."""
-        assert options.model
-        spec = self._spec(options.model)
+        try:
+            spec = self.spec(await self.models(), options.model)
+        except UnknownModel as error:  # its workers have gone, and others are left
+            raise NotReady(error.detail) from None
         make_task = partial(_task_maker(spec, options), bulk=True)
         return await self._prepare(data, spec, make_task, with_preview=False)
 
@@ -153,7 +169,8 @@ def _task_maker(spec: ModelSpec, options: ModelOptions) -> partial[Task]:
         method=options.method,
         interventions=options.interventions,
         request_id=request_id.get(),
-        concepts=tuple(dict.fromkeys(options.concepts)),
+        concepts=tuple(options.concepts),
+        digest=spec.digest,
     )
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -13,6 +14,7 @@ MAX_SAVED_CONCEPTS = 16  # mapped in one request
 STRONGEST_CONCEPTS = 8  # drawn from a bank for all photos, which may hold a hundred
 OBJECT_THRESHOLD = 0.1  # chosen by `make benchmark-threshold`
 CONCEPT_THRESHOLD = 0.6
+SAVED_THRESHOLD = 0.5  # a saved concept's map is a probability
 OBJECT_MIN_AREA = 0.005  # about one patch
 CONCEPT_MIN_AREA = 0.001  # keeps a concept that shows in a single patch
 REPEATABLE = ("target", "concepts")  # the options that are lists
@@ -62,15 +64,21 @@ class ModelOptions(_Options):
     method: str = Field("token_cx", description="One of `GET /methods`.")
     interventions: bool = Field(False, description="Add each concept's `keep` and `drop`.")
     concepts: list[str] = Field(
-        [],
-        max_length=MAX_SAVED_CONCEPTS,
-        description="Also map this saved concept of the model; may repeat.",
+        [], description="Also map this saved concept of the model; may repeat, or list by commas."
     )
 
     @field_validator(*REPEATABLE, mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return value if isinstance(value, list | tuple) else [value]
+
+    @field_validator("concepts")
+    @classmethod
+    def _by_commas(cls, given: list[str]) -> list[str]:
+        names = [name.strip() for text in given for name in text.split(",") if name.strip()]
+        if len(names) > MAX_SAVED_CONCEPTS:
+            raise ValueError(f"one request maps up to {MAX_SAVED_CONCEPTS} saved concepts")
+        return list({name.casefold(): name for name in names}.values())
 
     @model_validator(mode="after")
     def _one_way_to_choose(self) -> Self:
@@ -93,7 +101,8 @@ class RegionOptions(_Options):
         gt=0,
         le=1,
         description="Labeling formats: the least value of the map inside a region. "
-        f"Default: {OBJECT_THRESHOLD} for an object, {CONCEPT_THRESHOLD} for a concept.",
+        f"Default: {OBJECT_THRESHOLD} for an object, {CONCEPT_THRESHOLD} for a concept, "
+        f"{SAVED_THRESHOLD} for a saved concept.",
     )
     min_area: float | None = Field(
         None,
@@ -151,6 +160,11 @@ class ClassName(_Answer):
     )
 
 
+class ClassMatches(_Answer):
+    total: int = Field(description="Before `limit`.")
+    classes: list[ClassName]
+
+
 class Prediction(ClassName):
     probability: float
 
@@ -192,7 +206,7 @@ class SavedConcept(_Answer):
     name: str
     score: float = Field(description="From 0 to 1: how much the photo is like its examples.")
     grid: Grid = Field(description="The size of its heatmap, which may differ from the answer's.")
-    heatmap: Map
+    heatmap: Map = Field(description="How much each cell is like them, on the scale of `score`.")
     peak: Peak
 
 
@@ -360,6 +374,25 @@ class ExemplarList(_Answer):
     sources: list[ExemplarSource] = Field(
         [], description="Those that have pictures for this class."
     )
+
+
+class ListedConcept(_Answer):
+    """A name for the option `concepts`, and what its test found."""
+
+    name: str
+    sha256: str = Field(description="Changes when the concept is saved anew.")
+    target: str = Field(description="The class that it was tested for.")
+    significant: bool
+    verdict: str
+    examples: int
+    auc: float = Field(description="Of its score: held-out examples against random photos.")
+    layers: list[str]
+    saved_at: datetime
+
+
+class ConceptList(_Answer):
+    model: str
+    concepts: list[ListedConcept]
 
 
 class Health(_Answer):

@@ -4,7 +4,9 @@ cvat-cli task auto-annotate 12 --function-module tokencx.adapters.cvat -p classe
 """
 
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import cvat_sdk.auto_annotation as cvataa
@@ -12,10 +14,10 @@ from PIL import Image
 
 from tokencx.client import Answer, Client
 from tokencx.client.inputs import PHOTO_ERRORS, file_bytes
-from tokencx.client.labels import concept_labels, concepts_on_server, default_model
-from tokencx_core.classes import imagenet_classes
+from tokencx.client.labels import Vocabulary, concept_labels, default_model, vocabulary_on_server
 from tokencx_core.errors import InvalidOption
-from tokencx_core.regions import Mask, better_targets, class_label, find_regions
+from tokencx_core.methods import TOKEN_CX
+from tokencx_core.regions import Mask, better_targets, class_label, find_regions, split_classes
 from tokencx_core.schemas import ExplainOptions, ModelOptions
 
 logger = logging.getLogger(__name__)
@@ -23,24 +25,28 @@ logger = logging.getLogger(__name__)
 _LONGEST_LABEL = 64  # CVAT's limit
 
 
+Key = tuple[int, int | None] | str  # a class and perhaps its concept, or a saved concept's name
+
+
 class DetectionFunction:
-    def __init__(self, client: Client, classes: list[str], options: ExplainOptions) -> None:
+    def __init__(
+        self, client: Client, known: Vocabulary, classes: list[str], options: ExplainOptions
+    ) -> None:
         self._client, self._options = client, options
-        known = imagenet_classes()
-        chosen = [known.resolve(name) for name in classes or options.target]
-        labels: dict[tuple[int, int | None], str] = {}
-        if options.regions == "object":
-            labels = {(info.class_id, None): class_label(info) for info in chosen or known}
+        chosen = known.choose(classes or options.target)
+        labels: dict[Key, str] = {}
+        if options.regions == "object" and not known.is_for_all:
+            offered = chosen or known.classes
+            labels = {(info.class_id, None): class_label(info, known.classes) for info in offered}
         elif chosen:
-            concepts_of = concepts_on_server(client, options.model, options.bank)
-            labels.update(concept_labels(chosen, concepts_of).items())
+            labels.update(concept_labels(chosen, known.concepts_of, known.classes).items())
         else:
             raise InvalidOption("To label concepts, name their classes: -p classes=str:tench,217")
+        self._classes = {key[0] for key in labels if isinstance(key, tuple)}
+        labels.update((name, name) for name in known.saved(options.concepts))
+        short = _shortened(labels.values())
         ids: dict[str, int] = {}
-        self._ids = {
-            key: ids.setdefault(label[:_LONGEST_LABEL], len(ids)) for key, label in labels.items()
-        }
-        self._classes = {class_id for class_id, _ in labels}
+        self._ids = {key: ids.setdefault(short[label], len(ids)) for key, label in labels.items()}
         self.spec = cvataa.DetectionFunctionSpec(
             labels=[cvataa.label_spec(name, label_id) for name, label_id in ids.items()]
         )
@@ -56,10 +62,12 @@ class DetectionFunction:
             shape = "polygon"
         shapes: list[Any] = []
         for region in find_regions(answer, self._options):
-            class_id = region.explanation.class_id
-            if class_id not in self._classes or region.confidence < (context.conf_threshold or 0):
+            found = region.explanation
+            is_offered = found is None or found.class_id in self._classes
+            if not is_offered or region.confidence < (context.conf_threshold or 0):
                 continue
-            key = class_id, region.concept.id if region.concept else None
+            concept_id = region.concept.id if region.concept else None
+            key = (found.class_id, concept_id) if found else region.label
             if key not in self._ids:
                 raise InvalidOption(f"{answer.method} has no such concepts; use regions=object.")
             shapes += _shapes(self._ids[key], region.mask, shape)
@@ -77,10 +85,26 @@ def create(
     url: str | None = None, classes: str | int = "", **options: str | float
 ) -> DetectionFunction:
     """What cvat-cli calls, with each `-p`: `classes` by commas, and the options of /explain."""
-    given = {**options, "target": _split(options.get("target", ""))}
-    parsed, client = ExplainOptions.parse(given), Client(url)
-    pinned = parsed.model_copy(update={"model": parsed.model or default_model(client)})
-    return DetectionFunction(client, _split(classes), pinned)
+    parsed, client = ExplainOptions.parse({**options, "target": None}), Client(url)
+    model = parsed.model or default_model(client)
+    known = vocabulary_on_server(client, model, parsed.bank)
+    if parsed.method != TOKEN_CX:  # which alone reads the bank
+        known = replace(known, is_for_all=False)
+    targets = split_classes(str(options.get("target", "")), known.classes)
+    pinned = ExplainOptions.parse({**options, "model": model, "target": targets})
+    return DetectionFunction(client, known, split_classes(str(classes), known.classes), pinned)
+
+
+def _shortened(labels: Iterable[str]) -> dict[str, str]:
+    """Cut at the end, or in the middle where that would make two labels one."""
+    cut = {label: label[:_LONGEST_LABEL] for label in labels}
+    counts, half = Counter(cut.values()), _LONGEST_LABEL // 2
+    return {
+        label: f"{label[: half - 1]}…{label[-half:]}"
+        if short != label and counts[short] > 1
+        else short
+        for label, short in cut.items()
+    }
 
 
 def _shapes(label_id: int, mask: Mask, shape: str) -> Iterator[Any]:
@@ -95,7 +119,3 @@ def _shapes(label_id: int, mask: Mask, shape: str) -> Iterator[Any]:
 
 def _floats(numbers: Any) -> list[float]:
     return [float(number) for number in numbers]
-
-
-def _split(names: str | float) -> list[str]:
-    return [name.strip() for name in str(names).split(",") if name.strip()]

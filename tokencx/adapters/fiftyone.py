@@ -15,8 +15,15 @@ from tokencx.client.inputs import PHOTO_ERRORS
 from tokencx.client.labels import default_model
 from tokencx_api import pictures
 from tokencx_core.errors import InvalidOption
-from tokencx_core.regions import Region, class_label, concept_label, find_regions
-from tokencx_core.schemas import ExplainOptions, ModelOptions, RegionOptions
+from tokencx_core.regions import (
+    Region,
+    class_label,
+    find_regions,
+    is_for_all,
+    numbered_label,
+    strongest,
+)
+from tokencx_core.schemas import Concept, ExplainOptions, Explanation, ModelOptions, RegionOptions
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +44,10 @@ def add_explanations(
     # Through the dataset, because writing may change which samples a view holds.
     dataset = samples if isinstance(samples, fo.Dataset) else fo.load_dataset(samples.dataset_name)
     ids, paths = samples.values(["id", "filepath"])
-    by_concept = re.compile(rf"{re.escape(prefix)}_(heatmap|score)_\d+")
-    outdated = dict.fromkeys(filter(by_concept.fullmatch, dataset.get_field_schema()))
+    optional = re.compile(
+        rf"{re.escape(prefix)}_((heatmap|score)_\d+|class|saved_(heatmap|score)_.+)"
+    )
+    outdated = dict.fromkeys(filter(optional.fullmatch, dataset.get_field_schema()))
     skipped: dict[str, str] = {}
 
     with ExitStack() as stack:
@@ -73,11 +82,10 @@ def add_explanations(
 
 def _fields(answer: Answer, options: RegionOptions, prefix: str) -> dict[str, Any]:
     first = answer.explanations[0]
-    size = pictures.fit(answer.image.width, answer.image.height, _HEATMAP_SIDE)
     regions = find_regions(answer, options)
     concepts = [
         fo.Classification(
-            label=concept.name or concept_label(class_label(found), concept.id),
+            label=concept.name or numbered_label(found, concept.id),
             confidence=found.probability,
             concept=concept.id,
             score=concept.score,
@@ -85,29 +93,49 @@ def _fields(answer: Answer, options: RegionOptions, prefix: str) -> dict[str, An
             concept_source=found.concept_source,
         )
         for found in answer.explanations
-        for concept in found.concepts
+        for concept in _listed(found, options)
+    ]
+    concepts += [
+        fo.Classification(
+            label=saved.name, confidence=saved.score, score=saved.score, concept_source="saved"
+        )
+        for saved in answer.saved_concepts
     ]
     fields = {
-        "class": fo.Classification(
-            label=class_label(first),
-            confidence=first.probability,
-            model=answer.model,
-            bank=first.bank and first.bank.name,
-        ),
-        "heatmap": _heatmap(first.saliency, size),
+        "heatmap": _heatmap(first.saliency, answer),
         "regions": fo.Detections(detections=[_detection(r, options.shape) for r in regions]),
         "concepts": fo.Classifications(classifications=concepts),
     }
+    if top := next(iter(answer.predictions), None) if is_for_all(first) else first:
+        fields["class"] = fo.Classification(
+            label=class_label(top),
+            confidence=top.probability,
+            model=answer.model,
+            bank=first.bank and first.bank.name,
+        )
     if options.shape == "polygon":
         fields["polygons"] = fo.Polylines(polylines=[_polyline(region) for region in regions])
-    for concept in first.concepts:
-        fields[f"heatmap_{concept.id}"] = _heatmap(concept.heatmap, size)
-        fields[f"score_{concept.id}"] = concept.score
+    fields |= {f"score_{concept.id}": concept.score for concept in first.concepts}
+    for concept in _listed(first, options):
+        fields[f"heatmap_{concept.id}"] = _heatmap(concept.heatmap, answer)
+    for saved in answer.saved_concepts:
+        name = re.sub(r"[\W_]+", "_", saved.name).strip("_") or "concept"
+        while f"saved_score_{name}" in fields:  # "a b" and "a.b"
+            name += "_2"
+        fields[f"saved_heatmap_{name}"] = _heatmap(saved.heatmap, answer)
+        fields[f"saved_score_{name}"] = saved.score
     return {f"{prefix}_{name}": value for name, value in fields.items()}
 
 
-def _heatmap(values: ArrayLike, size: tuple[int, int]) -> Any:
-    levels = (pictures.upsample(values, size) * 255).round().astype(np.uint8)
+def _listed(found: Explanation, options: RegionOptions) -> list[Concept]:
+    """A hundred heatmaps for each photo would swamp the App."""
+    is_limited = is_for_all(found) or options.max_concepts
+    return strongest(found, options.max_concepts) if is_limited else found.concepts
+
+
+def _heatmap(values: ArrayLike, answer: Answer) -> Any:
+    size = pictures.fit(answer.image.width, answer.image.height, _HEATMAP_SIDE)
+    levels = (pictures.on_photo(values, answer, size) * 255).round().astype(np.uint8)
     return fo.Heatmap(map=levels, range=[0, 255])
 
 

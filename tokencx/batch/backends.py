@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -10,8 +10,15 @@ from tokencx.cli.terminal import say
 from tokencx.client import AsyncClient
 from tokencx_api.explainer import Explainer, choose_model
 from tokencx_bank_store import BankStore
+from tokencx_bank_store.saved import SavedInfo, concept_name
 from tokencx_core.catalog import find_model
-from tokencx_core.schemas import BankUsed, ExplainAnswer, ExplainOptions, ModelOptions
+from tokencx_core.schemas import (
+    BankUsed,
+    ExplainAnswer,
+    ExplainOptions,
+    ListedConcept,
+    ModelOptions,
+)
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import ModelStatus
 
@@ -21,7 +28,7 @@ class Backend:
     explain: Callable[[bytes], Awaitable[ExplainAnswer]]
     names: Callable[[BankUsed, int], Awaitable[Mapping[int, str | None]]]  # of a class's concepts
     options: ModelOptions  # names the model and the bank, so that they answer the whole run
-    bank_sha256: str | None
+    state: tuple[str | None, ...]  # stands for the model, the bank and the saved concepts
 
 
 @asynccontextmanager
@@ -43,10 +50,12 @@ async def here(options: ModelOptions, settings: Settings) -> AsyncIterator[Backe
     try:
         model = await _ready_model(options.model, explainer.queue.models)
         bank = options.bank or store.active(model)
-        sha256 = store.open(find_model(settings.home, model), bank).sha256 if bank else None
         options = options.model_copy(update={"model": model, "bank": bank})
+        spec = await explainer.check(options)
+        sha256 = store.open(spec, bank).sha256 if bank else None
+        state = spec.digest, sha256, *_checksums(options, explainer.saved.of(model))
         asked = ExplainOptions(**dict(options))
-        yield Backend(explain, names, options, sha256)
+        yield Backend(explain, names, options, state)
     finally:
         await explainer.queue.close()
 
@@ -70,7 +79,14 @@ async def on_server(url: str, options: ModelOptions, settings: Settings) -> Asyn
         bank = options.bank or next((info.name for info in banks if info.active), None)
         sha256 = next((info.sha256 for info in banks if info.name == bank), None)
         options = options.model_copy(update={"model": model, "bank": bank})
-        yield Backend(explain, names, options, sha256)
+        digest = next(info.digest for info in await client.models() if info.name == model)
+        saved = await client.saved_concepts(model) if options.concepts else []
+        yield Backend(explain, names, options, (digest, sha256, *_checksums(options, saved)))
+
+
+def _checksums(options: ModelOptions, saved: Sequence[SavedInfo | ListedConcept]) -> list[str]:
+    asked = {concept_name(name).casefold() for name in options.concepts}
+    return [info.sha256 for info in saved if info.name.casefold() in asked]
 
 
 async def _ready_model(name: str | None, models: Callable[[], Awaitable[list[ModelStatus]]]) -> str:

@@ -24,7 +24,7 @@ class Recorder:
     def __init__(self, backend: Backend, settings: Settings, output: Output | None) -> None:
         self._backend, self._settings, self._output = backend, settings, output
         self._budget = MemoryBudget(settings.decode_memory_bytes)
-        self._question = repr((version("tokencx"), backend.options, backend.bank_sha256)).encode()
+        self._question = repr((version("tokencx"), backend.options, backend.state)).encode()
         self._names: dict[int, Mapping[int, str | None]] = {}
         self.resumed = 0
 
@@ -39,11 +39,12 @@ class Recorder:
         line = json_line(item.path, answer, stamp)
         if answer is not earlier:
             await asyncio.to_thread(_replace, record, line, picture)
-        if "png" in self._output.formats and not picture.exists():
+        most = self._output.options.max_concepts
+        if "png" in self._output.formats and not sheet.is_drawn(picture, most):
             header = images.probe(data, max_pixels=self._settings.max_pixels, at_least=PREVIEW_SIDE)
             await self._budget.run(
                 header.decode_bytes,
-                lambda: write_atomically(picture, sheet.render_file(answer, data)),
+                lambda: write_atomically(picture, sheet.render_file(answer, data, most)),
             )
         return line
 

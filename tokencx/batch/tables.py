@@ -13,14 +13,29 @@ SCORE_COLUMNS = ("path", "model", "method", "bank", *_CLASS, "explained_variance
 
 
 def score_rows(path: Path, answer: ExplainAnswer) -> Iterator[Sequence[object]]:
-    """One row for each concept of each class, or for the class alone if it has no concepts."""
+    """One row for each concept of each class, or for the class alone if it has no concepts.
+
+    Then one for each saved concept, which has no class.
+    """
     for found in answer.explanations:
         start = [str(path), answer.model, answer.method, found.bank and found.bank.name]
         start += [getattr(found, column) for column in (*_CLASS, "explained_variance")]
         for c in found.concepts:
-            yield [*start, c.id, c.name, c.score, c.share, c.peak.x, c.peak.y, c.keep, c.drop]
+            peak = (c.peak.x, c.peak.y) if c.score else (None, None)  # an absent one lies nowhere
+            yield [*start, c.id, c.name, c.score, c.share, *peak, c.keep, c.drop]
         if not found.concepts:
             yield [*start, *[None] * len(_CONCEPT)]
+    for saved in answer.saved_concepts:
+        row = {
+            "path": str(path),
+            "model": answer.model,
+            "concept_source": "saved",
+            "concept_name": saved.name,
+            "score": saved.score,
+            "peak_x": saved.peak.x,
+            "peak_y": saved.peak.y,
+        }
+        yield [row.get(column) for column in SCORE_COLUMNS]
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:

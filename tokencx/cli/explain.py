@@ -34,6 +34,9 @@ def explain(
     interventions: Annotated[
         bool, typer.Option("--interventions", help="Add each concept's keep and drop.")
     ] = False,
+    concepts: Annotated[
+        list[str] | None, typer.Option(help="Also map this saved concept; may repeat.")
+    ] = None,
     regions: Regions = RegionsKind.object,
     shape: Annotated[str, typer.Option(help="Write regions as mask, polygon or box.")] = "mask",
     threshold: Annotated[
@@ -41,6 +44,13 @@ def explain(
     ] = None,
     min_area: Annotated[
         float | None, typer.Option(help="Drop pieces under this fraction of the photo.")
+    ] = None,
+    max_concepts: Annotated[
+        int | None,
+        typer.Option(
+            help="Draw only this many concepts, the strongest.",
+            show_default="all of a class, 8 of a bank for all photos",
+        ),
     ] = None,
     image_url: Annotated[
         str | None, typer.Option(help="For label_studio: the URL of the photos' folder.")
@@ -65,10 +75,17 @@ def explain(
             "bank": bank,
             "method": method,
             "interventions": interventions,
+            "concepts": concepts,
         }
     )
     drawing = RegionOptions.parse(
-        {"regions": regions.value, "shape": shape, "threshold": threshold, "min_area": min_area}
+        {
+            "regions": regions.value,
+            "shape": shape,
+            "threshold": threshold,
+            "min_area": min_area,
+            "max_concepts": max_concepts,
+        }
     )
     if formats and not out:
         raise InvalidOption("--format writes files; give a folder with --out.")

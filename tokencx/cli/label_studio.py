@@ -10,7 +10,7 @@ from tokencx.cli.terminal import Bank, Home, Model, Regions, RegionsKind
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from tokencx.client.labels import ConceptsOf
+    from tokencx.client.labels import Vocabulary
 
 app = typer.Typer(help="Set up a Label Studio project.", no_args_is_help=True)
 
@@ -28,37 +28,55 @@ class Tool(StrEnum):
 @app.command()
 def config(
     classes: Annotated[
-        list[str], typer.Argument(metavar="CLASS...", help="Indices, synsets or labels.")
-    ],
+        list[str] | None,
+        typer.Argument(
+            metavar="[CLASS]...",
+            help="Indices, synsets or labels; none with a bank for all photos.",
+        ),
+    ] = None,
     shape: Annotated[
         list[Tool] | None, typer.Option(help="A drawing tool; may repeat.", show_default="mask")
     ] = None,
     regions: Regions = RegionsKind.object,
     model: Model = None,
     bank: Bank = None,
-    url: Annotated[str | None, typer.Option(help="Take the concepts from this server.")] = None,
+    concepts: Annotated[
+        list[str] | None, typer.Option(help="Add a label for this saved concept; may repeat.")
+    ] = None,
+    url: Annotated[
+        str | None, typer.Option(help="Take the classes and concepts from this server.")
+    ] = None,
     home: Home = None,
 ) -> None:
     """Print a labeling config for these classes."""
+    from contextlib import ExitStack
     from xml.etree import ElementTree
     from xml.etree.ElementTree import Element, SubElement
 
     from tokencx.client import Client
-    from tokencx.client.labels import concept_labels, concepts_on_server
+    from tokencx.client.labels import concept_labels, vocabulary_on_server
     from tokencx_api.formats.label_studio import CHOICES, IMAGE, TAGS
-    from tokencx_core.classes import imagenet_classes
+    from tokencx_core.errors import InvalidOption
     from tokencx_core.regions import class_label
+    from tokencx_core.schemas import ModelOptions
 
-    chosen = list(dict.fromkeys(imagenet_classes().resolve(name) for name in classes))
-    labels = names = [class_label(info) for info in chosen]
-    if regions is RegionsKind.concepts and url:
-        with Client(url) as client:
-            labels = [*concept_labels(chosen, concepts_on_server(client, model, bank)).values()]
-    elif regions is RegionsKind.concepts:
-        labels = [*concept_labels(chosen, _concepts_here(home, model, bank)).values()]
+    saved = ModelOptions.parse({"concepts": concepts}).concepts
+    with ExitStack() as stack:
+        if url:
+            known = vocabulary_on_server(stack.enter_context(Client(url)), model, bank)
+        else:
+            known = _vocabulary_here(home, model, bank)
+        chosen = known.choose(classes or [])
+        if not (chosen or saved):
+            raise InvalidOption("Name the classes to label, or a saved concept with --concepts.")
+        labels = names = [] if known.is_for_all else [class_label(c, known.classes) for c in chosen]
+        if regions is RegionsKind.concepts or known.is_for_all:
+            labels = [*concept_labels(chosen, known.concepts_of, known.classes).values()]
+        labels = labels + known.saved(saved)
 
     view = Element("View")
-    pinned = {f"tokencx_{k}": v for k, v in {"model": model, "bank": bank}.items() if v}
+    options = {"model": model, "bank": bank, "concepts": ",".join(saved)}
+    pinned = {f"tokencx_{name}": value for name, value in options.items() if value}
     SubElement(view, "Image", {"name": IMAGE, "value": f"${IMAGE}", "zoom": "true", **pinned})
     tools = dict.fromkeys(shape or [Tool.mask])
     for tool in tools:
@@ -67,27 +85,41 @@ def config(
         control = SubElement(view, f"{TAGS[tool]}Labels", name=tool.value, toName=IMAGE)
         for index, label in enumerate(dict.fromkeys(labels)):
             SubElement(control, "Label", value=label, background=_COLOURS[index % len(_COLOURS)])
-    choices = SubElement(view, "Choices", name=CHOICES, toName=IMAGE, showInline="true")
-    for name in names:
-        SubElement(choices, "Choice", value=name)
+    if names:
+        choices = SubElement(view, "Choices", name=CHOICES, toName=IMAGE, showInline="true")
+        for name in names:
+            SubElement(choices, "Choice", value=name)
     ElementTree.indent(view)
     print(ElementTree.tostring(view, "us-ascii").decode())
 
 
-def _concepts_here(home: "Path | None", model: str | None, name: str | None) -> "ConceptsOf":
+def _vocabulary_here(home: "Path | None", model: str | None, name: str | None) -> "Vocabulary":
+    from contextlib import suppress
+
+    from tokencx.client.labels import Vocabulary
     from tokencx_bank_store import BankStore, ConceptNames
+    from tokencx_bank_store.saved import SavedConcepts
     from tokencx_core.catalog import find_model
+    from tokencx_core.errors import UnknownBank
     from tokencx_core.settings import FALLBACK_MODEL, load_settings
 
-    settings = load_settings(home=home)
-    store = BankStore(settings.home)
-    spec = find_model(
-        settings.home, model or next(filter(store.active, settings.models), FALLBACK_MODEL)
-    )
-    bank = store.open(spec, name)
+    settings = load_settings(home=home, models=model)
+    store, saved = BankStore(settings.home), SavedConcepts(settings.home)
+    if "models" in settings.model_fields_set:
+        spec = find_model(settings.home, settings.models[0])
+    else:
+        spec = find_model(
+            settings.home, next(filter(store.active, settings.models), FALLBACK_MODEL)
+        )
+    is_for_all = False
+    with suppress(UnknownBank):  # the labels of objects need no bank
+        is_for_all = store.open(spec, name).for_all
 
     def concepts_of(class_id: int) -> dict[int, str | None]:
+        bank = store.open(spec, name)
         names = ConceptNames(settings.home).of(spec.name, bank, class_id)
         return {k: names.get(k) for k in range(bank.rank) if class_id in bank.class_ids}
 
-    return concepts_of
+    return Vocabulary(
+        spec.classes, is_for_all, concepts_of, lambda: [each.name for each in saved.of(spec.name)]
+    )

@@ -1,6 +1,6 @@
 """Talks to a tokencx server. Nothing here loads torch."""
 
-from tokencx.client.answers import Answer, Concept, Explanation
+from tokencx.client.answers import Answer, Concept, Explanation, SavedConcept
 from tokencx.client.calls import ExplainArguments, ExportArguments, RegionArguments
 from tokencx.client.clients import AsyncClient, Client
 from tokencx.client.inputs import ImageInput
@@ -15,4 +15,5 @@ __all__ = [
     "ExportArguments",
     "ImageInput",
     "RegionArguments",
+    "SavedConcept",
 ]

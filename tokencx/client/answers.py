@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 from pydantic import Field, PlainSerializer, PlainValidator, PrivateAttr
 
@@ -33,23 +34,38 @@ class Explanation(schemas.Explanation):
     concepts: list[Concept]  # type: ignore[assignment]
 
 
+class SavedConcept(schemas.SavedConcept):
+    heatmap: Map  # type: ignore[assignment]
+
+
 class Answer(schemas.ExplainAnswer):
     """As the last value of a notebook's cell, it shows its picture."""
 
     explanations: list[Explanation]  # type: ignore[assignment]
+    saved_concepts: list[SavedConcept] = Field([])  # type: ignore[assignment]
     _photo: Path | bytes | None = PrivateAttr(None)
 
     def regions(self, **options: Unpack[RegionArguments]) -> list[Region]:
         """Masks, polygons and boxes. They are computed here, with no request."""
         return find_regions(self, schemas.RegionOptions.parse(options))
 
-    def picture(self) -> Image.Image:
-        """The sheet of the photo, its saliency and its concepts. It is drawn here too."""
-        return Image.open(io.BytesIO(self._repr_png_()))
+    def on_photo(self, values: ArrayLike, size: tuple[int, int] | None = None) -> Floats:
+        """Any of its maps, pixel for pixel on the upright photo: [height, width].
 
-    def _repr_png_(self) -> bytes:
+        It is zero where the model did not look. `size` is the width and height of a resized copy.
+        """
+        from tokencx_api import pictures
+
+        return pictures.on_photo(values, self, size or (self.image.width, self.image.height))
+
+    def picture(self, max_concepts: int | None = None) -> Image.Image:
+        """The sheet of the photo, its saliency and its concepts. It is drawn here too."""
+        options = schemas.RegionOptions.parse({"max_concepts": max_concepts})
+        return Image.open(io.BytesIO(self._repr_png_(options.max_concepts)))
+
+    def _repr_png_(self, max_concepts: int | None = None) -> bytes:
         from tokencx_api.formats import sheet
 
         if self._photo is None:
             raise MissingImage("Only an answer that `explain` returned knows its photo.")
-        return sheet.render_file(self, file_bytes(self._photo))
+        return sheet.render_file(self, file_bytes(self._photo), max_concepts)

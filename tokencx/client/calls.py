@@ -29,12 +29,14 @@ class ExplainArguments(TypedDict, total=False):
     bank: str | None
     method: str
     interventions: bool
+    concepts: str | Sequence[str] | None
 
 
 class RegionArguments(TypedDict, total=False):
     regions: Literal["object", "concepts"]
     threshold: float | None
     min_area: float | None
+    max_concepts: int | None
 
 
 class ExportArguments(ExplainArguments, RegionArguments, total=False):

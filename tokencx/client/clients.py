@@ -18,9 +18,13 @@ from tokencx_core.schemas import (
     BankInfo,
     BankList,
     ClassDetail,
+    ConceptList,
     ExemplarInfo,
     ExemplarList,
+    ExemplarSource,
     ExplainOptions,
+    ListedConcept,
+    ModelDetail,
     ModelInfo,
     ModelList,
     ModelOptions,
@@ -60,6 +64,14 @@ class Client:
     def models(self) -> list[ModelInfo]:
         return self._send(_MODELS).models
 
+    def model(self, name: str) -> ModelDetail:
+        """One model, with its own labels."""
+        return self._send(_model(name))
+
+    def saved_concepts(self, model: str) -> list[ListedConcept]:
+        """What the option `concepts` may name."""
+        return self._send(_saved_concepts(model)).concepts
+
     def banks(self) -> list[BankInfo]:
         return self._send(_BANKS).banks
 
@@ -68,10 +80,15 @@ class Client:
         return self._send(_class_detail(model, target, bank))
 
     def exemplars(
-        self, model: str, target: str | int, concept: int | None = None, bank: str | None = None
+        self,
+        model: str,
+        target: str | int,
+        concept: int | None = None,
+        bank: str | None = None,
+        source: ExemplarSource | None = None,
     ) -> list[ExemplarInfo]:
-        """The places in the bank's photos that show a concept best."""
-        return self._send(_exemplars(model, target, concept, bank)).exemplars
+        """The places that show a concept best: in the bank's photos, or in indexed ones."""
+        return self._send(_exemplars(model, target, concept, bank, source)).exemplars
 
     def close(self) -> None:
         self._http.close()
@@ -120,6 +137,12 @@ class AsyncClient:
     async def models(self) -> list[ModelInfo]:
         return (await self._send(_MODELS)).models
 
+    async def model(self, name: str) -> ModelDetail:
+        return await self._send(_model(name))
+
+    async def saved_concepts(self, model: str) -> list[ListedConcept]:
+        return (await self._send(_saved_concepts(model))).concepts
+
     async def banks(self) -> list[BankInfo]:
         return (await self._send(_BANKS)).banks
 
@@ -129,9 +152,14 @@ class AsyncClient:
         return await self._send(_class_detail(model, target, bank))
 
     async def exemplars(
-        self, model: str, target: str | int, concept: int | None = None, bank: str | None = None
+        self,
+        model: str,
+        target: str | int,
+        concept: int | None = None,
+        bank: str | None = None,
+        source: ExemplarSource | None = None,
     ) -> list[ExemplarInfo]:
-        return (await self._send(_exemplars(model, target, concept, bank))).exemplars
+        return (await self._send(_exemplars(model, target, concept, bank, source))).exemplars
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -177,15 +205,24 @@ def _export(image: ImageInput, format: str, options: Mapping[str, Any]) -> Call[
     return Call("/explain", bytes, _query(ExplainOptions, given), file_bytes(image))
 
 
+def _model(name: str) -> Call[ModelDetail]:
+    return Call(f"/models/{quote(name, safe='')}", ModelDetail.model_validate_json)
+
+
+def _saved_concepts(model: str) -> Call[ConceptList]:
+    return Call(f"/concepts/{quote(model, safe='')}", ConceptList.model_validate_json)
+
+
 def _class_detail(model: str, target: str | int, bank: str | None) -> Call[ClassDetail]:
     return Call(_class_path(model, target), ClassDetail.model_validate_json, {"bank": bank})
 
 
 def _exemplars(
-    model: str, target: str | int, concept: int | None, bank: str | None
+    model: str, target: str | int, concept: int | None, bank: str | None, source: str | None
 ) -> Call[ExemplarList]:
     path = f"{_class_path(model, target)}/exemplars"
-    return Call(path, ExemplarList.model_validate_json, {"concept": concept, "bank": bank})
+    query = {"concept": concept, "bank": bank, "source": source}
+    return Call(path, ExemplarList.model_validate_json, query)
 
 
 def _class_path(model: str, target: str | int) -> str:

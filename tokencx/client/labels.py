@@ -1,17 +1,61 @@
 """The labels that a tool must know before it can take tokencx's regions."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from tokencx.client.clients import Client
-from tokencx_core.classes import ClassInfo
+from tokencx_bank_store.saved import concept_name
+from tokencx_core.classes import EVERY_CLASS, ClassInfo, ClassList, imagenet_classes, named_classes
 from tokencx_core.errors import InvalidOption, NotReady
-from tokencx_core.regions import class_label, concept_label
+from tokencx_core.regions import numbered_label
 
 ConceptsOf = Callable[[int], Mapping[int, str | None]]  # a class -> each concept's name
 
 
+@dataclass(frozen=True)
+class Vocabulary:
+    """What a model and its bank can speak of."""
+
+    classes: ClassList
+    is_for_all: bool  # the bank serves all photos alike
+    concepts_of: ConceptsOf
+    saved_names: Callable[[], list[str]]
+
+    def choose(self, names: Sequence[str]) -> list[ClassInfo]:
+        """The named classes, or the one entry of a bank for all photos."""
+        if self.is_for_all and names:
+            raise InvalidOption(
+                "The bank is for all photos, and explains no class; name no classes, or choose "
+                "another bank."
+            )
+        if self.is_for_all:
+            return [EVERY_CLASS]
+        return list(dict.fromkeys(map(self.classes.resolve, names)))
+
+    def saved(self, names: Sequence[str]) -> list[str]:
+        """Saved concepts' names, as answers spell them."""
+        known = {name.casefold(): name for name in self.saved_names()} if names else {}
+        keys = [concept_name(name).casefold() for name in names]
+        for name, key in zip(names, keys, strict=True):
+            if key not in known:
+                there = ", ".join(map(repr, known.values())) or "none"
+                raise InvalidOption(f"The model has no saved concept {name!r}; it has {there}.")
+        return [known[key] for key in keys]
+
+
+def vocabulary_on_server(client: Client, model: str | None, bank: str | None) -> Vocabulary:
+    served = client.model(model or default_model(client))
+    used = served.name, bank or served.active_bank
+    return Vocabulary(
+        imagenet_classes() if served.labels is None else named_classes(tuple(served.labels)),
+        any(info.for_all for info in client.banks() if (info.model, info.name) == used),
+        concepts_on_server(client, served.name, bank),
+        lambda: [info.name for info in client.saved_concepts(served.name)],
+    )
+
+
 def concept_labels(
-    classes: Iterable[ClassInfo], concepts_of: ConceptsOf
+    classes: Iterable[ClassInfo], concepts_of: ConceptsOf, among: ClassList | None = None
 ) -> dict[tuple[int, int], str]:
     """By class and concept."""
     labels = {}
@@ -22,7 +66,7 @@ def concept_labels(
                 "compare across photos; label the object, or build a bank with that class."
             )
         for k, name in concepts.items():
-            labels[info.class_id, k] = name or concept_label(class_label(info), k)
+            labels[info.class_id, k] = name or numbered_label(info, k, among)
     return labels
 
 

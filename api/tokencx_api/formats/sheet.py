@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
+from PIL.PngImagePlugin import PngInfo
 
 from tokencx_api import pictures
 from tokencx_core import images
@@ -23,6 +25,7 @@ from tokencx_core.schemas import STRONGEST_CONCEPTS, Concept, ExplainAnswer, Exp
 _PAPER, _INK, _MUTED, _TRACK, _BAR = "#ffffff", "#16181d", "#5b6270", "#e6e8ec", "#bc3754"
 _MARGIN, _GAP, _HEADING, _CAPTION, _LINE = 24, 12, 60, 70, 19
 _MIN_CELL, _MIN_WIDTH = 150, 760  # what the captions and the headings need
+_DRAWN_WITH = "tokencx max_concepts"
 # Pillow's own font has little beyond ASCII. For other text, the first of these that the system has.
 _WIDER_FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "NotoSans-Regular.ttf", "arial.ttf")
 
@@ -50,8 +53,20 @@ def render(
 ) -> bytes:
     assert preview is not None
     buffer = io.BytesIO()
-    _draw_sheet(answer, preview, max_concepts).save(buffer, "PNG", compress_level=2)
+    notes = PngInfo()
+    if max_concepts:
+        notes.add_text(_DRAWN_WITH, str(max_concepts))
+    _draw_sheet(answer, preview, max_concepts).save(buffer, "PNG", compress_level=2, pnginfo=notes)
     return buffer.getvalue()
+
+
+def is_drawn(path: Path, max_concepts: int | None) -> bool:
+    """Whether there is a sheet here, and it was drawn with this option."""
+    try:
+        with Image.open(path, formats=["PNG"]) as earlier:
+            return bool(earlier.info.get(_DRAWN_WITH, "None") == str(max_concepts))
+    except OSError:
+        return False
 
 
 def render_file(answer: ExplainAnswer, data: bytes, max_concepts: int | None = None) -> bytes:
@@ -86,7 +101,7 @@ def _draw_sheet(answer: ExplainAnswer, preview: Image.Image, most: int | None) -
             corner = _MARGIN + column * (cell + _GAP), top + _HEADING + row * row_height
             _draw_tile(sheet, tile, _picture(tile, answer, photo), corner, cell)
         top += section_height
-    _draw_scale(sheet, top, with_bars=any(shown))
+    _draw_scale(sheet, top, any(shown), bool(answer.saved_concepts))
     for index, line in enumerate(notes, start=1):
         _write(sheet, (_MARGIN, top + 6 + index * _LINE), line, 13, _MUTED)
     return sheet
@@ -113,7 +128,7 @@ def _sections(
             _Tile(saved.name, f"score {saved.score:.2f}", saved.heatmap, saved.score)
             for saved in answer.saved_concepts
         ]
-        meaning = "A score, from 0 to 1, says how much the photo is like the concept's examples."
+        meaning = "How much the photo, and each place in it, is like the examples: from 0 to 1."
         yield _Section("Saved concepts", meaning, tiles)
 
 
@@ -188,13 +203,13 @@ def _draw_tile(
     _write(sheet, (left, bottom + 31), tile.note, 13, _MUTED)
 
 
-def _draw_scale(sheet: Image.Image, top: int, with_bars: bool) -> None:
+def _draw_scale(sheet: Image.Image, top: int, with_bars: bool, with_saved: bool) -> None:
     ramp = np.tile(np.linspace(0, 1, 160, dtype=np.float32), (12, 1))
     _write(sheet, (_MARGIN, top), "low", 13, _MUTED)
     sheet.paste(pictures.colour(ramp), (_MARGIN + 28, top + 2))
-    meaning = "high     Each map has its own scale" + (
-        "; the bars compare the scores." if with_bars else "."
-    )
+    which = "Each map but a saved concept's" if with_saved else "Each map"
+    bars = "; the bars compare the scores" if with_bars else ""
+    meaning = f"high     {which} has its own scale{bars}."
     _write(sheet, (_MARGIN + 196, top), meaning, 13, _MUTED)
 
 

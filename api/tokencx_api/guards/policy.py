@@ -26,7 +26,8 @@ class BrowserPolicy:
 
         async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), *headers]
+                own = list(message.get("headers", ()))  # a report brings a policy of its own
+                message["headers"] = own + [pair for pair in headers if pair[0] not in dict(own)]
             await send(message)
 
         await self._app(scope, receive, send_with_policy)

@@ -12,7 +12,7 @@ from tokencx_api.explainer import Explainer
 from tokencx_api.jobs.results import photo_bytes
 from tokencx_core.errors import NotReady, TokencxError, WorkerDied
 from tokencx_core.jobs import MAX_STARTS, Failure, Job, Record, printable
-from tokencx_core.schemas import ModelOptions
+from tokencx_core.schemas import ExplainAnswer, ModelOptions
 
 log = logging.getLogger(__name__)
 
@@ -80,19 +80,12 @@ class Run:
         await asyncio.to_thread(self._job.save, self._record, [line for line, _ in lines])
 
     async def _explain(self, index: int, path: str) -> Line:
-        explainer = self._explainer
         try:
-            async with self._decoding:
-                data = await asyncio.to_thread(
-                    photo_bytes, self._job, self._record, index, path, explainer.settings
-                )
-                prepared = await explainer.prepare_bulk(data, self._options)
-                del data
             while True:
                 try:
-                    answer = (await explainer.explain(prepared)).answer
+                    answer = await self._answer(index, path)
                     break
-                except NotReady:  # Redis is away for now
+                except NotReady:  # Redis or the workers are away, and may bring a new model back
                     await asyncio.sleep(1)
         except TokencxError as error:
             return _error_line(index, path, error)
@@ -102,6 +95,16 @@ class Run:
             return _error_line(index, path, cause)
         head = orjson.dumps({"index": index, "path": printable(path)})
         return head[:-1] + b"," + answer.model_dump_json().encode()[1:], False
+
+    async def _answer(self, index: int, path: str) -> ExplainAnswer:
+        explainer = self._explainer
+        async with self._decoding:
+            data = await asyncio.to_thread(
+                photo_bytes, self._job, self._record, index, path, explainer.settings
+            )
+            prepared = await explainer.prepare_bulk(data, self._options)
+            del data
+        return (await explainer.explain(prepared)).answer
 
 
 def _error_line(index: int, path: str, error: TokencxError) -> Line:

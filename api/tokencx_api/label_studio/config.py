@@ -1,18 +1,21 @@
 """Reads a project's labeling config: its photos, their controls, and the labels on offer."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from tokencx_api.formats.label_studio import TAGS
 from tokencx_core.classes import ClassList
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
+from tokencx_core.regions import class_label, split_classes
 from tokencx_core.schemas import ModelOptions, RegionOptions
 
 _OPTION = "tokencx_"
 _SHAPES = {tag.lower(): shape for shape, tag in TAGS.items()}
-_REGION_OPTIONS = ("threshold", "min_area")
+_REGION_OPTIONS = ("threshold", "min_area", "max_concepts")
 
 
 def plain(name: str) -> str:
@@ -59,14 +62,16 @@ class Slot:
         return [control.labels for control in controls if control.labels]
 
 
-def read_config(xml: str, classes: ClassList) -> list[Slot]:
+def read_config(xml: str, classes_of: Callable[[str | None], ClassList]) -> list[Slot]:
+    """`classes_of` gets the model that an <Image> names, if it names one."""
     tags = _parse(xml)
     slots = []
     for image in (tag for tag in tags if tag.tag == "image" and tag.get("value", "")[:1] == "$"):
         name = image.get("name", "")
         controls = [tag for tag in tags if name in map(str.strip, tag.get("toname", "").split(","))]
-        beside = next((_labels(tag, classes) for tag in controls if tag.tag == "labels"), None)
         given = _options(image)
+        classes = classes_of(given.get("model") or None)
+        beside = next((_labels(tag, classes) for tag in controls if tag.tag == "labels"), None)
         shared = {option: given.pop(option) for option in _REGION_OPTIONS if option in given}
         drawings = [
             Drawing(
@@ -84,7 +89,8 @@ def read_config(xml: str, classes: ClassList) -> list[Slot]:
             for tag in controls
             if tag.tag == "choices" and tag.get("perregion", "").lower() != "true"
         ]
-        options = ModelOptions.parse({**given, "target": _split(given.get("target", ""))})
+        targets = split_classes(given.get("target", ""), classes)
+        options = ModelOptions.parse({**given, "target": targets})
         if drawings or choices:
             slots.append(Slot(name, image.get("value", "")[1:], options, drawings, choices))
     if not slots:
@@ -118,28 +124,42 @@ def _labels(control: Element, classes: ClassList) -> Labels:
     offered = [tag for tag in control.iter() if tag.tag in ("label", "choice") and tag.get("value")]
     # A label's own text comes before any other label's `predicted_values`. A number counts as a
     # class index only in the latter: a rating from 1 to 5 names no fish.
-    names = [(tag, tag.attrib["value"]) for tag in offered if not tag.attrib["value"].isdigit()]
-    names += [(tag, name) for tag in offered for name in _split(tag.get("predicted_values", ""))]
-    for tag, name in names:
+    names = [(tag, tag.attrib["value"], False) for tag in offered]
+    names += [
+        (tag, name, name.isdecimal())
+        for tag in offered
+        for name in split_classes(tag.get("predicted_values", ""), classes)
+    ]
+    exact, loose = _class_ids(classes)
+    for tag, name, is_number in names:
         stored = tag.get("alias") or tag.attrib["value"]
         labels.by_name.setdefault(plain(name), stored)
-        for class_id in _class_ids(classes).get(plain(name), []):
+        class_ids = exact.get(name) or loose.get(plain(name), [])
+        if is_number:
+            with suppress(UnknownClass, AmbiguousClass):
+                class_ids = [classes.resolve(name).class_id]
+        for class_id in class_ids:
             labels.by_class.setdefault(class_id, stored)
     return labels
 
 
-@cache
-def _class_ids(classes: ClassList) -> dict[str, list[int]]:
-    """Every name of a class. Unlike a `target`, a label may stand for two classes ("crane")."""
+@lru_cache(maxsize=32)
+def _class_ids(classes: ClassList) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+    """By a model's own labels as they are spelled, and by every `plain` name of a class.
+
+    Unlike a `target`, a label may stand for two classes ("crane").
+    """
+    exact: dict[str, list[int]] = {}
     labels: dict[str, list[int]] = {}
     aliases: dict[str, list[int]] = {}
     for info in classes:
-        for name in (str(info.class_id), info.synset, info.label, f"{info.synset} {info.label}"):
-            labels.setdefault(plain(name), []).append(info.class_id)
+        names = {info.label, class_label(info, classes)}
+        if info.synset:
+            names |= {info.synset, f"{info.synset} {info.label}"}
+        for name in () if info.synset else names:
+            exact.setdefault(name, []).append(info.class_id)
+        for name in {*map(plain, names)} - {""}:
+            labels.setdefault(name, []).append(info.class_id)
         for name in info.aliases:
             aliases.setdefault(plain(name), []).append(info.class_id)
-    return aliases | labels
-
-
-def _split(text: str) -> list[str]:
-    return [part.strip() for part in text.split(",") if part.strip()]
+    return exact, aliases | labels

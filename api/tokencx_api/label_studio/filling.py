@@ -4,14 +4,15 @@ from collections.abc import Iterator
 
 from tokencx_api.formats.label_studio import Entry, choices_entry, geometry, region_entry
 from tokencx_api.label_studio.config import Drawing, Labels, Slot, plain
-from tokencx_core.regions import Region, class_label, concept_label, find_regions
+from tokencx_core.regions import Region, find_regions, is_for_all, numbered_label
 from tokencx_core.schemas import ExplainAnswer
 
 
 def fill(slot: Slot, answer: ExplainAnswer) -> list[Entry]:
     entries = [entry for drawing in slot.drawings for entry in _draw(slot.name, drawing, answer)]
+    classes = [e for e in answer.explanations if not is_for_all(e)] or answer.predictions[:1]
     for control in slot.choices:
-        found = [control.labels.by_class.get(e.class_id) for e in answer.explanations]
+        found = [control.labels.by_class.get(each.class_id) for each in classes]
         if chosen := list(dict.fromkeys(filter(None, found))):
             chosen = chosen if control.multiple else chosen[:1]
             entries.append(choices_entry(control.labels.control, slot.name, chosen))
@@ -23,7 +24,7 @@ def _draw(image: str, drawing: Drawing, answer: ExplainAnswer) -> Iterator[Entry
     regions = find_regions(answer, drawing.options.model_copy(update={"regions": "object"}))
     if labels:
         parts = find_regions(answer, drawing.options.model_copy(update={"regions": "concepts"}))
-        regions += [region for region in parts if region.concept]
+        regions = [r for r in regions if not r.concept] + [r for r in parts if r.concept]
     for region in regions:
         label = labels and _label(region, labels)
         if labels and not label:
@@ -39,8 +40,10 @@ def _draw(image: str, drawing: Drawing, answer: ExplainAnswer) -> Iterator[Entry
 
 
 def _label(region: Region, labels: Labels) -> str | None:
+    if region.explanation is None:
+        return labels.by_name.get(plain(region.label))
     if region.concept is None:
         return labels.by_class.get(region.explanation.class_id)
     # A config that was written before the concept got its name still fits.
-    numbered = concept_label(class_label(region.explanation), region.concept.id)
+    numbered = numbered_label(region.explanation, region.concept.id)
     return labels.by_name.get(plain(region.label)) or labels.by_name.get(plain(numbered))

@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
-from tokencx_api.explainer import Explainer, Prepared, choose_model, named_by_option
+from tokencx_api.explainer import Explainer, Prepared, named_by_option
 from tokencx_api.formats.label_studio import Entry
 from tokencx_api.label_studio.config import Slot, plain, read_config
 from tokencx_api.label_studio.fetching import Fetcher
 from tokencx_api.label_studio.filling import fill
 from tokencx_bank_store import BankStore
-from tokencx_core.catalog import find_model
-from tokencx_core.classes import imagenet_classes
+from tokencx_core.classes import ClassList
 from tokencx_core.errors import MissingImage, QueueFull
 from tokencx_core.regions import better_targets, class_label
 from tokencx_core.schemas import ExplainAnswer, ExplainOptions
@@ -31,15 +30,19 @@ class Project:
     @classmethod
     async def open(cls, xml: str, explainer: Explainer, store: BankStore) -> "Project":
         """Label Studio skips tasks that hold a prediction of the current version, so the version
-        follows everything that shapes a prediction: config, model, bank and concept names."""
-        statuses = await explainer.queue.models()
+        follows everything that shapes a prediction: config, model, bank, concept names and saved
+        concepts."""
+        statuses = await explainer.models()
 
         def read() -> Project:
             slots, offered, state = [], [], [version("tokencx"), xml]
-            for slot in read_config(xml, imagenet_classes()):
-                spec = find_model(store.home, choose_model(statuses, slot.options.model))
+            for slot in read_config(xml, lambda model: explainer.spec(statuses, model).classes):
+                spec = explainer.spec(statuses, slot.options.model)
                 for target in slot.options.target:
                     spec.classes.resolve(target)
+                state.append(spec.digest)
+                for concept in slot.options.concepts:
+                    state.append(explainer.saved.get(spec.name, concept).info.sha256)
                 name = slot.options.bank or store.active(spec.name)
                 named: dict[int, dict[int, str]] = {}
                 if name:
@@ -48,7 +51,7 @@ class Project:
                     state += bank.sha256, repr(named)
                 pinned = slot.options.model_copy(update={"model": spec.name, "bank": name})
                 slots.append(replace(slot, options=pinned))
-                offered.append(_offered(slot, named))
+                offered.append(_offered(slot, spec.classes, named))
             first, digest = slots[0].options, hashlib.sha256(repr(state).encode()).hexdigest()
             title = " ".join(filter(None, ("tokencx", first.model, first.bank, digest[:8])))
             return cls(explainer, slots, offered, title)
@@ -74,8 +77,10 @@ class Project:
                 answer = await self._explain(_aimed(prepared, targets))
             entries = await asyncio.to_thread(fill, slot, answer)
             result += entries
-            scores.append(answer.explanations[0].probability if entries else 0.0)
-        return {"result": result, "score": min(scores), "model_version": self.version}
+            if (probability := answer.explanations[0].probability) is not None:
+                scores.append(probability if entries else 0.0)
+        score = {"score": min(scores)} if scores else {}
+        return {"result": result, **score, "model_version": self.version}
 
     async def _explain(self, prepared: Prepared) -> ExplainAnswer:
         while True:
@@ -85,12 +90,12 @@ class Project:
                 await asyncio.sleep(QueueFull.retry_after)
 
 
-def _offered(slot: Slot, named: dict[int, dict[int, str]]) -> frozenset[int]:
+def _offered(slot: Slot, classes: ClassList, named: dict[int, dict[int, str]]) -> frozenset[int]:
     names = {name for labels in slot.labels for name in labels.by_name}
     numbered = {found[1] for name in names if (found := re.fullmatch(r"(.+) concept \d+", name))}
     return frozenset(
         [class_id for labels in slot.labels for class_id in labels.by_class]
-        + [info.class_id for info in imagenet_classes() if plain(class_label(info)) in numbered]
+        + [info.class_id for info in classes if plain(class_label(info, classes)) in numbered]
         + [class_id for class_id, given in named.items() if names & {*map(plain, given.values())}]
     )
 

@@ -2,19 +2,31 @@
 
 import asyncio
 from contextlib import suppress
-from pathlib import Path
+from typing import Annotated
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Query, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic import BaseModel, ConfigDict, Field
 
-from tokencx_api.explainer import choose_model
+from tokencx_api.answers import class_name
+from tokencx_api.explainer import Explainer, choose_model
 from tokencx_api.routes import TheExplainer, TheStore
+from tokencx_api.specs import Specs
 from tokencx_bank_store import BankStore
-from tokencx_core.catalog import find_model
 from tokencx_core.errors import NotReady, TokencxError
 from tokencx_core.jobs import Jobs
 from tokencx_core.methods import METHODS, TOKEN_CX
-from tokencx_core.schemas import Grid, Health, MethodInfo, MethodList, ModelInfo, ModelList
+from tokencx_core.schemas import (
+    ClassMatches,
+    ClassName,
+    Grid,
+    Health,
+    MethodInfo,
+    MethodList,
+    ModelDetail,
+    ModelInfo,
+    ModelList,
+)
 from tokencx_core.tasks import ModelStatus
 
 router = APIRouter(tags=["status"])
@@ -24,8 +36,40 @@ probes = APIRouter(tags=["status"])  # these need no key
 @router.get("/models")
 async def list_models(explainer: TheExplainer, store: TheStore) -> ModelList:
     """The served models in order of preference, and why one is not ready."""
-    home, statuses = explainer.settings.home, await explainer.queue.models()
-    return ModelList(models=[await asyncio.to_thread(_describe, home, store, s) for s in statuses])
+    specs, statuses = explainer.specs, await explainer.models()
+    return ModelList(models=[await asyncio.to_thread(_describe, specs, store, s) for s in statuses])
+
+
+@router.get("/models/{model}")
+async def get_model(model: str, explainer: TheExplainer, store: TheStore) -> ModelDetail:
+    """One served model, with its own labels."""
+    status = await _served(explainer, model)
+    labels = (await asyncio.to_thread(explainer.specs.of, status)).labels
+    info = await asyncio.to_thread(_describe, explainer.specs, store, status)
+    return ModelDetail(**dict(info), labels=None if labels is None else list(labels))
+
+
+class ClassSearch(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    q: str = Field("", max_length=200, description="An index, or part of a synset or label.")
+    limit: int = Field(50, ge=1, le=1000)
+
+
+@router.get("/models/{model}/classes")
+async def search_classes(
+    model: str, query: Annotated[ClassSearch, Query()], explainer: TheExplainer
+) -> ClassMatches:
+    """The values of the option `target`, whatever the bank. An exact label comes first."""
+    status, asked = await _served(explainer, model), query.q.strip().casefold()
+
+    def search() -> ClassMatches:
+        spec = explainer.specs.of(status)
+        found = sorted(spec.classes.search(query.q), key=lambda c: c.label.casefold() != asked)
+        names = [ClassName(**class_name(spec, info.class_id)) for info in found[: query.limit]]
+        return ClassMatches(total=len(found), classes=names)
+
+    return await asyncio.to_thread(search)
 
 
 @router.get("/methods")
@@ -33,11 +77,9 @@ async def list_methods(explainer: TheExplainer) -> MethodList:
     """The values of the option `method`: which served models each fits, and what it costs."""
     specs = []
     with suppress(NotReady):  # the methods are known even when no worker is
-        for status in await explainer.queue.models():
+        for status in await explainer.models():
             with suppress(TokencxError):
-                specs.append(
-                    await asyncio.to_thread(find_model, explainer.settings.home, status.name)
-                )
+                specs.append(await asyncio.to_thread(explainer.specs.of, status))
     return MethodList(
         methods=[
             MethodInfo(
@@ -58,7 +100,7 @@ async def get_metrics(explainer: TheExplainer) -> Response:
     """This API process's metrics, for Prometheus."""
     metrics, queue = explainer.metrics, explainer.queue
     try:
-        waiting, statuses = await queue.waiting(), await queue.models()
+        waiting, statuses = await queue.waiting(), await explainer.models()
     except NotReady:  # metrics matter most in an outage
         waiting, statuses = {}, []
     metrics.queue_depth.clear()
@@ -79,14 +121,21 @@ async def health() -> Health:
 @probes.get("/readyz")
 async def readiness(explainer: TheExplainer) -> Health:
     """200 if a model can answer now; otherwise 503, with the reason."""
-    choose_model(await explainer.queue.models(), None)
+    choose_model(await explainer.models(), None)
     return Health(status="ready")
 
 
-def _describe(home: Path, store: BankStore, status: ModelStatus) -> ModelInfo:
+async def _served(explainer: Explainer, name: str) -> ModelStatus:
+    statuses = {status.name: status for status in await explainer.models()}
+    if name not in statuses:
+        choose_model([*statuses.values()], name)  # raises, and says why
+    return statuses[name]
+
+
+def _describe(specs: Specs, store: BankStore, status: ModelStatus) -> ModelInfo:
     spec = active = None
     with suppress(TokencxError):  # a model that cannot be described has failed, and says why
-        spec = find_model(home, status.name)
+        spec = specs.of(status)
         active = store.active(status.name)
     return ModelInfo(
         name=status.name,
@@ -96,4 +145,9 @@ def _describe(home: Path, store: BankStore, status: ModelStatus) -> ModelInfo:
         input_size=spec and spec.input_size,
         grid=spec and Grid(rows=spec.grid[0], columns=spec.grid[1]),
         active_bank=active,
+        input_width=spec and spec.size[1],
+        crops=spec and spec.crop is not None,
+        has_head=spec and spec.has_head,
+        classes=spec and len(spec.classes),
+        digest=spec and spec.digest,
     )

@@ -15,6 +15,7 @@ from tokencx_core.schemas import (
     CONCEPT_THRESHOLD,
     OBJECT_MIN_AREA,
     OBJECT_THRESHOLD,
+    SAVED_THRESHOLD,
     STRONGEST_CONCEPTS,
     Concept,
     ExplainAnswer,
@@ -95,25 +96,30 @@ def _regions(answer: ExplainAnswer, options: RegionOptions) -> Iterator[Region]:
     for found in answer.explanations:
         if is_for_all(found) or (options.regions == "concepts" and found.concepts):
             for concept in strongest(found, options.max_concepts):
-                if place := _place(concept.heatmap, answer, options, is_concept=True):
+                if place := _place(concept.heatmap, answer, options, CONCEPT_THRESHOLD):
                     label = concept.name or numbered_label(found, concept.id)
                     yield Region(label, *place, found, concept)
-        elif place := _place(found.saliency, answer, options, is_concept=False):
+        elif place := _place(found.saliency, answer, options, OBJECT_THRESHOLD, OBJECT_MIN_AREA):
             yield Region(class_label(found), *place, found, None)
     for saved in answer.saved_concepts:
-        if place := _place(saved.heatmap, answer, options, is_concept=True):
+        if place := _place(saved.heatmap, answer, options, SAVED_THRESHOLD):
             yield Region(saved.name, *place, None, None, saved)
 
 
 def _place(
-    values: ArrayLike, answer: ExplainAnswer, options: RegionOptions, *, is_concept: bool
+    values: ArrayLike,
+    answer: ExplainAnswer,
+    options: RegionOptions,
+    threshold: float,
+    min_area: float | None = None,
 ) -> tuple[Mask, tuple[float, float]] | None:
-    """A map's mask and its peak, unless the mask is empty."""
+    """A map's mask and its peak, unless the mask is empty. The options beat these defaults."""
     grid, (x0, y0, x1, y1) = np.asarray(values), answer.view
-    threshold = options.threshold or (CONCEPT_THRESHOLD if is_concept else OBJECT_THRESHOLD)
-    if (min_area := options.min_area) is None:
-        of_a_concept = min(CONCEPT_MIN_AREA, _PART_OF_A_CELL / grid.size)
-        min_area = of_a_concept if is_concept else OBJECT_MIN_AREA
+    threshold = options.threshold or threshold
+    if options.min_area is not None:
+        min_area = options.min_area
+    elif min_area is None:
+        min_area = min(CONCEPT_MIN_AREA, _PART_OF_A_CELL / grid.size)
     mask = threshold_map(grid, answer.image.width, answer.image.height, threshold, answer.view)
     mask = mask.without_pieces_under(min_area * (x1 - x0) * (y1 - y0))
     return (mask, peak_of(grid, answer.view)) if mask.area else None
