@@ -130,7 +130,7 @@ def _timm(
 
 def _from_shapes(weights: dict[str, Tensor], heads: int | None, size: Size | None = None) -> Layout:
     """A ViT's shapes tell all of it but the heads, the activation and the norms' epsilon."""
-    width, _, patch, _ = weights[_PATCHES].shape
+    width, colours, patch, _ = weights[_PATCHES].shape
     if not heads and width % 64:
         raise UnsupportedModel("No config.json gives the attention heads; give --heads.")
     hidden = len(weights["blocks.0.mlp.fc1.weight"])
@@ -144,6 +144,7 @@ def _from_shapes(weights: dict[str, Tensor], heads: int | None, size: Size | Non
     grid = grid or _square(patches)
     by_mean = "fc_norm.weight" in weights or "cls_token" not in weights
     arguments = {
+        "in_chans": colours,
         "patch_size": patch,
         "embed_dim": width,
         "depth": sum(bool(re.fullmatch(r"blocks\.\d+\.norm1\.weight", key)) for key in weights),
