@@ -2,20 +2,30 @@
 
 const KEY = "tokencx-key";
 
-export const setKey = (key) => sessionStorage.setItem(KEY, key);
+let key = sessionStorage.getItem(KEY);
+
+export function setKey(given) {
+  key = given;
+  sessionStorage.setItem(KEY, given);
+}
+
+/** Requests that start before the page has gone still carry it. */
+export function forgetKey() {
+  sessionStorage.removeItem(KEY);
+  location.reload();
+}
 
 /** Paths start at the page, which a proxy may serve under a prefix. */
 export function address(path, query = {}) {
   const url = new URL(path.replace(/^\//, ""), document.baseURI);
   for (const [name, value] of Object.entries(query)) {
-    if ((value ?? "") !== "") url.searchParams.set(name, value);
+    for (const each of [value].flat()) if ((each ?? "") !== "") url.searchParams.append(name, each);
   }
   return url;
 }
 
 export async function request(path, { query, json, file, ...options } = {}) {
   const headers = {};
-  const key = sessionStorage.getItem(KEY);
   if (key)
     headers.Authorization = `Basic ${btoa(String.fromCharCode(...new TextEncoder().encode(`:${key}`)))}`;
   if (json || file)

@@ -1,11 +1,11 @@
 // Asks for a key if one is needed, waits for a model, and shows the view that the address names.
 
-import { json, setKey } from "./api.js";
+import { forgetKey, json, setKey } from "./api.js";
 import { auditView } from "./audit/view.js";
 import { banksView } from "./banks/view.js";
 import { failure, field, fill, form, h, latest, note, pause, select } from "./dom.js";
 import { explainView } from "./explain/view.js";
-import { loadBanks, state } from "./state.js";
+import { loadBanks, loadModel, state } from "./state.js";
 
 const [session, notice, place] = ["session", "notice", "view"].map((id) =>
   document.getElementById(id),
@@ -21,7 +21,7 @@ const route = latest(notice, async (signal) => {
   if (!state.model) return;
   const [asked, query] = location.hash.slice(1).split("?");
   const name = makers.has(asked) ? asked : "explain";
-  await loadBanks();
+  await Promise.all([loadBanks(), loadModel()]);
   signal.throwIfAborted();
   fill(notice);
   for (const tab of document.querySelectorAll(".top nav a"))
@@ -56,11 +56,6 @@ function askForKey(wasRefused) {
   input.focus();
 }
 
-function forgetKey() {
-  setKey("");
-  location.reload();
-}
-
 async function readyModels(signal) {
   const { models } = await json("models", { signal });
   const ready = models.filter((model) => model.state === "ready");
@@ -79,7 +74,6 @@ const start = latest(notice, async (signal, isRetry) => {
   if (!state.access.allowed) return askForKey(isRetry);
   fill(place);
   const models = await readyModels(signal);
-  state.methods = (await json("methods", { signal })).methods;
   const choose = (model) => {
     state.model = model;
     state.edition += 1;

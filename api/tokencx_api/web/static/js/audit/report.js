@@ -2,12 +2,22 @@
 
 import { lines } from "../api.js";
 import { bar, count, field, fill, h, note, openDialog, percent, select, table } from "../dom.js";
-import { conceptColour, conceptLabel, conceptName, heatLayer, overlay } from "../parts/maps.js";
+import { paged } from "../parts/concepts.js";
+import {
+  conceptColour,
+  conceptLabel,
+  conceptName,
+  heatLayer,
+  inView,
+  overlay,
+} from "../parts/maps.js";
 import { picture } from "../parts/pictures.js";
 import { link, state } from "../state.js";
 import { strength } from "./summary.js";
 
 const PAGE = 24;
+const ROWS = 8; // of a bank's concepts, until all are asked for
+const PRESENT = 0.5; // a saved concept's score, from which the photo counts as showing it
 const ORDERS = [
   ["score -1", "Highest score first"],
   ["score 1", "Lowest score first"],
@@ -15,7 +25,9 @@ const ORDERS = [
   ["share 1", "Smallest share first"],
 ];
 
-export function classReport(job, { id, label, bank, concepts, photos }) {
+const isSaved = ({ id }) => id === undefined;
+
+export function classReport(job, { explained, label, bank, concepts, photos }) {
   const heading = h("h2", label, h("span.quiet", ` ${count(photos.length, "photo")}`));
   if (!concepts.length) {
     return [
@@ -25,67 +37,91 @@ export function classReport(job, { id, label, bank, concepts, photos }) {
       ),
     ];
   }
-  const strengths = concepts
-    .map((concept) => ({ ...concept, ...strength(photos, concept.id) }))
-    .sort((a, b) => b.share - a.share);
-  const [grid, more] = [
-    h("div.gallery"),
-    h("button", { onclick: () => extend() }, "Show more photos"),
-  ];
+  const strengths = concepts.map((concept) => ({ ...concept, ...strength(photos, concept.at) }));
+  const saved = strengths.filter(isSaved);
+  const found = strengths.filter((each) => !isSaved(each)).sort((a, b) => b.share - a.share);
+  const gallery = h("div.stack");
   const by = select(
-    strengths.map((concept) => [concept.id, conceptName(concept)]),
-    strengths[0].id,
+    [...saved, ...found].map((concept) => [concept.at, conceptName(concept)]),
+    (saved[0] ?? found[0]).at,
     { onchange: () => sort() },
   );
   const order = select(ORDERS, ORDERS[0][0], { onchange: () => sort() });
-  let sorted;
 
   function sort() {
+    const concept = concepts[by.value];
+    for (const option of [...order.options].slice(2)) option.disabled = isSaved(concept);
+    if (order.selectedOptions[0].disabled) order.selectedIndex -= 2; // it has no share
     const [measure, sign] = order.value.split(" ");
-    sorted = photos.toSorted((a, b) => sign * (a[measure][by.value] - b[measure][by.value]));
-    fill(grid);
-    extend();
-  }
-
-  function extend() {
-    const from = grid.childElementCount;
-    grid.append(
-      ...sorted.slice(from, from + PAGE).map((photo) => tile(job, id, Number(by.value), photo)),
-    );
-    more.hidden = grid.childElementCount === sorted.length;
+    const sorted = photos.toSorted((a, b) => sign * (a[measure][by.value] - b[measure][by.value]));
+    const grid = h("div.gallery");
+    const draw = (photo) => tile(job, explained, concept, photo);
+    fill(gallery, grid, paged(grid, sorted, draw, PAGE, "Show more photos"));
   }
 
   sort();
-  const row = (concept) => [
-    conceptLabel(concept),
-    h("span.meter", percent(concept.share), bar(concept.share, conceptColour(concept.id))),
-    concept.score.toFixed(2),
-    `${concept.leads} of ${photos.length}`,
-  ];
   return [
     h(
       "div.row.spread",
       heading,
-      job.model === state.model &&
-        h("a", { href: link("banks", { bank, class: id }) }, "Name these concepts"),
+      bank &&
+        job.model === state.model &&
+        h("a", { href: link("banks", { bank, class: explained }) }, "Name these concepts"),
     ),
-    table(["Concept", "Mean share", "Mean score", "Top score in"], strengths.map(row)),
+    saved.length > 0 && savedTable(saved, photos),
+    found.length > 0 && conceptTable(found, photos),
     h("div.row.ends", field("Sort photos by", by), field("Order", order)),
-    grid,
-    more,
+    gallery,
   ];
 }
 
-function tile(job, classId, conceptId, { index, path, probability, share, score }) {
-  const figures = `share ${percent(share[conceptId])}, score ${score[conceptId].toFixed(2)}`;
+function savedTable(saved, photos) {
+  const row = (concept) => [
+    conceptLabel(concept),
+    h("span.meter", concept.score.toFixed(2), bar(concept.score)),
+    `${photos.filter(({ score }) => score[concept.at] >= PRESENT).length} of ${photos.length}`,
+  ];
+  return table(["Saved concept", "Mean score", `At least ${PRESENT} in`], saved.map(row));
+}
+
+function conceptTable(found, photos) {
+  const full = found.length > ROWS ? found[0].share || 1 : 1; // else every bar is a sliver
+  const row = (concept) => [
+    conceptLabel(concept),
+    h("span.meter", percent(concept.share), bar(concept.share / full, conceptColour(concept.id))),
+    concept.score.toFixed(2),
+    `${concept.leads} of ${photos.length}`,
+  ];
+  const place = h("div.stack");
+  function draw(isWhole) {
+    const rows = (isWhole ? found : found.slice(0, ROWS)).map(row);
+    const words = isWhole ? `Show the ${ROWS} strongest` : `Show all ${found.length} concepts`;
+    fill(
+      place,
+      table(["Concept", "Mean share", "Mean score", "Top score in"], rows),
+      found.length > ROWS &&
+        h("button", { onclick: () => draw(!isWhole), "data-key": "rows" }, words),
+    );
+  }
+  draw(false);
+  return place;
+}
+
+function tile(job, classId, concept, { index, path, probability, share, score }) {
+  const scored = `score ${score[concept.at].toFixed(2)}`;
+  const figures = isSaved(concept) ? scored : `share ${percent(share[concept.at])}, ${scored}`;
+
+  const mapIn = ({ explanations, saved_concepts }) =>
+    isSaved(concept)
+      ? saved_concepts.find(({ name }) => name === concept.name)
+      : explanations
+          .find(({ class_id }) => class_id === classId)
+          .concepts.find(({ id }) => id === concept.id);
 
   function mapped(size) {
     const frame = overlay(picture(`jobs/${job.id}/images/${index}?size=${size}`, ""));
     lines(job.results_url, { query: { offset: index, limit: 1 } }).then(
-      ([{ explanations }]) => {
-        const { concepts } = explanations.find(({ class_id }) => class_id === classId);
-        frame.append(heatLayer(concepts.find(({ id }) => id === conceptId).heatmap));
-      },
+      ([answer]) => frame.append(inView(answer, heatLayer(mapIn(answer).heatmap))),
       (error) => frame.append(h("span.missing", error.message)),
     );
     return frame;
@@ -101,7 +137,9 @@ function tile(job, classId, conceptId, { index, path, probability, share, score 
       ),
       h(
         "p.quiet",
-        `Concept ${conceptId}: ${figures}. The class has a probability of ${percent(probability, 1)}.`,
+        `${conceptName(concept)}: ${figures}.`,
+        typeof probability === "number" &&
+          ` The class has a probability of ${percent(probability, 1)}.`,
       ),
     );
   return h(

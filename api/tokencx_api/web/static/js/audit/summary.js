@@ -1,8 +1,10 @@
 // A job's results, gathered by class.
 
 import { lines } from "../api.js";
+import { EVERY_CLASS } from "../state.js";
 
-const PAGE = 5000;
+const PAGE = 1000;
+const ALL_PHOTOS = { class_id: EVERY_CLASS, label: "all photos" };
 
 /** Classes, the most photos first, and the first result lines that hold an error. */
 export async function summarise(job, signal) {
@@ -13,43 +15,56 @@ export async function summarise(job, signal) {
       query: { offset, limit: PAGE, maps: false },
       signal,
     })) {
-      if (result.error && errors.length < 100) errors.push(result);
-      for (const explanation of result.explanations ?? []) gather(classes, result, explanation);
+      if (!result.error) gather(classes, result);
+      else if (errors.length < 100) errors.push(result);
     }
   }
   const found = [...classes.values()].sort(
     (a, b) => b.photos.length - a.photos.length || a.id - b.id,
   );
-  return { classes: found, errors };
+  // Beside a single class, "all photos" would only say it again.
+  const isRepeated = found.length === 2 && classes.has(EVERY_CLASS) && !found[0].bank;
+  return { classes: isRepeated ? found.slice(1) : found, errors };
 }
 
-function gather(classes, { index, path }, { class_id, label, probability, bank, concepts }) {
+/** What belongs to no class compares across all photos, and within each predicted class too. */
+function gather(classes, result) {
+  const { explanations, predictions, saved_concepts = [] } = result;
+  const isForAll = explanations[0].class_id === EVERY_CLASS;
+  for (const explanation of explanations) add(classes, explanation, result, explanation);
+  if (isForAll && predictions.length) add(classes, predictions[0], result, explanations[0]);
+  if (!isForAll && saved_concepts.length) add(classes, ALL_PHOTOS, result, {});
+}
+
+/** A concept's figures lie at its place, `at`, in each photo's lists. The saved ones come last. */
+function add(classes, named, { index, path, saved_concepts = [] }, { class_id, bank, concepts }) {
   // Concepts that were fitted to one photo alone do not compare across photos.
   const byId = bank ? concepts.toSorted((a, b) => a.id - b.id) : [];
-  if (!classes.has(class_id)) {
-    classes.set(class_id, {
-      id: class_id,
-      label,
+  const all = [...byId, ...saved_concepts];
+  if (!classes.has(named.class_id)) {
+    classes.set(named.class_id, {
+      id: named.class_id,
+      label: named.distinct_label ?? named.label,
+      explained: class_id,
       bank: bank?.name,
-      concepts: byId.map(({ id, name }) => ({ id, name })),
+      concepts: all.map(({ id, name }, at) => ({ id, name, at })),
       photos: [],
     });
   }
-  classes.get(class_id).photos.push({
+  classes.get(named.class_id).photos.push({
     index,
     path,
-    probability,
+    probability: named.probability,
     share: byId.map(({ share }) => share),
-    score: byId.map(({ score }) => score),
+    score: all.map(({ score }) => score),
+    top: Math.max(...byId.map(({ score }) => score)),
   });
 }
 
 /** A concept over a class's photos: its mean share and score, and how often it scores highest. */
-export function strength(photos, id) {
+export function strength(photos, at) {
   const mean = (measure) =>
-    photos.reduce((sum, photo) => sum + photo[measure][id], 0) / photos.length;
-  const leads = photos.filter(
-    ({ score }) => score[id] > 0 && score[id] === Math.max(...score),
-  ).length;
+    photos.reduce((sum, photo) => sum + photo[measure][at], 0) / photos.length;
+  const leads = photos.filter(({ score, top }) => score[at] > 0 && score[at] === top).length;
   return { share: mean("share"), score: mean("score"), leads };
 }

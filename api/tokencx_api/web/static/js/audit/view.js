@@ -2,9 +2,10 @@
 
 import { json } from "../api.js";
 import { bar, count, field, fill, form, h, latest, note, select } from "../dom.js";
+import { savedChooser, stillSaved } from "../parts/concepts.js";
 import { NO_FOLDERS, skippedPhotos, watchJob } from "../parts/jobs.js";
 import { conceptColour, opacitySlider, scaleLegend } from "../parts/maps.js";
-import { link, state } from "../state.js";
+import { EVERY_CLASS, findBank, link, state } from "../state.js";
 import { classReport } from "./report.js";
 import { strength, summarise } from "./summary.js";
 
@@ -22,6 +23,7 @@ export function auditView() {
     opacitySlider(element),
     scaleLegend(),
   );
+  const starter = jobForm();
   let chosenClass;
 
   function drawClasses(job, classes) {
@@ -36,7 +38,9 @@ export function auditView() {
       fill(detail, classReport(job, chosen));
     };
     const shares = ({ concepts, photos }) =>
-      concepts.map(({ id }) => bar(strength(photos, id).share, conceptColour(id)));
+      concepts
+        .filter(({ id }) => id !== undefined)
+        .map(({ id, at }) => bar(strength(photos, at).share, conceptColour(id)));
     fill(
       list,
       classes.map((each) =>
@@ -54,6 +58,7 @@ export function auditView() {
         classes.find(({ bank }) => bank) ??
         classes[0],
     );
+    if (classes.length === 1 && classes[0].id === EVERY_CLASS) return detail;
     return h(
       "div.browser",
       h("section.card.stack", { "aria-label": "Classes" }, h("h2", "Photos by class"), list),
@@ -62,6 +67,7 @@ export function auditView() {
   }
 
   const show = latest(report, async (signal, { job: asked }) => {
+    starter.update();
     const jobs = (await json("jobs", { query: { limit: 1000 }, signal })).jobs.filter(
       ({ kind }) => kind === "explain",
     );
@@ -92,7 +98,7 @@ export function auditView() {
     );
   });
 
-  element.append(jobForm(), toolbar, report);
+  element.append(starter.element, toolbar, report);
   return { element, show };
 }
 
@@ -107,7 +113,31 @@ function describe({ folder, total, created_at, model }) {
 function jobForm() {
   const status = h("div", { "aria-live": "polite" });
   const files = h("input", { type: "file", multiple: true });
-  const start = latest(status, async (_, { folder, target }) => {
+  const target = h("input", { name: "target", placeholder: "Each photo's prediction" });
+  const [banks, saved, aim] = [h("div.contents"), h("div.contents"), field("Class", target)];
+  const choice = {};
+
+  /** The model, its banks and its saved concepts may have changed. */
+  function update() {
+    const bank = findBank(choice.bank);
+    const names = state.banks.filter(({ error }) => !error).map(({ name }) => [name, name]);
+    if (!findBank()) names.unshift(["", "none"]);
+    const onchange = (event) => {
+      choice.bank = event.target.value;
+      update();
+    };
+    const menu = select(names, bank?.name, { name: "bank", onchange, "data-key": "bank" });
+    fill(banks, names.length > 1 && field("Bank", menu));
+    choice.concepts = stillSaved(choice.concepts);
+    fill(
+      saved,
+      savedChooser(choice.concepts, (concepts) => Object.assign(choice, { concepts })),
+    );
+    target.disabled = state.headless || Boolean(bank?.for_all);
+    aim.hidden = target.disabled;
+  }
+
+  const start = latest(status, async (_, { folder, target, bank }) => {
     if (Boolean(folder) === files.files.length > 0) {
       throw new Error(
         state.access.folders
@@ -119,12 +149,13 @@ function jobForm() {
     for (const file of files.files) body.append("image", file);
     if (folder) body.append("folder", folder);
     fill(status, h("p.quiet", "Sending…"));
-    const job = await json("jobs", { body, query: { model: state.model, target } });
+    const query = { model: state.model, target, bank, concepts: choice.concepts };
+    const job = await json("jobs", { body, query });
     fill(status);
     files.value = "";
     location.hash = link("audit", { job: job.id });
   });
-  return h(
+  const element = h(
     "section.card.stack",
     { "aria-label": "Audit a folder" },
     h(
@@ -137,10 +168,13 @@ function jobForm() {
       start,
       field("Photos", files),
       state.access.folders && field("Or a folder on the server", h("input", { name: "folder" })),
-      field("Class", h("input", { name: "target", placeholder: "Each photo's prediction" })),
+      aim,
+      banks,
+      saved,
       h("button.primary", { type: "submit" }, "Start audit"),
     ),
     !state.access.folders && note(NO_FOLDERS),
     status,
   );
+  return { element, update };
 }

@@ -16,7 +16,7 @@ const ENDINGS = { png: "tokencx.png", json: "tokencx.json", cvat: "cvat.xml" };
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
-export function exportBar(file, query) {
+export function exportBar(file, query, isForAll) {
   const output = h("div", { "aria-live": "polite" });
   const format = select(FORMATS, "png", {
     onchange: () => {
@@ -32,7 +32,12 @@ export function exportBar(file, query) {
     ["polygon", "Polygon"],
     ["box", "Box"],
   ]);
-  const labeling = h("div.row", { hidden: true }, field("Regions", regions), field("Shape", shape));
+  const labeling = h(
+    "div.row",
+    { hidden: true },
+    !isForAll && field("Regions", regions),
+    field("Shape", shape),
+  );
 
   const isLabeling = () => !["png", "json"].includes(format.value);
   const target = () =>
@@ -40,7 +45,11 @@ export function exportBar(file, query) {
   const options = () => ({
     ...query,
     format: format.value,
-    ...(isLabeling() && { regions: regions.value, shape: shape.value, file_name: file.name }),
+    ...(isLabeling() && {
+      regions: isForAll ? "concepts" : regions.value,
+      shape: shape.value,
+      file_name: file.name,
+    }),
   });
 
   const download = latest(output, async (signal) => {

@@ -2,17 +2,21 @@
 
 import { json } from "../api.js";
 import { bar, field, fill, form, h, latest, percent, select, warning } from "../dom.js";
+import { savedChooser, stillSaved } from "../parts/concepts.js";
 import { loadExemplars } from "../parts/exemplars.js";
-import { findBank, state } from "../state.js";
+import { EVERY_CLASS, findBank, state } from "../state.js";
 import { exportBar } from "./exports.js";
-import { conceptCards, overview } from "./maps.js";
+import { conceptCards, overview, savedCards } from "./maps.js";
 import { previewOf } from "./photos.js";
 
 export function createPanel(label, choice = {}) {
   const [settings, classes, result] = [h("div.row.settings"), h("div.choices"), h("div.result")];
   const status = h("p.quiet", { role: "status" });
+  const [heading, search] = [h("h2", "Top classes"), classSearch((target) => change({ target }))];
+  const saved = h("div.contents");
   let photo;
   let model;
+  let digest;
   let answer;
 
   function change(changes) {
@@ -44,35 +48,62 @@ export function createPanel(label, choice = {}) {
       ),
       method?.concepts && banks.length > 0 && field("Bank", menu("bank", bankNames, bank?.name)),
     );
+    choice.concepts = stillSaved(choice.concepts);
+    fill(
+      saved,
+      savedChooser(choice.concepts, (concepts) => change({ concepts })),
+    );
+    heading.hidden = state.headless;
+    search.hidden = state.headless || Boolean(bank?.for_all);
     return { bank, method };
   }
 
   function drawClasses() {
     const [chosen] = answer.explanations;
+    const cells = ({ label, distinct_label, probability }) => [
+      h("bdi", distinct_label ?? label),
+      h("span.number", percent(probability, 1)),
+      bar(probability),
+    ];
+    if (chosen.class_id === EVERY_CLASS) {
+      return fill(
+        classes,
+        answer.predictions.map((each) => h("div.choice.fixed", cells(each))),
+        h("p.quiet", "This bank is for all photos, so its concepts explain no single class."),
+      );
+    }
     const listed = answer.predictions.some(({ class_id }) => class_id === chosen.class_id);
-    const button = ({ class_id, label, probability }) =>
+    const button = (each) =>
       h(
         "button.choice",
         {
-          "aria-pressed": class_id === chosen.class_id,
-          "data-key": class_id,
-          onclick: () => change({ target: class_id }),
+          "aria-pressed": each.class_id === chosen.class_id,
+          "data-key": each.class_id,
+          onclick: () => change({ target: each.class_id }),
         },
-        h("span", label),
-        h("span.number", percent(probability, 1)),
-        bar(probability),
+        cells(each),
       );
     fill(classes, answer.predictions.map(button), !listed && button(chosen));
   }
 
   const run = latest(result, async (signal) => {
     const { bank, method } = drawSettings();
-    const query = { model, target: choice.target, bank: bank?.name, method: method?.name };
+    const aimedAt = (target) => ({
+      model,
+      target: bank?.for_all ? undefined : target,
+      bank: bank?.name,
+      method: method?.name,
+      concepts: choice.concepts,
+    });
     fill(status, "Explaining…");
     try {
       const preview = await previewOf(photo, signal);
-      answer = await json("explain", { query, file: photo.file, signal });
-      const [explanation] = answer.explanations;
+      const found = await json("explain", {
+        query: aimedAt(choice.target),
+        file: photo.file,
+        signal,
+      });
+      const [explanation] = found.explanations;
       const unavailable = (error) => ({ remark: warning(error.message) });
       const exemplars =
         explanation.bank &&
@@ -83,15 +114,17 @@ export function createPanel(label, choice = {}) {
           signal,
         ).catch(unavailable));
       signal.throwIfAborted();
+      answer = found;
       drawClasses();
       fill(
         result,
-        overview(explanation, preview, bank?.recipe, method),
+        overview(answer, preview, bank, method),
         h(
           "div.stack.details",
           answer.warnings.map(warning),
-          conceptCards(explanation, preview, exemplars),
-          exportBar(photo.file, { ...query, target: explanation.class_id }),
+          savedCards(answer, preview),
+          conceptCards(answer, preview, exemplars),
+          exportBar(photo.file, aimedAt(explanation.class_id), bank?.for_all),
         ),
       );
     } finally {
@@ -100,13 +133,13 @@ export function createPanel(label, choice = {}) {
   });
 
   function explain(next) {
-    if (photo && (next !== photo || model !== state.model)) {
+    if (photo && (next !== photo || model !== state.model || digest !== state.digest)) {
       choice.target = undefined;
       answer = undefined;
       fill(classes);
       fill(result);
     }
-    [photo, model] = [next, state.model];
+    [photo, model, digest] = [next, state.model, state.digest];
     run();
   }
 
@@ -118,14 +151,7 @@ export function createPanel(label, choice = {}) {
     return { ...choice, target: other?.class_id };
   }
 
-  const controls = h(
-    "div.stack.controls",
-    h("h2", "Top classes"),
-    classes,
-    classSearch((target) => change({ target })),
-    settings,
-    status,
-  );
+  const controls = h("div.stack.controls", heading, classes, search, settings, saved, status);
   return {
     element: h("section.card.panel", { "aria-label": label }, h("div.layout", controls, result)),
     explain,
@@ -153,7 +179,7 @@ function classSearch(onChoose) {
   const search = latest(matches, async (signal, takeFirst) => {
     const q = input.value.trim();
     if (!q) return fill(matches);
-    const { classes } = await json(`banks/${state.model}/classes`, {
+    const { classes } = await json(`models/${state.model}/classes`, {
       query: { q, limit: 6 },
       signal,
     });
@@ -162,7 +188,7 @@ function classSearch(onChoose) {
       h(
         "button.choice",
         { onclick: () => choose(class_id) },
-        h("span", label),
+        h("bdi", label),
         h("span.number", `#${class_id}`),
       );
     fill(matches, classes.length ? classes.map(button) : h("p.quiet", "No class matches."));

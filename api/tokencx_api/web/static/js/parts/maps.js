@@ -1,6 +1,6 @@
-// Maps laid over a photo. A map's grid covers the whole upright photo, so its canvas is stretched.
+// Maps laid over a photo. A map's grid covers the model's view, so its canvas is stretched.
 
-import { h } from "../dom.js";
+import { h, percent } from "../dom.js";
 
 // Inferno (van der Walt and Smith): its lightness rises throughout, for any colour vision.
 const SCALE = [
@@ -28,11 +28,14 @@ const CONCEPTS = [
 const SIDE = 224;
 const FAINT = 0.1; // of the strongest patch; below it a patch gets no concept
 
-export const conceptColour = (id) => CONCEPTS[id % CONCEPTS.length];
+export const conceptColour = (id) => CONCEPTS[id % CONCEPTS.length] ?? "var(--accent)";
 export const conceptName = ({ id, name }) => name ?? `Concept ${id}`;
 
-/** A concept's number in its colour, and its name. Colour alone never tells concepts apart. */
+/** A concept's number in its colour, and its name. Colour alone never tells concepts apart.
+ *  A saved concept has no number. */
 export function conceptLabel(concept) {
+  if (concept.id === undefined)
+    return h("span.concept-label", h("bdi", concept.name), h("span.quiet.tag", "saved"));
   const badge = h(
     "span.badge",
     { style: { "--colour": conceptColour(concept.id) }, "aria-hidden": true },
@@ -81,9 +84,9 @@ export function heatLayer(map) {
   return canvas;
 }
 
-/** Each patch's most active concept, or null. Only the recipe `parts` takes no root of its heatmaps. */
-export function strongestConcepts(concepts, recipe) {
-  const power = recipe === "parts" ? 1 : 2;
+/** Each patch's most active concept, or null. Heatmaps are roots, but for PLACE and `parts`. */
+export function strongestConcepts(concepts, bank) {
+  const power = bank?.kind === "place" || bank?.recipe === "parts" ? 1 : 2;
   const floor = FAINT * Math.max(...concepts.map(({ score }) => score));
   return concepts[0].heatmap.map((cells, row) =>
     cells.map((_, column) => {
@@ -99,6 +102,21 @@ export function patchLayer(ids) {
     id === null ? h("span") : h("span", { style: { background: conceptColour(id) } }, id);
   const style = { "--rows": ids.length, "--columns": ids[0].length };
   return h("span.layer.patches", { style, "aria-hidden": true }, ids.flat().map(cell));
+}
+
+export const isCropped = ({ image, view: [x0, y0, x1, y1] }) =>
+  x1 - x0 < image.width || y1 - y0 < image.height;
+
+/** Puts a layer on the part of the photo that the model saw. The rest turns pale. */
+export function inView(answer, layer) {
+  if (!answer.view || !isCropped(answer)) return layer; // jobs outlive an upgrade
+  const [{ width, height }, [x0, y0, x1, y1]] = [answer.image, answer.view];
+  const edges = [y0 / height, 1 - x1 / width, 1 - y1 / height, x0 / width];
+  return h(
+    "span.seen",
+    { style: { inset: edges.map((part) => percent(part, 3)).join(" ") } },
+    layer,
+  );
 }
 
 export function overlay(image, layer) {

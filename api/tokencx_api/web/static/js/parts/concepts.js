@@ -1,0 +1,37 @@
+// Choosing among a model's saved concepts, and showing a long list a few at a time.
+
+import { h } from "../dom.js";
+import { state } from "../state.js";
+
+/** The chosen names that the model still has. */
+export const stillSaved = (names = []) =>
+  names.filter((chosen) => state.saved.some(({ name }) => name === chosen));
+
+export function savedChooser(chosen, onChange) {
+  if (!state.saved.length) return null;
+  const boxes = state.saved.map(({ name }) =>
+    h("input", {
+      type: "checkbox",
+      value: name,
+      checked: chosen.includes(name),
+      "data-key": `saved ${name}`,
+      onchange: () => onChange(boxes.filter((box) => box.checked).map((box) => box.value)),
+    }),
+  );
+  const option = ({ name, verdict }, at) =>
+    h("label.row", { title: verdict }, boxes[at], h("bdi", name));
+  return h("fieldset.row.saved", h("legend", "Saved concepts"), state.saved.map(option));
+}
+
+/** Draws `size` items into `place`, and gives the button that draws the next ones. */
+export function paged(place, items, draw, size, words) {
+  let shown = 0;
+  const more = h("button", { onclick: () => extend() }, words);
+  function extend() {
+    place.append(...items.slice(shown, shown + size).map((item) => draw(item)));
+    shown += size;
+    more.hidden = shown >= items.length;
+  }
+  extend();
+  return more;
+}
