@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from tests.labeling.support import answer_with, blob, fill
+from tokencx_api.pictures import on_photo
 from tokencx_core.errors import TooLarge
 from tokencx_core.regions import find_regions, outlines, threshold_map
 from tokencx_core.schemas import RegionOptions
@@ -27,6 +28,22 @@ def test_a_mask_is_the_thresholded_upsampling_of_torch(width, height, rows, colu
     )
     mask = threshold_map(grid, width, height, level)
     np.testing.assert_array_equal(mask.to_array(), full[0, 0] >= level)
+
+
+@settings(max_examples=100)
+@given(sides, sides, st.integers(1, 20), st.integers(1, 20), seeds)
+def test_a_view_with_fractional_edges_is_sampled_as_scipy_does(width, height, rows, columns, seed):
+    random = np.random.default_rng(seed)
+    grid = random.random((rows, columns))
+    (x0, x1), (y0, y1) = np.sort(random.random((2, 2))) * [[width], [height]]
+    y, x = np.indices((height, width)) + 0.5
+    at = [(y - y0) * rows / (y1 - y0) - 0.5, (x - x0) * columns / (x1 - x0) - 0.5]
+    inside = (x >= x0) & (x < x1) & (y >= y0) & (y < y1)
+    expected = inside * ndimage.map_coordinates(grid, at, order=1, mode="nearest")
+    answer = answer_with((width, height)).model_copy(update={"view": (x0, y0, x1, y1)})
+    np.testing.assert_allclose(on_photo(grid, answer, (width, height)), expected, atol=1e-5)
+    mask = threshold_map(grid, width, height, 0.5, answer.view)
+    np.testing.assert_array_equal(mask.without_pieces_under(0).to_array(), expected >= 0.5)
 
 
 @given(sides, sides, seeds, st.integers(1, 30))
@@ -87,6 +104,12 @@ def test_a_concept_that_shows_in_a_single_patch_keeps_its_region():
     answer.explanations[0].concepts[0].heatmap[:] = np.outer(np.eye(14)[5], np.eye(14)[8]).tolist()
     assert "fins" in labels(answer, regions="concepts")
     assert "fins" not in labels(answer, regions="concepts", min_area=0.005)
+
+
+def test_a_single_patch_of_a_fine_grid_keeps_its_region_too():
+    answer = answer_with((900, 900))
+    answer.explanations[0].concepts[0].heatmap[:] = np.outer(np.eye(37)[5], np.eye(37)[8]).tolist()
+    assert "fins" in labels(answer, regions="concepts")
 
 
 def test_a_label_that_two_classes_share_gets_its_synset():

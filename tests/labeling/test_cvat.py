@@ -10,15 +10,21 @@ from cvat_sdk.auto_annotation import driver
 from cvat_sdk.masks import decode_mask
 
 from tests.api.support import picture
+from tests.labeling import own
 from tests.labeling.support import answer_with, fill, labeled, overlap
+from tokencx.adapters import cvat
 from tokencx_core.errors import InvalidOption
 
 
 @pytest.fixture
 def annotate(url, monkeypatch):
+    return annotator(url, picture(size=(300, 170)), monkeypatch)
+
+
+def annotator(url, photo, monkeypatch):
     def annotate(labels, parameters, **flags):
         """The label and the shape of all that CVAT would be sent."""
-        media = SimpleNamespace(load_image=lambda: picture(size=(300, 170)))
+        media = SimpleNamespace(load_image=lambda: photo)
         task = SimpleNamespace(
             labels=[
                 SimpleNamespace(id=50 + k, name=name, type="any", attributes=[], sublabels=[])
@@ -28,10 +34,10 @@ def annotate(url, monkeypatch):
         )
         monkeypatch.setattr(driver, "TaskDataset", lambda *_, **__: task)
         function = FunctionLoader("tokencx.adapters.cvat", None, {"url": url, **parameters}).load()
-        cvat = Mock()
-        driver.annotate_task(cvat, 1, function, **flags)
+        server = Mock()
+        driver.annotate_task(server, 1, function, **flags)
         (sent,) = [
-            v for call in cvat.mock_calls for v in call.kwargs.values() if hasattr(v, "shapes")
+            v for call in server.mock_calls for v in call.kwargs.values() if hasattr(v, "shapes")
         ]
         return [(labels[shape.label_id - 50], shape) for shape in sent.shapes]
 
@@ -65,3 +71,23 @@ def test_the_confidence_threshold_is_obeyed(annotate, least, labels):
 def test_concepts_need_classes_that_the_bank_holds(annotate, classes, words):
     with pytest.raises(InvalidOption, match=words):
         annotate([], {"regions": "concepts", "classes": classes})
+
+
+def test_own_labels_and_saved_concepts_land_on_their_marks(own_url, monkeypatch):
+    annotate = annotator(own_url, own.marked(), monkeypatch)
+    given = {"classes": f"{own.FIRST},2", "concepts": own.SAVED.upper(), "threshold": 0.5}
+    found = annotate([own.FIRST, "2: twin", own.SAVED], given)
+    assert [label for label, _ in found] == [own.FIRST, own.SAVED]
+    for (_, shape), box in zip(found, (own.RED, own.GREEN), strict=True):
+        decoded = decode_mask(shape.points, image_width=600, image_height=240)
+        assert own.covers(decoded, box)
+
+    found = annotate([f"concept {k}" for k in range(100)], {"model": "bare"}, conf_threshold=0.3)
+    assert [label for label, _ in found] == ["concept 42", "concept 0"]
+
+
+def test_long_labels_stay_apart(own_url, marks):
+    own.install(marks.home, own.OWN.model_copy(update={"labels": ("x" * 70, *own.LABELS[1:])}))
+    marks.restart()
+    names = [label.name for label in cvat.create(own_url, 0, regions="concepts").spec.labels]
+    assert [(len(name), name[-9:]) for name in names] == [(64, "concept 0"), (64, "concept 1")]

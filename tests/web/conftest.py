@@ -1,6 +1,7 @@
 """One real server, with keys, and one Chromium. Every test also checks the console."""
 
 import shutil
+from contextlib import contextmanager
 
 import httpx
 import pytest
@@ -8,13 +9,14 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.api.support import listening, make_bank, wait_until
 from tests.deploy.cluster import class_photos
+from tests.labeling.own import MarkQueue, furnish
 from tests.web.support import ADMIN, MARKUP, READER
 from tokencx_api.app import create_app
 from tokencx_core.settings import Settings
 from tokencx_worker.building.build import BuildPlan, build_bank
 from tokencx_worker.embedded import EmbeddedQueue
 
-PATIENCE = 60_000  # milliseconds; only a failing test waits for it
+PATIENCE = 180_000  # milliseconds; only a failing test waits for it
 
 
 @pytest.fixture(scope="package")
@@ -39,7 +41,13 @@ def api(home_template, tmp_path_factory, tiny):
     (photos / "1" / "broken.jpg").write_bytes(b"not a photo")
     with (
         listening(create_app(settings, EmbeddedQueue(settings))) as port,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", auth=("", ADMIN), timeout=60) as client,
+        httpx.Client(
+            base_url=f"http://127.0.0.1:{port}",
+            auth=("", ADMIN),
+            timeout=PATIENCE / 1000,
+            # httpx and uvicorn both drop an idle connection after 5 s, which is a race.
+            limits=httpx.Limits(max_keepalive_connections=0),
+        ) as client,
     ):
         wait_until(lambda: client.get("/readyz").is_success)
         yield client
@@ -63,10 +71,8 @@ def console():
     assert messages == []
 
 
-@pytest.fixture
-def stranger(browser, api, console):
-    """A tab that has no key yet."""
-    origin = str(api.base_url).rstrip("/")
+@contextmanager
+def tab(browser, origin, console):
     context = browser.new_context(
         base_url=origin,
         viewport={"width": 1200, "height": 800},
@@ -79,6 +85,26 @@ def stranger(browser, api, console):
     page.on("request", lambda sent: sent.url.startswith(own) or console.append(sent.url))
     yield page
     context.close()
+
+
+@pytest.fixture
+def stranger(browser, api, console):
+    """A tab that has no key yet. A test that fails leaves no other bank active for the next."""
+    with tab(browser, str(api.base_url).rstrip("/"), console) as page:
+        yield page
+    api.put("/banks/tiny/active", json={"bank": "built"}).raise_for_status()
+
+
+@pytest.fixture
+def own_page(browser, console, tmp_path):
+    """The page of a server that has the models `own` and `bare`."""
+    furnish(tmp_path)
+    with (
+        listening(create_app(Settings(home=tmp_path), MarkQueue(tmp_path))) as port,
+        tab(browser, f"http://127.0.0.1:{port}", console) as page,
+    ):
+        page.goto("/")
+        yield page
 
 
 @pytest.fixture

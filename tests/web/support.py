@@ -4,6 +4,8 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
+from tests.api.support import wait_until
+
 ADMIN, READER = "admin-key-0123456789", "reader-key-0123456789"
 MARKUP = "<img src=x onerror=alert(1)> & 'ö'"
 AXE = Path(__file__).parents[2] / "node_modules" / "axe-core" / "axe.min.js"
@@ -32,8 +34,25 @@ def choose_class(panel, label):
 
 
 def expect_loaded(image):
-    image.scroll_into_view_if_needed()
-    expect(image).not_to_have_js_property("naturalWidth", 0)
+    """Its size is known before it has loaded, and only then does its frame take its proportions."""
+    is_shown = """(image) => {
+        image.scrollIntoView({block: "nearest"});
+        const frame = image.closest(".overlay");
+        return image.complete && image.naturalWidth > 0
+            && (!frame || frame.style.getPropertyValue("--ratio") !== "");
+    }"""
+    wait_until(lambda: image.evaluate(is_shown))
+
+
+def expect_logged(page, console, words):
+    """Takes an expected error out of the console. The page may show it before it is logged."""
+
+    def is_logged():
+        page.wait_for_timeout(1)  # events arrive only during a call
+        return any(words in line for line in console)
+
+    wait_until(is_logged)
+    console.remove(next(line for line in console if words in line))
 
 
 def check_access(page):
@@ -45,5 +64,5 @@ def check_access(page):
         page.set_viewport_size({"width": width, "height": 800})
         found = page.evaluate("axe.run({preload: false, resultTypes: ['violations']})")
         serious = [v for v in found["violations"] if v["impact"] in ("serious", "critical")]
-        assert [(v["id"], v["nodes"][0]["html"]) for v in serious] == []
+        assert not serious, [(v["id"], v["nodes"][0]["html"]) for v in serious]
         assert page.evaluate("document.documentElement.scrollWidth") <= width

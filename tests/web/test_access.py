@@ -2,7 +2,7 @@ import httpx
 from playwright.sync_api import expect
 
 from tests.api.support import encode, picture
-from tests.web.support import READER, button, check_access, expect_loaded
+from tests.web.support import READER, button, check_access, expect_loaded, expect_logged
 
 
 def test_a_key_is_asked_for_and_a_readers_key_only_reads(stranger):
@@ -33,7 +33,7 @@ def test_the_policy_lets_no_text_become_markup(page, console):
     write = "() => { try { document.body.innerHTML = '<b>' } catch (error) { return error.name } }"
     assert page.evaluate(write) == "TypeError"
     expect(button(page, "Choose photos")).to_be_visible()
-    assert "TrustedHTML" in console.pop()
+    expect_logged(page, console, "TrustedHTML")
 
 
 def test_the_reference_works_under_its_policy(page):

@@ -16,6 +16,7 @@ from tests.web.support import (
     check_access,
     choose_class,
     expect_loaded,
+    expect_logged,
     settled,
     upload,
 )
@@ -120,7 +121,8 @@ def test_two_classes_banks_or_methods_stand_side_by_side(page):
     page.get_by_label("Compare side by side").check()
     left, right = (page.get_by_role("region", name=name) for name in ("Explanation", "Comparison"))
     choose_class(right, "goldfish")
-    assert left.bounding_box()["y"] == right.bounding_box()["y"]
+    tops = page.locator(".panel").evaluate_all("(all) => all.map((panel) => panel.offsetTop)")
+    assert tops == tops[:1] * 2
 
     right.get_by_label("Bank").select_option("bare")
     expect(right.locator(".concept")).to_have_count(2)
@@ -164,11 +166,11 @@ def test_errors_are_told_in_words_and_the_page_goes_on(page, api, console):
     expect(page.get_by_role("alert")).to_have_text(
         api.post("/explain", content=b"words").json()["detail"]
     )
-    assert "415" in console.pop()
+    expect_logged(page, console, "415")
     page.context.set_offline(True)
     upload(page, PHOTO)
     expect(page.get_by_role("alert")).to_contain_text("The server cannot be reached")
-    assert "ERR_INTERNET_DISCONNECTED" in console.pop()
+    expect_logged(page, console, "ERR_INTERNET_DISCONNECTED")
     page.context.set_offline(False)
     upload(page, PHOTO)
     expect(page.locator(".concept").first).to_be_visible()

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from tests.api.support import picture
+from tests.labeling import own
 from tests.labeling.real.tools import needs, run_in
 from tests.labeling.support import answer_with, fill, labeled, overlap
 from tokencx.cli import main
@@ -69,3 +70,21 @@ def test_datumaro_imports_the_cvat_file(export, shape):
             assert overlap(fill([value], 300, 170), region.mask.to_array()) > 0.9
         else:
             assert tuple(value) == region.mask.box
+
+
+def test_both_find_the_marks_of_a_model_that_crops(own_url, tmp_path):
+    photo = tmp_path / "out/images/marked.png"
+    photo.parent.mkdir(parents=True)
+    own.marked().save(photo)
+    options = ["--concepts", own.SAVED, "--threshold=0.5", "--format=labelme,cvat"]
+    out = tmp_path / "out"
+    assert main(["explain", str(photo), "--out", str(out), "--url", own_url, *options]) == 0
+    for found in (
+        run_in(
+            "labelme", LABELME.replace("170, 300", "240, 600"), str(out / "labelme/marked.json")
+        ),
+        run_in("labelme", DATUMARO, [str(out / "tokencx-cvat.xml"), "cvat"]),
+    ):
+        assert [label for label, _ in found] == [own.FIRST, own.SAVED]
+        for (_, pixels), box in zip(found, (own.RED, own.GREEN), strict=True):
+            assert own.covers(pixels, box)

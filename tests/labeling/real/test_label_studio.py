@@ -13,6 +13,7 @@ from PIL import Image
 
 import tokencx
 from tests.api.support import encode, wait_until
+from tests.labeling import own
 from tests.labeling.real.tools import TOOLS, free_port, needs, run_in, running
 from tests.labeling.support import fill, overlap
 
@@ -168,7 +169,7 @@ def brushes(config, prediction):
 def assert_on_the_cat(pixels, truth):
     """Some evidence always falls on the blank ground, so mirror images are the yardstick."""
     mirrored = max(overlap(np.flip(pixels, axes), truth) for axes in (1, (0, 1)))
-    assert overlap(pixels, truth) > max(0.3, 1.5 * mirrored)
+    assert overlap(pixels, truth) > max(0.5, 1.5 * mirrored)
 
 
 def our_masks(backend, path, **options):
@@ -248,6 +249,21 @@ def test_an_exported_task_imports_with_our_mask_pixel_for_pixel(studio, backend,
         upload(studio, project, "tasks.json", client.export(path, "label_studio"))
     (task,) = tasks_of(studio, project)
     np.testing.assert_array_equal(brushes(config, task["predictions"][0]), our_masks(backend, path))
+
+
+@pytest.mark.parametrize(("model", "classes"), [("own", ["0", "1", "2"]), ("bare", [])])
+def test_a_model_that_crops_imports_on_its_marks(studio, own_url, folder, model, classes):
+    asked = {"model": model, "concepts": own.SAVED}
+    flags = [f"--{name}={value}" for name, value in (asked | {"url": own_url}).items()]
+    config = printed_config(folder, *classes, *flags)
+    project = new_project(studio, config)
+    with tokencx.Client(own_url) as client:
+        exported = client.export(own.turned(), "label_studio", threshold=0.5, **asked)
+    upload(studio, project, "tasks.json", exported)
+    (task,) = tasks_of(studio, project)
+    first, *_, last = brushes(config, task["predictions"][0])
+    assert own.covers(first, own.RED)
+    assert own.covers(last, own.GREEN)
 
 
 @pytest.fixture(scope="module")
