@@ -43,7 +43,7 @@ def explain(
         float | None, typer.Option(help="The least value of the map inside a region, up to 1.")
     ] = None,
     min_area: Annotated[
-        float | None, typer.Option(help="Drop pieces under this fraction of the photo.")
+        float | None, typer.Option(help="Drop pieces under this fraction of the model's view.")
     ] = None,
     max_concepts: Annotated[
         int | None,
