@@ -12,6 +12,7 @@ from tests.api.support import encode, serving
 from tests.models.support import add, bare_file, images, run, served, timm_folder
 from tokencx.cli import main
 from tokencx_core.catalog import BUILT_IN, model_names
+from tokencx_core.errors import InvalidOption
 from tokencx_core.settings import Settings
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.vit import SplitViT
@@ -167,6 +168,21 @@ def test_labels_read_alike_however_they_were_saved(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
 
     assert read_labels(tmp_path / name) == ["café", "dog, large", "3"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("id,name\n0,a\n1,b", "'id,name'"),
+        ("1,a\n2,b", "from 0 to 1"),
+        ('{"0": "a", "2": "b"}', "'1'"),
+    ],
+)
+def test_labels_whose_order_is_in_doubt_are_refused(tmp_path, text, cause):
+    (tmp_path / "labels.txt").write_text(text)
+
+    with pytest.raises(InvalidOption, match=cause):
+        read_labels(tmp_path / "labels.txt")
 
 
 def test_labels_must_match_the_head(tmp_path, capsys):

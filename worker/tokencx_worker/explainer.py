@@ -22,6 +22,7 @@ from tokencx_worker.concept_tests.serving import map_named
 from tokencx_worker.engine.evidence import most_likely
 from tokencx_worker.engine.interventions import keep_and_drop
 from tokencx_worker.engine.plain import Engine
+from tokencx_worker.label_free import explain_label_free
 from tokencx_worker.served import ServedModel, ServedModels, check_bank
 
 log = logging.getLogger(__name__)
@@ -73,6 +74,8 @@ class Explainer:
     ) -> Sequence[Result]:
         if method.name != TOKEN_CX:
             return [attribute_task(model, method, tasks[0], partial(self._go_on, tasks[0]))]
+        if bank is not None and bank.kind == "place":
+            return explain_label_free(model, bank, tasks)
         if model.engine is None:
             name = model.spec.name
             raise InvalidOption(

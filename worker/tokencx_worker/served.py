@@ -123,7 +123,7 @@ class ServedModels:
 def check_bank(bank: Bank, weights: str, depth: int) -> None:
     """Raise unless the engine can read the bank on a ViT of this fingerprint and depth."""
     bank.check_weights(weights)
-    if bank.recipe not in RECIPES:
+    if bank.kind == "token_cx" and bank.recipe not in RECIPES:
         cause = f"uses the recipe {bank.recipe!r}, which this version of tokencx lacks"
     elif not 1 <= bank.block < depth:
         cause = f"reads block {bank.block}, and this model offers 1 to {depth - 1}"

@@ -3,7 +3,10 @@
 from typing import Any
 
 import torch
-from timm.layers import Attention, LayerScale, Mlp, PatchEmbed
+from timm.layers.attention import Attention
+from timm.layers.layer_scale import LayerScale
+from timm.layers.mlp import Mlp
+from timm.layers.patch_embed import PatchEmbed
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 

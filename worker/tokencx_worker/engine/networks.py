@@ -8,7 +8,8 @@ from typing import Any
 
 import timm
 import torch
-from timm.layers import LayerNorm, SwiGLUPacked
+from timm.layers.mlp import SwiGLUPacked
+from timm.layers.norm import LayerNorm
 from torch import Tensor, nn
 
 TOKEN_AND_MEAN = "token+avg"  # a `global_pool`: the head reads both, as transformers' DINOv2 does
@@ -67,15 +68,16 @@ class _TokenAndMean(nn.Module):
 def create_network(architecture: str, **arguments: Any) -> Any:
     """`timm.create_model`, with JSON values for what timm takes as classes or lacks.
 
-    They are `norm_eps`, `mlp_layer="swiglu"` and `global_pool=TOKEN_AND_MEAN`.
+    For a ViT, they are `norm_eps`, `mlp_layer="swiglu"` and `global_pool=TOKEN_AND_MEAN`.
     """
-    if "norm_eps" in arguments:
+    if "norm_eps" in arguments and architecture.startswith(("vit_", "deit_")):
         arguments["norm_layer"] = partial(LayerNorm, eps=arguments.pop("norm_eps"))
     if arguments.get("mlp_layer") == "swiglu":
         arguments |= {"mlp_layer": SwiGLUPacked, "act_layer": nn.SiLU}
     if arguments.get("global_pool") != TOKEN_AND_MEAN:
         return timm.create_model(architecture, **arguments)
-    network: Any = timm.create_model(architecture, **arguments | {"global_pool": "token"})
+    arguments["global_pool"] = "token"
+    network: Any = timm.create_model(architecture, **arguments)
     network.attn_pool, network.pool_include_prefix = _TokenAndMean(network.num_prefix_tokens), True
     if network.num_classes:
         network.head = nn.Linear(2 * network.embed_dim, network.num_classes)

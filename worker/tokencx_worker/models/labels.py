@@ -11,7 +11,7 @@ from tokencx_core.classes import imagenet_classes
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.evaluation.inputs.tables import read_text
 
-_NUMBERED = re.compile(r'"?([0-9]{1,9})"?\s*[,;:\t ]\s*(\S.*)')
+_NUMBERED = re.compile(r'"?(\d{1,9})(?:\.0)?"?\s*[,;:|\t]\s*(\S.*)')  # "2 stars" is a label
 
 
 def read_labels(path: Path) -> list[str]:
@@ -21,15 +21,23 @@ def read_labels(path: Path) -> list[str]:
         try:
             found = json.loads(text)
             return _listed(found.get("id2label", found) if isinstance(found, dict) else found)
-        except (ValueError, TypeError, LookupError):
+        except (ValueError, TypeError, LookupError) as error:
+            cause = f"it lacks the index {error}" if isinstance(error, KeyError) else error
             raise InvalidOption(
-                f'{path} holds no labels; write ["cat", "dog"] or {{"0": "cat", "1": "dog"}}.'
+                f"{path} cannot be read ({cause}); "
+                'write ["cat", "dog"] or {"0": "cat", "1": "dog"}.'
             ) from None
-    lines = [line for raw in text.splitlines() if (line := _clean(raw.strip().rstrip(",;")))]
+    lines = [line for raw in text.splitlines() if _clean(line := raw.strip().rstrip(",;"))]
     numbered = {int(m[1]): m[2] for line in lines if (m := _NUMBERED.fullmatch(line))}
-    if sorted(numbered) == list(range(len(lines))):
+    if len(numbered) > len(lines) / 2:
+        if odd := [line for line in lines if not _NUMBERED.fullmatch(line)]:
+            raise InvalidOption(f"The line {odd[0][:60]!r} of {path} has no index; delete it.")
+        if sorted(numbered) != list(range(len(lines))):
+            raise InvalidOption(
+                f"{path} must number its lines from 0 to {len(lines) - 1}, once each."
+            )
         lines = [numbered[index] for index in range(len(lines))]
-    return [_unquoted(line) for line in lines]
+    return [_unquoted(_clean(line)) for line in lines]
 
 
 def choose_labels(
@@ -75,7 +83,7 @@ def _are_imagenet(labels: Sequence[str]) -> bool:
 
 
 def _clean(label: str) -> str:
-    text = re.sub("[\u200b\ufeff]", "", unicodedata.normalize("NFC", label))
+    text = re.sub("[\0\u200b\ufeff]", "", unicodedata.normalize("NFC", label))
     return " ".join(text.split())
 
 
