@@ -35,7 +35,10 @@ class SavedInfo(BaseModel):
     name: str
     fingerprint: str = Field(description="Of the weights that it was tested on.")
     layers: list[str] = Field(min_length=1, description="Where it is read, by timm's names.")
-    bias: FiniteFloat = Field(description="Added to the layers' sum before the logistic function.")
+    bias: FiniteFloat = Field(description="Added to the sum over the layers.")
+    heat_range: tuple[FiniteFloat, FiniteFloat] = Field(
+        (-3, 3), description="The values of a cell at which the heatmap is 0 and 1."
+    )
     examples: int
     auc: FiniteFloat = Field(description="Of its score: held-out examples against random photos.")
     target: str = Field(description="The class that it was tested for.")
@@ -51,7 +54,10 @@ class SavedInfo(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class SavedConcept:
-    """A cell's log-odds is `info.bias` plus, over the layers, <weights, activation>."""
+    """A cell's value is `info.bias` plus, over the layers, <weights, activation>.
+
+    A photo's score is the logistic function of its cells' mean.
+    """
 
     info: SavedInfo
     weights: dict[str, Floats]  # for each of `info.layers`: [channels]

@@ -26,6 +26,7 @@ from tokencx_core.errors import (
 )
 from tokencx_core.jobs import Job, Jobs, Record
 from tokencx_core.methods import require_concepts
+from tokencx_core.recipes import check_kind
 from tokencx_core.roots import folder_under, photos_under
 from tokencx_core.schemas import ModelOptions
 from tokencx_core.settings import Settings
@@ -88,6 +89,7 @@ def accept_build(
     model: str, asked: BuildRequest, settings: Settings, store: BankStore, jobs: Jobs
 ) -> Job:
     spec = find_model(settings.home, model)
+    check_kind(spec, asked.model_dump())
     require_concepts(spec)
     folder = folder_under(settings.image_roots, asked.folder)
     _check_name(spec, asked.name, store, jobs)

@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from datetime import datetime
 
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, Field
 
+from tokencx_api.explainer import named_by_option
 from tokencx_api.guards.keys import NEEDS_ADMIN
 from tokencx_api.jobs.intake import accept
 from tokencx_api.jobs.schemas import JobInfo
@@ -14,9 +14,9 @@ from tokencx_api.routes import TheExplainer
 from tokencx_api.routes.jobs import TheRunner, accepted
 from tokencx_bank_store.saved import SavedConcepts, concept_names
 from tokencx_core.catalog import find_model
-from tokencx_core.errors import InvalidOption, UnknownClass
 from tokencx_core.jobs import Job, Jobs, Record
 from tokencx_core.roots import folder_under
+from tokencx_core.schemas import ConceptList, ListedConcept
 from tokencx_core.settings import Settings
 
 router = APIRouter(tags=["concepts"])
@@ -35,23 +35,6 @@ class ConceptTestRequest(BaseModel):
     seed: int = Field(0, ge=0, lt=2**32)
 
 
-class ListedConcept(BaseModel):
-    name: str
-    sha256: str = Field(description="Changes when the concept is saved anew.")
-    target: str = Field(description="The class that it was tested for.")
-    significant: bool
-    verdict: str
-    examples: int
-    auc: float = Field(description="Of its score: held-out examples against random photos.")
-    layers: list[str]
-    saved_at: datetime
-
-
-class ConceptList(BaseModel):
-    model: str
-    concepts: list[ListedConcept]
-
-
 @router.get("/concepts/{model}")
 def list_concepts(model: str, explainer: TheExplainer) -> ConceptList:
     """The model's saved concepts, which /explain maps on request: `concepts=NAME`."""
@@ -59,7 +42,8 @@ def list_concepts(model: str, explainer: TheExplainer) -> ConceptList:
     name = find_model(home, model).name
     saved = SavedConcepts(home).of(name)
     return ConceptList(
-        model=name, concepts=[ListedConcept(**dict(info), sha256=info.sha256) for info in saved]
+        model=name,
+        concepts=[ListedConcept.model_validate(info, from_attributes=True) for info in saved],
     )
 
 
@@ -82,10 +66,8 @@ def _accept(model: str, asked: ConceptTestRequest, settings: Settings, jobs: Job
         return str(folder_under(settings.image_roots, folder))
 
     spec = find_model(settings.home, model)
-    try:
+    with named_by_option():
         target = spec.classes.resolve(asked.target).class_id
-    except UnknownClass as error:
-        raise InvalidOption(error.detail) from None
     folders = map(located, asked.concepts.values())
     options = asked.model_dump(exclude={"images"}) | {
         "target": target,

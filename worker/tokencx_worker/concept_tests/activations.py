@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -17,11 +18,32 @@ from torch import Tensor
 from tokencx_core.errors import TokencxError
 from tokencx_core.tasks import Pixels
 from tokencx_core.writes import write_atomically, writing
+from tokencx_worker.concept_tests.layers import LOGITS
 
 _FORMAT_VERSION = 1
 
 ByLayer = list[Tensor]  # one tensor for each layer, whose last axis is that layer's channels
 Named = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A set of photos."""
+
+    rows: ByLayer  # activations, or gradients: [photos, channels]
+    logit: Tensor  # [photos]: the target's, less the mean of all classes', which decides nothing
+
+    @classmethod
+    def of(cls, found: Named, layers: Sequence[str], target: int) -> "Seen":
+        logits = found[LOGITS]
+        shared = logits.mean(dim=1) if logits.shape[1] > 1 else 0
+        return cls([found[layer] for layer in layers], logits[:, target] - shared)
+
+    def __len__(self) -> int:
+        return len(self.logit)
+
+    def __getitem__(self, photos: slice | Tensor) -> "Seen":
+        return Seen([layer[photos] for layer in self.rows], self.logit[photos])
 
 
 class Source(Protocol):

@@ -17,6 +17,7 @@ from tokencx_core.errors import InvalidOption
 from tokencx_worker.engine.methods.backbone import Backbone
 
 MOST_LAYERS = 9
+LOGITS = ".logits"  # no module's name starts with a dot
 
 
 class _Enough(Exception):
@@ -56,13 +57,20 @@ class Layers:
             self._run(pixels, names, keep)
         return found
 
+    @torch.no_grad()
     def activations(self, pixels: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
-        """Each is [images, channels]."""
-        return {name: cells.mean(dim=(1, 2)) for name, cells in self.maps(pixels, names).items()}
+        """Each is [images, channels]. The logits come with them, as `LOGITS`."""
+        found: dict[str, Tensor] = {}
+
+        def keep(name: str, output: Tensor) -> None:
+            found[name] = self._cells(output).mean(dim=(1, 2))
+
+        logits = self._run(pixels, names, keep)
+        return found | {LOGITS: logits}
 
     @torch.enable_grad()
     def gradients(self, pixels: Tensor, names: Sequence[str], target: int) -> dict[str, Tensor]:
-        """Of the target's logit. Each is [images, channels]."""
+        """Of the target's logit. Each is [images, channels]. The logits come with them too."""
         shifts: dict[str, Tensor] = {}
 
         def shift(name: str, output: Tensor) -> Tensor:
@@ -74,7 +82,7 @@ class Layers:
 
         logits = self._run(pixels, names, shift)
         slopes = torch.autograd.grad(logits[:, target].sum(), list(shifts.values()))
-        return dict(zip(shifts, slopes, strict=True))
+        return dict(zip(shifts, slopes, strict=True)) | {LOGITS: logits.detach()}
 
     def _run(
         self, pixels: Tensor, names: Sequence[str], hook: Callable[[str, Any], Tensor | None]

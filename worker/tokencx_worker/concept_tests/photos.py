@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,8 @@ from tokencx_core.tasks import Pixels
 from tokencx_worker.building.folders import Roots
 from tokencx_worker.building.reading import Report, Skipped
 
+# The fewest photos that a test needs, and the most that it takes.
+IMAGES, EXAMPLES, RANDOM = (10, 100), (10, 100), (20, 500)
 _THUMBNAIL = 32, 32
 
 
@@ -31,6 +33,18 @@ class Example:
 
 
 @dataclass(frozen=True)
+class Photos:
+    images: list[Example]
+    concepts: dict[str, list[Example]]
+    random: list[Example]
+    warnings: list[str]
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, (self.images, self.random, *self.concepts.values())))
+
+
+@dataclass(frozen=True)
 class Shelf:
     """Reads folders for one model."""
 
@@ -39,6 +53,31 @@ class Shelf:
     roots: Roots
     seed: int
     report: Report
+
+    def gather(self, images: Path, concepts: Mapping[str, Path], random: Path) -> Photos:
+        examples = {
+            name: self.take(folder, f"the concept {name!r}", *EXAMPLES)
+            for name, folder in concepts.items()
+        }
+        photos = Photos(
+            self.take(images, "the class", *IMAGES),
+            examples,
+            self.take(random, "the random side", *RANDOM),
+            [],
+        )
+        for name, own in examples.items():
+            if both := _shared(own, photos.random):
+                raise InvalidOption(
+                    f"The same photos are on both sides: the random photos hold {len(both)} of the "
+                    f"{len(own)} examples of {name!r} ({both[0][0]} is {both[0][1]}); "
+                    "remove them from one side."
+                )
+            if both := _shared(own, photos.images):
+                photos.warnings.append(
+                    f"{len(both)} of the {len(own)} examples of “{name}” are also photos of "
+                    "the class, so the test cannot tell the concept from the class itself."
+                )
+        return photos
 
     def take(self, folder: Path, subject: str, least: int, most: int) -> list[Example]:
         """A seeded sample of different, readable photos, in an order that ignores their names."""
@@ -98,5 +137,5 @@ def find_twin(photo: Example, others: Sequence[Example]) -> Example | None:
     return None
 
 
-def shared(photos: Sequence[Example], others: Sequence[Example]) -> list[tuple[Path, Path]]:
+def _shared(photos: Sequence[Example], others: Sequence[Example]) -> list[tuple[Path, Path]]:
     return [(photo.path, twin.path) for photo in photos if (twin := find_twin(photo, others))]

@@ -8,7 +8,7 @@ from torch import Tensor
 from tokencx_bank_store.saved import SavedConcepts
 from tokencx_core.tasks import Named, Task
 from tokencx_worker.concept_tests.layers import Layers
-from tokencx_worker.engine.maps import upsample
+from tokencx_worker.engine.maps import EPSILON, upsample
 from tokencx_worker.served import ServedModel
 
 
@@ -22,17 +22,19 @@ def map_named(model: ServedModel, saved: SavedConcepts, task: Task) -> tuple[Nam
     named = []
     for concept in concepts:
         weights = {layer: torch.from_numpy(row) for layer, row in concept.weights.items()}
-        scores, heatmaps = locate(maps, weights, concept.info.bias)
-        named.append(Named(concept.info.name, float(scores[0]), heatmaps[0].numpy()))
+        (cells,) = cell_values(maps, weights, concept.info.bias)
+        heatmap = heat(cells, concept.info.heat_range).numpy()
+        named.append(Named(concept.info.name, float(cells.mean().sigmoid()), heatmap))
     return tuple(named)
 
 
-def locate(
-    maps: Mapping[str, Tensor], weights: Mapping[str, Tensor], bias: float
-) -> tuple[Tensor, Tensor]:
-    """Layers' maps -> scores [images] and heatmaps [images, rows, columns], on the finest grid."""
+def cell_values(maps: Mapping[str, Tensor], weights: Mapping[str, Tensor], bias: float) -> Tensor:
+    """Layers' maps -> [images, rows, columns] on the finest grid, on the host."""
     parts = [(maps[layer] @ row.to(maps[layer].device)).cpu() for layer, row in weights.items()]
     _, rows, columns = max(part.shape for part in parts)
-    whole = torch.stack([part.mean(dim=(1, 2)) for part in parts]).sum(dim=0) + bias
-    cells = torch.stack([upsample(part, (rows, columns)) for part in parts]).sum(dim=0) + bias
-    return whole.sigmoid(), cells.sigmoid()
+    return torch.stack([upsample(part, (rows, columns)) for part in parts]).sum(dim=0) + bias
+
+
+def heat(cells: Tensor, heat_range: tuple[float, float]) -> Tensor:
+    low, high = heat_range
+    return ((cells - low) / max(high - low, EPSILON)).clamp(0, 1)

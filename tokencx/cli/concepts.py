@@ -1,0 +1,117 @@
+"""`tokencx concepts`: test, list and remove."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokencx.cli.terminal import Device, Home, print_table, reporting, say
+from tokencx_core.errors import InvalidOption
+
+app = typer.Typer(help="Test concepts that you name, and keep them.", no_args_is_help=True)
+
+Model = Annotated[str, typer.Option(help="The model's name.")]
+
+
+@app.command()
+def test(
+    model: Model,
+    target: Annotated[str, typer.Option(help="The class: an index, synset or label.")],
+    images: Annotated[Path, typer.Option(help="A folder of that class's photos.")],
+    concept: Annotated[
+        list[str], typer.Option(metavar="NAME=DIR", help="A concept and its examples; may repeat.")
+    ],
+    random: Annotated[Path, typer.Option(help="A folder of varied photos without the concepts.")],
+    out: Annotated[Path, typer.Option(help="The folder for report.html and results.json.")],
+    save: Annotated[
+        bool, typer.Option("--save", help="Keep the concepts with the model, for explanations.")
+    ] = False,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of all that is random.")] = 0,
+    device: Device = None,
+    home: Home = None,
+) -> None:
+    """Test whether a class relies on concepts. Photos that a test has seen cost nothing again."""
+    from tokencx_bank_store.saved import concept_names
+    from tokencx_core.settings import load_settings
+
+    names, folders = zip(*map(_name_and_folder, concept), strict=True)
+    concepts = dict(zip(concept_names(names), folders, strict=True))
+    settings = load_settings(device=device, home=home)
+    if out.exists() and not out.is_dir():
+        raise InvalidOption(f"--out {out} is a file; name a folder.")
+
+    from tokencx.report.concepts import write_report
+    from tokencx_worker.concept_tests.run import Plan, run_test
+
+    with reporting() as report:
+        tested = run_test(
+            settings, Plan(model, target, images, concepts, random, save, seed), report
+        )
+    write_report(tested, out)
+    for warning in tested.results.warnings:
+        say(f"warning: {warning}")
+    for figures in tested.results.concepts:
+        typer.echo(figures.verdict)
+    if save:
+        say(f"Saved with {model}: {', '.join(concepts)}. Ask for one with concepts=NAME.")
+    typer.echo(out / "report.html")
+
+
+@app.command("list")
+def list_concepts(
+    model: Annotated[str | None, typer.Option(help="Default: every model.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    home: Home = None,
+) -> None:
+    """Show the saved concepts."""
+    from tokencx_bank_store.saved import SavedConcepts
+    from tokencx_core.catalog import find_model, model_names
+    from tokencx_core.settings import load_settings
+
+    place = load_settings(home=home).home
+    models = model_names(place) if model is None else [find_model(place, model).name]
+    found = [(name, info) for name in models for info in SavedConcepts(place).of(name)]
+    if as_json:
+        rows = [{"model": name} | info.model_dump(mode="json") for name, info in found]
+        typer.echo(json.dumps({"concepts": rows}, indent=2))
+    elif found:
+        print_table(
+            ["MODEL", "CONCEPT", "EXAMPLES", "AUC", "TESTED FOR", "SIGNIFICANT"],
+            [
+                [
+                    name,
+                    c.name,
+                    c.examples,
+                    f"{c.auc:.2f}",
+                    c.target,
+                    "yes" if c.significant else "no",
+                ]
+                for name, c in found
+            ],
+        )
+    else:
+        say("No concept is saved; `tokencx concepts test --save` saves one.")
+
+
+@app.command()
+def remove(
+    name: Annotated[str, typer.Argument(help="The saved concept.")], model: Model, home: Home = None
+) -> None:
+    """Delete a saved concept."""
+    from tokencx_bank_store.saved import SavedConcepts
+    from tokencx_core.catalog import find_model
+    from tokencx_core.settings import load_settings
+
+    place = load_settings(home=home).home
+    SavedConcepts(place).remove(find_model(place, model).name, name)
+    typer.echo(f"Removed {name!r} from {model}.")
+
+
+def _name_and_folder(given: str) -> tuple[str, Path]:
+    name, _, folder = given.partition("=")
+    if not folder:
+        raise InvalidOption(
+            f"--concept {given[:200]!r} is not NAME=DIR, as in striped=photos/stripes."
+        )
+    return name, Path(folder).expanduser()  # no shell expands a tilde after the equals sign

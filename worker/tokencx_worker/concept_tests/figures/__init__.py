@@ -1,0 +1,1 @@
+"""From activations and gradients to figures and a verdict. No model runs here."""
