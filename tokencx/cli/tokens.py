@@ -1,0 +1,410 @@
+"""`tokencx tokens`: which discrete tokens carry a concept."""
+
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tokencx.cli.terminal import Device, Home, print_table, say
+
+if TYPE_CHECKING:
+    from tokencx_worker.tokens.extractor.run import Run
+    from tokencx_worker.tokens.inputs.file import TokenFile
+    from tokencx_worker.tokens.pictures import Pictures
+    from tokencx_worker.tokens.work import Work
+
+app = typer.Typer(
+    no_args_is_help=True,
+    help="Find the discrete tokens that carry a concept, in a generator or a ViT (CORTEX).",
+)
+
+
+class Extractor(StrEnum):
+    convolutional = "convolutional"
+    residual = "residual"
+    transformer = "transformer"
+
+
+class Size(StrEnum):
+    small = "small"
+    published = "published"
+
+
+class PixelRange(StrEnum):
+    signed = "signed"
+    unit = "unit"
+
+
+def _finite(value: float | None) -> float | None:
+    if value is not None and not value < float("inf"):
+        raise typer.BadParameter("give a number")
+    return value
+
+
+Folders = Annotated[Path, typer.Argument(help="One folder of photos for each concept.")]
+NewFile = Annotated[Path, typer.Option(help="The token file to write.")]
+PerClass = Annotated[
+    int | None, typer.Option(min=1, help="The most images of a concept.", show_default="all")
+]
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of all that is random.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of train.")]
+Concepts = Annotated[
+    list[str] | None, typer.Option(help="Only this concept; may repeat.", show_default="all")
+]
+Top = Annotated[int, typer.Option(min=1, help="The positions that explain an image.")]
+Keep = Annotated[int, typer.Option(min=1, help="The tokens that explain a concept.")]
+Samples = Annotated[int, typer.Option(min=1, help="SmoothGrad's draws.")]
+Noise = Annotated[
+    float, typer.Option(min=0, callback=_finite, help="As a share of an embedding's range.")
+]
+Pairs = Annotated[
+    list[str] | None,
+    typer.Option("--as", help="CONCEPT=CLASS, where the judge has another name; may repeat."),
+]
+Photos = Annotated[
+    Path | None, typer.Option(help="The photos' folder.", show_default="as in the token file")
+]
+Decoder = Annotated[
+    str | None, typer.Option(help="The VQModel that decodes.", show_default="as in the token file")
+]
+Report = Annotated[
+    Path | None, typer.Option(help="A folder for the JSON and the report.", show_default="RUN")
+]
+
+
+@app.command()
+def from_vit(
+    folder: Folders,
+    model: Annotated[str, typer.Option(help="A ViT that tokencx can serve.")],
+    out: NewFile,
+    entries: Annotated[int, typer.Option(min=2, help="The codebook's size.")] = 1024,
+    block: Annotated[
+        int | None, typer.Option(help="Counted from 1.", show_default="the evidence block")
+    ] = None,
+    per_class: PerClass = None,
+    seed: Seed = 0,
+    device: Device = None,
+    home: Home = None,
+) -> None:
+    """Make a token file with a k-means codebook on a ViT's patch tokens. It resumes."""
+    from tokencx_worker.tokens.inputs import encoding
+
+    options: dict[str, Any] = {"entries": entries, "per_class": per_class, "seed": seed}
+    _made(encoding.from_vit(_work(device, home), folder, out, model, block=block, **options), out)
+
+
+@app.command()
+def from_vq(
+    folder: Folders,
+    vq: Annotated[str, typer.Option(help="A folder, or OWNER/NAME/SUBFOLDER on the hub.")],
+    out: NewFile,
+    size: Annotated[int, typer.Option(min=1, max=2048, help="The side of the input.")] = 256,
+    pixel_range: Annotated[
+        PixelRange | None,
+        typer.Option(help="-1 to 1, or 0 to 1.", show_default="signed; unit for aMUSEd"),
+    ] = None,
+    per_class: PerClass = None,
+    seed: Seed = 0,
+    device: Device = None,
+    home: Home = None,
+) -> None:
+    """Make a token file with a diffusers VQModel. It resumes."""
+    from tokencx_worker.tokens.inputs import encoding
+
+    options: dict[str, Any] = {"size": size, "per_class": per_class, "seed": seed}
+    options["pixel_range"] = pixel_range and pixel_range.value
+    _made(encoding.from_vq(_work(device, home), folder, out, vq, **options), out)
+
+
+@app.command()
+def encode(
+    folder: Annotated[Path, typer.Argument(help="Photos, at any depth.")],
+    like: Annotated[Path, typer.Option(help="A token file from from-vit or from-vq.")],
+    out: NewFile,
+    device: Device = None,
+    home: Home = None,
+) -> None:
+    """Encode more photos, such as neutral ones, with the same codebook. It resumes."""
+    from tokencx_worker.tokens.inputs.encoding import encode_like
+
+    _made(encode_like(_work(device, home), folder, out, like), out)
+
+
+@app.command()
+def train(
+    tokens: Annotated[Path, typer.Argument(help="A token file with labels.")],
+    out: Annotated[Path, typer.Option(help="The run's folder, which the other commands take.")],
+    extractor: Annotated[Extractor, typer.Option(help="Its kind.")] = Extractor.convolutional,
+    size: Annotated[Size, typer.Option(help="The published sizes want a GPU.")] = Size.small,
+    concept: Concepts = None,
+    epochs: Annotated[int | None, typer.Option(min=1, show_default="20; published 80")] = None,
+    batch: Annotated[int | None, typer.Option(min=2, show_default="32; published 512")] = None,
+    rate: Annotated[
+        float | None,
+        typer.Option(min=1e-9, max=1, callback=_finite, show_default="0.01; published 0.001"),
+    ] = None,
+    seed: Seed = 0,
+    device: Device = None,
+    home: Home = None,
+) -> None:
+    """Train the extractor that tells concepts from tokens. Run it again to resume."""
+    from tokencx_worker.tokens.extractor import training
+    from tokencx_worker.tokens.extractor.run import Plan
+
+    plan = Plan.of(
+        extractor=extractor.value, size=size.value, epochs=epochs, batch=batch, rate=rate, seed=seed
+    )
+    run = training.train(_work(device, home), tokens, out, plan, concept or ())
+    _report("train", run, training.describe(run), None, None)
+
+
+@app.command()
+def image(
+    folder: RunFolder,
+    images: Annotated[
+        list[str], typer.Argument(help="Each a number or name in the token file, or a new photo.")
+    ],
+    concept: Annotated[
+        str | None, typer.Option(help="What to explain.", show_default="its own, or the predicted")
+    ] = None,
+    top: Top = 20,
+    samples: Samples = 20,
+    noise: Noise = 0.2,
+    seed: Seed = 0,
+    photos: Photos = None,
+    vq: Decoder = None,
+    out: Report = None,
+    device: Device = None,
+    home: Home = None,
+) -> None:
+    """Score each token of an image."""
+    from tokencx_worker.tokens.questions.images import explain_images
+    from tokencx_worker.tokens.questions.importance import Scoring
+
+    run, pictures = _open(folder, photos, vq, device, home)
+    scoring = Scoring(top, samples=samples, noise=noise, seed=seed)
+    results = explain_images(run, images, concept, scoring)
+    rows = [(each["name"], each["concept"], _first(each["top"])) for each in results["images"]]
+    print_table(("image", "concept", "first tokens"), rows)
+    _report("image", run, results, pictures, out)
+
+
+@app.command()
+def concepts(
+    folder: RunFolder,
+    concept: Concepts = None,
+    top: Top = 20,
+    keep: Keep = 100,
+    samples: Samples = 20,
+    noise: Noise = 0.2,
+    seed: Seed = 0,
+    photos: Photos = None,
+    vq: Decoder = None,
+    out: Report = None,
+    device: Device = None,
+    home: Home = None,
+) -> None:
+    """Find each concept's token set, beside its most frequent tokens."""
+    from tokencx_worker.tokens.questions.importance import Scoring, explain_concepts
+
+    run, pictures = _open(folder, photos, vq, device, home)
+    results = explain_concepts(run, concept or (), Scoring(top, keep, samples, noise, seed))
+    print_table(
+        ("concept", "first tokens", "most frequent"),
+        [(c["concept"], _first(c["tokens"]), _first(c["frequent"])) for c in results["concepts"]],
+    )
+    _report("concepts", run, results, pictures, out)
+
+
+@app.command()
+def show(
+    folder: RunFolder,
+    tokens: Annotated[list[int], typer.Argument(help="Indices into the codebook.")],
+    photos: Photos = None,
+    vq: Decoder = None,
+    out: Report = None,
+    device: Device = None,
+    home: Home = None,
+) -> None:
+    """Show tokens, decoded and by their nearest real patches."""
+    from tokencx_worker.tokens.questions.images import describe_tokens
+
+    run, pictures = _open(folder, photos, vq, device, home)
+    _report("show", run, describe_tokens(run, pictures, tokens), pictures, out)
+
+
+@app.command()
+def search(
+    folder: RunFolder,
+    concept: Annotated[str, typer.Option(help="What the region should come to express.")],
+    image: Annotated[
+        list[str] | None, typer.Option(help="A number or name to start from; may repeat.")
+    ] = None,
+    images: Annotated[int, typer.Option(min=1, help="Or this many of other concepts.")] = 10,
+    region: Annotated[
+        tuple[int, int, int, int] | None,
+        typer.Option(metavar="ROW COLUMN ROWS COLUMNS", show_default="the middle 4 x 4"),
+    ] = None,
+    steps: Annotated[int, typer.Option(min=1, help="Of Adam.")] = 500,
+    rate: Annotated[float, typer.Option(min=1e-9, max=100, callback=_finite)] = 0.1,
+    temperature: Annotated[float, typer.Option(min=0.01, callback=_finite)] = 1.0,
+    penalty: Annotated[
+        float, typer.Option(min=0, callback=_finite, help="On the embedding's mean square.")
+    ] = 0.0,
+    judge: Annotated[str | None, typer.Option(help="A classifier to score the edits.")] = None,
+    pairs: Pairs = None,
+    seed: Seed = 0,
+    photos: Photos = None,
+    vq: Decoder = None,
+    out: Report = None,
+    device: Device = None,
+    home: Home = None,
+) -> None:
+    """Search the codebook for a concept with Gumbel-softmax, and with the continuous baseline."""
+    from tokencx_worker.tokens.questions.search import Search, search_codebook
+
+    run, pictures = _open(folder, photos, vq, device, home)
+    plan = Search(region, steps, rate, temperature, penalty, seed)
+    results = search_codebook(run, pictures, concept, plan, image or images, judge, pairs or ())
+    print_table(
+        ("change in probability", "gumbel", "continuous"),
+        [
+            (f"{row['of']}, by the {row['by']}", _text(row["gumbel"]), _text(row["continuous"]))
+            for row in results["changes"]
+        ],
+    )
+    _report("search", run, results, pictures, out)
+
+
+@app.command()
+def check(
+    folder: RunFolder,
+    judge: Annotated[str, typer.Option(help="A classifier that did not make the tokens.")],
+    mask: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="Positions to mask; may repeat.", show_default="5, 20, 50"),
+    ] = None,
+    concept: Concepts = None,
+    per_class: PerClass = None,
+    pairs: Pairs = None,
+    top: Top = 20,
+    keep: Keep = 100,
+    samples: Samples = 20,
+    noise: Noise = 0.2,
+    seed: Seed = 0,
+    photos: Photos = None,
+    vq: Decoder = None,
+    out: Report = None,
+    device: Device = None,
+    home: Home = None,
+) -> None:
+    """Mask the chosen tokens of test images, against baselines of equal area. It resumes."""
+    from tokencx_worker.tokens.questions import masking
+    from tokencx_worker.tokens.questions.importance import Scoring
+
+    run, pictures = _open(folder, photos, vq, device, home)
+    results = masking.check(
+        run,
+        pictures,
+        judge,
+        Scoring(top, keep, samples, noise, seed),
+        sizes=mask or (),
+        concepts=concept or (),
+        per_concept=per_class,
+        pairs=pairs or (),
+    )
+
+    def rows() -> Iterator[tuple[object, ...]]:
+        for level in results["levels"]:
+            for name, row in level["methods"].items():
+                cells = map(_text, row["probability"].values())
+                yield level["size"] or "token set", name, f"{row['area']:.1f}", *cells
+
+    print_table(("mask", "method", "area", "drop in probability", "chosen minus it"), [*rows()])
+    _report("check", run, results, pictures, out)
+
+
+@app.command()
+def bias(
+    folder: RunFolder,
+    neutral: Annotated[Path, typer.Argument(help="A token file of neutral images.")],
+    group: Annotated[
+        list[str] | None, typer.Option(help="A concept; give two.", show_default="the run's two")
+    ] = None,
+    null: Annotated[Path | None, typer.Option(help="A token file of unrelated images.")] = None,
+    top: Top = 5,
+    keep: Keep = 10,
+    samples: Samples = 20,
+    noise: Noise = 0.2,
+    seed: Seed = 0,
+    photos: Photos = None,
+    vq: Decoder = None,
+    out: Report = None,
+    device: Device = None,
+    home: Home = None,
+) -> None:
+    """Count two groups' tokens in neutral images: the ratio, and Cliff's delta against nulls."""
+    from tokencx_worker.tokens.questions.bias import measure_bias
+    from tokencx_worker.tokens.questions.importance import Scoring
+
+    run, pictures = _open(folder, photos, vq, device, home)
+    scoring = Scoring(top, keep, samples, noise, seed)
+    results = measure_bias(run, neutral, null, group or (), scoring)
+    print_table(
+        ("images", "n", " : ".join(each["concept"] for each in results["groups"]), "delta"),
+        [
+            (name.replace("_", " "), row["images"], _text(row["ratio"]), _text(row["delta"]))
+            for name, row in {"neutral": results["neutral"], **results["nulls"]}.items()
+        ],
+    )
+    say(f"Verdict: {results['verdict']}{f', to {to}' if (to := results['leans_to']) else ''}.")
+    _report("bias", run, results, pictures, out)
+
+
+def _work(device: str | None, home: Path | None) -> "Work":
+    from tokencx.batch.progress import progress
+    from tokencx_core.settings import load_settings
+    from tokencx_worker.tokens.work import Work
+
+    return Work(load_settings(device=device, home=home), progress, say)
+
+
+def _open(
+    folder: Path, photos: Path | None, vq: str | None, device: str | None, home: Path | None
+) -> tuple["Run", "Pictures"]:
+    from tokencx_worker.tokens.extractor.run import Run
+    from tokencx_worker.tokens.pictures import Pictures
+
+    run = Run.open(_work(device, home), folder)
+    return run, Pictures(run.work, run.file, photos, vq)
+
+
+def _made(file: "TokenFile", out: Path) -> None:
+    from tokencx.report.tokens import costs
+
+    rows, columns = file.grid
+    say(f"{len(file.tokens)} images of {rows} x {columns} tokens, out of {len(file.codebook)}.")
+    for line in costs(file.quantisation):
+        say(line)
+    typer.echo(out)
+
+
+def _report(
+    kind: str, run: "Run", results: dict[str, Any], pictures: "Pictures | None", out: Path | None
+) -> None:
+    from tokencx.report.tokens import trust, write_report
+
+    say(trust(run))
+    typer.echo(write_report(kind, run, results, pictures, out or run.folder))
+
+
+def _first(rows: list[dict[str, Any]]) -> str:
+    return " ".join(str(row["token"]) for row in rows[:8])
+
+
+def _text(estimate: dict[str, Any] | None) -> str:
+    from tokencx.report.tokens import estimate_text
+
+    return estimate_text(estimate)

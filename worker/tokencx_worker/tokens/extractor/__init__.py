@@ -1,0 +1,1 @@
+"""The information extractor: a classifier from token grids to concepts."""

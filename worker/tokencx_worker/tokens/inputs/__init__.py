@@ -1,0 +1,1 @@
+"""The token file, and the ways from photos to one."""
