@@ -27,7 +27,7 @@ class Quality:
         self.folder = data / "val"
         self.boxes = boxes_by_photo(self.folder)
         self.pixels = pixels_of(list(self.boxes))
-        synsets = [rows[0]["synset"] for rows in self.boxes.values()]
+        synsets = [rows[0].label for rows in self.boxes.values()]
         self.targets = torch.tensor([[SPEC.classes.resolve(name).class_id] for name in synsets])
         self.vit, self.bank = real_vit(), starter(bank)
         self.engine = Engine(self.vit)

@@ -1,6 +1,5 @@
 """The real model, photos and server that the measurements share."""
 
-import csv
 import os
 import re
 import subprocess
@@ -17,9 +16,10 @@ from torch import Tensor
 
 from tokencx_bank_store import Bank, BankStore
 from tokencx_core.catalog import BUILT_IN
-from tokencx_core.images import model_pixels, read_photo
+from tokencx_core.images import model_input, read_photo
 from tokencx_core.settings import load_settings
 from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.evaluation.inputs.boxes import Box, draw_boxes, read_boxes
 from tokencx_worker.loading import load_network
 
 SPEC = BUILT_IN["vit_b16_orig"]
@@ -34,29 +34,22 @@ def starter(name: str = "starter") -> Bank:
 
 
 def pixels_of(paths: Sequence[Path]) -> Tensor:
-    size = SPEC.input_size
-    photos = (read_photo(path, max_pixels=10**9, max_bytes=10**9, at_least=size) for path in paths)
-    return torch.from_numpy(np.stack([model_pixels(photo, size) for photo in photos]))
+    side = SPEC.photo_side
+    photos = (read_photo(path, max_pixels=10**9, max_bytes=10**9, at_least=side) for path in paths)
+    return torch.from_numpy(np.stack([model_input(photo, SPEC) for photo in photos]))
 
 
-def boxes_by_photo(folder: Path) -> dict[Path, list[dict[str, str]]]:
-    boxes: dict[Path, list[dict[str, str]]] = {}
-    with (folder / "boxes.csv").open(newline="") as file:
-        for row in csv.DictReader(file):
-            boxes.setdefault(folder / row["file"], []).append(row)
+def boxes_by_photo(folder: Path) -> dict[Path, list[Box]]:
+    boxes: dict[Path, list[Box]] = {}
+    for box in read_boxes(folder / "boxes.csv"):
+        boxes.setdefault(folder / box.file, []).append(box)
     return boxes
 
 
-def box_mask(boxes: list[dict[str, str]]) -> Tensor:
-    """bool [size, size]: the pixels of the model's input whose centres lie in a box."""
-    centres = (torch.arange(SPEC.input_size) + 0.5) / SPEC.input_size
-
-    def within(box: dict[str, str], axis: str, side: str) -> Tensor:
-        places = centres * int(box[side])
-        return (int(box[f"{axis}0"]) <= places) & (places <= int(box[f"{axis}1"]))
-
-    masks = [within(box, "y", "height")[:, None] & within(box, "x", "width") for box in boxes]
-    return torch.stack(masks).any(dim=0)
+def box_mask(boxes: list[Box]) -> Tensor:
+    """bool [height, width], on the model's input. The boxes state their photo's size."""
+    width, height = map(round, boxes[0].frame or ())
+    return torch.from_numpy(draw_boxes(boxes, (width, height), SPEC))
 
 
 @contextmanager

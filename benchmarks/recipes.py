@@ -15,6 +15,7 @@ from tokencx_core.settings import load_settings
 from tokencx_worker.engine.concepts import ConceptMaps
 from tokencx_worker.engine.maps import correlation, minmax, upsample
 from tokencx_worker.engine.plain import Engine
+from tokencx_worker.evaluation.formulas import energy, pointing
 
 COLUMNS = ("pointing", "energy in boxes", "explained variance", "concept correlation")
 
@@ -24,9 +25,9 @@ def figures(maps: ConceptMaps, inside: Tensor) -> Tensor:
     saliency = minmax(upsample(maps.saliency.view(1, *SPEC.grid), inside.shape).flatten())
     present = maps.heatmaps[0, maps.scores[0] > 0]
     first, second = present[torch.triu_indices(len(present), len(present), 1)]
-    return torch.stack([
-        inside.flatten()[saliency.argmax()].float(),
-        saliency[inside.flatten()].sum() / saliency.sum(),
+    return torch.tensor([
+        pointing(saliency, inside),
+        energy(saliency, inside.flatten()),
         maps.explained_variance[0],
         correlation(first, second).mean(),
     ])  # fmt: skip
@@ -41,7 +42,7 @@ def main() -> None:
     for name in options.banks:
         bank, rows = store.open(SPEC, name), []
         for path, boxes in boxes_by_photo(options.data / "val").items():
-            target = torch.tensor([[SPEC.classes.resolve(boxes[0]["synset"]).class_id]])
+            target = torch.tensor([[SPEC.classes.resolve(boxes[0].label).class_id]])
             maps = engine.explain(pixels_of([path]), target, bank, bank.block).maps
             rows.append(figures(maps, box_mask(boxes)))
         print(f"{name}, recipe {bank.recipe}: mean and standard error")
