@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -91,12 +91,14 @@ class Explainer:
             make_task = partial(_task_maker(spec, options), deadline=deadline)
             return await self._prepare(data, spec, make_task, with_preview)
 
-    async def prepare_bulk(self, data: bytes, options: ModelOptions) -> Prepared:
-        """Decode a job's photo. Its options were checked, and it waits for as long as it takes."""
+    async def prepare_bulk(self, read: Callable[[], bytes], options: ModelOptions) -> Prepared:
+        """Read and decode a job's photo, if a worker is there. Its options were checked, and it
+        has no deadline."""
         try:
             spec = self.spec(await self.models(), options.model)
         except UnknownModel as error:  # its workers have gone, and others are left
             raise NotReady(error.detail) from None
+        data = await asyncio.to_thread(read)
         make_task = partial(_task_maker(spec, options), bulk=True)
         return await self._prepare(data, spec, make_task, with_preview=False)
 

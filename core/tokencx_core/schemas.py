@@ -1,6 +1,7 @@
 """What travels over HTTP: the options of a request, and the answers. Server and client share it."""
 
 import difflib
+import unicodedata
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
@@ -75,7 +76,9 @@ class ModelOptions(_Options):
     @field_validator("concepts")
     @classmethod
     def _by_commas(cls, given: list[str]) -> list[str]:
-        names = [name.strip() for text in given for name in text.split(",") if name.strip()]
+        """Each once, and but for the letter case as it is stored."""
+        parts = unicodedata.normalize("NFC", ",".join(given)).split(",")
+        names = [" ".join(part.split()) for part in parts if part.strip()]
         if len(names) > MAX_SAVED_CONCEPTS:
             raise ValueError(f"one request maps up to {MAX_SAVED_CONCEPTS} saved concepts")
         return list({name.casefold(): name for name in names}.values())

@@ -10,7 +10,7 @@ from tokencx.cli.terminal import say
 from tokencx.client import AsyncClient
 from tokencx_api.explainer import Explainer, choose_model
 from tokencx_bank_store import BankStore
-from tokencx_bank_store.saved import SavedInfo, concept_name
+from tokencx_bank_store.saved import SavedInfo
 from tokencx_core.catalog import find_model
 from tokencx_core.schemas import (
     BankUsed,
@@ -85,7 +85,7 @@ async def on_server(url: str, options: ModelOptions, settings: Settings) -> Asyn
 
 
 def _checksums(options: ModelOptions, saved: Sequence[SavedInfo | ListedConcept]) -> list[str]:
-    asked = {concept_name(name).casefold() for name in options.concepts}
+    asked = {name.casefold() for name in options.concepts}
     return [info.sha256 for info in saved if info.name.casefold() in asked]
 
 

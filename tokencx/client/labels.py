@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tokencx.client.clients import Client
-from tokencx_bank_store.saved import concept_name
 from tokencx_core.classes import EVERY_CLASS, ClassInfo, ClassList, imagenet_classes, named_classes
 from tokencx_core.errors import InvalidOption, NotReady
 from tokencx_core.regions import numbered_label
@@ -33,14 +32,13 @@ class Vocabulary:
         return list(dict.fromkeys(map(self.classes.resolve, names)))
 
     def saved(self, names: Sequence[str]) -> list[str]:
-        """Saved concepts' names, as answers spell them."""
+        """The names in the option `concepts`, as answers spell them."""
         known = {name.casefold(): name for name in self.saved_names()} if names else {}
-        keys = [concept_name(name).casefold() for name in names]
-        for name, key in zip(names, keys, strict=True):
-            if key not in known:
+        for name in names:
+            if name.casefold() not in known:
                 there = ", ".join(map(repr, known.values())) or "none"
                 raise InvalidOption(f"The model has no saved concept {name!r}; it has {there}.")
-        return [known[key] for key in keys]
+        return [known[name.casefold()] for name in names]
 
 
 def vocabulary_on_server(client: Client, model: str | None, bank: str | None) -> Vocabulary:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
+from functools import partial
 from itertools import islice
 
 import orjson
@@ -98,12 +99,9 @@ class Run:
 
     async def _answer(self, index: int, path: str) -> ExplainAnswer:
         explainer = self._explainer
+        read = partial(photo_bytes, self._job, self._record, index, path, explainer.settings)
         async with self._decoding:
-            data = await asyncio.to_thread(
-                photo_bytes, self._job, self._record, index, path, explainer.settings
-            )
-            prepared = await explainer.prepare_bulk(data, self._options)
-            del data
+            prepared = await explainer.prepare_bulk(read, self._options)
         return (await explainer.explain(prepared)).answer
 
 
