@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from tokencx_bank_store.crops import patch_box, small_jpeg
 from tokencx_core import images
+from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import NotFound
 from tokencx_core.roots import inside, read_under
 
@@ -31,10 +32,10 @@ def check_proportions(found: images.Header, size: tuple[int, int] | None) -> Non
         )
 
 
-def cut_crop(data: bytes, patch_id: int, grid: tuple[int, int], max_pixels: int) -> bytes:
+def cut_crop(data: bytes, patch_id: int, spec: ModelSpec, max_pixels: int) -> bytes:
     """A JPEG of the patch's box."""
     image = images.decode(data, max_pixels=max_pixels).image
-    crop = image.crop(patch_box(patch_id, grid, *image.size))
+    crop = image.crop(patch_box(patch_id, spec, *image.size))
     return small_jpeg(crop, max(crop.size), quality=92)
 
 

@@ -14,6 +14,7 @@ from tokencx_bank_store.disk import CHECKSUMS, read_checksums, sha256_of
 from tokencx_bank_store.identity import check_fingerprint, check_model
 from tokencx_bank_store.tables import DIAGNOSTICS, EXEMPLARS, ClassTable, Exemplar, exemplar_from
 from tokencx_core.catalog import ModelSpec
+from tokencx_core.classes import EVERY_CLASS
 from tokencx_core.errors import InvalidBank
 from tokencx_core.tasks import Floats
 
@@ -36,14 +37,21 @@ def refusing(name: str, model: str) -> Iterator[None]:
         reason = " ".join(str(error).split())[:300]
         if isinstance(error, ValidationError):
             first = error.errors()[0]
-            reason = f"{first['loc'][0]} in {CONFIG} is not valid ({first['msg']})"
+            field = next(iter(first["loc"]), "a field")
+            reason = f"{field} in {CONFIG} is not valid ({first['msg']})"
         elif isinstance(error, OSError) and error.filename:
             reason = f"{Path(error.filename).name} cannot be read ({error.strerror})"
         raise InvalidBank(f"The bank {name!r} cannot be used with {model}: {reason}.") from error
 
 
+def check_class(spec: ModelSpec, config: BankConfig, class_id: int) -> None:
+    is_for_all = config.kind == "place" and class_id == EVERY_CLASS.class_id
+    if not (is_for_all or 0 <= class_id < len(spec.classes)):
+        raise ValueError(f"class {class_id} is not one of the model's")
+
+
 class Bank:
-    """One basis for each class, with the photos that define its concepts."""
+    """One basis for each class, or one for all photos, with the photos that define its concepts."""
 
     def __init__(self, spec: ModelSpec, name: str, folder: Path) -> None:
         self.name = name
@@ -61,11 +69,15 @@ class Bank:
             configs = [
                 self._read_part(part, digest) for part, digest in zip(parts, digests, strict=True)
             ]
-            if len({(config.rank, config.block) for config in configs}) > 1:
-                raise ValueError("its class folders differ in rank or block")
+            if len({(config.kind, config.rank, config.block) for config in configs}) > 1:
+                raise ValueError("its class folders differ in rank or block, or in kind")
+            self.for_all = EVERY_CLASS.class_id in self._bases
+            if self.for_all and len(self._bases) > 1:
+                raise ValueError("it has bases for single classes beside the one for all photos")
         joined = hashlib.sha256("".join(digests).encode()).hexdigest()
         self.sha256 = digests[0] if len(parts) == 1 else joined
         self.config = configs[0]
+        self.kind = self.config.kind
         self.rank = self.config.rank
         self.block = self.config.block
         self.recipe = self.config.recipe
@@ -73,7 +85,7 @@ class Bank:
         self.class_ids = tuple(sorted(self._bases))
 
     def basis(self, class_id: int) -> Floats | None:
-        """Read-only and as stored: [channels, rank]. None for a class that the bank lacks."""
+        """Read-only and as stored: see `BankConfig.basis_shape`. None for a class that it lacks."""
         return self._bases.get(class_id)
 
     def exemplars(
@@ -99,9 +111,19 @@ class Bank:
             row = next(iter(self._rows(DIAGNOSTICS, class_id)), {})
         return {key: json_safe(row[key]) for key in row if key not in ("model_id", "class_idx")}
 
+    def importance(self, class_id: int) -> list[float] | None:
+        """Each concept's total Sobol index, which a PLACE bank has if its model had a head."""
+        values = self.diagnostics(class_id).get("importance") if self.kind == "place" else None
+        if values is None:
+            return None
+        with refusing(self.name, self.model):
+            if len(values) != self.rank or min(values) < 0:
+                raise ValueError(f"{DIAGNOSTICS} has no valid importance for each concept")
+            return [float(value) for value in values]
+
     def check_weights(self, fingerprint: str) -> None:
         with refusing(self.name, self.model):
-            check_fingerprint(self.fingerprint, fingerprint)
+            check_fingerprint(self._spec, self.fingerprint, fingerprint)
 
     def verify(self) -> None:
         """Check what opening leaves out: the tables' checksums, and every row of them."""
@@ -113,6 +135,7 @@ class Bank:
         for class_id in self.class_ids:
             self.exemplars(class_id)
             self.diagnostics(class_id)
+            self.importance(class_id)
         self._tables.clear()
 
     def _read_part(self, part: Path, digest: str) -> BankConfig:
@@ -131,17 +154,18 @@ class Bank:
         class_ids, bases = map_bases(part / BASES)
         _, channels, rank = bases.shape
         config = _config_from(fields, spec, rank)
-        check_fingerprint(config.fingerprint, spec.fingerprint)
-        if channels != spec.channels:
-            raise ValueError(f"its bases have {channels} channels, the model {spec.channels}")
+        check_fingerprint(spec, config.fingerprint, spec.fingerprint)
+        if channels != (wanted := config.basis_shape(spec.channels)[0]):
+            raise ValueError(f"its bases have {channels} channels, the model {wanted}")
         if config.rank != rank:
             raise ValueError(f"{CONFIG} states rank {config.rank}, but the bases have rank {rank}")
         if part != self.folder:  # a map for each class would use up the process's open files
             bases = bases.copy()
             bases.flags.writeable = False
         for class_id, basis in zip(class_ids, bases, strict=True):
-            if class_id in self._bases or not 0 <= class_id < len(spec.classes):
-                raise ValueError(f"class {class_id} is listed twice or is not one of the model's")
+            if class_id in self._bases:
+                raise ValueError(f"class {class_id} is listed twice")
+            check_class(spec, config, class_id)
             check_basis(class_id, basis)
             self._bases[class_id], self._part_of[class_id] = basis, part
         return config

@@ -4,12 +4,13 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, JsonValue, PositiveInt, field_validator
+from pydantic import BaseModel, ConfigDict, JsonValue, PositiveInt, field_validator, model_validator
 
 from tokencx_bank_store.disk import read_text
+from tokencx_core.recipes import BankKind
 
 CONFIG = "config.json"
 
@@ -17,9 +18,10 @@ CONFIG = "config.json"
 class BankConfig(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 1  # 2 for a PLACE bank, which a reader of 1 would misread
     model: str
-    recipe: str = "published"
+    kind: BankKind = "token_cx"
+    recipe: str = "published"  # of a PLACE bank, the objective
     rank: PositiveInt
     block: PositiveInt  # the evidence block, counted from 1
     fingerprint: str | None = None  # of the weights that the bank was built on
@@ -29,6 +31,16 @@ class BankConfig(BaseModel):
     @classmethod
     def _as_json(cls, value: Any) -> Any:
         return json_safe(value)
+
+    @model_validator(mode="after")
+    def _has_its_kinds_version(self) -> Self:
+        if self.kind == "place" and self.format_version < 2:
+            raise ValueError("a bank of kind place has format version 2")
+        return self
+
+    def basis_shape(self, channels: int) -> tuple[int, int]:
+        """A PLACE basis has rows for the tokens' positive parts, then for their negative parts."""
+        return channels * (2 if self.kind == "place" else 1), self.rank
 
     def with_provenance(self, extra: Mapping[str, Any]) -> "BankConfig":
         return self.model_copy(update={"provenance": self.provenance | json_safe(extra)})
@@ -48,7 +60,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise ValueError(f"{CONFIG} is not a JSON object")
     version = fields.get("format_version", fields.get("schema_version", 1))
-    if version not in (1, "1"):
+    if version not in (1, "1", 2 if is_native(fields) else 1):
         raise ValueError(f"it has format version {version!r}, which needs a newer tokencx")
     return fields
 

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from tokencx_bank_store.names import Identified, beside
 from tokencx_bank_store.tables import Exemplar
+from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidBank
 from tokencx_core.writes import write_atomically, writing
 
@@ -57,7 +58,7 @@ class Crops:
     def picture(self, class_id: int, concept: int, rank: int, kind: Picture) -> bytes | None:
         return self._read(class_id, (concept, rank, kind))[1]
 
-    def write(self, class_id: int, shots: Iterable[Shot], grid: tuple[int, int]) -> None:
+    def write(self, class_id: int, shots: Iterable[Shot], spec: ModelSpec) -> None:
         """Replace a class's pictures, whole or not at all."""
         buffer, entries = io.BytesIO(), []
         with ZipFile(buffer, "w") as archive:
@@ -66,7 +67,7 @@ class Crops:
                 archive.writestr(photo, small_jpeg(image.copy(), PHOTO_SIDE, _QUALITY))
                 for exemplar in exemplars:
                     crop = f"crops/{exemplar.concept}-{exemplar.rank}.jpg"
-                    box = patch_box(exemplar.patch_id, grid, *image.size)
+                    box = patch_box(exemplar.patch_id, spec, *image.size)
                     archive.writestr(crop, small_jpeg(image.crop(box), CROP_SIDE, _QUALITY))
                     entries.append(_Entry(exemplar=exemplar, crop=crop, photo=photo))
             listing = _Listing(format_version=1, entries=entries)
@@ -95,17 +96,15 @@ class Crops:
             ) from None
 
 
-def patch_box(
-    patch_id: int, grid: tuple[int, int], width: int, height: int
-) -> tuple[int, int, int, int]:
-    """The 3 x 3 patches around a patch, cut off at the photo's edges: x0, y0, x1, y1."""
-    rows, columns = grid
+def patch_box(patch_id: int, spec: ModelSpec, width: int, height: int) -> tuple[int, int, int, int]:
+    """The 3 x 3 patches around a patch, within the model's view of the photo: x0, y0, x1, y1."""
+    (rows, columns), (x0, y0, x1, y1) = spec.grid, spec.view(width, height)
     row, column = divmod(patch_id, columns)
     return (
-        max(column - 1, 0) * width // columns,
-        max(row - 1, 0) * height // rows,
-        math.ceil(min(column + 2, columns) * width / columns),
-        math.ceil(min(row + 2, rows) * height / rows),
+        math.floor(x0 + max(column - 1, 0) * (x1 - x0) / columns),
+        math.floor(y0 + max(row - 1, 0) * (y1 - y0) / rows),
+        min(math.ceil(x0 + min(column + 2, columns) * (x1 - x0) / columns), width),
+        min(math.ceil(y0 + min(row + 2, rows) * (y1 - y0) / rows), height),
     )
 
 

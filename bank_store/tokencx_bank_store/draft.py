@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
-from tokencx_bank_store.bank import Bank, refusing
+from tokencx_bank_store.bank import Bank, check_class, refusing
 from tokencx_bank_store.bases import BASES, check_basis, write_bases
 from tokencx_bank_store.config import CONFIG, BankConfig, json_safe, read_config
 from tokencx_bank_store.crops import Crops
@@ -44,7 +44,7 @@ class Draft:
         with refusing(self.name, spec.name):
             if config.model != spec.name:
                 raise ValueError(f"its config names the model {config.model}")
-            check_fingerprint(config.fingerprint, spec.fingerprint)
+            check_fingerprint(spec, config.fingerprint, spec.fingerprint)
         with writing(target.parent):
             self._lock = name_lock(target, "draft")
             try:
@@ -73,13 +73,12 @@ class Draft:
         exemplars: Sequence[Exemplar],
         diagnostics: Mapping[str, Any],
     ) -> None:
-        """Store one class, whole or not at all. basis: [channels, rank]."""
+        """Store one class, whole or not at all. basis: see `BankConfig.basis_shape`."""
         values = np.ascontiguousarray(basis, dtype=np.float32)
         with refusing(self.name, self._spec.name):
             if values.shape != self._shape:
                 raise ValueError(f"class {class_id} has shape {values.shape}, not {self._shape}")
-            if not 0 <= class_id < len(self._spec.classes):
-                raise ValueError(f"class {class_id} is not one of the model's")
+            check_class(self._spec, self.config, class_id)
             check_basis(class_id, values)
         records = {
             "exemplars": json.dumps(json_safe([_storable(exemplar) for exemplar in exemplars])),
@@ -123,7 +122,7 @@ class Draft:
 
     @property
     def _shape(self) -> tuple[int, int]:
-        return self._spec.channels, self.config.rank
+        return self.config.basis_shape(self._spec.channels)
 
     def _move_crops(self, bank: Bank) -> None:
         if self.crops.folder.exists():

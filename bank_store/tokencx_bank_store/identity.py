@@ -39,8 +39,10 @@ def check_model(spec: ModelSpec, folder: Path, fields: dict[str, Any]) -> None:
         raise ValueError(f"it was built on the weights {tag!r}, not on {spec.repository}")
 
 
-def check_fingerprint(recorded: str | None, actual: str | None) -> None:
-    if recorded and actual and recorded != actual:
+def check_fingerprint(spec: ModelSpec, recorded: str | None, actual: str | None) -> None:
+    """A bank that was built on a bare backbone stays valid once the backbone has a head."""
+    was_bare = (recorded, actual) == (spec.bare_fingerprint, spec.fingerprint)
+    if recorded and actual and recorded != actual and not was_bare:
         raise ValueError(
             f"it was built on other weights (fingerprint {recorded[:20]}, not {actual[:20]})"
         )

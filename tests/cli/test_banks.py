@@ -33,7 +33,7 @@ def test_pull_fetches_both_published_banks(dataset, monkeypatch):
             "deit_b16_distilled/published: 2 classes, rank 4, active",
         ]
     row = banks("list").splitlines()[1]
-    assert row.split() == ["vit_b16", "published", "yes", "3", "8", "9", "published"]
+    assert row.split() == ["vit_b16", "published", "yes", "3", "8", "9", "token_cx", "published"]
 
 
 def test_import_infers_the_model_and_activate_switches(dataset):

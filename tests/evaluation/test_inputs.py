@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from tokencx_core.catalog import BUILT_IN, Crop
 from tokencx_core.classes import imagenet_classes
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.evaluation.inputs.boxes import Box, draw_boxes, read_boxes
@@ -70,9 +71,9 @@ def test_a_bad_file_of_boxes_names_its_fault(tmp_path, name, content, cause):
 def test_boxes_follow_a_resized_photo_but_not_a_turned_one():
     box, expected = Box("a", "", (20, 0, 60, 30), (80, 60)), np.zeros((8, 8), bool)
     expected[:4, 2:6] = True
-    np.testing.assert_array_equal(draw_boxes([box], (400, 300), 8), expected)
+    np.testing.assert_array_equal(draw_boxes([box], (400, 300), seeing(8)), expected)
     with pytest.raises(InvalidOption, match="upright photo has 60 x 80"):
-        draw_boxes([box], (60, 80), 8)
+        draw_boxes([box], (60, 80), seeing(8))
 
 
 def palette(levels):
@@ -99,14 +100,16 @@ MASKS = {
 @pytest.mark.parametrize("name", MASKS)
 def test_a_mask_is_the_same_however_it_was_saved(tmp_path, name):
     MASKS[name].save(tmp_path / name)
-    np.testing.assert_array_equal(draw_mask(tmp_path / name, (), (64, 64), 8), OBJECT[::4, ::4])
+    np.testing.assert_array_equal(
+        draw_mask(tmp_path / name, (), (64, 64), seeing(8)), OBJECT[::4, ::4]
+    )
 
 
 def test_mask_values_override_the_guess(tmp_path):
     MASKS["trimap.png"].save(path := tmp_path / "mask.png")
-    np.testing.assert_array_equal(draw_mask(path, [2], (32, 32), 32), 1 - OBJECT)
+    np.testing.assert_array_equal(draw_mask(path, [2], (32, 32), seeing(32)), 1 - OBJECT)
     with pytest.raises(InvalidOption, match="marks nothing"):
-        draw_mask(path, [7], (32, 32), 32)
+        draw_mask(path, [7], (32, 32), seeing(32))
 
 
 def listed(folder, names, **files):
@@ -155,3 +158,21 @@ def test_a_manifest_picks_photos_from_imagenets_own_layout(tmp_path):
     files = {"boxes": tmp_path / "boxes", "listing": tmp_path / "list.parquet"}
     (entry,), warnings = listed(tmp_path / "val", ["a.JPEG", "b.JPEG"], **files)
     assert (entry.name, entry.class_id, len(entry.boxes), warnings) == ("a.JPEG", 0, 1, [])
+
+
+def seeing(height, **rest):
+    return BUILT_IN["vit_b16"].model_copy(update={"input_size": height, **rest})
+
+
+def test_boxes_and_masks_land_in_a_cropped_and_oblong_view(tmp_path):
+    # 160 x 80 shrinks to 16 x 8, whose middle 8 x 4 is seen: x from 40 to 120, y from 20 to 60.
+    spec = seeing(4, input_width=8, crop=Crop(resize=(8, 8), keep_proportions=True))
+    expected, marked = np.zeros((4, 8), bool), np.zeros((160, 320), np.uint8)
+    expected[1:, :3] = marked[60:, :140] = 1
+    Image.fromarray(marked).save(tmp_path / "twice_the_size.png")
+    box = Box("a", "", (0, 30, 70, 80), None)
+    np.testing.assert_array_equal(draw_boxes([box], (160, 80), spec), expected)
+    drawn = draw_mask(tmp_path / "twice_the_size.png", (), (160, 80), spec)
+    np.testing.assert_array_equal(drawn, expected)
+    with pytest.raises(InvalidOption, match="that the model sees"):
+        draw_boxes([Box("a", "", (0, 0, 30, 80), None)], (160, 80), spec)

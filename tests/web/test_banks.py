@@ -5,7 +5,15 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.api.support import encode, picture
-from tests.web.support import MARKUP, button, check_access, choose_class, expect_loaded, upload
+from tests.web.support import (
+    MARKUP,
+    button,
+    check_access,
+    choose_class,
+    expect_loaded,
+    expect_logged,
+    upload,
+)
 from tokencx_core.recipes import RecipeName
 
 
@@ -24,6 +32,7 @@ def test_a_class_is_found_and_a_crop_opens_its_photo(page, api):
     crop.press("Enter")
     exemplar = api.get("/banks/tiny/classes/1/exemplars").json()["exemplars"][0]
     dialog = page.get_by_role("dialog", name=exemplar["rel_path"])
+    expect_loaded(dialog.locator("img"))
     expect(dialog.locator("img")).to_have_js_property("naturalWidth", 150)
     photo, box = (dialog.locator(part).bounding_box() for part in ("img", ".box"))
     x, y = box["x"] - photo["x"], box["y"] - photo["y"]
@@ -61,7 +70,7 @@ def test_a_build_is_started_watched_across_a_reload_and_activated(page, api, con
     page.get_by_label("Concepts a class").fill("2")
     button(page, "Start build").click()
     expect(page.get_by_role("alert")).to_contain_text("not a folder under TOKENCX_IMAGE_ROOTS")
-    assert "422" in console.pop()
+    expect_logged(page, console, "422")
 
     page.get_by_label("Folder").fill("photos")
     button(page, "Start build").click()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tokencx.cli.terminal import print_table
 from tokencx_core.errors import InvalidBank, InvalidOption, UnknownBank
 
 if TYPE_CHECKING:
@@ -130,18 +131,18 @@ def _describe(store: "BankStore", spec: "ModelSpec", name: str) -> dict[str, Any
         bank = store.open(spec, name)
     except InvalidBank as error:
         return row | {"error": error.detail}
-    return row | {"classes": len(bank.class_ids), "sha256": bank.sha256} | bank.config.model_dump()
+    facts = {"classes": len(bank.class_ids), "for_all": bank.for_all, "sha256": bank.sha256}
+    return row | facts | bank.config.model_dump()
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:
-    columns = ("model", "name", "active", "classes", "rank", "block", "recipe")
-    lines = [[column.upper() for column in columns]]
+    columns = ("model", "name", "active", "classes", "rank", "block", "kind", "recipe")
+    lines = []
     for row in rows:
         shown = {"recipe": "(unusable)"} | row | {"active": "yes" if row["active"] else "no"}
+        shown |= {"classes": "all"} if row.get("for_all") else {}
         lines.append([str(shown.get(column, "-")) for column in columns])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+    print_table([column.upper() for column in columns], lines)
     for row in rows:
         if "error" in row:
             typer.echo(row["error"], err=True)
@@ -149,6 +150,10 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
 
 def _report(store: "BankStore", bank: "Bank") -> None:
     state = "active" if store.active(bank.model) == bank.name else "not active"
-    count = len(bank.class_ids)
-    classes = "1 class" if count == 1 else f"{count} classes"
-    typer.echo(f"{bank.model}/{bank.name}: {classes}, rank {bank.rank}, {state}")
+    typer.echo(f"{bank.model}/{bank.name}: {coverage(bank)}, rank {bank.rank}, {state}")
+
+
+def coverage(bank: "Bank") -> str:
+    if bank.for_all:
+        return "one bank for all photos"
+    return "1 class" if len(bank.class_ids) == 1 else f"{len(bank.class_ids)} classes"

@@ -1,30 +1,65 @@
 """`tokencx banks build` and `index`: the commands that run a model over a folder."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from tokencx.cli.terminal import Bank, Device, Home, say
-from tokencx_core.recipes import DEFAULT_RECIPE, RecipeName
+from tokencx.cli.banks import coverage
+from tokencx.cli.terminal import Bank, Device, Home, reporting, say
+from tokencx_core.recipes import BankKind, Objective, RecipeName, Scope
 
-if TYPE_CHECKING:
-    from tokencx_worker.building.reading import Report
+PlaceScope = Annotated[
+    Scope | None,
+    typer.Option(
+        help="PLACE: concepts for each class, or one set for all photos.",
+        show_default="classes where a folder names one",
+    ),
+]
 
 
 def build(
     folder: Annotated[
-        Path, typer.Argument(help="A folder of class folders, named by synset, index or label.")
+        Path,
+        typer.Argument(
+            help="Class folders, named by synset, index or label; for PLACE, any photos."
+        ),
     ],
     model: Annotated[str, typer.Option(help="The model to build the bank for.")],
     name: Annotated[str, typer.Option(help="The new bank's name.")],
-    rank: Annotated[int, typer.Option(help="Concepts for each class, up to 128.")] = 4,
-    per_class: Annotated[int, typer.Option(help="The most photos to take from a class.")] = 100,
+    kind: Annotated[BankKind, typer.Option(help="place needs no label and no head.")] = "token_cx",
+    rank: Annotated[
+        int | None,
+        typer.Option(
+            help="Concepts for each class, up to 128.",
+            show_default="4; PLACE: 25, or up to 100 for all",
+        ),
+    ] = None,
+    per_class: Annotated[
+        int | None,
+        typer.Option(
+            "--per-class",
+            "--photos",
+            help="The most photos to take from a class.",
+            show_default="100, or 200 for all",
+        ),
+    ] = None,
     recipe: Annotated[
-        RecipeName, typer.Option(help="How evidence becomes concepts.")
-    ] = DEFAULT_RECIPE,
+        RecipeName | None,
+        typer.Option(help="Token-CX: how evidence becomes concepts.", show_default="parts"),
+    ] = None,
+    objective: Annotated[
+        Objective | None, typer.Option(help="PLACE: the loss.", show_default="gram")
+    ] = None,
+    scope: PlaceScope = None,
+    group: Annotated[
+        int | None,
+        typer.Option(help="PLACE: the side of a pooled square of patches.", show_default="2"),
+    ] = None,
+    importance: Annotated[
+        int | None,
+        typer.Option(help="PLACE: photos for the Sobol indices; 0 for none.", show_default="8"),
+    ] = None,
     seed: Annotated[int, typer.Option(help="Chooses the photos and starts the NMF.")] = 0,
     activate: Annotated[bool, typer.Option("--activate", help="Make it the active bank.")] = False,
     crops: Annotated[bool, typer.Option(help="Keep pictures of the exemplars.")] = True,
@@ -36,10 +71,25 @@ def build(
     from tokencx_worker.building.build import BuildPlan, build_bank
 
     settings = load_settings(device=device, home=home)
-    plan = BuildPlan(folder, model, name, rank, per_class, seed, activate, recipe, crops)
-    with _reporting() as report:
+    plan = BuildPlan(
+        folder,
+        model,
+        name,
+        rank=rank,
+        per_class=per_class,
+        seed=seed,
+        activate=activate,
+        recipe=recipe,
+        crops=crops,
+        kind=kind,
+        objective=objective,
+        scope=scope,
+        group=group,
+        importance=importance,
+    )
+    with reporting() as report:
         bank = build_bank(settings, plan, report)
-    typer.echo(f"Built {name} for {model}: {len(bank.class_ids)} classes at rank {bank.rank}.")
+    typer.echo(f"Built {name} for {model}: {coverage(bank)} at rank {bank.rank}.")
     if not activate:
         say(f"To use it: tokencx banks activate {name} --model {model}")
 
@@ -59,40 +109,9 @@ def index(
     from tokencx_worker.building.index import index_folder
 
     settings = load_settings(device=device, home=home)
-    with _reporting() as report:
+    with reporting() as report:
         done = index_folder(settings, folder, model, bank, predict=predict, report=report)
-    typer.echo(f"Indexed {model}/{done.bank}. Photos: {done.photos}. Classes: {done.classes}.")
+    classes = f" Classes: {done.classes}." if done.classes else ""
+    typer.echo(f"Indexed {model}/{done.bank}. Photos: {done.photos}.{classes}")
     if done.outside:
         say(f"Left out, because the bank lacks their class: {done.outside}.")
-
-
-@contextmanager
-def _reporting() -> Iterator["Report"]:
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn
-    from rich.progress import Progress as Bar
-
-    from tokencx_worker.building.reading import Progress, Skipped
-
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    columns = (*Bar.get_default_columns(), MofNCompleteColumn())
-    skipped, logged = 0, -1
-
-    with Bar(*columns, console=console, disable=not console.is_terminal, transient=True) as bar:
-        row = bar.add_task("Loading the model", total=None)
-
-        def report(event: Progress | Skipped) -> None:
-            nonlocal skipped, logged
-            if isinstance(event, Skipped):
-                skipped += 1
-                say(f"Skipped {event.path}: {event.reason}")
-                return
-            bar.update(row, description=event.label, completed=event.done, total=event.total)
-            if not console.is_terminal and (percent := 100 * event.done // event.total) > logged:
-                logged = percent
-                console.print(f"{event.done}/{event.total} photos ({event.label})")
-
-        yield report
-
-    if skipped:
-        say(f"Skipped {skipped}, as listed above.")

@@ -8,8 +8,15 @@ from typing import Annotated
 
 import typer
 
-from tokencx.cli.terminal import Device, Home, say
+from tokencx.cli.build import PlaceScope
+from tokencx.cli.terminal import Device, Home, reporting, say
 from tokencx_core.errors import InvalidOption
+from tokencx_core.recipes import BankKind
+
+_OWN_FLAGS = {
+    "token_cx": ("target", "listing", "boxes", "masks", "mask_value", "steps", "groups", "compare"),
+    "place": ("scope", "rank", "seeds"),
+}
 
 
 class Target(StrEnum):
@@ -18,13 +25,18 @@ class Target(StrEnum):
 
 
 def evaluate(
+    context: typer.Context,
     folder: Annotated[Path, typer.Argument(help="Photos, at any depth.")],
     model: Annotated[str, typer.Option(help="The model to explain.")],
     out: Annotated[Path, typer.Option(help="Scores gather here, and none is computed twice.")],
+    kind: Annotated[
+        BankKind, typer.Option(help="place scores label-free concepts, in place of maps.")
+    ] = "token_cx",
     method: Annotated[
         list[str] | None,
         typer.Option(
-            help="A method, token_cx:BANK, METHOD:SAMPLES or all; may repeat.",
+            help="A method, token_cx:BANK, METHOD:SAMPLES or all; may repeat. "
+            "PLACE: plain, gram, kl, sae, gated_sae or all.",
             show_default="the one-pass methods",
         ),
     ] = None,
@@ -32,13 +44,19 @@ def evaluate(
         list[str] | None,
         typer.Option(
             help="cost, boxes, masks, sparseness, curves, faithfulness, sensitivity, "
-            "randomisation or all; may repeat.",
-            show_default="the first five",
+            "randomisation or all; may repeat. PLACE: cost, reconstruction, sparsity, stability, "
+            "agreement, importance or all.",
+            show_default="the first five; PLACE: four",
         ),
     ] = None,
     target: Annotated[Target, typer.Option(help="The class to explain.")] = Target.predicted,
     photos: Annotated[
-        int | None, typer.Option(min=1, help="A sample, balanced by class.", show_default="all")
+        int | None,
+        typer.Option(
+            min=1,
+            help="A sample, balanced by class. PLACE: for each class.",
+            show_default="all; PLACE: 100, or 250 for all",
+        ),
     ] = None,
     listing: Annotated[
         Path | None, typer.Option("--list", help="A table that names the photos to use.")
@@ -59,6 +77,11 @@ def evaluate(
         list[Path] | None,
         typer.Option(help="Another model's --out folder, for rank transfer; may repeat."),
     ] = None,
+    scope: PlaceScope = None,
+    rank: Annotated[
+        int | None, typer.Option(min=1, max=128, help="PLACE: concepts.", show_default="a build's")
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, max=100, help="PLACE: repeats of each fit.")] = 3,
     report_only: Annotated[
         bool, typer.Option("--report-only", help="Report what --out holds, and compute nothing.")
     ] = False,
@@ -66,6 +89,7 @@ def evaluate(
     home: Home = None,
 ) -> None:
     """Score explanation methods on your photos. Run it again to resume, or to add to a run."""
+    _check_flags(context, kind)
     from tokencx.batch.progress import progress
     from tokencx.report import write_report
     from tokencx.report.page import losses
@@ -73,6 +97,20 @@ def evaluate(
     from tokencx_worker.evaluation import run
     from tokencx_worker.evaluation.ledger import Ledger
     from tokencx_worker.evaluation.plan import Plan
+
+    if kind == "place":
+        from tokencx.report.place import write_place_report
+        from tokencx_worker.evaluation.place.records import Records
+        from tokencx_worker.evaluation.place.run import PlacePlan, evaluate_place
+
+        chosen = tuple(method or ()), tuple(metric or ())
+        wanted = PlacePlan(folder, model, out, *chosen, scope, rank, photos, seeds, seed)
+        settings = load_settings(device=device, home=home)
+        with reporting() as report:
+            found = Records.read(out) if report_only else evaluate_place(settings, wanted, report)
+        write_place_report(found, out)
+        typer.echo(out / "report.html")
+        return
 
     plan = Plan(
         folder,
@@ -109,3 +147,11 @@ def evaluate(
     if failures := sum(failure["count"] for failure in results["failures"]):
         say(f"{failures} scores failed; the report says why.")
     typer.echo(out / "report.html")
+
+
+def _check_flags(context: typer.Context, kind: BankKind) -> None:
+    for option in context.command.params:
+        source = context.get_parameter_source(option.name or "")
+        for owner, names in _OWN_FLAGS.items():
+            if owner != kind and option.name in names and source and source.name == "COMMANDLINE":
+                raise InvalidOption(f"{option.opts[0]} goes with --kind {owner}; leave it out.")

@@ -9,7 +9,7 @@ from PIL import Image
 
 from tokencx.report.frame import fill, inline
 from tokencx_api import pictures
-from tokencx_core.classes import imagenet_classes
+from tokencx_core.classes import imagenet_classes, named_classes
 from tokencx_worker.evaluation.contenders import BASELINES
 from tokencx_worker.evaluation.ledger import Ledger, map_file
 from tokencx_worker.evaluation.reporting.columns import COLUMNS
@@ -53,6 +53,8 @@ def losses(results: dict[str, Any]) -> Iterator[str]:
 
 def _examples(results: dict[str, Any], ledger: Ledger) -> Iterator[dict[str, Any]]:
     """The first photos of the sample, so none is picked for its looks."""
+    labels = ledger.run.labels
+    classes = imagenet_classes() if labels is None else named_classes(labels)
     firsts = {score.photo: score for score in ledger.scores() if score.target is not None}
     for score in list(firsts.values())[:_EXAMPLES]:
         folder = ledger.maps(score.photo, score.stamp)
@@ -67,5 +69,5 @@ def _examples(results: dict[str, Any], ledger: Ledger) -> Iterator[dict[str, Any
                 values = pictures.upsample(np.nan_to_num(values, posinf=0).clip(0), photo.size)
                 scaled = pictures.minmax(values / (values.max() or 1))
                 tiles[label] = inline(pictures.overlay(photo, scaled))
-        target = imagenet_classes()[score.target or 0].label
+        target = classes[score.target or 0].label
         yield {"name": score.photo, "target": target, "tiles": tiles}

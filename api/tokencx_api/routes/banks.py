@@ -15,6 +15,7 @@ from tokencx_api.guards.keys import NEEDS_ADMIN
 from tokencx_api.routes import TheExplainer, TheStore
 from tokencx_bank_store import Bank, BankStore
 from tokencx_core.catalog import ModelSpec, find_model, model_names
+from tokencx_core.classes import EVERY_CLASS, ClassInfo, ClassList
 from tokencx_core.errors import NotFound, TokencxError, UnknownBank
 from tokencx_core.schemas import (
     BankInfo,
@@ -28,7 +29,9 @@ from tokencx_core.schemas import (
 
 router = APIRouter(prefix="/banks", tags=["banks"])
 
-ClassName = Annotated[str, Path(description="A class index, synset or label.")]
+ClassName = Annotated[
+    str, Path(description="A class index, synset or label; -1 in a bank for all photos.")
+]
 
 
 class BankQuery(BaseModel):
@@ -94,14 +97,13 @@ def activate_bank(
 def list_classes(
     model: str, query: Annotated[ClassQuery, Query()], explainer: TheExplainer, store: TheStore
 ) -> ClassPage:
-    """The model's classes, and which of them have a basis in the bank."""
+    """The model's classes, and which have a basis. A bank for all photos has the one class -1."""
     spec = find_model(explainer.settings.home, model)
     bank = _open(store, spec, query.bank)
     held = set(bank.class_ids if bank else ())
+    classes = ClassList([EVERY_CLASS]) if bank and bank.for_all else spec.classes
     matches = [
-        info
-        for info in spec.classes.search(query.q)
-        if query.has_basis in (None, info.class_id in held)
+        info for info in classes.search(query.q) if query.has_basis in (None, info.class_id in held)
     ]
     page = matches[query.offset : query.offset + query.limit]
     return ClassPage(
@@ -123,14 +125,15 @@ def get_class(
 ) -> ClassDetail:
     """A class's concepts, and how well its basis fitted its photos."""
     spec = find_model(explainer.settings.home, model)
-    info = spec.classes.resolve(id)
+    info = _resolve(spec, id)
     bank = _open(store, spec, query.bank)
     concepts, diagnostics = [], None
     if bank and info.class_id in bank.class_ids:
         url = partial(exemplars_url, model, bank.name, info.class_id)
         names = explainer.names.of(model, bank, info.class_id)
         concepts = [
-            ClassConcept(id=k, name=names.get(k), exemplars_url=url(k)) for k in range(bank.rank)
+            ClassConcept(id=k, name=names.get(k), exemplars_url=url(k), importance=importance)
+            for k, importance in enumerate(bank.importance(info.class_id) or [None] * bank.rank)
         ]
         diagnostics = bank.diagnostics(info.class_id)
     return ClassDetail(
@@ -162,6 +165,11 @@ def name_concept(
     return ClassConcept(id=k, name=body.name, exemplars_url=url)
 
 
+def _resolve(spec: ModelSpec, name: str) -> ClassInfo:
+    """Only the number means all photos, since any word may be one of the model's labels."""
+    return EVERY_CLASS if name.strip() == str(EVERY_CLASS.class_id) else spec.classes.resolve(name)
+
+
 def _open(store: BankStore, spec: ModelSpec, name: str | None) -> Bank | None:
     """The named bank, else the active one, else None."""
     name = name or store.active(spec.name)
@@ -172,10 +180,12 @@ def _open(store: BankStore, spec: ModelSpec, name: str | None) -> Bank | None:
 def bank_with_class(
     store: BankStore, spec: ModelSpec, name: str | None, class_name: str
 ) -> tuple[Bank, int]:
-    info = spec.classes.resolve(class_name)
+    info = _resolve(spec, class_name)
     bank = _open(store, spec, name)
     if bank is None:
         raise UnknownBank(f"{spec.name} has no active bank; pull, import or build one.")
+    if bank.for_all and info != EVERY_CLASS:
+        raise NotFound(f"The bank {bank.name!r} is for all photos; ask for the class -1.")
     if info.class_id not in bank.class_ids:
         raise NotFound(
             f"The bank {bank.name!r} has no basis for {info.label!r}, and so no concepts "
@@ -198,6 +208,8 @@ def _bank_infos(store: BankStore, spec: ModelSpec) -> Iterator[BankInfo]:
                 rank=bank.rank,
                 block=bank.block,
                 classes=len(bank.class_ids),
+                kind=bank.kind,
+                for_all=bank.for_all,
                 recipe=bank.recipe,
                 fingerprint=bank.fingerprint,
                 provenance=bank.config.provenance,

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from tokencx_api.crops import PhotoFinder, check_proportions, cut_crop, shrinking
 from tokencx_api.explainer import Explainer
@@ -16,12 +16,11 @@ from tokencx_bank_store.crops import Picture, Source, patch_box
 from tokencx_core import images
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import InvalidOption, NotFound
-from tokencx_core.schemas import ExemplarInfo
+from tokencx_core.schemas import SOURCES, ExemplarInfo, ExemplarList
 
 router = APIRouter(prefix="/banks/{model}/classes/{id}/exemplars", tags=["banks"])
 
 _PHOTO_SIDE = 1024
-_SOURCES = "`bank`: the photos that it was built on. `index`: those of `tokencx banks index`."
 _JPEG: dict[str, Any] = {
     "response_class": Response,
     "responses": {200: {"content": {"image/jpeg": {}}}},
@@ -32,27 +31,12 @@ class ExemplarQuery(BankQuery):
     concept: int | None = Field(None, ge=0, description="Default: every concept.")
     limit: int | None = Field(None, ge=1, le=1000, description="For each concept.")
     source: Source | None = Field(
-        None, description=f"{_SOURCES} Default: `bank`, unless only `index` has pictures."
+        None, description=f"{SOURCES} Default: `bank`, unless only `index` has pictures."
     )
 
 
 class PictureQuery(BankQuery):
-    source: Source = Field("bank", description=_SOURCES)
-
-
-class ShownExemplar(ExemplarInfo):
-    source: Source = Field(description=_SOURCES)
-    width: int | None = Field(description="Of the upright photo, where the bank records it.")
-    height: int | None
-    crop_url: str | None = Field(
-        description="Null unless the crop is stored, or the photo is under an image root."
-    )
-    photo_url: str | None = Field(description="The whole photo, reduced. Null if `crop_url` is.")
-
-
-class ShownExemplars(BaseModel):
-    exemplars: list[ShownExemplar]
-    sources: list[Source] = Field(description="Those that have pictures for this class.")
+    source: Source = Field("bank", description=SOURCES)
 
 
 @router.get("")
@@ -62,7 +46,7 @@ def list_exemplars(
     query: Annotated[ExemplarQuery, Query()],
     explainer: TheExplainer,
     store: TheStore,
-) -> ShownExemplars:
+) -> ExemplarList:
     """The photos, and the places in them, that activate each concept most."""
     spec = find_model(explainer.settings.home, model)
     bank, class_id = bank_with_class(store, spec, query.bank, id)
@@ -79,15 +63,15 @@ def list_exemplars(
     sources += ["index"] if indexed else []
     source = query.source or next(iter(sources), "bank")
 
-    def describe(exemplar: Exemplar) -> ShownExemplar:
+    def describe(exemplar: Exemplar) -> ExemplarInfo:
         size = _photo_size(exemplar)
         path = f"/banks/{model}/classes/{class_id}/exemplars/{exemplar.concept}/{exemplar.rank}"
         options = f"bank={bank.name}" + ("&source=index" if source == "index" else "")
         has_picture = source == "index" or is_pictured(exemplar)
-        return ShownExemplar(
+        return ExemplarInfo(
             **vars(exemplar),
             source=source,
-            box=patch_box(exemplar.patch_id, spec.grid, *size) if size else None,
+            box=patch_box(exemplar.patch_id, spec, *size) if size else None,
             crop_url=f"{path}/crop?{options}" if has_picture else None,
             photo_url=f"{path}/photo?{options}" if has_picture else None,
         )
@@ -97,7 +81,7 @@ def list_exemplars(
     else:
         limit = query.limit or len(indexed)
         chosen = [e for e in indexed if query.concept in (None, e.concept) and e.rank <= limit]
-    return ShownExemplars(exemplars=[describe(exemplar) for exemplar in chosen], sources=sources)
+    return ExemplarList(exemplars=[describe(exemplar) for exemplar in chosen], sources=sources)
 
 
 @router.get("/{concept}/{rank}/crop", **_JPEG)
@@ -152,7 +136,7 @@ async def _picture(
         check_proportions(header, _photo_size(exemplar))
         if kind == "photo":
             return shrinking(data, _PHOTO_SIDE, settings.max_pixels)
-        cut = partial(cut_crop, data, exemplar.patch_id, spec.grid, settings.max_pixels)
+        cut = partial(cut_crop, data, exemplar.patch_id, spec, settings.max_pixels)
         return header.decode_bytes, cut
 
     found = await asyncio.to_thread(locate)

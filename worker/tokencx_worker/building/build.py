@@ -1,43 +1,62 @@
 """A whole build: one class at a time, each saved before the next begins."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
-from itertools import islice
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from tokencx_bank_store import Bank, BankConfig, BankStore
 from tokencx_core.catalog import find_model
+from tokencx_core.classes import EVERY_CLASS
 from tokencx_core.errors import InvalidOption
 from tokencx_core.methods import require_concepts
-from tokencx_core.recipes import DEFAULT_RECIPE, RecipeName
+from tokencx_core.recipes import DEFAULT_RECIPE, BankKind, Objective, RecipeName, Scope, check_kind
 from tokencx_core.settings import Settings
+from tokencx_core.tasks import Pixels
+from tokencx_worker.building import place
 from tokencx_worker.building.exemplars import Sample
-from tokencx_worker.building.fitting import fit_class
-from tokencx_worker.building.folders import Roots, class_folders, listing_digest
+from tokencx_worker.building.fitting import TokenCxFitter
+from tokencx_worker.building.folders import (
+    ClassFolder,
+    Roots,
+    class_folders,
+    listing_digest,
+    scoped_folders,
+)
 from tokencx_worker.building.reading import Progress, Reader, Report, Skipped
 from tokencx_worker.engine.networks import fingerprint
-from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.solvers.nnls import MAX_RANK
 from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.loading import choose_device, load_network
 
+_RANK, _PER_CLASS = 4, 100
+
 
 @dataclass(frozen=True)
 class BuildPlan:
+    """None stands for the default of the kind."""
+
     folder: Path
     model: str
     name: str
-    rank: int = 4
-    per_class: int = 100
+    rank: int | None = None
+    per_class: int | None = None
     seed: int = 0
     activate: bool = False
-    recipe: RecipeName = DEFAULT_RECIPE
+    recipe: RecipeName | None = None
     crops: bool = True
     roots: Roots = None
     job: str | None = None  # recorded in the bank, so that a job knows its own work
+    kind: BankKind = "token_cx"
+    objective: Objective | None = None
+    scope: Scope | None = None
+    group: int | None = None
+    importance: int | None = None  # photos for the Sobol indices
 
 
 def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda event: None) -> Bank:
@@ -45,60 +64,70 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
 
     An exception from `report` stops the build and keeps what is done.
     """
-    if not 1 <= plan.rank <= MAX_RANK:
-        raise InvalidOption(f"The rank is {plan.rank}; use 1 to {MAX_RANK}.")
-    if plan.per_class < 1:
-        raise InvalidOption(f"The photos per class are {plan.per_class}; use 1 or more.")
-    if not 0 <= plan.seed < 2**32:
-        raise InvalidOption(f"The seed is {plan.seed}; use 0 to {2**32 - 1}.")
+    _check_numbers(plan)
     spec = find_model(settings.home, plan.model)
+    check_kind(spec, vars(plan))
     require_concepts(spec)
-    folders = class_folders(plan.folder, spec.classes, plan.roots)
+    if plan.kind == "place":
+        folders = scoped_folders(plan.folder, spec.classes, plan.scope, plan.roots)
+    else:
+        folders = class_folders(plan.folder, spec.classes, plan.roots)
+    for_all = folders[0].info == EVERY_CLASS
+    per_class = plan.per_class or (place.PHOTOS_FOR_ALL if for_all else _PER_CLASS)
+    sizes = [min(per_class, len(folder.listed)) for folder in folders]
+
     device = choose_device(settings)
     network = load_network(settings.home, spec)
+    weights = fingerprint(network)
+    vit = SplitViT(network.to(device), spec.mean, spec.std)
+    reader = Reader(settings, vit, plan.folder, plan.roots, spec=spec)
+    fitter: place.PlaceFitter | TokenCxFitter
+    if plan.kind == "place":
+        rank = plan.rank or place.default_rank(sizes[0], for_all=for_all)
+        fitter = place.PlaceFitter(
+            reader, folders, rank, plan.seed, plan.objective, plan.group, plan.importance
+        )
+    else:
+        fitter = TokenCxFitter(reader, plan.rank or _RANK, plan.seed, plan.recipe or DEFAULT_RECIPE)
     config = BankConfig(
+        format_version=2 if plan.kind == "place" else 1,
         model=spec.name,
-        recipe=plan.recipe,
-        rank=plan.rank,
+        kind=plan.kind,
+        recipe=fitter.recipe,
+        rank=fitter.rank,
         block=spec.block,
-        fingerprint=fingerprint(network),
+        fingerprint=weights,
         provenance={
             "weights": spec.repository,
-            "per_class": plan.per_class,
+            "per_class": per_class,
             "seed": plan.seed,
             "crops": plan.crops,
             "listing_sha256": listing_digest(folders),
+            **fitter.provenance,
         },
     )
-    vit = SplitViT(network.to(device), spec.mean, spec.std)
-    reader = Reader(settings, vit, plan.folder, plan.roots)
-    sizes = [min(plan.per_class, len(folder.photos(plan.seed))) for folder in folders]
-    store, recipe = BankStore(settings.home), RECIPES[plan.recipe]
+    store = BankStore(settings.home)
+
+    def advance(at: int, count: int, stage: str = "") -> None:
+        label = ": ".join(filter(None, (folders[at].info.label, stage)))
+        report(Progress(label, sum(sizes[:at]) + count, sum(sizes)))
 
     with store.draft(spec, plan.name, config) as draft:
         for at, folder in enumerate(folders):
-            class_id, before = folder.info.class_id, sum(sizes[:at])
+            class_id = folder.info.class_id
             if class_id not in draft.done:
-                photos = islice(reader.readable(folder.photos(plan.seed), report), plan.per_class)
-                evidence = torch.empty(sizes[at], vit.grid[0] * vit.grid[1], vit.channels)
-                samples: list[Sample] = []
-                while part := list(islice(photos, reader.batch)):
-                    pixels, targets = [pixels for _, pixels in part], [class_id] * len(part)
-                    found = reader.evidence(pixels, targets, spec.block, recipe).evidence
-                    evidence[len(samples) : len(samples) + len(part)] = found[:, 0]
-                    samples += [sample for sample, _ in part]
-                    report(Progress(folder.info.label, before + len(samples), sum(sizes)))
-                evidence = evidence[: len(samples)]
-                if evidence.any():
-                    fit = fit_class(evidence.to(device), samples, plan.rank, plan.seed, recipe)
+                read, step = partial(fitter.read, class_id), partial(advance, at)
+                samples, rows = _gather(reader, folder, plan.seed, sizes[at], read, step, report)
+                if rows.any():
+                    fit = fitter.fit(class_id, rows, samples, partial(step, len(samples)))
                     if plan.crops:
-                        draft.crops.write(class_id, fit.strongest.shots(reader.photo), spec.grid)
+                        draft.crops.write(class_id, fit.strongest.shots(reader.photo), spec)
                     draft.add_class(class_id, fit.basis, fit.strongest.exemplars(), fit.diagnostics)
                 else:
                     report(Skipped(folder.path, "No photo is readable and shows evidence."))
-            report(Progress(folder.info.label, before + sizes[at], sum(sizes)))
+            advance(at, sizes[at])
         if not draft.done:
-            raise InvalidOption(f"No class in {plan.folder} has a usable photo; add some.")
+            raise InvalidOption(f"{plan.folder} has no usable photo; add some.")
         bank = draft.finish(
             {
                 "source": plan.folder.resolve().name,
@@ -111,3 +140,38 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
     if plan.activate:
         store.activate(spec, plan.name)
     return bank
+
+
+def _check_numbers(plan: BuildPlan) -> None:
+    if plan.per_class is not None and plan.per_class < 1:
+        raise InvalidOption(f"The photos per class are {plan.per_class}; use 1 or more.")
+    for name, value, least, most in (
+        ("rank", plan.rank, 1, MAX_RANK),
+        ("seed", plan.seed, 0, 2**32 - 1),
+        ("group", plan.group, 1, 8),
+        ("number of photos for importance", plan.importance, 0, 1000),
+    ):
+        if value is not None and not least <= value <= most:
+            raise InvalidOption(f"The {name} is {value}; use {least} to {most}.")
+
+
+def _gather(
+    reader: Reader,
+    folder: ClassFolder,
+    seed: int,
+    most: int,
+    read: Callable[[Sequence[Pixels]], Tensor],
+    advance: Callable[[int], None],
+    report: Report,
+) -> tuple[list[Sample], Tensor]:
+    """A class's readable photos, and what `read` makes of each, on the host."""
+    samples: list[Sample] = []
+    rows = torch.empty(0)
+    for part, pixels in reader.batches(folder.photos(seed), report, most):
+        found = read(pixels)
+        if not samples:
+            rows = torch.empty(most, *found.shape[1:])
+        rows[len(samples) : len(samples) + len(part)] = found
+        samples += part
+        advance(len(samples))
+    return samples, rows[: len(samples)]

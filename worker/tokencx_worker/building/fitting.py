@@ -1,13 +1,15 @@
-"""One class's basis, exemplars and diagnostics, from its photos' evidence."""
+"""One class's Token-CX basis, exemplars and diagnostics, from its photos' evidence."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from tokencx_core.tasks import Floats
+from tokencx_core.tasks import Floats, Pixels
 from tokencx_worker.building.exemplars import Sample, Strongest
+from tokencx_worker.building.reading import Reader
+from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.solvers.nmf import factorise
 from tokencx_worker.engine.solvers.nnls import prepare, solve
@@ -15,9 +17,31 @@ from tokencx_worker.engine.solvers.nnls import prepare, solve
 
 @dataclass(frozen=True)
 class FittedClass:
-    basis: Floats  # [channels, rank]
+    basis: Floats  # as the bank stores it
     strongest: Strongest
     diagnostics: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TokenCxFitter:
+    reader: Reader
+    rank: int
+    seed: int
+    recipe: str
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        return {}
+
+    def read(self, class_id: int, photos: Sequence[Pixels]) -> Tensor:
+        targets, block = [class_id] * len(photos), self.reader.spec.block
+        return self.reader.evidence(photos, targets, block, RECIPES[self.recipe]).evidence[:, 0]
+
+    def fit(
+        self, class_id: int, rows: Tensor, samples: Sequence[Sample], stage: Callable[[str], None]
+    ) -> FittedClass:
+        evidence = rows.to(self.reader.vit.device)
+        return fit_class(evidence, samples, self.rank, self.seed, RECIPES[self.recipe])
 
 
 def fit_class(

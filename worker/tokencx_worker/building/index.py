@@ -1,35 +1,45 @@
 """Exemplars for a finished bank, from photos that it was not built on."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
 from pathlib import Path
 
-from tokencx_bank_store import BankStore
+from torch import Tensor
+
+from tokencx_bank_store import Bank, BankStore
 from tokencx_core.catalog import find_model
+from tokencx_core.classes import EVERY_CLASS
 from tokencx_core.errors import AmbiguousClass, InvalidBank, InvalidOption, UnknownClass
 from tokencx_core.images import find_photos
 from tokencx_core.methods import require_concepts
 from tokencx_core.settings import Settings
+from tokencx_core.tasks import Pixels
 from tokencx_worker.building.exemplars import Strongest
 from tokencx_worker.building.reading import Progress, Reader, Report
 from tokencx_worker.engine.bases import TableCache
 from tokencx_worker.engine.evidence import most_likely
 from tokencx_worker.engine.networks import fingerprint
+from tokencx_worker.engine.place.tokens import patches_of
 from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.solvers.nnls import solve
 from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.label_free import concepts_of
 from tokencx_worker.loading import choose_device, load_network
 
 (_PREDICTED,) = most_likely(1)
 _TABLE_BYTES = 64 * 2**20
 
+# Each photo's class, and its activations, [rank, patches], if the bank has that class.
+Found = Iterator[tuple[int, Tensor | None]]
+Activations = Callable[[Sequence[Pixels], list[int]], Found]
+
 
 @dataclass(frozen=True)
 class Indexed:
     bank: str
-    classes: int
+    classes: int  # 0 in a bank for all photos
     photos: int
     outside: int  # photos of classes that the bank lacks
 
@@ -50,7 +60,7 @@ def index_folder(
     spec, store = find_model(settings.home, model), BankStore(settings.home)
     require_concepts(spec)
     bank = store.open(spec, name)
-    if bank.recipe not in RECIPES:
+    if bank.kind == "token_cx" and bank.recipe not in RECIPES:
         raise InvalidBank(f"The recipe {bank.recipe!r} needs a newer tokencx; use another bank.")
     if not (paths := find_photos(folder)):
         raise InvalidOption(f"{folder} holds no photos; name a folder that does.")
@@ -58,7 +68,7 @@ def index_folder(
     @cache
     def class_of(top_folder: str) -> int:
         try:
-            return spec.classes.resolve(top_folder).class_id
+            return spec.classes.of_folder(top_folder).class_id
         except UnknownClass:
             return _PREDICTED
         except AmbiguousClass as error:
@@ -66,29 +76,28 @@ def index_folder(
 
     def target(path: Path) -> int:
         top, *below = path.relative_to(folder).parts
-        return class_of(top) if below and not predict else _PREDICTED
+        return class_of(top) if below and not (predict or bank.for_all) else _PREDICTED
 
     wanted = {_PREDICTED, *bank.class_ids}
     places = {path: at for at, path in enumerate((p for p in paths if target(p) in wanted), 1)}
     network = load_network(settings.home, spec)
     bank.check_weights(fingerprint(network))
     vit = SplitViT(network.to(choose_device(settings)), spec.mean, spec.std)
-    reader, tables = Reader(settings, vit, folder), TableCache(_TABLE_BYTES)
+    reader = Reader(settings, vit, folder, spec=spec)
+    activations = (_place if bank.kind == "place" else _token_cx)(reader, bank)
     strongest: dict[int, Strongest] = defaultdict(Strongest)
     seen: Counter[int] = Counter()
 
-    photos = reader.readable(places, report)
-    while part := list(islice(photos, reader.batch)):
-        samples, pixels = zip(*part, strict=True)
-        targets = [target(sample.path) for sample in samples]
-        found = reader.evidence(pixels, targets, bank.block, RECIPES[bank.recipe])
-        classes = found.targets[:, 0].tolist()
-        for sample, class_id, evidence in zip(samples, classes, found.evidence.cpu(), strict=True):
+    for samples, pixels in reader.batches(places, report):
+        found = activations(pixels, [target(sample.path) for sample in samples])
+        for sample, (class_id, codes) in zip(samples, found, strict=True):
             seen[class_id] += 1
-            if class_id in wanted:
-                strongest[class_id].add(sample, solve(evidence, tables.get(bank, class_id))[0])
-        report(Progress(spec.classes[classes[-1]].label, places[samples[-1].path], len(places)))
+            if codes is not None:
+                strongest[class_id].add(sample, codes)
+        report(Progress(spec.classes[class_id].label, places[samples[-1].path], len(places)))
 
+    if not strongest and bank.for_all:
+        raise InvalidOption(f"No photo in {folder} is readable; name a folder of photos.")
     if not strongest:
         raise InvalidOption(
             f"No readable photo in {folder} shows a class of the bank {bank.name!r}; add some, "
@@ -96,6 +105,34 @@ def index_folder(
         )
     crops = store.crops(bank, "index")
     for class_id, best in strongest.items():
-        crops.write(class_id, best.shots(reader.photo), spec.grid)
+        crops.write(class_id, best.shots(reader.photo), spec)
     used = sum(seen[class_id] for class_id in strongest)
-    return Indexed(bank.name, len(strongest), used, len(paths) - len(places) + seen.total() - used)
+    outside = len(paths) - len(places) + seen.total() - used
+    return Indexed(bank.name, 0 if bank.for_all else len(strongest), used, outside)
+
+
+def _token_cx(reader: Reader, bank: Bank) -> Activations:
+    tables = TableCache(_TABLE_BYTES)
+
+    def activations(photos: Sequence[Pixels], targets: list[int]) -> Found:
+        found = reader.evidence(photos, targets, bank.block, RECIPES[bank.recipe])
+        for class_id, rows in zip(found.targets[:, 0].tolist(), found.evidence.cpu(), strict=True):
+            is_held = bank.basis(class_id) is not None
+            yield class_id, solve(rows, tables.get(bank, class_id))[0] if is_held else None
+
+    return activations
+
+
+def _place(reader: Reader, bank: Bank) -> Activations:
+    def activations(photos: Sequence[Pixels], targets: list[int]) -> Found:
+        vit, tokens = reader.vit, reader.tokens(photos, bank.block)
+        if bank.for_all:
+            targets = [EVERY_CLASS.class_id] * len(photos)
+        elif _PREDICTED in targets:
+            predicted = vit.tail(tokens, bank.block)[0].argmax(dim=1).tolist()
+            targets = [p if t == _PREDICTED else t for t, p in zip(targets, predicted, strict=True)]
+        for class_id, patches in zip(targets, patches_of(vit, tokens), strict=True):
+            held = concepts_of(bank, class_id, vit.device)
+            yield class_id, held.dictionary.encode(patches).T if held else None
+
+    return activations

@@ -1,14 +1,17 @@
-"""From files to evidence, and what is reported on the way. Builds and indexes share it."""
+"""From files to evidence or tokens, and what is reported on the way."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import MissingImage, TokencxError
-from tokencx_core.images import Photo, decode, model_pixels, read_photo
+from tokencx_core.images import Photo, decode, model_input, read_photo
 from tokencx_core.roots import read_under
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
@@ -42,6 +45,7 @@ class Reader:
     vit: SplitViT
     folder: Path  # where each `rel_path` starts
     roots: Roots = None
+    spec: ModelSpec = field(kw_only=True)
 
     @property
     def batch(self) -> int:
@@ -54,15 +58,28 @@ class Reader:
         return decode(read_under(path, self.roots, self.settings.max_image_bytes), **limits)
 
     def readable(self, paths: Iterable[Path], report: Report) -> Iterator[tuple[Sample, Pixels]]:
-        size = self.vit.size[0]
         for path in paths:
             try:
-                photo = self.photo(path, size)
+                photo = self.photo(path, self.spec.photo_side)
             except TokencxError as error:
                 report(Skipped(path, error.detail, error.code))
                 continue
             name = path.relative_to(self.folder).as_posix()
-            yield Sample(path, name, photo.width, photo.height), model_pixels(photo, size)
+            yield Sample(path, name, photo.width, photo.height), model_input(photo, self.spec)
+
+    def batches(
+        self, paths: Iterable[Path], report: Report, most: int | None = None
+    ) -> Iterator[tuple[Sequence[Sample], Sequence[Pixels]]]:
+        """The first `most` readable photos, as many at a time as go through the network."""
+        photos = islice(self.readable(paths, report), most)
+        while part := list(islice(photos, self.batch)):
+            samples, pixels = zip(*part, strict=True)
+            yield samples, pixels
+
+    def tokens(self, photos: Sequence[Pixels], block: int) -> Tensor:
+        """Those that leave `block`: [photos, tokens, channels]."""
+        pixels = torch.from_numpy(np.stack(photos)).to(self.vit.device)
+        return self.vit.trunk(self.vit.normalise(pixels), block)
 
     def evidence(
         self, photos: Sequence[Pixels], targets: Sequence[int], block: int, recipe: Recipe

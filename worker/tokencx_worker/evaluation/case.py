@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokencx_core.images import Photo, model_pixels
+from tokencx_core.images import Photo, model_input
 from tokencx_core.writes import write_atomically
 from tokencx_worker.engine.maps import upsample
 from tokencx_worker.engine.methods.probe import Probe
@@ -33,8 +33,8 @@ class Case:
         self, plan: Plan, mapper: Mapper, entry: Entry, photo: Photo, kept_maps: Path | None
     ) -> None:
         self.plan, self.mapper, self.entry = plan, mapper, entry
-        self.size = mapper.spec.input_size
-        self.pixels = model_pixels(photo, self.size)
+        self.size = mapper.spec.size
+        self.pixels = model_input(photo, mapper.spec)
         self.image = mapper.backbone.normalise(torch.from_numpy(self.pixels))
         self._frame = photo.width, photo.height
         self._kept_maps = kept_maps
@@ -58,19 +58,19 @@ class Case:
 
     @cached_property
     def boxes(self) -> Tensor:
-        return torch.from_numpy(draw_boxes(self.entry.boxes, self._frame, self.size))
+        return torch.from_numpy(draw_boxes(self.entry.boxes, self._frame, self.mapper.spec))
 
     @cached_property
     def mask(self) -> Tensor:
         assert self.entry.mask
         values = self.plan.mask_values
-        return torch.from_numpy(draw_mask(self.entry.mask, values, self._frame, self.size))
+        return torch.from_numpy(draw_mask(self.entry.mask, values, self._frame, self.mapper.spec))
 
     @cached_property
     def subsets(self) -> tuple[Tensor, Tensor]:
         """Random sets of as many values as a row has pixels, and the logit's drop without each."""
         draws, count = self.probe().generator(), self.image.numel()
-        sets = [torch.randperm(count, generator=draws)[: self.size] for _ in range(_SUBSETS)]
+        sets = [torch.randperm(count, generator=draws)[: self.size[1]] for _ in range(_SUBSETS)]
         return torch.stack(sets), self.drops(sets)
 
     def drops(self, feature_sets: list[Tensor]) -> Tensor:
@@ -91,7 +91,7 @@ class Case:
         return self._probes[key]
 
     def saliency(self, contender: Contender) -> Tensor:
-        """[size, size]. Raises `NoScore` for a map that ranks no pixel over another."""
+        """[height, width]. Raises `NoScore` for a map that ranks no pixel over another."""
         if contender.label not in self._maps:
             try:
                 kept = np.load(self._file(contender) or "", allow_pickle=False)
@@ -118,7 +118,7 @@ class Case:
         return seconds
 
     def at_full_size(self, found: Tensor) -> Tensor:
-        return upsample(found[None], (self.size, self.size))[0]
+        return upsample(found[None], self.size)[0]
 
     def _keep(self, contender: Contender, found: Tensor) -> None:
         self._maps[contender.label] = found

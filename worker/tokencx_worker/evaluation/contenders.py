@@ -56,7 +56,15 @@ def _contender(text: str, spec: ModelSpec, store: BankStore) -> Contender:
         bank_name = detail or store.active(spec.name)
         if bank_name is None:
             return Contender(name, name)
-        return Contender(f"{name}:{bank_name}", name, bank=store.open(spec, bank_name))
+        bank = store.open(spec, bank_name)
+        if bank.kind == "token_cx":
+            return Contender(f"{name}:{bank_name}", name, bank=bank)
+        if not detail:
+            return Contender(name, name)
+        raise InvalidOption(
+            f"{bank_name!r} is a PLACE bank, which explains no logit; name a Token-CX bank, or "
+            "score PLACE with `tokencx evaluate --kind place`."
+        )
     if not detail:
         return Contender(name, name, method.samples)
     if method.samples is None:
@@ -76,17 +84,18 @@ class Mapper:
 
     def map(self, contender: Contender, probe: Probe) -> Tensor:
         """[rows, columns], on the host."""
-        size = self.spec.input_size
+        size = self.spec.size
         if contender.method == "random":
             # As smooth as the others: noise at single pixels wins deletion by itself.
             # Cut from a wider map, since upsampling leaves a border's peaks the highest.
-            cells = ceil(size / _RANDOM_CELL) + 2
-            grid = torch.rand(1, cells, cells, generator=probe.generator())
-            inner = slice(_RANDOM_CELL, _RANDOM_CELL + size)
-            return upsample(grid, (cells * _RANDOM_CELL, cells * _RANDOM_CELL))[0, inner, inner]
+            rows, columns = (ceil(side / _RANDOM_CELL) + 2 for side in size)
+            grid = torch.rand(1, rows, columns, generator=probe.generator())
+            wider = upsample(grid, (rows * _RANDOM_CELL, columns * _RANDOM_CELL))[0]
+            return wider[_RANDOM_CELL:, _RANDOM_CELL:][: size[0], : size[1]]
         if contender.method == "centre":
-            bell = (-(((torch.arange(size) + 0.5) / size - 0.5) / 0.25).square() / 2).exp()
-            return bell.outer(bell)
+            offsets = ((torch.arange(side) + 0.5) / side - 0.5 for side in size)
+            down, across = ((-(offset / 0.25).square() / 2).exp() for offset in offsets)
+            return down.outer(across)
         if contender.method != TOKEN_CX:
             return attribute(contender.method, probe, contender.samples)
         assert self._engine

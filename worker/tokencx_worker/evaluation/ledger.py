@@ -20,6 +20,8 @@ class Run(BaseModel):
     format_version: Literal[1] = 1
     model: str
     fingerprint: str
+    preprocessing: str = ""  # a digest of it; empty for a built-in model
+    labels: tuple[str, ...] | None = None  # None: ImageNet's
     folder: str
     target: str
     seed: int
@@ -66,11 +68,12 @@ class Ledger:
     def extend(cls, folder: Path, run: Run) -> "Ledger":
         """Start the folder, or add the methods and metrics of `run` to those that it holds."""
         ledger = cls.read(folder) if (folder / "run.json").exists() else cls(folder, run)
-        for name in ("model", "fingerprint", "folder", "target", "seed"):
+        for name in ("model", "fingerprint", "preprocessing", "folder", "target", "seed"):
             if (old := getattr(ledger.run, name)) != (new := getattr(run, name)):
                 raise InvalidOption(
                     f"{folder} holds scores for the {name} {old}, not {new}; give another --out."
                 )
+        ledger.run.labels = run.labels
         ledger.run.methods |= run.methods
         ledger.run.metrics |= run.metrics
         write_atomically(folder / "run.json", ledger.run.model_dump_json(indent=2).encode())

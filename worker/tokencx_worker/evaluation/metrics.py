@@ -72,7 +72,7 @@ def _curves(case: Case, contender: Contender) -> Values:
 def _faithfulness(case: Case, contender: Contender) -> Values:
     by_feature = case.saliency(contender).expand_as(case.image).flatten().double()
     subsets, drops = case.subsets
-    groups = list(by_feature.argsort(descending=True, stable=True).split(2 * case.size))
+    groups = list(by_feature.argsort(descending=True, stable=True).split(2 * case.size[1]))
     taken = np.linspace(0, len(groups) - 1, min(case.plan.groups or len(groups), len(groups)))
     groups = [groups[round(at)] for at in taken]
     sums = [float(by_feature[group].sum()) for group in groups]

@@ -10,7 +10,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from tokencx_bank_store import BankStore
-from tokencx_core.catalog import find_model
+from tokencx_core.catalog import BUILT_IN, ModelSpec, find_model
 from tokencx_core.errors import InvalidOption, TokencxError
 from tokencx_core.images import read_photo
 from tokencx_core.methods import TOKEN_CX
@@ -38,6 +38,11 @@ def evaluate(
 ) -> Ledger:
     """`start` gets the count of lacking scores, and returns what to call after each."""
     spec = find_model(settings.home, plan.model)
+    if not spec.has_head:
+        raise InvalidOption(
+            f"{spec.name} has no head, and so no class to explain; give it one with "
+            "`tokencx models probe`, or score its label-free concepts with --kind place."
+        )
     metrics = _choose_metrics(plan)
     contenders = choose_contenders(plan.methods, spec, BankStore(settings.home))
     entries, warnings = list_photos(plan, spec.classes)
@@ -58,8 +63,10 @@ def evaluate(
     run = Run(
         model=spec.name,
         fingerprint=fingerprint(network),
+        preprocessing=preprocessing_digest(spec),
         folder=plan.folder.resolve().name,
         target=plan.target,
+        labels=spec.labels,
         seed=plan.seed,
         device=str(device := choose_device(settings)),
         methods={each.label: each.setup if each.fits else None for each in contenders},
@@ -70,7 +77,7 @@ def evaluate(
         assert backbone.vit
         check_bank(bank, run.fingerprint, backbone.vit.depth)
     mapper = Mapper(spec, backbone, plan.seed)
-    with _alone_in(plan.out):
+    with alone_in(plan.out):
         ledger = Ledger.extend(plan.out, run)
         todo = [list(_lacking(ledger, entry, contenders, metrics)) for entry in entries]
         advance = start(sum(map(len, todo)))
@@ -82,6 +89,13 @@ def evaluate(
                 ledger.add(score)
                 advance()
     return ledger
+
+
+def preprocessing_digest(spec: ModelSpec) -> str:
+    """A model can be added again, with the same name and weights and another view of a photo."""
+    if spec.name in BUILT_IN:
+        return ""
+    return digest(spec.size, spec.crop, spec.resample, spec.mean, spec.std)
 
 
 def _choose_metrics(plan: Plan) -> list[str]:
@@ -97,7 +111,7 @@ def _choose_metrics(plan: Plan) -> list[str]:
 
 
 @contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
+def alone_in(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / ".lock", timeout=0):
@@ -109,11 +123,13 @@ def _alone_in(folder: Path) -> Iterator[None]:
 def _lacking(
     ledger: Ledger, entry: Entry, contenders: list[Contender], metrics: list[str]
 ) -> Iterator[tuple[Contender, Score]]:
-    stamp = digest(_content(entry.path), entry.class_id if ledger.run.target == "true" else None)
+    stamp = digest(
+        content_digest(entry.path), entry.class_id if ledger.run.target == "true" else None
+    )
     ledger.saw(entry.name, stamp)
     marks = {
         "boxes": digest(sorted({repr((box.corners, box.frame)) for box in entry.boxes})),
-        "masks": _content(entry.mask) if entry.mask else "",
+        "masks": content_digest(entry.mask) if entry.mask else "",
     }
     for metric in (name for name in metrics if METRICS[name].applies(entry)):
         for contender in (each for each in contenders if each.fits):
@@ -129,7 +145,7 @@ def _lacking(
                 yield contender, score
 
 
-def _content(path: Path) -> str:
+def content_digest(path: Path) -> str:
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:16]
@@ -145,7 +161,7 @@ def _score_photo(
             entry.path,
             max_pixels=settings.max_pixels,
             max_bytes=settings.max_image_bytes,
-            at_least=mapper.spec.input_size,
+            at_least=mapper.spec.photo_side,
         )
     except TokencxError as error:
         yield from (score.model_copy(update={"failure": error.detail}) for _, score in work)

@@ -16,6 +16,7 @@ _TINY = 1e-30
 _MAX_EPOCHS = 500
 _LEAST_GAIN = 1e-6  # of |X|^2, in one epoch
 _STARTS = 4
+_FAINT = 0.01  # at high ranks a full fill overshoots so far that the first sweep kills concepts
 _ROWS_FOR_STARTS = 32  # up to here a pass is bound by reading X, so more starts cost little
 
 
@@ -50,6 +51,13 @@ def factorise(matrix: Tensor, rank: int, seed: int = 0) -> Factorisation:
         best = int(fit.error.argmin())
         epochs, gain = epochs + 1, float(previous.error[best] - fit.error[best])
     return Factorisation(_columns(fit)[best], float(first.error[0].clamp_min(0).sqrt()), epochs)
+
+
+def warm_start(matrix: Tensor, rank: int, epochs: int, seed: int) -> tuple[Tensor, Tensor]:
+    """[rows, channels] -> codes [rows, rank] and basis [rank, channels], for another solver."""
+    fits = _epochs(matrix[None], *_nndsvda(matrix[None], rank, seed, fill=_FAINT))
+    fit = next(islice(fits, epochs, None))
+    return fit.codes[0].T, fit.basis[0]
 
 
 def factorise_each(matrices: Tensor, rank: int, epochs: int) -> Tensor:
@@ -107,8 +115,8 @@ def _explained(basis: Tensor, gram: Tensor, projected: Tensor) -> Tensor:
     return (basis * (2 * projected - gram.double() @ basis)).sum(dim=(1, 2))
 
 
-def _nndsvda(matrix: Tensor, rank: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Each singular pair's larger same-signed part, with zeros filled by the matrix's mean."""
+def _nndsvda(matrix: Tensor, rank: int, seed: int, fill: float = 1) -> tuple[Tensor, Tensor]:
+    """Each singular pair's larger same-signed part, with zeros set to `fill` times the mean."""
     left, values, right = _leading_singular(matrix, rank, seed)
 
     def mass(sign: int) -> Tensor:
@@ -118,7 +126,7 @@ def _nndsvda(matrix: Tensor, rank: int, seed: int) -> tuple[Tensor, Tensor]:
     positive, negative = mass(1), mass(-1)
     sign = torch.where(positive >= negative, 1, -1)[..., None]
     scale = (values * torch.maximum(positive, negative)).sqrt()[..., None]
-    mean = matrix.mean(dim=(1, 2), keepdim=True)
+    mean = fill * matrix.mean(dim=(1, 2), keepdim=True)
 
     def factor(vectors: Tensor) -> Tensor:
         part = (sign * vectors).relu()

@@ -26,6 +26,7 @@ MAX_RANK = 128
 _TOLERANCE = 2.0**-24
 # Rounding in float32 reaches the answer magnified by about lmax / lmin.
 _MAX_CONDITION = 100
+_CHECK_EVERY, _MOST_CHECKS, _SETTLED = 10, 100, 1e-4
 
 
 class Tables(NamedTuple):
@@ -95,6 +96,23 @@ def solve(evidence: Tensor, tables: Tables) -> Tensor:
             activations[index].mT.double(),
         ).mT
     return activations
+
+
+def solve_until_settled(rows: Tensor, tables: Tables) -> Tensor:
+    """rows: [patches, channels], for the one basis of `tables` -> [rank, patches].
+
+    At high ranks no basis is regular, and the active-set method would cost more than the network.
+    The same map still converges, so here it runs until ten steps change nothing that shows.
+    """
+    offset = tables.drive[0] @ (tables.columns[0] @ rows.T)
+    state = offset
+    for _ in range(_MOST_CHECKS):
+        before = state
+        for _ in range(_CHECK_EVERY):
+            state = torch.addmm(offset, tables.step[0], state.abs())
+        if (state - before).abs().max() <= _SETTLED * state.max():
+            break
+    return 2 * state.relu()
 
 
 def _gram(columns: Tensor, exclusivity: float) -> Tensor:

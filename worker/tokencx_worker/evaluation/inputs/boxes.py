@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 from numpy.typing import NDArray
 
+from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.evaluation.inputs.tables import PHOTO, Row, read_rows, read_text
 
@@ -47,16 +48,23 @@ def read_boxes(path: Path) -> list[Box]:
     return boxes
 
 
-def draw_boxes(boxes: Collection[Box], photo: tuple[int, int], size: int) -> NDArray[np.bool_]:
-    """[size, size]: the model's pixels whose centre lies in a box. `photo` is width and height."""
-    inside, centres = np.zeros((size, size), bool), (np.arange(size) + 0.5) / size
+def draw_boxes(
+    boxes: Collection[Box], photo: tuple[int, int], spec: ModelSpec
+) -> NDArray[np.bool_]:
+    """The pixels of the model's input whose centre lies in a box. `photo` is width and height."""
+    inside, view = np.zeros(spec.size, bool), spec.view(*photo)
+    down, across = ((np.arange(side) + 0.5) / side for side in spec.size)
+    across = (view.x0 + across * (view.x1 - view.x0)) / photo[0]  # as shares of the photo
+    down = (view.y0 + down * (view.y1 - view.y0)) / photo[1]
     for box in boxes:
         (x0, y0, x1, y1), (width, height) = box.corners, box.frame or photo
         require_same_shape("The boxes were drawn on", (width, height), photo)
         if x0 >= width or y0 >= height:
             raise InvalidOption(f"A box lies outside the photo of {width:g} x {height:g} pixels.")
-        xs, ys = centres * width, centres * height
+        xs, ys = across * width, down * height
         inside |= np.outer((y0 <= ys) & (ys <= y1), (x0 <= xs) & (xs <= x1))
+    if spec.crop and not inside.any():
+        raise InvalidOption("No box lies in the part of the photo that the model sees.")
     return inside
 
 

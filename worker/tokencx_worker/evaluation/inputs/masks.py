@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.evaluation.inputs.boxes import require_same_shape
 from tokencx_worker.evaluation.inputs.tables import PHOTO, read_rows
@@ -40,9 +41,9 @@ def read_masks(table: Path, folder: Path) -> list[Mask]:
 
 
 def draw_mask(
-    path: Path, values: Collection[int], photo: tuple[int, int], size: int
+    path: Path, values: Collection[int], photo: tuple[int, int], spec: ModelSpec
 ) -> NDArray[np.bool_]:
-    """[size, size]: the model's pixels that are mostly object. `photo` is width and height."""
+    """The pixels of the model's input that are mostly object. `photo` is width and height."""
     try:
         with Image.open(path, formats=_FORMATS) as file:
             image = ImageOps.exif_transpose(file)
@@ -51,9 +52,19 @@ def draw_mask(
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InvalidOption(f"The mask {path.name} cannot be read: {error}.") from None
     require_same_shape("The mask has", image.size, photo)
-    shares = Image.fromarray(inside.astype(np.float32)).resize((size, size), Image.Resampling.BOX)
+    (x0, y0, x1, y1), (width, height) = spec.view(*photo), image.size
+    seen = (
+        x0 * width / photo[0],
+        y0 * height / photo[1],
+        x1 * width / photo[0],
+        y1 * height / photo[1],
+    )
+    whole = Image.fromarray(inside.astype(np.float32))
+    shares = whole.resize(spec.size[::-1], Image.Resampling.BOX, seen)
     if not (small := np.array(shares) >= 0.5).any():
-        raise InvalidOption(f"The mask {path.name} marks nothing; see --mask-values.")
+        raise InvalidOption(
+            f"The mask {path.name} marks nothing that the model sees; see --mask-value."
+        )
     return small
 
 

@@ -50,7 +50,7 @@ def summarise(ledger: Ledger, others: Sequence[Ledger] = ()) -> dict[str, Any]:
 
     runs = [(each.run.model, _table(each.scores())) for each in others]
     return {
-        **run.model_dump(exclude={"methods"}),
+        **run.model_dump(exclude={"methods", "labels"}),
         "photos": len({score.photo for score in scores}),
         "methods": {label: describe(label) for label in labels},
         "failures": [

@@ -6,6 +6,20 @@ import { NO_FOLDERS, skippedPhotos, watchJob } from "../parts/jobs.js";
 import { findBank, link, loadBanks, state } from "../state.js";
 
 const RECIPES = ["parts", "balanced", "published"];
+const KINDS = [
+  ["token_cx", "Token-CX"],
+  ["place", "PLACE, label-free"],
+];
+const OBJECTIVES = [
+  ["gram", "Gram"],
+  ["plain", "Plain"],
+  ["kl", "KL, needs a head"],
+];
+const SCOPES = [
+  ["", "By the folders' names"],
+  ["classes", "One for each class"],
+  ["all", "One for all photos"],
+];
 
 export function buildSection(onBuilt, activate) {
   const section = (...children) =>
@@ -45,7 +59,8 @@ export function buildSection(onBuilt, activate) {
   }
 
   const start = latest(problems, async (_, values) => {
-    const job = await json(`banks/${state.model}/builds`, { json: values });
+    const given = Object.fromEntries(Object.entries(values).filter(([, value]) => value !== ""));
+    const job = await json(`banks/${state.model}/builds`, { json: given });
     fill(problems);
     watch(job.id);
   });
@@ -57,13 +72,39 @@ export function buildSection(onBuilt, activate) {
     for (const job of known.filter((job, at) => at === 0 || !job.ended_at).reverse()) watch(job.id);
   })();
 
-  const number = (name, value, max) =>
-    h("input", { name, value, max, min: 1, type: "number", required: true });
+  const number = (name, placeholder, max) =>
+    h("input", { name, placeholder, max, min: 1, type: "number" });
+  const [hint, options] = [h("p.quiet"), h("div.row.ends")];
+  const kind = select(KINDS, state.headless ? "place" : "token_cx", {
+    name: "kind",
+    onchange: drawOptions,
+  });
+
+  function drawOptions() {
+    const isPlace = kind.value === "place";
+    const recipes = RECIPES.map((name) => [name, name]);
+    fill(
+      hint,
+      isPlace
+        ? "From any folder of photos on the server. If its folders are named after the model's classes, each class gets concepts of its own."
+        : "From a folder on the server that holds one folder for each class, named by synset, index or label.",
+    );
+    fill(
+      options,
+      field("Concepts a class", number("rank", isPlace ? "default" : 4, 128)),
+      field("Photos a class", number("per_class", isPlace ? "default" : 100, 1e6)),
+      isPlace
+        ? [
+            field("Objective", select(OBJECTIVES, "gram", { name: "objective" })),
+            field("Concepts", select(SCOPES, "", { name: "scope" })),
+          ]
+        : field("Recipe", select(recipes, RECIPES[0], { name: "recipe" })),
+    );
+  }
+
+  drawOptions();
   return section(
-    h(
-      "p.quiet",
-      "From a folder on the server that holds one folder for each class, named by synset, index or label.",
-    ),
+    hint,
     form(
       "form.row.ends",
       start,
@@ -78,16 +119,8 @@ export function buildSection(onBuilt, activate) {
           title: "Letters, digits, dots, dashes and underscores",
         }),
       ),
-      field("Concepts a class", number("rank", 4, 128)),
-      field("Photos a class", number("per_class", 100, 1e6)),
-      field(
-        "Recipe",
-        select(
-          RECIPES.map((name) => [name, name]),
-          RECIPES[0],
-          { name: "recipe" },
-        ),
-      ),
+      field("Kind", kind),
+      options,
       h("button.primary", { type: "submit" }, "Start build"),
     ),
     problems,

@@ -2,10 +2,12 @@
 
 import { json } from "../api.js";
 import { field, fill, form, h, latest, note, percent, select } from "../dom.js";
+import { paged } from "../parts/concepts.js";
 import { loadExemplars } from "../parts/exemplars.js";
 import { conceptLabel } from "../parts/maps.js";
 import { state } from "../state.js";
 
+const PAGE = 25;
 const SOURCES = [
   ["bank", "The bank's photos"],
   ["index", "Your indexed photos"],
@@ -14,11 +16,8 @@ const SOURCES = [
 export async function classDetail(bank, classId, source, redraw, signal) {
   const path = `banks/${bank.model}/classes/${encodeURIComponent(classId)}`;
   const found = await json(path, { query: { bank: bank.name }, signal });
-  const heading = h(
-    "h2",
-    found.label,
-    h("span.quiet", ` class ${found.class_id}, ${found.synset}`),
-  );
+  const names = [`class ${found.class_id}`, found.synset].filter(Boolean).join(", ");
+  const heading = h("h2", found.label, found.class_id >= 0 && h("span.quiet", ` ${names}`));
   if (!found.has_basis) {
     return [
       heading,
@@ -38,11 +37,20 @@ export async function classDetail(bank, classId, source, redraw, signal) {
     "data-key": "source",
   });
   const row = (concept) => conceptRow(concept, `${path}/concepts/${concept.id}`, bank, exemplars);
+  const concepts = found.concepts.toSorted((a, b) => (b.importance ?? 0) - (a.importance ?? 0));
+  const rows = h("div.stack");
+  const more = paged(rows, concepts, row, PAGE, "Show more concepts");
   return [
     h("div.row.spread", heading, exemplars.sources.length > 1 && field("Exemplars from", sources)),
     exemplars.remark,
     !state.access.admin && note("Naming a concept needs an admin key."),
-    found.concepts.map(row),
+    concepts[0].importance >= 0 &&
+      h(
+        "p.quiet",
+        "The most important come first. Importance is a concept's total Sobol index: the share of the logit's variance that it takes part in, as all concepts are dimmed at random.",
+      ),
+    rows,
+    more,
     diagnostics(found.diagnostics),
   ];
 }
@@ -71,6 +79,7 @@ function conceptRow(concept, path, bank, exemplars) {
       h(
         "div.row",
         title,
+        concept.importance >= 0 && h("span.tag", `importance ${concept.importance.toFixed(3)}`),
         h(
           "span.quiet",
           peaks.length
@@ -86,7 +95,9 @@ function conceptRow(concept, path, bank, exemplars) {
 }
 
 function diagnostics(values) {
-  const entries = Object.entries(values ?? {}).filter(([, value]) => value !== null);
+  const entries = Object.entries(values ?? {}).filter(
+    ([name, value]) => value !== null && name !== "importance",
+  );
   const written = (name, value) => {
     if (typeof value !== "number") return typeof value === "string" ? value : JSON.stringify(value);
     if (name === "explained_variance") return percent(value, 1);

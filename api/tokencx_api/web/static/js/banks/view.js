@@ -2,7 +2,7 @@
 
 import { json } from "../api.js";
 import { count, failure, field, fill, h, latest, note, select } from "../dom.js";
-import { findBank, link, loadBanks, state } from "../state.js";
+import { EVERY_CLASS, findBank, link, loadBanks, state } from "../state.js";
 import { buildSection } from "./builds.js";
 import { classDetail } from "./concepts.js";
 
@@ -22,11 +22,8 @@ export function banksView() {
     "aria-label": "Search the classes",
     oninput: () => drawList(),
   });
-  const browser = h(
-    "div.browser",
-    h("section.card.stack", { "aria-label": "Classes" }, search, list),
-    detail,
-  );
+  const chooser = h("section.card.stack", { "aria-label": "Classes" }, search, list);
+  const browser = h("div.browser", chooser, detail);
   let asked = {};
   let bank;
 
@@ -41,12 +38,16 @@ export function banksView() {
     if (!bank)
       return fill(
         header,
-        note(`${state.model} has no bank yet. Build one below, or run \`tokencx banks pull\`.`),
+        note(`${state.model} has no bank yet. Build one below, or run \`tokencx banks build\`.`),
       );
     const onchange = (event) => {
       location.hash = link("banks", { bank: event.target.value });
     };
     const source = bank.provenance?.source;
+    const size = bank.for_all
+      ? `${count(bank.rank, "concept")} for all photos`
+      : `${count(bank.classes, "class", "classes")}, ${count(bank.rank, "concept")} each`;
+    const method = `${bank.kind === "place" ? "PLACE with the objective" : "recipe"} ${bank.recipe}`;
     fill(
       header,
       h(
@@ -65,10 +66,7 @@ export function banksView() {
           state.access.admin &&
           h("button.primary", { onclick: () => activate(bank.name) }, "Activate"),
         !bank.error &&
-          h(
-            "p.quiet",
-            `${count(bank.classes, "class", "classes")}, ${count(bank.rank, "concept")} each, recipe ${bank.recipe}${typeof source === "string" ? `, from ${source}` : ""}`,
-          ),
+          h("p.quiet", `${size}, ${method}${typeof source === "string" ? `, from ${source}` : ""}`),
       ),
       bank.error && failure(bank.error),
     );
@@ -102,7 +100,10 @@ export function banksView() {
   });
 
   const drawDetail = latest(detail, async (signal, source) => {
-    fill(detail, await classDetail(bank, asked.class, source, drawDetail, signal));
+    fill(
+      detail,
+      await classDetail(bank, bank.for_all ? EVERY_CLASS : asked.class, source, drawDetail, signal),
+    );
   });
 
   function show(query) {
@@ -111,8 +112,10 @@ export function banksView() {
     drawHeader();
     browser.hidden = !bank || Boolean(bank.error);
     if (browser.hidden) return;
-    drawList(list.querySelectorAll("a").length > PAGE ? 1000 : PAGE);
-    if (asked.class) drawDetail();
+    chooser.hidden = bank.for_all;
+    browser.className = bank.for_all ? "stack" : "browser";
+    if (!bank.for_all) drawList(list.querySelectorAll("a").length > PAGE ? 1000 : PAGE);
+    if (bank.for_all || asked.class) drawDetail();
   }
 
   const builds = buildSection(() => show(asked), activate);

@@ -1,0 +1,1 @@
+"""PLACE's own metrics: its objectives and sparse autoencoders, fitted and scored on a folder."""
