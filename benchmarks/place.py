@@ -71,7 +71,7 @@ def scores(settings: Settings, model: str, args: argparse.Namespace) -> None:
         quick, own = ("cost", "reconstruction", "sparsity"), ("plain", "gram")
         plans = [
             plan(own, (*quick, "stability"), seeds=seeds),
-            plan(("sae", "gated_sae"), quick, seeds=seeds),
+            plan(("sae", "gated_sae"), quick, seeds=min(seeds, args.sae_seeds)),
             plan((*own, "kl"), (*quick, "agreement"), seeds=min(seeds, args.kl_seeds)),
         ]
         if args.importance and scope == "classes":
@@ -138,8 +138,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--seeds-for-all", type=int, default=2)
     parser.add_argument("--kl-seeds", type=int, default=2)
+    parser.add_argument("--sae-seeds", type=int, default=2)
     parser.add_argument("--importance", action="store_true", help="also Sobol, C-Del and C-Ins")
-    parser.add_argument("--bank-photos", type=int, default=60, help="of the banks that are served")
+    parser.add_argument("--bank-photos", type=int, default=40, help="of the banks that are served")
     parser.add_argument("--rounds", type=int, default=20)
     args = parser.parse_args()
     for model in args.models:

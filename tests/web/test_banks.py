@@ -65,7 +65,7 @@ def test_a_name_stays_text_and_reaches_answers_and_exports(page):
 def test_a_build_is_started_watched_across_a_reload_and_activated(page, api, console):
     page.goto("/#banks")
     expect(page.get_by_label("Recipe").locator("option")).to_have_count(len(get_args(RecipeName)))
-    page.get_by_label("Folder").fill("elsewhere")
+    page.get_by_label("Folder", exact=True).fill("elsewhere")
     page.get_by_label("New bank's name").fill("new")
     page.get_by_label("Concepts a class").fill("2")
     button(page, "Start build").click()
@@ -87,3 +87,26 @@ def test_a_build_is_started_watched_across_a_reload_and_activated(page, api, con
     button(page, "Activate").click()
     expect(page.get_by_text("Active", exact=True)).to_be_visible()
     assert api.get("/models").json()["models"][0]["active_bank"] == "built"
+
+
+def test_a_place_bank_for_all_is_built_and_its_concepts_are_ranked_and_named(page, api):
+    page.goto("/#banks")
+    page.get_by_label("Kind").select_option("place")
+    page.get_by_label("Folder", exact=True).fill("photos")
+    page.get_by_label("New bank's name").fill("places")
+    page.get_by_label("Concepts a class").fill("26")
+    page.get_by_label("Scope").select_option("all")
+    button(page, "Start build").click()
+    button(page, "Activate places").click()
+    expect(page.get_by_role("heading", name="all photos")).to_be_visible()
+    expect(page.get_by_label("Search the classes")).to_be_hidden()
+    concepts = api.get("/banks/tiny/classes/-1").json()["concepts"]
+    top = max(concepts, key=lambda concept: concept["importance"])
+    first = page.locator("article.named").first
+    expect(first).to_contain_text(f"importance {top['importance']:.3f}")
+    first.get_by_label(f"Name of concept {top['id']}").fill("sky")
+    page.keyboard.press("Enter")
+    expect(first.get_by_role("heading", name="sky")).to_be_visible()
+    expect(page.locator("article.named")).to_have_count(25)
+    button(page, "Show more concepts").click()
+    expect(page.locator("article.named")).to_have_count(26)

@@ -96,7 +96,7 @@ export function buildSection(onBuilt, activate) {
       isPlace
         ? [
             field("Objective", select(OBJECTIVES, "gram", { name: "objective" })),
-            field("Concepts", select(SCOPES, "", { name: "scope" })),
+            field("Scope", select(SCOPES, "", { name: "scope" })),
           ]
         : field("Recipe", select(recipes, RECIPES[0], { name: "recipe" })),
     );
