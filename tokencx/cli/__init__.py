@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from tokencx.cli import banks, concepts, label_studio, models
+from tokencx.cli import banks, concepts, label_studio, models, tokens
 from tokencx.cli.build import build, index
 from tokencx.cli.evaluate import evaluate
 from tokencx.cli.explain import explain
@@ -30,6 +30,7 @@ banks.app.command()(index)
 app.add_typer(models.app, name="models")
 app.add_typer(banks.app, name="banks")
 app.add_typer(concepts.app, name="concepts")
+app.add_typer(tokens.app, name="tokens")
 app.add_typer(label_studio.app, name="label-studio")
 
 
