@@ -11,6 +11,7 @@ from tests.concept_tests import planted
 from tokencx.cli import main
 from tokencx_bank_store.saved import SavedConcepts
 from tokencx_core.settings import Settings
+from tokencx_worker.concept_tests.figures import gcav
 from tokencx_worker.concept_tests.layers import Layers
 
 MARK = "<b>Mark</b> ../é"
@@ -30,7 +31,10 @@ def tested(request, folders, tmp_path_factory):
     given = {MARK: "used", "unused": "unused", "nothing": "nothing"}
     concepts = [f"{name}={folders / folder}" for name, folder in given.items()]
     words = command(home, folders, home / "out", *concepts, model=spec.name, device="cpu")
-    assert main([*words, "--save"]) == 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gcav, "_FUSION_STEPS", 25)  # three fusions a concept take most of the time
+        patch.setattr(gcav, "_ALIGNMENT_STEPS", 25)
+        assert main([*words, "--save"]) == 0
     results = json.loads((home / "out" / "results.json").read_text("utf-8"))
     return SimpleNamespace(spec=spec, home=home, words=words, results=results)
 
@@ -58,7 +62,7 @@ def test_fusing_the_layers_keeps_the_planted_mark(tested):
 def test_the_report_gives_each_verdict_and_keeps_names_as_text(tested):
     page = (tested.home / "out" / "report.html").read_text("utf-8")
     assert "The model counts “&lt;b&gt;Mark&lt;/b&gt; ../é” for “marked”" in page
-    assert "No evidence that the model uses “unused”" in page
+    assert "No evidence that the model relies on “unused”" in page
     assert MARK not in page and "<script" not in page
 
 

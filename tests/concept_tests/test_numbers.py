@@ -7,12 +7,12 @@ from captum.concept import TCAV, Classifier, Concept
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from torch import nn
-from torch.nn.functional import cosine_similarity
+from torch.nn.functional import cosine_similarity, normalize
 
 from tests.concept_tests import planted
 from tokencx_core.catalog import ModelSpec
 from tokencx_worker.concept_tests.activations import Seen
-from tokencx_worker.concept_tests.figures import cavs
+from tokencx_worker.concept_tests.figures import cavs, gcav
 from tokencx_worker.concept_tests.figures.reliance import weigh
 from tokencx_worker.concept_tests.figures.study import random_sets
 from tokencx_worker.concept_tests.layers import LOGITS, Layers
@@ -167,6 +167,23 @@ def test_a_cav_is_scikit_learns_at_any_scale(scale, channels):
     expected = torch.tensor(fit.fit(rows - rows.mean(0), np.arange(50) < 15).coef_).float()
     (found,) = cavs.fit_cavs([([torch.tensor(rows[:15])], [torch.tensor(rows[15:])])])
     assert cosine_similarity(found, expected) > 0.9999
+
+
+def test_the_variance_loss_evens_out_scores_that_differ_by_layer():
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        axes = torch.eye(16)
+        found = [normalize(axes[0] + 0.05 * torch.randn(10, 16), dim=1) for _ in range(3)]
+        pairs = [normalize(torch.randn(45, 16), dim=1) for _ in range(3)]
+        gradients = [torch.randn(200, 16) + axes[0] * k + 3 * axes[1] for k in (-0.7, 0, 0.7)]
+        coders = gcav.Autoencoders([torch.cat(both) for both in zip(found, pairs, strict=True)])
+        aligned = gcav.align(coders.encode(found), coders.encode(pairs))
+        fused = [coders.decode(gcav.fuse(aligned, coders, gradients, weight)) for weight in (0, 10)]
+    before, without, after = (
+        cavs.tcav_scores(gradients, directions).mean(dim=1).std() for directions in (found, *fused)
+    )
+    assert after < before / 2 < without
+    assert all(layer[:, 0].mean() > 0.7 for layer in fused[1])
 
 
 def test_the_auc_is_scikit_learns_with_ties():

@@ -101,7 +101,7 @@ class Layers:
         """A view of a layer's output, without the class and register tokens."""
         if output.ndim == 3:
             prefix = getattr(self._network, "num_prefix_tokens", 0)
-            return output[:, prefix:].unflatten(1, self._spec.grid)
+            return torch.unflatten(output[:, prefix:], 1, self._spec.grid)
         channels_last = getattr(self._network, "output_fmt", None) == "NHWC"
         return output if channels_last else output.permute(0, 2, 3, 1)
 

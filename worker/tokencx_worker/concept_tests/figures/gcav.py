@@ -11,7 +11,7 @@ from torch.nn.functional import cosine_similarity, normalize
 
 from tokencx_worker.concept_tests.activations import ByLayer
 
-_AUTOENCODER_STEPS, _ALIGNMENT_STEPS, _FUSION_STEPS = 150, 200, 90
+_AUTOENCODER_STEPS, _ALIGNMENT_STEPS, _FUSION_STEPS = 100, 100, 90
 _NOISE = 0.1  # of the standard deviation of a CAV's entries
 _TEMPERATURE = 0.1
 _KEEP_WEIGHT, VARIANCE_WEIGHT = 3.0, 3.0
@@ -76,7 +76,7 @@ def align(concept: Tensor, random: Tensor) -> Tensor:
         contrast = -(alike / _TEMPERATURE).log_softmax(dim=-1)[..., 0].mean()
         # Each embedding is an anchor once and a positive once.
         keep = 2 * (1 - (anchors * concept).sum(dim=-1).mean())
-        return contrast + _KEEP_WEIGHT * keep
+        return contrast.add(keep, alpha=_KEEP_WEIGHT)
 
     _train(head, loss, _ALIGNMENT_STEPS, rate=1e-3, decay=0.01)
     return project(concept)
@@ -113,9 +113,9 @@ class _Fusion(nn.Module):
         self.out = nn.Linear(size, size)
 
     def forward(self, aligned: Tensor) -> Tensor:
-        fused: Tensor = self.out(
-            self.block(aligned * aligned.shape[-1] ** 0.5 + self.places).mean(dim=0)
-        )
+        # At unit length, the embeddings would drown in the places.
+        tokens = aligned * aligned.shape[-1] ** 0.5 + self.places
+        fused: Tensor = self.out(self.block(tokens).mean(dim=0))
         return fused
 
 

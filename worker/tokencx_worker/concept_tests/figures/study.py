@@ -116,7 +116,7 @@ def study(
                 for layer, p in zip(layers, reliance.layer_p, strict=True)
             ],
             default=default,
-            **across,  # type: ignore[arg-type]
+            **across,
         )
         directions = [normalize(layer.mean(dim=0), dim=0) for layer in way[default].directions]
         studied.append(Studied(figures, split, directions))

@@ -1,0 +1,5 @@
+.PHONY: benchmark-concepts
+
+# `make benchmark-concepts ARGS="alarms --model resnet50"`; also spread, cost and planted.
+benchmark-concepts: .venv/installed-dev
+	$(BIN)/python -m benchmarks.concept_tests $(or $(ARGS),spread) --data $(DATA)
