@@ -54,7 +54,7 @@ def test_a_bank_for_all_shows_the_strongest_concepts_and_the_rest_on_demand(own_
     page = own_page
     page.get_by_label("Model").select_option("bare")
     upload(page, own.turned())
-    expect(page.get_by_text("21 of 100 concepts show here")).to_be_visible()
+    expect(page.get_by_text("21 of 100 are active here")).to_be_visible()
     names = [f"Concept {k}" for k in (42, *range(20))]
     for shown in (8, 16):
         expect(page.locator(".concept h3 bdi")).to_have_text(names[:shown])

@@ -168,7 +168,7 @@ def _tiles(
     yield _Tile("Photo", f"{answer.image.width} x {answer.image.height}")
     origin = "where the evidence lies" if explanation.concepts else answer.method
     if is_for_all(explanation):
-        origin = "all concepts together"
+        origin = "the leading concepts"
     yield _Tile("Saliency", origin, explanation.saliency, is_stretched=True)
     best = max((concept.score for concept in concepts), default=0) or 1
     for concept in concepts:

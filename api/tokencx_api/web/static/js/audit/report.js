@@ -16,7 +16,7 @@ import { link, state } from "../state.js";
 import { strength } from "./summary.js";
 
 const PAGE = 24;
-const ROWS = 8; // of a bank's concepts, until all are asked for
+const ROWS = 8; // of a bank's concepts, beside the named ones, until all are asked for
 const PRESENT = 0.5; // a saved concept's score, from which the photo counts as showing it
 const ORDERS = [
   ["score -1", "Highest score first"],
@@ -40,6 +40,8 @@ export function classReport(job, { explained, label, bank, concepts, photos }) {
   const strengths = concepts.map((concept) => ({ ...concept, ...strength(photos, concept.at) }));
   const saved = strengths.filter(isSaved);
   const found = strengths.filter((each) => !isSaved(each)).sort((a, b) => b.share - a.share);
+  // Among many, the largest shares are those of backgrounds, which are everywhere and never lead.
+  if (found.length > ROWS) found.sort((a, b) => b.leads - a.leads);
   const gallery = h("div.stack");
   const by = select(
     [...saved, ...found].map((concept) => [concept.at, conceptName(concept)]),
@@ -85,7 +87,8 @@ function savedTable(saved, photos) {
 }
 
 function conceptTable(found, photos) {
-  const full = found.length > ROWS ? found[0].share || 1 : 1; // else every bar is a sliver
+  // Against the whole, each of many bars would be a sliver.
+  const full = found.length > ROWS ? Math.max(...found.map(({ share }) => share)) || 1 : 1;
   const row = (concept) => [
     conceptLabel(concept),
     h("span.meter", percent(concept.share), bar(concept.share / full, conceptColour(concept.id))),
@@ -94,8 +97,8 @@ function conceptTable(found, photos) {
   ];
   const place = h("div.stack");
   function draw(isWhole) {
-    const rows = (isWhole ? found : found.slice(0, ROWS)).map(row);
-    const words = isWhole ? `Show the ${ROWS} strongest` : `Show all ${found.length} concepts`;
+    const rows = found.filter(({ name }, at) => isWhole || name || at < ROWS).map(row);
+    const words = isWhole ? "Show fewer concepts" : `Show all ${found.length} concepts`;
     fill(
       place,
       table(["Concept", "Mean share", "Mean score", "Top score in"], rows),

@@ -1,6 +1,6 @@
 // An answer's pictures: the saliency, the strongest concept by patch, and each concept.
 
-import { bar, count, h, percent } from "../dom.js";
+import { bar, h, percent } from "../dom.js";
 import { paged } from "../parts/concepts.js";
 import {
   conceptColour,
@@ -95,7 +95,7 @@ export function conceptCards(answer, preview, exemplars) {
   const cards = h("div.concepts");
   const draw = (concept) => card(answer, preview, concept, exemplars?.strip?.(concept.id));
   const more = paged(cards, present, draw, CARDS, "Show more concepts");
-  const tally = ` ${present.length} of ${count(concepts.length, "concept")} show here, the strongest first.`;
+  const tally = ` ${present.length} of ${concepts.length} are active here. The strongest come first.`;
   return [
     h(
       "div.row.spread",
