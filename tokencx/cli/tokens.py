@@ -37,12 +37,6 @@ class PixelRange(StrEnum):
     unit = "unit"
 
 
-def _finite(value: float | None) -> float | None:
-    if value is not None and not value < float("inf"):
-        raise typer.BadParameter("give a number")
-    return value
-
-
 Folders = Annotated[Path, typer.Argument(help="One folder of photos for each concept.")]
 NewFile = Annotated[Path, typer.Option(help="The token file to write.")]
 PerClass = Annotated[
@@ -56,9 +50,7 @@ Concepts = Annotated[
 Top = Annotated[int, typer.Option(min=1, help="The positions that explain an image.")]
 Keep = Annotated[int, typer.Option(min=1, help="The tokens that explain a concept.")]
 Samples = Annotated[int, typer.Option(min=1, help="SmoothGrad's draws.")]
-Noise = Annotated[
-    float, typer.Option(min=0, callback=_finite, help="As a share of an embedding's range.")
-]
+Noise = Annotated[float, typer.Option(min=0, max=10, help="As a share of an embedding's range.")]
 Pairs = Annotated[
     list[str] | None,
     typer.Option("--as", help="CONCEPT=CLASS, where the judge has another name; may repeat."),
@@ -143,7 +135,7 @@ def train(
     batch: Annotated[int | None, typer.Option(min=2, show_default="32; published 512")] = None,
     rate: Annotated[
         float | None,
-        typer.Option(min=1e-9, max=1, callback=_finite, show_default="0.01; published 0.001"),
+        typer.Option(min=1e-9, max=1, show_default="0.01; published 0.001"),
     ] = None,
     seed: Seed = 0,
     device: Device = None,
@@ -248,10 +240,10 @@ def search(
         typer.Option(metavar="ROW COLUMN ROWS COLUMNS", show_default="the middle 4 x 4"),
     ] = None,
     steps: Annotated[int, typer.Option(min=1, help="Of Adam.")] = 500,
-    rate: Annotated[float, typer.Option(min=1e-9, max=100, callback=_finite)] = 0.1,
-    temperature: Annotated[float, typer.Option(min=0.01, callback=_finite)] = 1.0,
+    rate: Annotated[float, typer.Option(min=1e-9, max=100)] = 0.1,
+    temperature: Annotated[float, typer.Option(min=0.01, max=100)] = 1.0,
     penalty: Annotated[
-        float, typer.Option(min=0, callback=_finite, help="On the embedding's mean square.")
+        float, typer.Option(min=0, max=1e6, help="On the embedding's mean square.")
     ] = 0.0,
     judge: Annotated[str | None, typer.Option(help="A classifier to score the edits.")] = None,
     pairs: Pairs = None,

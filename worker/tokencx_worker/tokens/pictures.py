@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from tokencx_core.catalog import find_model
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import InvalidOption, TokencxError
 from tokencx_core.images import model_input
 from tokencx_worker.tokens.inputs.encoding import photo_at
 from tokencx_worker.tokens.inputs.file import TokenFile
@@ -28,6 +28,7 @@ class Pictures:
     file: TokenFile
     folder: Path | None = None  # in place of the file's own
     vq: str | None = None  # likewise
+    decoder: Vq | None = field(default=None, init=False)
     _shown: dict[int, Image.Image] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -41,22 +42,23 @@ class Pictures:
             self.work.say(f"{lost}; if they have moved, give --photos.")
             self.folder = None
         source = self.file.source
-        if self.vq is None and source and source.kind == "vq":
-            self.vq = source.model
-        _ = self.decoder  # so that a wrong one is refused before any long work
+        if self.vq:
+            self.decoder = self._load(self.vq)
+        elif source and source.kind == "vq":
+            try:
+                self.decoder = self._load(source.model)
+            except TokencxError as error:
+                self.work.say(f"Nothing is decoded without --vq. {error.detail}")
 
     @property
     def available(self) -> bool:
-        return bool(self.folder or self.vq)
+        return bool(self.folder or self.decoder)
 
-    @cached_property
-    def decoder(self) -> Vq | None:
-        if self.vq is None:
-            return None
+    def _load(self, name: str) -> Vq:
         source = self.file.source
-        found = Vq(self.vq, self.work.device, pixel_range=source.pixel_range if source else None)
+        found = Vq(name, self.work.device, pixel_range=source.pixel_range if source else None)
         if not self.file.has_codebook(found.codebook):
-            raise InvalidOption(f"{self.vq} has another codebook than the token file; check --vq.")
+            raise InvalidOption(f"{name} has another codebook than the token file; check --vq.")
         return found
 
     def require(self) -> None:

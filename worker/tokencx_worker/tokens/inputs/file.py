@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -79,9 +80,8 @@ class TokenFile:
 
     def concept(self, name: str) -> int:
         """By name alone: a number is a name here, and never a place in the list."""
-        if name in self.concepts:
-            return self.concepts.index(name)
-        text = name.strip()
+        if (text := _tidy(name)) in self.concepts:
+            return self.concepts.index(text)
         if not re.fullmatch(r"[+-]?[0-9]*", text):
             with suppress(UnknownClass):
                 return self.classes.resolve(text).class_id
@@ -215,7 +215,7 @@ def _checked(tensors: Tensors, metadata: dict[str, str], beside: Path) -> TokenF
             f"'concepts' has {len(names)} names, and none for label {unnamed[0]} (a list starts "
             "at label 0)"
         )
-    concepts = tuple(names.get(label, str(label)) for label in used.tolist())
+    concepts = tuple(_tidy(names.get(label, str(label))) for label in used.tolist())
     if len(set(concepts)) < len(concepts) or "" in concepts:
         raise InvalidOption("two labels have the same name in 'concepts', or one has none")
 
@@ -292,6 +292,11 @@ def _as_grids(tokens: Tensor, grid: str | None) -> Tensor:
     return tokens.reshape(-1, sides[0], sides[-1])
 
 
+def _tidy(name: str) -> str:
+    """macOS stores a folder's accents apart from their letters, and keyboards do not."""
+    return unicodedata.normalize("NFC", name).strip()
+
+
 def _literal(text: str) -> object:
     """JSON, or what Python's `str` makes of a list or a dict, or else the text itself."""
     text = text.lstrip("\ufeff").strip()
@@ -306,7 +311,7 @@ def _literal(text: str) -> object:
 def _names(metadata: dict[str, str], key: str, needed: int) -> dict[int, str]:
     """From a list, a mapping in either direction, lines, or one line with commas."""
     found = _literal(metadata.get(key, ""))
-    if isinstance(found, str) and not found.startswith(("[", "{")):
+    if isinstance(found, str) and not re.search(r"^\s*[\[{]", found, re.MULTILINE):
         lines = [line for line in found.splitlines() if line.strip()]
         found = [name.strip() for name in (found.split(",") if len(lines) == 1 else lines)]
         # A header, or a comma inside a name, would shift every name after it.
