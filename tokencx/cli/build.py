@@ -9,6 +9,8 @@ from tokencx.cli.banks import coverage
 from tokencx.cli.terminal import Bank, Device, Home, reporting, say
 from tokencx_core.recipes import BankKind, Objective, RecipeName, Scope
 
+_ENOUGH_FOR_PLACE = 50
+
 PlaceScope = Annotated[
     Scope | None,
     typer.Option(
@@ -90,6 +92,10 @@ def build(
     with reporting() as report:
         bank = build_bank(settings, plan, report)
     typer.echo(f"Built {name} for {model}: {coverage(bank)} at rank {bank.rank}.")
+    if kind == "place":
+        fewest = min(bank.diagnostics(class_id)["photos"] for class_id in bank.class_ids)
+        if fewest < _ENOUGH_FOR_PLACE:
+            say(f"Only {fewest} photos went into a basis; PLACE wants {_ENOUGH_FOR_PLACE} or more.")
     if not activate:
         say(f"To use it: tokencx banks activate {name} --model {model}")
 

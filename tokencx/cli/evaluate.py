@@ -98,6 +98,13 @@ def evaluate(
     from tokencx_worker.evaluation.ledger import Ledger
     from tokencx_worker.evaluation.plan import Plan
 
+    settings = load_settings(device=device, home=home)
+    shown = ExitStack()
+
+    def start(total: int) -> Callable[[], None]:
+        shown.close()  # the bar of the photos, if there was one
+        return shown.enter_context(progress(total, "scores"))
+
     if kind == "place":
         from tokencx.report.place import write_place_report
         from tokencx_worker.evaluation.place.records import Records
@@ -105,10 +112,10 @@ def evaluate(
 
         chosen = tuple(method or ()), tuple(metric or ())
         wanted = PlacePlan(folder, model, out, *chosen, scope, rank, photos, seeds, seed)
-        settings = load_settings(device=device, home=home)
-        with reporting() as report:
-            found = Records.read(out) if report_only else evaluate_place(settings, wanted, report)
-        write_place_report(found, out)
+        if not report_only:
+            with shown:
+                evaluate_place(settings, wanted, shown.enter_context(reporting()), start)
+        write_place_report(Records.read(out), out)
         typer.echo(out / "report.html")
         return
 
@@ -129,12 +136,7 @@ def evaluate(
         seed=seed,
     )
     others = [Ledger.read(other) for other in compare or ()]
-    with ExitStack() as shown:
-
-        def start(total: int) -> Callable[[], None]:
-            return shown.enter_context(progress(total, "scores"))
-
-        settings = load_settings(device=device, home=home)
+    with shown:
         ledger = Ledger.read(out) if report_only else run.evaluate(settings, plan, start, say)
     results = write_report(ledger, others)
     for line in losses(results):

@@ -24,6 +24,7 @@ Gradient = Callable[[Tensor], Tensor]
 WEIGHT = 0.1  # lambda * L at the start, as a share of |A - U W|^2
 _HALS_EPOCHS = 50
 _KL_PHOTOS = 4
+_PEAK_PHOTOS = 10
 _TINY = 1e-30
 
 
@@ -39,9 +40,13 @@ class Fit:
     epochs: int
 
     def basis(self) -> Tensor:
-        """W with rows of unit length or zero, the strongest first."""
+        """W with rows of unit length or zero, those with the highest peaks in a few photos first.
+
+        By their total, the first would be what all tokens share, which nobody can name.
+        """
         lengths = self.rows.norm(dim=1)
-        strength = lengths * self.codes.flatten(0, 1).norm(dim=0)
+        peaks = self.codes.amax(dim=1).topk(min(_PEAK_PHOTOS, len(self.codes)), dim=0).values
+        strength = lengths * peaks.mean(dim=0)
         unit = self.rows / lengths[:, None].clamp_min(_TINY) * (strength > 0)[:, None]
         basis: Tensor = unit[strength.argsort(descending=True, stable=True)]
         return basis

@@ -1,6 +1,6 @@
 """A whole PLACE evaluation: class by class and seed by seed, computing only what is lacking."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -49,9 +49,15 @@ class PlacePlan:
 
 
 def evaluate_place(
-    settings: Settings, plan: PlacePlan, report: Report = lambda event: None
+    settings: Settings,
+    plan: PlacePlan,
+    report: Report = lambda event: None,
+    start: Callable[[int], Callable[[], None]] = lambda total: lambda: None,
 ) -> Records:
-    """`report` hears of the photos as they are read, and then of the scores."""
+    """`report` hears of the photos as they are read.
+
+    `start` then gets the count of lacking scores, and returns what to call after each.
+    """
     spec = find_model(settings.home, plan.model)
     require_concepts(spec)
     check_kind(spec, {"kind": "place", "scope": plan.scope})
@@ -109,7 +115,7 @@ def evaluate_place(
             for at, (folder, _) in enumerate(usable)
         }
         neutral = torch.stack([kept.load(files).prefix.mean(dim=0) for _, files in usable]).mean(0)
-        total, before = sum(map(len, todo.values())), len(found.records)
+        advance = start(sum(map(len, todo.values())))
         for (at, seed), lacking in filter(lambda item: item[1], todo.items()):
             info, files = usable[at][0].info, usable[at][1]
             trial = Trial(split, kept.load(files), neutral, info.class_id, setup.rank, seed)
@@ -125,7 +131,7 @@ def evaluate_place(
                 )
                 found.records.append(record)
                 found.save(plan.out)
-                report(Progress(f"scores of {info.label}", len(found.records) - before, total))
+                advance()
     return found
 
 
