@@ -93,7 +93,7 @@ def test_one_folder_a_class_is_read_in_place_and_joined_on_import(store, folder)
         ({"model_id": "deit_distilled"}, "weights of deit_b16_distilled"),
         ({"model_id": None, "config": {"model_id": "deit_distilled"}}, "weights of deit"),
         ({"config": {"identity": {"pretrained_tag": "augreg_in1k"}}}, "augreg_in1k"),
-        ({"config": {"schema_version": 2}}, "format version 3"),
+        ({"config": {"schema_version": 2}}, "format version 2"),
         ({"config": {"format_version": 3}}, "format version 3"),
         ({"config": {"block_number": 0}}, "block in config.json"),
         ({"classes": (1, 1)}, "class 1 is listed twice"),
