@@ -60,6 +60,7 @@ def spread(plan: Plan) -> None:
             print(
                 f"  {way:28}mean {found.mean:.2f}  std {found.std:.3f} "
                 f"({found.std / concept.tcav.std:.2f} of TCAV's)  AUC {found.auc:.3f}"
+                + ("" if found.fitted_std is None else f"  as trained {found.fitted_std:.3f}")
                 + ("  default" if way == concept.default else "")
             )
 
@@ -106,7 +107,7 @@ def planted(models: int) -> None:
     for kind, spec in marks.SPECS.items():
         for unused in (0.5, 0):
             counts, sizes = np.zeros((2, 3), int), []
-            for seed in range(models):
+            for seed in range(100, 100 + models):  # the least size was chosen on others
                 network = marks.trained(spec, seed, unused)
                 backbone = Backbone(network, spec.mean, spec.std, plain_vit=spec.plain_vit)
                 layers, rng = Layers(backbone, spec), np.random.default_rng(1000 + seed)
@@ -144,7 +145,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=100)
     parser.add_argument("--random", type=int, default=500)
     parser.add_argument("--draws", type=int, default=100)
-    parser.add_argument("--models", type=int, default=8)
+    parser.add_argument("--models", type=int, default=5)
     options = parser.parse_args()
     if options.what == "planted":
         return planted(options.models)

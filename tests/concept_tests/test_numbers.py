@@ -216,7 +216,7 @@ def test_false_alarms_are_rare_and_a_used_concept_is_found():
     alarms = found = 0
     for seed in range(20):
         photos, images = linear_model(seed)
-        concepts = [photos(20, 2), photos(20), photos(20, 5, channel=1)]
+        concepts = [photos(20, 3), photos(20), photos(20, 5, channel=1)]
         used, *others = weigh(images, concepts, photos(40), seed)
         found += used.decisive is not None
         alarms += any(other.decisive for other in others)

@@ -25,6 +25,7 @@ class Across(_Part):
     std: float  # over the layers, as are the next two
     cv: float
     rr: float
+    fitted_std: float | None  # GCAV alone: on the photos that it was trained on, as published
     aucs: list[float]  # held-out examples against held-out random photos
     auc: float
     weak_layers: list[str]  # whose AUC is over 0.05 below that of their CAVs

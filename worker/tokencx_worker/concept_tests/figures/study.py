@@ -45,6 +45,7 @@ class Studied:
 class _Way:
     directions: ByLayer
     scores: Tensor  # [layers, runs]
+    fitted_std: float | None = None
 
 
 def set_aside(random: Seen, concepts: Mapping[str, Seen]) -> tuple[Seen, Seen]:
@@ -148,6 +149,7 @@ def _ways(
     even, odd = ([layer[start::2] for layer in gradients] for start in (0, 1))
     by_even, by_odd = fused(even, gcav.VARIANCE_WEIGHT), fused(odd, gcav.VARIANCE_WEIGHT)
     rises = tcav_scores(odd, by_even) * len(odd[0]) + tcav_scores(even, by_odd) * len(even[0])
+    fitted = (tcav_scores(even, by_even) + tcav_scores(odd, by_odd)).mean(dim=1) / 2
     both = [torch.cat(halves) for halves in zip(by_even, by_odd, strict=True)]
     blind = {
         "tcav": cavs,
@@ -156,7 +158,7 @@ def _ways(
         "mean_embedding": coders.decode(aligned.mean(dim=0)),
     }
     ways = {name: _Way(found, tcav_scores(gradients, found)) for name, found in blind.items()}
-    return ways | {"gcav": _Way(both, rises / len(gradients[0]))}
+    return ways | {"gcav": _Way(both, rises / len(gradients[0]), spread(fitted)["std"])}
 
 
 def _measure(
@@ -179,6 +181,7 @@ def _measure(
             scores=way.scores.mean(dim=1).tolist(),
             deviations=way.scores.std(dim=1).tolist(),
             **spread(way.scores.mean(dim=1)),
+            fitted_std=way.fitted_std,
             aucs=aucs[name].tolist(),
             auc=float(aucs[name].mean()),
             weak_layers=[
