@@ -89,6 +89,7 @@ def _saved_concept(found: Named, view: Box) -> SavedConcept:
     return SavedConcept(
         name=found.name,
         score=_number(found.score),
+        peak_score=_number(float(found.heatmap.max())),
         grid=Grid(rows=rows, columns=columns),
         heatmap=_map(found.heatmap),
         peak=_peak(found.heatmap, view),

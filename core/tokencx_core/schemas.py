@@ -208,6 +208,7 @@ class SavedConcept(_Answer):
 
     name: str
     score: float = Field(description="From 0 to 1: how much the photo is like its examples.")
+    peak_score: float = Field(description="The heatmap's highest value: high for a small mark too.")
     grid: Grid = Field(description="The size of its heatmap, which may differ from the answer's.")
     heatmap: Map = Field(description="How much each cell is like them, on the scale of `score`.")
     peak: Peak

@@ -100,7 +100,8 @@ def _amount(pixels, channel, cell):
 
 class MarkQueue(KnownQueue):
     """The red mark is the object and the strongest concept: 1 of a class, or 42 of a bank for
-    all, which also has 20 ever weaker ones. The saved concept is the green mark."""
+    all, which also has 20 ever weaker ones. The saved concept is the green mark, and its score
+    falls as its peak rises, so that the two cannot be mixed up."""
 
     def __init__(self, home):
         super().__init__(home)
@@ -132,5 +133,5 @@ class MarkQueue(KnownQueue):
             targets = task.targets or [0]
             explained = [Explained(k, likely.get(k, 0), 9, red, found) for k in targets]
         names = [SavedConcepts(self.home).get(spec.name, name).info.name for name in task.concepts]
-        named = tuple(Named(name, float(green.max()), green) for name in names)
+        named = tuple(Named(name, float(1 - green.max() / 1.5), green) for name in names)
         return Outcome(tuple(likely.items()), tuple(explained), (), 1, 1, named)

@@ -72,14 +72,16 @@ def test_an_audit_is_sorted_by_a_saved_concept(own_page):
     expect(page.get_by_placeholder("Each photo's prediction")).to_be_hidden()
     files = [
         {"name": f"{part}.png", "mimeType": "image/png", "buffer": encode(own.marked(part))}
-        for part in (0.3, 1.0, 0.8)
+        for part in (0.3, 1.0, 0.9)
     ]
     page.get_by_label("Photos", exact=True).set_input_files(files)
     page.get_by_role("checkbox", name=own.SAVED).check()
     button(page, "Start audit").click()
     expect(page.get_by_role("heading", name="all photos 3 photos")).to_be_visible()
-    expect(page.locator(".tile .file")).to_have_text(["1.0.png", "0.8.png", "0.3.png"])
-    expect(page.get_by_role("row", name=own.SAVED)).to_contain_text("2 of 3")
+    expect(page.locator(".tile .file")).to_have_text(["0.3.png", "0.9.png", "1.0.png"])
+    expect(page.get_by_role("row", name=own.SAVED)).to_contain_text("1 of 3")
+    page.get_by_label("Order").select_option("Highest peak first")
+    expect(page.locator(".tile .file")).to_have_text(["1.0.png", "0.9.png", "0.3.png"])
     assert_on_the_mark(page.locator(".tile .overlay").first, own.GREEN)
 
     rows = page.locator("tbody tr")

@@ -97,7 +97,11 @@ def _fields(answer: Answer, options: RegionOptions, prefix: str) -> dict[str, An
     ]
     concepts += [
         fo.Classification(
-            label=saved.name, confidence=saved.score, score=saved.score, concept_source="saved"
+            label=saved.name,
+            confidence=saved.score,
+            score=saved.score,
+            peak_score=saved.peak_score,
+            concept_source="saved",
         )
         for saved in answer.saved_concepts
     ]

@@ -23,6 +23,7 @@ const ORDERS = [
   ["score 1", "Lowest score first"],
   ["share -1", "Largest share first"],
   ["share 1", "Smallest share first"],
+  ["peak -1", "Highest peak first"], // finds a small mark, which hardly moves the score
 ];
 
 const isSaved = ({ id }) => id === undefined;
@@ -52,8 +53,9 @@ export function classReport(job, { explained, label, bank, concepts, photos }) {
 
   function sort() {
     const concept = concepts[by.value];
-    for (const option of [...order.options].slice(2)) option.disabled = isSaved(concept);
-    if (order.selectedOptions[0].disabled) order.selectedIndex -= 2; // it has no share
+    const lacks = isSaved(concept) ? "share" : "peak";
+    for (const option of order.options) option.disabled = option.value.startsWith(lacks);
+    if (order.selectedOptions[0].disabled) order.selectedIndex = 0;
     const [measure, sign] = order.value.split(" ");
     const sorted = photos.toSorted((a, b) => sign * (a[measure][by.value] - b[measure][by.value]));
     const grid = h("div.gallery");
@@ -110,9 +112,11 @@ function conceptTable(found, photos) {
   return place;
 }
 
-function tile(job, classId, concept, { index, path, probability, share, score }) {
+function tile(job, classId, concept, { index, path, probability, share, score, peak }) {
   const scored = `score ${score[concept.at].toFixed(2)}`;
-  const figures = isSaved(concept) ? scored : `share ${percent(share[concept.at])}, ${scored}`;
+  const figures = isSaved(concept)
+    ? `${scored}, peak ${peak[concept.at].toFixed(2)}`
+    : `share ${percent(share[concept.at])}, ${scored}`;
 
   const mapIn = ({ explanations, saved_concepts }) =>
     isSaved(concept)

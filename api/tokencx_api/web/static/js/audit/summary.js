@@ -57,6 +57,7 @@ function add(classes, named, { index, path, saved_concepts = [] }, { class_id, b
     probability: named.probability,
     share: byId.map(({ share }) => share),
     score: all.map(({ score }) => score),
+    peak: all.map(({ peak_score }) => peak_score),
     top: Math.max(...byId.map(({ score }) => score)),
   });
 }

@@ -35,7 +35,7 @@ export const conceptName = ({ id, name }) => name ?? `Concept ${id}`;
  *  A saved concept has no number. */
 export function conceptLabel(concept) {
   if (concept.id === undefined)
-    return h("span.concept-label", h("bdi", concept.name), h("span.quiet.tag", "saved"));
+    return h("span.concept-label", h("bdi", concept.name), h("span.tag", "saved"));
   const badge = h(
     "span.badge",
     { style: { "--colour": conceptColour(concept.id) }, "aria-hidden": true },
