@@ -393,7 +393,7 @@ def _report(
 
 
 def _first(rows: list[dict[str, Any]]) -> str:
-    return " ".join(str(row["token"]) for row in rows[:8])
+    return " ".join([*dict.fromkeys(str(row["token"]) for row in rows)][:8])
 
 
 def _text(estimate: dict[str, Any] | None) -> str:
