@@ -11,6 +11,10 @@ COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheel /source
 
 FROM base AS api
+# For labels and concept names beyond ASCII in pictures.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends fonts-dejavu-core \
+    && rm -rf /var/lib/apt/lists/*
 COPY requirements/api.lock /tmp/
 RUN pip install --no-deps --requirement /tmp/api.lock
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
