@@ -126,9 +126,9 @@ def planted(models: int) -> None:
             )
 
 
-def cost(plan: Plan, scratch: Path) -> None:
+def cost(plan: Plan, out: Path) -> None:
     """The whole command for one concept. Run `spread` first, which leaves the activations."""
-    flags = {"model": plan.model, "target": plan.target, "images": plan.images, "out": scratch}
+    flags = {"model": plan.model, "target": plan.target, "images": plan.images, "out": out}
     flags |= {"concept": f"dotted={plan.concepts['dotted']}", "random": plan.random}
     command = [sys.executable, "-m", "tokencx", "concepts", "test"]
     started = time.perf_counter()
@@ -146,6 +146,7 @@ def main() -> None:
     parser.add_argument("--random", type=int, default=500)
     parser.add_argument("--draws", type=int, default=100)
     parser.add_argument("--models", type=int, default=5)
+    parser.add_argument("--out", type=Path, help="keeps the report of `cost`")
     options = parser.parse_args()
     if options.what == "planted":
         return planted(options.models)
@@ -155,7 +156,7 @@ def main() -> None:
             return spread(plan)
         if options.what == "alarms":
             return alarms(plan, options.draws)
-        return cost(plan, Path(folder))
+        return cost(plan, options.out or Path(folder))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from tests.api.support import make_bank, picture
 from tokencx_bank_store.saved import SavedConcept, SavedConcepts, SavedInfo
 from tokencx_core.errors import InvalidOption
 from tokencx_core.tasks import Task
+from tokencx_worker.building.build import BuildPlan, build_bank
 from tokencx_worker.concept_tests import hints
 from tokencx_worker.concept_tests.photos import Shelf
 from tokencx_worker.concept_tests.serving import map_named
@@ -94,6 +95,16 @@ def test_the_nearest_bank_concept_is_the_one_with_the_same_map(home, tiny, backb
     first, *_ = hints.nearest(3 * maps[:, 2].view(1, 5, 5) - 1, maps, 1, {2: "fins"})
     assert (first.concept, first.name, first.correlation) == (2, "fins", pytest.approx(1))
     assert hints.entry_for(bank, 574) is None
+
+
+def test_hints_read_a_label_free_bank_for_all_photos(settings, folders, backbone):
+    plan = BuildPlan(folders / "used", "tiny", "all", 4, kind="place", scope="all", crops=False)
+    bank = build_bank(settings, plan)
+    entry = hints.entry_for(bank, 574)
+    maps = hints.bank_maps(backbone.vit, bank, entry, torch.tensor(PIXELS)[None])
+    strongest = int(maps[0].std(dim=1).argmax())
+    first, *_ = hints.nearest(maps[:, strongest].view(1, 5, 5), maps, entry, {})
+    assert (first.class_id, first.concept, maps.shape) == (-1, strongest, (1, 4, 25))
 
 
 def test_a_photo_and_its_copy_with_a_faint_mark_are_two_examples(settings, tiny, tmp_path):

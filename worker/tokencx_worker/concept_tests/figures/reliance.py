@@ -20,7 +20,7 @@ from tokencx_worker.concept_tests.figures.results import Effect
 from tokencx_worker.significance import holm
 
 LEVEL = 0.01
-LEAST_SHARE = 0.25  # of the gap: a mark that a model has never seen can move it by a fifth
+LEAST_SHARE = 0.25  # of the gap: even a mark that a model has never seen often moves it a tenth
 _DRAWS = 9999
 
 
