@@ -29,7 +29,9 @@ COLUMNS = {
         "importance", "C-Del", 1, "The area under the accuracy lost as the important concepts go."
     ),
     "insertion": Column("importance", "C-Ins", 1, "The area under the accuracy as they come."),
-    "mse": Column("reconstruction", "MSE", -1, "Of the rebuilt tokens, on the backbone's scale."),
+    "mse": Column(
+        "reconstruction", "MSE", -1, "Of the rebuilt tokens, on the backbone's scale.", digits=4
+    ),
     "relative_mse": Column(
         "reconstruction", "Relative MSE", -1, "The same, over the tokens' mean square."
     ),
