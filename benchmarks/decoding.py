@@ -17,10 +17,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from tokencx_core.images import decode, find_photos, model_pixels, read_photo
+from tokencx_core.catalog import BUILT_IN
+from tokencx_core.images import decode, find_photos, model_input, read_photo
 from tokencx_core.tasks import Pixels
 
-SIZE = 224
+SPEC = BUILT_IN["vit_b16_orig"]
+SIZE = SPEC.input_size
 WIDTH, HEIGHT, COLUMNS, ROWS = 4032, 3024, 9, 9
 NO_LIMIT = 10**9
 
@@ -43,7 +45,7 @@ def full(data: bytes) -> Pixels:
 
 
 def reduced(data: bytes) -> Pixels:
-    return model_pixels(decode(data, max_pixels=NO_LIMIT, at_least=SIZE), SIZE)
+    return model_input(decode(data, max_pixels=NO_LIMIT, at_least=SIZE), SPEC)
 
 
 # Each step, done in full by plain Pillow and reduced by tokencx.

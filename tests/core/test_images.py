@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageFile
 
+from tokencx_core.catalog import BUILT_IN
 from tokencx_core.errors import DamagedImage, NotAnImage, NotFound, TooLarge
-from tokencx_core.images import decode, find_photos, model_pixels, probe, read_photo
+from tokencx_core.images import decode, find_photos, model_input, probe, read_photo
 
 LIMIT = 10**8
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIC"]
@@ -59,6 +60,10 @@ def pixels(data):
     photo = decode(data, max_pixels=LIMIT)
     assert photo.image.mode == "RGB"
     return np.asarray(photo.image, dtype=int)
+
+
+def as_input(photo, size):
+    return model_input(photo, BUILT_IN["vit_b16"].model_copy(update={"input_size": size}))
 
 
 def distance(a, b):
@@ -258,7 +263,7 @@ assert state() == before
 def test_a_small_photo_gives_exactly_the_pixels_of_plain_pillow():
     data = saved(Image.fromarray(NOISE).resize((1100, 895)), "JPEG")
     expected = Image.open(io.BytesIO(data)).resize((224, 224), Image.Resampling.BICUBIC)
-    actual = model_pixels(decode(data, max_pixels=LIMIT, at_least=224), 224)
+    actual = as_input(decode(data, max_pixels=LIMIT, at_least=224), 224)
     assert np.array_equal(actual, expected)
     assert actual.dtype == np.uint8
     assert actual.flags.writeable
@@ -271,7 +276,7 @@ def test_a_large_photo_is_reduced_and_resizes_to_the_same_pixels(format, size):
     full, reduced = decode(data, max_pixels=LIMIT), decode(data, max_pixels=LIMIT, at_least=64)
     assert (reduced.width, reduced.height) == full.image.size
     assert 128 <= min(reduced.image.size) < 256
-    assert distance(model_pixels(reduced, 64), model_pixels(full, 64)) < 1.5
+    assert distance(as_input(reduced, 64), as_input(full, 64)) < 1.5
 
 
 def test_every_sample_file_decodes_and_the_turned_ones_agree(data):
@@ -280,7 +285,7 @@ def test_every_sample_file_decodes_and_the_turned_ones_agree(data):
         names = [row["file"] for row in csv.DictReader(index)]
     assert find_photos(folder) == sorted(folder / name for name in names)
     limits = {"max_pixels": LIMIT, "max_bytes": LIMIT, "at_least": 32}
-    seen = {name: model_pixels(read_photo(folder / name, **limits), 32) for name in names}
+    seen = {name: as_input(read_photo(folder / name, **limits), 32) for name in names}
     pairs = [(f"exif/Landscape_{n}.jpg", "exif/Landscape_1.jpg") for n in range(2, 9)]
     pairs += [
         (name, "plain/hopper.png") for name in names if "hopper" in name and "gray/" not in name

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import BUILT_IN
 from tokencx_core.errors import DownloadFailed
-from tokencx_core.images import model_pixels, read_photo
+from tokencx_core.images import model_input, read_photo
 from tokencx_worker.engine.concepts import concept_maps
 from tokencx_worker.engine.evidence import compute_evidence
 from tokencx_worker.engine.networks import fingerprint
@@ -33,7 +33,7 @@ def test_every_stage_matches_the_reference(data, vit, synset):
     path = data / "reference" / f"{synset}.safetensors"
     expected, about = load_file(path), safe_open(path, "pt").metadata()
     photo = read_photo(data / about["photo"], max_pixels=10**8, max_bytes=10**8, at_least=224)
-    pixels = torch.from_numpy(model_pixels(photo, 224))[None]
+    pixels = torch.from_numpy(model_input(photo, SPEC))[None]
     found = compute_evidence(vit, pixels, torch.tensor([[int(about["target"])]]), SPEC.block)
     tables = prepare(expected.pop("basis")[None])
     activations = solve(found.evidence[0], tables)

@@ -1,6 +1,6 @@
 """Image files in, upright sRGB photos out, however they were saved."""
 
-from tokencx_core.images.decoding import Header, Photo, decode, model_input, model_pixels, probe
+from tokencx_core.images.decoding import Header, Photo, decode, model_input, probe
 from tokencx_core.images.files import find_photos, read_photo
 
 __all__ = [
@@ -9,7 +9,6 @@ __all__ = [
     "decode",
     "find_photos",
     "model_input",
-    "model_pixels",
     "probe",
     "read_photo",
 ]

@@ -81,11 +81,6 @@ def decode(data: bytes, *, max_pixels: int, at_least: int | None = None) -> Phot
     return Photo(image, width, height, tuple(warnings))
 
 
-def model_pixels(photo: Photo, size: int) -> Pixels:
-    """A model's input, with no crop and no padding: [size, size, 3]."""
-    return np.array(photo.image.resize((size, size), Image.Resampling.BICUBIC))
-
-
 def model_input(photo: Photo, spec: ModelSpec) -> Pixels:
     """The model's view of the photo, by its own preprocessing: [height, width, 3]."""
     image = photo.image
