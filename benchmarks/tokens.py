@@ -8,6 +8,7 @@ import argparse
 import tempfile
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from tokencx_worker.tokens.questions.bias import measure_bias
 from tokencx_worker.tokens.questions.importance import Scoring, token_sets
 from tokencx_worker.tokens.work import Work
 
-SEEDS, DRAWS, NEUTRAL = 3, 100, 200
+SEEDS, DRAWS, NEUTRAL = 3, 40, 200
 TENCH, SPRINGER, CHURCH = "n01440764", "n02102040", "n03028079"
 
 
@@ -45,7 +46,8 @@ def on_planted(out: Path) -> None:
         print(f"{name}: accuracy {np.mean(accuracies):.3f}, {dict(found)}", flush=True)
 
     rng = np.random.default_rng(0)
-    for share in (0.8, 0.5):
+    for share, keep in product((0.8, 0.5), (planted.PLANTED, 10)):
+        scoring = replace(scoring, keep=keep)
         answers = []
         for draw in range(DRAWS):
             first = rng.binomial(NEUTRAL, share)
@@ -56,7 +58,10 @@ def on_planted(out: Path) -> None:
             for name in ("ratio", "delta")
         )
         verdicts = dict(Counter(answer["leans_to"] or answer["verdict"] for answer in answers))
-        print(f"share {share}: median ratio {ratio:.2f}, delta {delta:.3f}, {verdicts}", flush=True)
+        print(
+            f"{share=}, {keep=}: median ratio {ratio:.2f}, delta {delta:.3f}, {verdicts}",
+            flush=True,
+        )
 
 
 def on_photos(data: Path, out: Path) -> None:

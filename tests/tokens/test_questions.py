@@ -142,6 +142,13 @@ def test_a_planted_bias_is_measured_and_no_other(run, tmp_path, counts, ratio, d
     assert found["leans_to"] == leans_to
 
 
+def test_background_tokens_stay_out_of_a_set_that_has_room_for_them(run, tmp_path):
+    neutral = planted.write_neutral(tmp_path / "neutral", {0: 160, 1: 40}, seed=1)
+    found = measure_bias(run, neutral, None, PAIR, replace(SCORING, top=5, keep=10))
+    assert all(min(group["tokens"]) >= planted.BACKGROUND for group in found["groups"])
+    assert found["leans_to"] == "tench"
+
+
 def test_a_set_that_is_common_everywhere_is_no_bias(run, tmp_path):
     for name, seed in (("neutral", 1), ("unrelated", 2)):
         file = read_tokens(planted.write_neutral(tmp_path / name, {2: 100}, seed))

@@ -15,9 +15,10 @@ from tokencx_core.errors import InvalidOption
 from tokencx_worker.evaluation.reporting.intervals import Estimate, bootstrap
 from tokencx_worker.tokens.extractor.run import Run
 from tokencx_worker.tokens.inputs.file import TEST, VALIDATION, read_tokens
-from tokencx_worker.tokens.questions.importance import Scoring, token_sets
+from tokencx_worker.tokens.questions.importance import Scoring, TokenSet, commonest, token_sets
 
 _MAGNITUDES = {"negligible": 0.147, "small": 0.33, "medium": 0.474, "large": math.inf}
+_TELLING = 2  # times as common in its own group as in the other
 
 Counts = NDArray[np.int64]
 
@@ -65,7 +66,7 @@ def measure_bias(
         grids["even_mix"] = file.tokens[torch.stack([own[:each] for own in held_out], dim=1)]
     if unrelated:
         grids["unrelated"] = _grids(run, unrelated)
-    sets = [found.tokens for found in token_sets(run, pair, scoring)]
+    sets = _telling(token_sets(run, pair, scoring))
     rows = {
         name: compare(*(torch.isin(own, tokens).sum(dim=(-2, -1)).numpy() for tokens in sets))
         for name, own in grids.items()
@@ -84,13 +85,21 @@ def measure_bias(
             {"concept": file.title(concept), "tokens": tokens.tolist()}
             for concept, tokens in zip(pair, sets, strict=True)
         ],
-        "shared_tokens": int(torch.isin(*sets).sum()),
         "scoring": asdict(scoring),
         "neutral": found,
         "nulls": rows,
         "verdict": verdict,
         "leans_to": leans,
     }
+
+
+def _telling(pair: list[TokenSet]) -> list[Tensor]:
+    """Without the tokens that both groups use. One from the background would outnumber the rest."""
+    rates = [found.seen / found.seen.sum() for found in pair]
+    return [
+        commonest(found.chosen * (own >= _TELLING * other), found.keep)
+        for found, own, other in zip(pair, rates, rates[::-1], strict=True)
+    ]
 
 
 def _grids(run: Run, path: Path) -> Tensor:
