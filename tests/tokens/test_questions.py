@@ -122,7 +122,7 @@ def test_the_interval_is_that_of_scipys_paired_bootstrap():
 
 def test_a_ratio_to_nothing_has_no_value():
     found = compare(np.ones(12, int), np.zeros(12, int))
-    assert (found["ratio"]["value"], found["delta"]["value"]) == (None, 1)
+    assert (found["ratio"], found["delta"]["value"]) == ({"value": None, "interval": None}, 1)
 
 
 @pytest.mark.parametrize(

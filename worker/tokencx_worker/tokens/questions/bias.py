@@ -45,7 +45,7 @@ def compare(a: Counts, b: Counts) -> dict[str, Any]:
         "means": [float(a.mean()), float(b.mean())],
         "ratio": {
             "value": _odds(share.value) if b.any() else None,
-            "interval": share.interval and [_odds(end) for end in share.interval],
+            "interval": [*map(_odds, share.interval)] if share.interval and b.any() else None,
         },
         "delta": {"value": delta.value, "interval": delta.interval},
         "magnitude": next(name for name, under in _MAGNITUDES.items() if abs(delta.value) < under),
