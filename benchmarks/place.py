@@ -136,7 +136,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--seeds-for-all", type=int, default=2)
+    parser.add_argument("--seeds-for-all", type=int, default=1)
     parser.add_argument("--kl-seeds", type=int, default=2)
     parser.add_argument("--sae-seeds", type=int, default=2)
     parser.add_argument("--importance", action="store_true", help="also Sobol, C-Del and C-Ins")
