@@ -119,9 +119,9 @@ def rig(request, settings, home, tiny, monkeypatch):
     return Rig(settings, monkeypatch)
 
 
-def test_an_outcome_is_the_engines_to_the_last_bit(rig):
+def test_an_outcome_is_the_engines_to_the_last_bit(rig, tiny):
     async def scenario(queue):
-        assert await queue.models() == [ModelStatus("tiny", "ready", "cpu")]
+        assert await queue.models() == [ModelStatus("tiny", "ready", "cpu", digest=tiny.digest)]
         return await queue.explain(task(1, interventions=True))
 
     outcome = rig.play(scenario)

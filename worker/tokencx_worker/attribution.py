@@ -12,9 +12,8 @@ from tokencx_core.tasks import Explained, Outcome, Task
 from tokencx_worker.engine.maps import minmax
 from tokencx_worker.engine.methods import attribute
 from tokencx_worker.engine.methods.probe import Probe
+from tokencx_worker.predictions import chosen_classes, top_predictions
 from tokencx_worker.served import ServedModel
-
-PREDICTIONS = 5
 
 
 def attribute_task(
@@ -27,9 +26,8 @@ def attribute_task(
     if method.samples:
         _require_time(probe, method, task, time.perf_counter() - started)
     probabilities = _finite(logits).softmax(dim=0)
-    top = probabilities.topk(min(PREDICTIONS, len(logits)))
     explanations, warnings = [], []
-    for target in task.targets or logits.topk(min(task.top_k, len(logits))).indices.tolist():
+    for target in chosen_classes(task, logits):
         between_passes()
         saliency = _scaled(_finite(attribute(method.name, probe.aimed_at(target), method.samples)))
         chance, logit = float(probabilities[target]), float(logits[target])
@@ -38,7 +36,7 @@ def attribute_task(
             name = f"class {target} ({model.spec.classes[target].label})"
             warnings.append(f"{method.name} finds no evidence for {name}, so its map is zero.")
     return Outcome(
-        predictions=tuple(zip(top.indices.tolist(), top.values.tolist(), strict=True)),
+        predictions=top_predictions(probabilities),
         explanations=tuple(explanations),
         warnings=tuple(warnings),
         compute_ms=(time.perf_counter() - started) * 1e3,

@@ -17,12 +17,13 @@ from tokencx_core.errors import DeadlinePassed, InvalidOption, NotReady, Tokencx
 from tokencx_core.methods import TOKEN_CX, Method, find_method
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import BankRef, Concepts, Explained, Outcome, Task
-from tokencx_worker.attribution import PREDICTIONS, attribute_task
+from tokencx_worker.attribution import attribute_task
 from tokencx_worker.concept_tests.serving import map_named
 from tokencx_worker.engine.evidence import most_likely
 from tokencx_worker.engine.interventions import keep_and_drop
 from tokencx_worker.engine.plain import Engine
 from tokencx_worker.label_free import explain_label_free
+from tokencx_worker.predictions import top_predictions
 from tokencx_worker.served import ServedModel, ServedModels, check_bank
 
 log = logging.getLogger(__name__)
@@ -120,7 +121,6 @@ def _explain(spec: ModelSpec, engine: Engine, bank: Bank | None, tasks: list[Tas
         spec.block if bank is None else bank.block,
     )
     logits, probabilities = found.logits.numpy(), found.logits.softmax(dim=1)
-    top = probabilities.topk(min(PREDICTIONS, logits.shape[1]))
     scores, shares, heatmaps, saliency, variance = (
         part.unflatten(0, found.targets.shape).numpy() for part in found.maps
     )
@@ -152,15 +152,13 @@ def _explain(spec: ModelSpec, engine: Engine, bank: Bank | None, tasks: list[Tas
         _late()
         if task.interventions and _is_late(task)
         else Outcome(
-            predictions=tuple(zip(classes, chances, strict=True)),
+            predictions=top_predictions(chances),
             explanations=items,
             warnings=_warnings(spec, bank, items),
             compute_ms=compute_ms,
             batch_size=len(tasks),
         )
-        for task, items, classes, chances in zip(
-            tasks, explanations, top.indices.tolist(), top.values.tolist(), strict=True
-        )
+        for task, items, chances in zip(tasks, explanations, probabilities, strict=True)
     ]
 
 

@@ -12,18 +12,17 @@ from torch import Tensor
 from tokencx_bank_store import Bank
 from tokencx_core.classes import EVERY_CLASS
 from tokencx_core.tasks import BankRef, Concepts, Explained, Outcome, Task
-from tokencx_worker.attribution import PREDICTIONS
 from tokencx_worker.engine.interventions import keep_and_drop
 from tokencx_worker.engine.memory import halving
 from tokencx_worker.engine.place.dictionary import Dictionary
 from tokencx_worker.engine.place.tokens import patches_of, split_signs
-from tokencx_worker.engine.plain import RANK_WITHOUT_BANK
+from tokencx_worker.engine.plain import EPOCHS_FOR_ONE_IMAGE, RANK_WITHOUT_BANK
 from tokencx_worker.engine.solvers.nmf import factorise_each
 from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.predictions import chosen_classes, top_predictions
 from tokencx_worker.served import ServedModel
 
 _AT_ONCE = {"cuda": 64, "cpu": 4}
-_EPOCHS_FOR_ONE_IMAGE = 10
 
 
 class Held(NamedTuple):
@@ -73,7 +72,6 @@ def _outcome(
     model: ServedModel, vit: SplitViT, bank: Bank, task: Task, patches: Tensor, logits: Tensor
 ) -> Outcome:
     probabilities = logits.softmax(dim=0)
-    top = probabilities.topk(min(PREDICTIONS, len(logits)))
     explanations, warnings = [], []
     if bank.for_all:
         targets = [EVERY_CLASS.class_id]
@@ -83,7 +81,7 @@ def _outcome(
                 "'target', 'top_k' and 'interventions' have no effect."
             )
     else:
-        targets = list(task.targets or logits.topk(min(task.top_k, len(logits))).indices.tolist())
+        targets = chosen_classes(task, logits)
 
     for class_id in targets:
         held = concepts_of(bank, class_id, vit.device)
@@ -116,7 +114,7 @@ def _outcome(
             Explained(class_id, chance, logit, saliency.reshape(vit.grid), concepts)
         )
     return Outcome(
-        predictions=tuple(zip(top.indices.tolist(), top.values.tolist(), strict=True)),
+        predictions=top_predictions(probabilities),
         explanations=tuple(explanations),
         warnings=tuple(warnings),
         compute_ms=0,
@@ -125,5 +123,5 @@ def _outcome(
 
 
 def _fitted_to(patches: Tensor) -> Dictionary:
-    (basis,) = factorise_each(split_signs(patches)[None], RANK_WITHOUT_BANK, _EPOCHS_FOR_ONE_IMAGE)
+    (basis,) = factorise_each(split_signs(patches)[None], RANK_WITHOUT_BANK, EPOCHS_FOR_ONE_IMAGE)
     return Dictionary(basis.T)

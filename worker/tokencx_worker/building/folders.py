@@ -34,7 +34,7 @@ class ClassFolder:
 def class_folders(folder: Path, classes: ClassList, roots: Roots = None) -> list[ClassFolder]:
     """The subfolders that hold photos, by rising class. Each must name one class."""
     found: dict[int, ClassFolder] = {}
-    for child in _subfolders(folder):
+    for child in subfolders(folder):
         if not (listed := _photos(child, roots)):
             continue
         if roots is not None and not inside(child, roots):
@@ -81,7 +81,7 @@ def scoped_folders(
 
 
 def _names_a_class(folder: Path, classes: ClassList) -> bool:
-    for child in _subfolders(folder):
+    for child in subfolders(folder):
         with suppress(UnknownClass):
             with suppress(AmbiguousClass):
                 classes.of_folder(child.name)
@@ -100,7 +100,7 @@ def listing_digest(folders: list[ClassFolder]) -> str:
     return digest.hexdigest()
 
 
-def _subfolders(folder: Path) -> list[Path]:
+def subfolders(folder: Path) -> list[Path]:
     try:
         children = sorted(child for child in folder.iterdir() if child.is_dir())
     except OSError as error:

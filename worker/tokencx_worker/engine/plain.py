@@ -15,7 +15,7 @@ from tokencx_worker.engine.solvers.nnls import Tables, prepare, solve
 from tokencx_worker.engine.vit import SplitViT
 
 RANK_WITHOUT_BANK = 4
-_EPOCHS_FOR_ONE_IMAGE = 10
+EPOCHS_FOR_ONE_IMAGE = 10
 
 
 class Explanations(NamedTuple):
@@ -77,7 +77,7 @@ class Engine:
         if lacking := [row for row in range(len(classes)) if row not in tables]:
             rank = RANK_WITHOUT_BANK if bank is None else bank.rank
             own = prepare(
-                factorise_each(evidence[lacking], rank, _EPOCHS_FOR_ONE_IMAGE).cpu(),
+                factorise_each(evidence[lacking], rank, EPOCHS_FOR_ONE_IMAGE).cpu(),
                 recipe.exclusivity,
             )
             tables |= {row: own.take(slice(at, at + 1)) for at, row in enumerate(lacking)}

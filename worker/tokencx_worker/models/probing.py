@@ -19,7 +19,7 @@ from tokencx_core.jobs import printable
 from tokencx_core.models import check_name, storing, write_spec
 from tokencx_core.settings import Settings
 from tokencx_core.writes import writing
-from tokencx_worker.building.folders import ClassFolder, _subfolders
+from tokencx_worker.building.folders import ClassFolder, subfolders
 from tokencx_worker.building.reading import Progress, Reader, Report
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.vit import SplitViT
@@ -135,7 +135,7 @@ def _class_folders(folder: Path) -> list[ClassFolder]:
         parts = re.split("([0-9]{1,18})", path.name)
         return [int(part) if at % 2 else part for at, part in enumerate(parts)]
 
-    listed = {child: find_photos(child) for child in sorted(_subfolders(folder), key=order)}
+    listed = {child: find_photos(child) for child in sorted(subfolders(folder), key=order)}
     paths = [child for child, photos in listed.items() if photos]
     if len(paths) < 2:
         raise InvalidOption(
