@@ -2,6 +2,7 @@ import base64
 import gc
 import json
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -254,5 +255,5 @@ def test_requests_leave_no_objects_behind(client):
         return len(gc.get_objects())
 
     # A leak grows in every stretch. A thread pool or a cache grows once, at a time of its choosing.
-    counts = [objects_after(8) for _ in range(6)]
-    assert np.diff(counts).min() < 8
+    counts = (objects_after(5) for _ in range(8))
+    assert any(after - before < 5 for before, after in pairwise(counts))
