@@ -30,7 +30,9 @@ def peak_mb() -> float:
 def measure(name: str, shape: str, side: int) -> tuple[float, float]:
     """Noise is the worst case: its region spans the photo, with the longest outline."""
     values = np.random.default_rng(0).random((side, side))
-    found = Explanation.model_construct(synset="n01440764", label="tench", probability=1.0)
+    found = Explanation.model_construct(
+        class_id=0, synset="n01440764", label="tench", probability=1.0
+    )
     size = ImageSize(width=WIDTH, height=HEIGHT)
     answer = ExplainAnswer.model_construct(model="", method="", image=size, explanations=[found])
     before, start = peak_mb(), time.process_time()
