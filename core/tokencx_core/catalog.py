@@ -119,7 +119,7 @@ class ModelSpec(BaseModel):
 
 
 _BASE_16: dict[str, Any] = {"input_size": 224, "patch_size": 16, "channels": 768, "block": 9}
-_IMAGENET: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+IMAGENET: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
 def _backbone(name: str, family: str, weights: str, channels: int, **rest: Any) -> ModelSpec:
@@ -129,7 +129,7 @@ def _backbone(name: str, family: str, weights: str, channels: int, **rest: Any) 
         architecture=weights.partition(".")[0],
         repository=f"timm/{weights}",
         channels=channels,
-        **{"input_size": 224, "patch_size": 32, "block": 0, **_IMAGENET, **rest},
+        **{"input_size": 224, "patch_size": 32, "block": 0, **IMAGENET, **rest},
     )
 
 
@@ -148,7 +148,7 @@ BUILT_IN = {
             architecture="deit_base_distilled_patch16_224",
             repository="timm/deit_base_distilled_patch16_224.fb_in1k",
             published_id="deit_distilled",
-            **_IMAGENET,
+            **IMAGENET,
             **_BASE_16,
         ),
         ModelSpec(

@@ -35,7 +35,7 @@ def class_folders(folder: Path, classes: ClassList, roots: Roots = None) -> list
     """The subfolders that hold photos, by rising class. Each must name one class."""
     found: dict[int, ClassFolder] = {}
     for child in subfolders(folder):
-        if not (listed := _photos(child, roots)):
+        if not (listed := photos_in(child, roots)):
             continue
         if roots is not None and not inside(child, roots):
             raise InvalidOption(
@@ -61,7 +61,7 @@ def class_folders(folder: Path, classes: ClassList, roots: Roots = None) -> list
 
 def whole_folder(folder: Path, roots: Roots = None) -> ClassFolder:
     """All the photos as one class, whatever their folders are called."""
-    if not (listed := _photos(folder, roots)):
+    if not (listed := photos_in(folder, roots)):
         raise InvalidOption(f"{folder} holds no photos; name a folder that does.")
     return ClassFolder(EVERY_CLASS, folder, listed)
 
@@ -108,5 +108,5 @@ def subfolders(folder: Path) -> list[Path]:
     return [child for child in children if not child.name.startswith((".", "__MACOSX"))]
 
 
-def _photos(folder: Path, roots: Roots) -> list[Path]:
+def photos_in(folder: Path, roots: Roots) -> list[Path]:
     return find_photos(folder) if roots is None else list(photos_under(folder, roots))

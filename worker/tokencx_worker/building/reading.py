@@ -39,6 +39,14 @@ class Skipped:
 Report = Callable[[Progress | Skipped], None]
 
 
+def load_photo(settings: Settings, path: Path, at_least: int, roots: Roots = None) -> Photo:
+    """Within the settings' limits, and only from under `roots` where there are any."""
+    limits = {"max_pixels": settings.max_pixels, "at_least": at_least}
+    if roots is None:
+        return read_photo(path, max_bytes=settings.max_image_bytes, **limits)
+    return decode(read_under(path, roots, settings.max_image_bytes), **limits)
+
+
 @dataclass(frozen=True)
 class Reader:
     settings: Settings
@@ -52,10 +60,7 @@ class Reader:
         return self.settings.max_batch or (64 if self.vit.device.type == "cuda" else 4)
 
     def photo(self, path: Path, at_least: int) -> Photo:
-        limits = {"max_pixels": self.settings.max_pixels, "at_least": at_least}
-        if self.roots is None:
-            return read_photo(path, max_bytes=self.settings.max_image_bytes, **limits)
-        return decode(read_under(path, self.roots, self.settings.max_image_bytes), **limits)
+        return load_photo(self.settings, path, at_least, self.roots)
 
     def readable(self, paths: Iterable[Path], report: Report) -> Iterator[tuple[Sample, Pixels]]:
         for path in paths:

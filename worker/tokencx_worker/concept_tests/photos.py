@@ -12,12 +12,11 @@ from PIL import Image
 
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption, TokencxError
-from tokencx_core.images import decode, find_photos, model_input, read_photo
-from tokencx_core.roots import photos_under, read_under
+from tokencx_core.images import model_input
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
-from tokencx_worker.building.folders import Roots
-from tokencx_worker.building.reading import Report, Skipped
+from tokencx_worker.building.folders import Roots, photos_in
+from tokencx_worker.building.reading import Report, Skipped, load_photo
 
 # The fewest photos that a test needs, and the most that it takes.
 IMAGES, EXAMPLES, RANDOM = (10, 100), (10, 100), (20, 500)
@@ -83,7 +82,7 @@ class Shelf:
         """A seeded sample of different, readable photos, in an order that ignores their names."""
         if not folder.is_dir():
             raise InvalidOption(f"{folder}, given for {subject}, is not a folder.")
-        paths = find_photos(folder) if self.roots is None else [*photos_under(folder, self.roots)]
+        paths = photos_in(folder, self.roots)
         paths.sort(key=lambda path: self._lot(os.fsencode(path.relative_to(folder).as_posix())))
         taken: list[Example] = []
         for path in paths:
@@ -117,11 +116,8 @@ class Shelf:
         return Example(path, digest, np.array(small, np.int16), partial(self._pixels, path))
 
     def _pixels(self, path: Path) -> Pixels:
-        limits = {"max_pixels": self.settings.max_pixels, "at_least": self.spec.photo_side}
-        size = self.settings.max_image_bytes
-        if self.roots is None:
-            return model_input(read_photo(path, max_bytes=size, **limits), self.spec)
-        return model_input(decode(read_under(path, self.roots, size), **limits), self.spec)
+        photo = load_photo(self.settings, path, self.spec.photo_side, self.roots)
+        return model_input(photo, self.spec)
 
 
 def find_twin(photo: Example, others: Sequence[Example]) -> Example | None:

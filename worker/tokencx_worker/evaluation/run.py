@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import BUILT_IN, ModelSpec, find_model
 from tokencx_core.errors import InvalidOption, TokencxError
-from tokencx_core.images import read_photo
 from tokencx_core.methods import TOKEN_CX
 from tokencx_core.settings import Settings
+from tokencx_worker.building.reading import load_photo
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.evaluation.case import Case, NoScore
@@ -157,12 +157,7 @@ def _score_photo(
     settings: Settings, plan: Plan, mapper: Mapper, entry: Entry, work: Work, kept: Path | None
 ) -> Iterator[Score]:
     try:
-        photo = read_photo(
-            entry.path,
-            max_pixels=settings.max_pixels,
-            max_bytes=settings.max_image_bytes,
-            at_least=mapper.spec.photo_side,
-        )
+        photo = load_photo(settings, entry.path, mapper.spec.photo_side)
     except TokencxError as error:
         yield from (score.model_copy(update={"failure": error.detail}) for _, score in work)
         return

@@ -14,6 +14,7 @@ from tokencx_worker.engine import anatomy
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import create_network, fingerprint
 from tokencx_worker.engine.tuned.checked import seeded_pixels
+from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.loading import WEIGHTS_FILE, assemble, save_weights
 from tokencx_worker.models.agreement import TOLERANCE, by_autograd, disagreement
 from tokencx_worker.models.labels import choose_labels
@@ -156,8 +157,7 @@ def _check(spec: ModelSpec, network: Any) -> tuple[ModelSpec, float | None]:
         found = {"patch_size": stride, "fingerprint": fingerprint(network)}
         return spec.model_copy(update=found), None
     expected = by_autograd(network, images, spec.block)
-    vit = Backbone(anatomy.simplified(network), spec.mean, spec.std, plain_vit=True).vit
-    assert vit
+    vit = SplitViT(anatomy.simplified(network), spec.mean, spec.std)
     if not (error := disagreement(vit, images, spec.block, expected)) <= TOLERANCE:
         raise UnsupportedModel(
             f"tokencx's pass through this model differs from plain autograd by {error:.1e}, over "

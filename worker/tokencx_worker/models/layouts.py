@@ -11,6 +11,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from tokencx_core.catalog import IMAGENET
 from tokencx_core.errors import UnsupportedModel
 from tokencx_worker.engine.networks import TOKEN_AND_MEAN, create_network, from_transformers_layout
 from tokencx_worker.models import preprocessing
@@ -205,7 +206,7 @@ def _transformers(checkpoint: Checkpoint, heads: int | None) -> Layout:
     layout.preprocessing = Preprocessing(native, resample="bilinear")
     if is_dino:
         crop = preprocessing.centre_crop((224, 224), 0.875)
-        layout.preprocessing = Preprocessing((224, 224), crop=crop, **preprocessing.IMAGENET)
+        layout.preprocessing = Preprocessing((224, 224), crop=crop, **IMAGENET)
     return layout
 
 

@@ -7,12 +7,10 @@ from typing import Any
 
 from PIL import Image
 
-from tokencx_core.catalog import Crop
+from tokencx_core.catalog import IMAGENET, Crop
 
 Size = tuple[int, int]  # height, width
 Triple = tuple[float, float, float]
-
-IMAGENET: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
 @dataclass(frozen=True)

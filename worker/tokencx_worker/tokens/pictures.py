@@ -11,7 +11,7 @@ from torch import Tensor
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import InvalidOption, TokencxError
 from tokencx_core.images import model_input
-from tokencx_worker.tokens.inputs.encoding import photo_at
+from tokencx_worker.building.reading import load_photo
 from tokencx_worker.tokens.inputs.file import TokenFile
 from tokencx_worker.tokens.inputs.vq import Vq, middle_square
 from tokencx_worker.tokens.work import Work
@@ -73,8 +73,10 @@ class Pictures:
         source = self.file.source
         if source and source.kind == "vit":
             spec = find_model(self.work.settings.home, source.model)
-            return Image.fromarray(model_input(photo_at(self.work, path, spec.photo_side), spec))
-        photo = photo_at(self.work, path, source.size if source else _SIDE)
+            return Image.fromarray(
+                model_input(load_photo(self.work.settings, path, spec.photo_side), spec)
+            )
+        photo = load_photo(self.work.settings, path, source.size if source else _SIDE)
         if source:
             return Image.fromarray(middle_square(photo, source.size))
         rows, columns = self.file.grid

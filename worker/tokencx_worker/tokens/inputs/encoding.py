@@ -15,9 +15,10 @@ from torch import Tensor
 
 from tokencx_core.classes import ClassInfo
 from tokencx_core.errors import InvalidOption, TokencxError
-from tokencx_core.images import Photo, find_photos, read_photo
+from tokencx_core.images import find_photos
 from tokencx_core.tasks import Pixels
 from tokencx_worker.building.folders import ClassFolder
+from tokencx_worker.building.reading import load_photo
 from tokencx_worker.evaluation.reporting.intervals import average
 from tokencx_worker.tokens.inputs.file import (
     LEAST_IMAGES,
@@ -55,7 +56,7 @@ class _Encoding:
     stash: Stash
 
     def pixels(self, path: Path) -> Pixels:
-        return self.encoder.pixels(photo_at(self.work, path, self.encoder.side))
+        return self.encoder.pixels(load_photo(self.work.settings, path, self.encoder.side))
 
     def readable(self, groups: dict[int, list[Path]], most: int | None) -> list[_Item]:
         """Up to `most` of each label. The next photo takes the place of an unreadable one."""
@@ -254,13 +255,6 @@ def quantise(encoder: Encoder, features: Tensor, codebook: Tensor) -> tuple[Tens
     """Each patch's nearest entry, and its distance: two of [rows, columns]."""
     distances, nearest = torch.cdist(features[encoder.prefix :].cpu(), codebook).min(dim=1)
     return nearest.view(encoder.grid), distances.view(encoder.grid)
-
-
-def photo_at(work: Work, path: Path, side: int) -> Photo:
-    limits = work.settings
-    return read_photo(
-        path, max_pixels=limits.max_pixels, max_bytes=limits.max_image_bytes, at_least=side
-    )
 
 
 def _concept_folders(folder: Path, seed: int) -> dict[str, list[Path]]:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from tokencx_core.errors import InvalidOption
+from tokencx_worker.building.reading import load_photo
 from tokencx_worker.tokens.extractor.run import Run
-from tokencx_worker.tokens.inputs.encoding import encoder_of, photo_at, quantise
+from tokencx_worker.tokens.inputs.encoding import encoder_of, quantise
 from tokencx_worker.tokens.inputs.file import NO_CONCEPT
 from tokencx_worker.tokens.pictures import Pictures
 from tokencx_worker.tokens.questions.importance import (
@@ -34,7 +35,7 @@ def explain_images(
     encoder, untrained = cache(lambda: encoder_of(run.work, file)), run.untrained()
     for name in names:
         if name not in file.photos and Path(name).is_file():
-            pixels = encoder().pixels(photo_at(run.work, Path(name), encoder().side))
+            pixels = encoder().pixels(load_photo(run.work.settings, Path(name), encoder().side))
             grid, _ = quantise(encoder(), encoder().features(pixels), file.codebook)
             image, own = None, NO_CONCEPT
         else:
