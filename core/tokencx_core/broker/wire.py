@@ -16,9 +16,17 @@ from tokencx_core.tasks import BankRef, Concepts, Explained, ModelStatus, Named,
 VERSION = 1
 
 _HEAD = struct.Struct("<HI")  # the version, and the length of the tree
-_RECORDS = {
-    k.__name__: k for k in (Task, Outcome, Explained, Concepts, Named, BankRef, ModelStatus)
+# The tags, like the records' field names, are part of the format. A class's name is not.
+_RECORDS: dict[str, type] = {
+    "Task": Task,
+    "Outcome": Outcome,
+    "Explained": Explained,
+    "Concepts": Concepts,
+    "Named": Named,
+    "BankRef": BankRef,
+    "ModelStatus": ModelStatus,
 }
+_TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 _DTYPES = ("|u1", "<f4")
 
 
@@ -34,7 +42,7 @@ def pack(value: object) -> bytes:
             return part.item()
         if isinstance(part, TokencxError):
             return {"is": "error", "code": part.code, "detail": part.detail}
-        return {"is": type(part).__name__, **vars(part)}
+        return {"is": _TAGS[type(part)], **vars(part)}
 
     tree = json.dumps(value, default=describe, separators=(",", ":")).encode()
     return b"".join((_HEAD.pack(VERSION, len(tree)), tree, arrays))
