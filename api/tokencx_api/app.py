@@ -3,28 +3,27 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
 from tokencx_api import label_studio, problems, web
-from tokencx_api.explainer import Explainer
 from tokencx_api.guards.bodies import BodyLimits
 from tokencx_api.guards.keys import NEEDS_KEY, Keys
 from tokencx_api.guards.policy import BrowserPolicy
-from tokencx_api.guards.records import Records
-from tokencx_api.jobs.runner import Runner
+from tokencx_api.guards.request_log import RequestLog
+from tokencx_api.jobs.runner import JobRunner
 from tokencx_api.routes import banks, concepts, exemplars, explain, jobs, status
-from tokencx_bank_store import BankStore
+from tokencx_api.service import Service
+from tokencx_core import VERSION
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Queue
 
 
 def create_app(settings: Settings, queue: Queue) -> FastAPI:
-    explainer = Explainer(settings, queue)
-    runner = Runner(explainer)
+    service = Service(settings, queue)
+    runner = JobRunner(service)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -39,16 +38,15 @@ def create_app(settings: Settings, queue: Queue) -> FastAPI:
 
     app = FastAPIOffline(
         title="tokencx",
-        version=version("tokencx"),
+        version=VERSION,
         summary="Shows why a vision model gave an image its class.",
         docs_url=None,  # its page has an inline script; ours uses the same offline files
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
         lifespan=lifespan,
     )
-    app.state.explainer = explainer
+    app.state.service = service
     app.state.runner = runner
-    app.state.store = BankStore(settings.home)
     app.state.keys = Keys(settings.api_keys)
     for routes in (explain, status, banks, exemplars, jobs, concepts, label_studio):
         app.include_router(routes.router, responses=problems.RESPONSES, dependencies=[NEEDS_KEY])
@@ -56,8 +54,8 @@ def create_app(settings: Settings, queue: Queue) -> FastAPI:
     web.install(app)
     problems.install(app)
     _describe_exports(app)
-    app.add_middleware(BodyLimits, total_bytes=settings.upload_memory_bytes)
-    app.add_middleware(Records, metrics=explainer.metrics)
+    app.add_middleware(BodyLimits, settings=settings)
+    app.add_middleware(RequestLog, metrics=service.metrics)
     app.add_middleware(BrowserPolicy)
     return app
 

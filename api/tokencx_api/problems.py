@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
 
-from tokencx_api.guards.bodies import Refused
+from tokencx_api.guards.bodies import BodyRefused
 from tokencx_core.errors import InvalidOption, MalformedRequest, TokencxError, Unauthorized
 from tokencx_core.logs import request_id
 from tokencx_core.schemas import Problem
@@ -40,7 +40,7 @@ def install(app: FastAPI) -> None:
 
 
 async def _handle(request: Request, error: Exception) -> Response:
-    if isinstance(error, Refused):
+    if isinstance(error, BodyRefused):
         error = error.error
     if isinstance(error, HTTPException):
         return _routing_problem(request, error)

@@ -12,7 +12,7 @@ from tokencx_core.errors import NotReady, TokencxError
 from tokencx_core.tasks import ModelStatus
 
 
-class Specs:
+class LoadedSpecs:
     def __init__(self, home: Path) -> None:
         self._home = home
         self._loaded: dict[tuple[str, str | None], ModelSpec] = {}

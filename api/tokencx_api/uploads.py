@@ -16,6 +16,7 @@ import orjson
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
+from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from tokencx_core.errors import (
@@ -31,8 +32,8 @@ from tokencx_core.settings import Settings
 Fields = list[tuple[str, Any]]
 Sink = Callable[[bytes], None]
 
-_OPTIONS_BYTES = 64 * 1024  # room for everything in a body that is not the image
-_MAX_PARTS = 64
+OPTIONS_BYTES = 64 * 1024  # room for everything in a body that is not the image
+_MAX_FIELDS = 64
 _NAME_CHARACTERS = 1024
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,1024}\{")
 _HOW = (
@@ -42,18 +43,22 @@ _HOW = (
 
 
 async def read_upload(request: Request, settings: Settings) -> tuple[bytes, ExplainOptions]:
-    limit = settings.max_image_bytes
-    async with arriving(settings):
-        body = await _read_body(request, limit)
-    content_type = request.headers.get("content-type", "")
-    image, fields, file_name = await asyncio.to_thread(_unwrap, body, content_type)
+    body = await read_body(request, settings)
+    image, fields, file_name = await asyncio.to_thread(_unwrap, body, request.headers)
     if not image:
         others = f" (its fields: {[name[:40] for name, _ in fields[:8]]})" if fields else ""
         raise MissingImage(f"The request holds no image{others}; {_HOW}")
-    check_size(len(image), limit)
+    if len(image) > settings.max_image_bytes:
+        raise image_too_large(settings.max_image_bytes)
     given = merge_fields([*request.query_params.multi_items(), *fields])
     defaults = {"file_name": file_name[:_NAME_CHARACTERS]} if file_name else {}
     return image, ExplainOptions.parse(defaults | given)
+
+
+async def read_body(request: Request, settings: Settings) -> bytes:
+    """`BodyLimits` bounds it. `request.body()` would keep it while the request waits in a queue."""
+    async with arriving(settings):
+        return b"".join([chunk async for chunk in request.stream()])
 
 
 @asynccontextmanager
@@ -68,36 +73,25 @@ async def arriving(settings: Settings) -> AsyncIterator[None]:
         ) from None
 
 
-def check_size(size: int, limit: int, *, allowance: int = 0) -> None:
-    if size > limit + allowance:
-        raise TooLarge(
-            f"The image is larger than {limit:,} bytes; send a smaller file, "
-            "or raise TOKENCX_MAX_IMAGE_BYTES."
-        )
+def is_form(headers: Headers) -> bool:
+    return parse_options_header(headers.get("content-type"))[0].lower() == b"multipart/form-data"
 
 
-async def _read_body(request: Request, limit: int) -> bytes:
-    for_base64 = limit // 2 + _OPTIONS_BYTES  # a third more, and its line breaks
-    declared = request.headers.get("content-length", "")
-    if re.fullmatch(r"[0-9]{1,20}", declared):
-        check_size(int(declared), limit, allowance=for_base64)
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        check_size(
-            len(body), limit, allowance=for_base64 if _JSON_START.match(body) else _OPTIONS_BYTES
-        )
-    return bytes(body)
+def image_too_large(limit: int) -> TooLarge:
+    return TooLarge(
+        f"The image is larger than {limit:,} bytes; send a smaller file, "
+        "or raise TOKENCX_MAX_IMAGE_BYTES."
+    )
 
 
-def _unwrap(body: bytes, content_type: str) -> tuple[bytes, Fields, str | None]:
+def _unwrap(body: bytes, headers: Headers) -> tuple[bytes, Fields, str | None]:
     """The image, the other fields, and the name of the uploaded file."""
-    declared, parameters = parse_options_header(content_type)
+    declared, _ = parse_options_header(headers.get("content-type"))
     is_text = bool(body) and b"\0" not in body[:32]  # an image's header holds a zero byte
     if _JSON_START.match(body) or (is_text and declared.lower() == b"application/json"):
         return *_unwrap_json(body), None
-    if body.startswith(b"--") or (is_text and declared.lower() == b"multipart/form-data"):
-        return _unwrap_form(body, parameters.get(b"boundary"))
+    if body.startswith(b"--") or (is_text and is_form(headers)):
+        return _unwrap_form(body, headers)
     return body, [], None
 
 
@@ -125,63 +119,55 @@ def _from_base64(encoded: object) -> bytes:
         raise InvalidOption("'image_base64' is not base64; encode the file's bytes.") from None
 
 
-def _unwrap_form(body: bytes, boundary: bytes | None) -> tuple[bytes, Fields, str | None]:
-    parts = _split_parts(body, boundary)
-    images = [(content, file_name) for name, file_name, content in parts if name == "image"]
-    if len(images) > 1:
-        raise InvalidOption(f"The form holds {len(images)} images; send one in each request.")
-    image, file_name = images[0] if images else (b"", None)
+def _unwrap_form(body: bytes, headers: Headers) -> tuple[bytes, Fields, str | None]:
+    images: list[tuple[str | None, list[bytes]]] = []
+
+    def begin(field: str, file_name: str | None) -> Sink | None:
+        if field != "image":
+            return None
+        if images:
+            raise InvalidOption("The form holds several images; send one in each request.")
+        images.append((file_name, []))
+        return images[0][1].append
+
+    form = FormReader(headers, begin)
+    form.write(body)
+    fields = form.close()
+    file_name, chunks = images[0] if images else (None, [])
+    image = b"".join(chunks)
     if len(image) < 4096 and re.fullmatch(rb"[ -~]+\.[A-Za-z]{3,4}", image):
         raise MissingImage(f"The field 'image' holds a file's name, not the file; {_HOW}")
-    fields = [
-        (name, content[:_OPTIONS_BYTES].decode(errors="replace"))
-        for name, _, content in parts
-        if name != "image"
-    ]
     return image, fields, file_name
-
-
-def _split_parts(body: bytes, boundary: bytes | None) -> list[tuple[str, str | None, bytes]]:
-    parts: list[tuple[str, str | None, list[bytes]]] = []
-
-    def begin(field: str, file_name: str | None) -> Sink:
-        parts.append((field, file_name, []))
-        if len(parts) > _MAX_PARTS:
-            raise MalformedRequest(f"The form has more than {_MAX_PARTS} fields.")
-        return parts[-1][2].append
-
-    form = FormReader(boundary, begin)
-    form.write(body)
-    form.close()
-    return [(field, file_name, b"".join(content)) for field, file_name, content in parts]
 
 
 class FormReader:
     """Streams a multipart body. Starlette's parser would turn a nameless file into text.
 
-    `begin` gets each part's field and file name, and returns where its bytes go.
+    `begin` gets each part's field and file name. It returns where the bytes go, or None for text.
     """
 
-    def __init__(self, boundary: bytes | None, begin: Callable[[str, str | None], Sink]) -> None:
-        if not boundary:
+    def __init__(self, headers: Headers, begin: Callable[[str, str | None], Sink | None]) -> None:
+        if not (boundary := parse_options_header(headers.get("content-type"))[1].get(b"boundary")):
             raise MalformedRequest(
                 "The Content-Type names no multipart boundary; let your HTTP client set it."
             )
         name, value = bytearray(), bytearray()
-        headers: dict[bytes, bytes] = {}
+        part: dict[bytes, bytes] = {}  # its headers
         sink: list[Sink] = []
+        self._texts: list[tuple[str, bytearray]] = []
         ended = self._ended = list[bool]()
 
         def end_header() -> None:
-            headers[bytes(name).lower()] = bytes(value)
+            part[bytes(name).lower()] = bytes(value)
             name.clear()
             value.clear()
 
         def end_headers() -> None:
-            given = parse_options_header(headers.get(b"content-disposition"))[1]
+            given = parse_options_header(part.get(b"content-disposition"))[1]
             text = {key: word.decode(errors="replace") for key, word in given.items()}
-            sink[:] = [begin(text.get(b"name", ""), text.get(b"filename"))]
-            headers.clear()
+            field = text.get(b"name", "")
+            sink[:] = [begin(field, text.get(b"filename")) or self._text(field)]
+            part.clear()
 
         with _form_errors():
             self._parser = MultipartParser(
@@ -200,11 +186,19 @@ class FormReader:
         with _form_errors():
             self._parser.write(chunk)
 
-    def close(self) -> None:
+    def close(self) -> Fields:
+        """The fields of text."""
         if not self._ended:
             raise MalformedRequest(
                 "The multipart body ends before its last boundary; send it again."
             )
+        return [(field, text.decode(errors="replace")) for field, text in self._texts]
+
+    def _text(self, field: str) -> Sink:
+        if len(self._texts) == _MAX_FIELDS:
+            raise MalformedRequest(f"The form has more than {_MAX_FIELDS} fields.")
+        self._texts.append((field, text := bytearray()))
+        return lambda data: text.extend(data[: OPTIONS_BYTES - len(text)])
 
 
 @contextmanager

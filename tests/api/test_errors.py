@@ -17,7 +17,7 @@ from tests.api.support import (
     wait_until,
 )
 from tokencx_api.app import create_app
-from tokencx_api.budget import MemoryBudget
+from tokencx_core.budget import MemoryBudget
 from tokencx_core.errors import QueueFull
 from tokencx_core.tasks import ModelStatus
 

@@ -109,8 +109,16 @@ def test_bodies_share_one_budget_which_a_lone_one_may_exceed(settings):
         assert_problem(client.post("/explain", content=photo), 429, "queue_full", "uploads")
         assert first.result().status_code == 504
         assert_problem(client.post("/explain", content=b"x" * len(photo)), 415, "not_an_image")
-        huge = {"bank": "x" * 70_000}
-        assert_problem(client.put("/banks/tiny/active", json=huge), 413, "too_large")
+
+
+@pytest.mark.parametrize("is_declared", [True, False])
+@pytest.mark.parametrize(
+    "route", ["PUT /banks/tiny/active", "POST /concepts/tiny/tests", "POST /jobs"]
+)
+def test_a_body_of_options_is_refused_past_64_kib(client, route, is_declared):
+    body = b'{"bank": "%b"}' % (b"x" * 70_000)
+    response = client.request(*route.split(), content=body if is_declared else iter([body]))
+    assert_problem(response, 413, "too_large", "65,536 bytes")
 
 
 def test_metrics_count_requests_stages_and_batches(settings):

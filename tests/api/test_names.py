@@ -47,7 +47,7 @@ def test_a_bundled_bank_is_named_without_being_written_to(settings, home, tiny, 
     bundled = (home / "banks").rename(tmp_path / "bundled")
     before = sorted(bundled.rglob("*"))
     with serving(settings) as client:
-        client.app.state.store = BankStore(home, bundled=bundled)
+        client.app.state.service.store = BankStore(home, bundled=bundled)
         client.put(CONCEPT, json={"name": "fins"})
         assert client.get("/banks/tiny/classes/0").json()["concepts"][1]["name"] == "fins"
     assert sorted(bundled.rglob("*")) == before

@@ -13,8 +13,8 @@ from pycocotools.coco import COCO
 
 from tests.api.support import assert_problem, encode, picture, serving
 from tests.labeling.support import answer_with, fill, labeled, overlap
-from tokencx_api.explainer import Result
 from tokencx_api.formats import FORMATS, coco, cvat, label_studio
+from tokencx_api.service import AnsweredPhoto
 from tokencx_core.regions import BYTES_PER_PIXEL, threshold_map
 from tokencx_core.schemas import ExplainOptions
 
@@ -100,7 +100,7 @@ def test_label_studio_polygons_are_in_percent():
 
 @pytest.mark.parametrize("name", EXPORTS)
 def test_a_50_megapixel_photo_stays_within_its_budget(name):
-    result = Result(answer_with((8660, 5774), saliency=np.ones((14, 14))), None)
+    result = AnsweredPhoto(answer_with((8660, 5774), saliency=np.ones((14, 14))), None)
     tracemalloc.start()
     FORMATS[name].render(result, ExplainOptions())
     peak = tracemalloc.get_traced_memory()[1]
@@ -110,7 +110,7 @@ def test_a_50_megapixel_photo_stays_within_its_budget(name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_takes_a_fine_saliency_without_concepts(name):
-    result = Result(answer_with(concepts=False), picture())
+    result = AnsweredPhoto(answer_with(concepts=False), picture())
     content = FORMATS[name].render(result, ExplainOptions(regions="concepts"))
     if name == "png":
         Image.open(io.BytesIO(content)).verify()

@@ -179,7 +179,7 @@ def test_tasks_that_time_runs_out_for_are_left_open(settings, studio, monkeypatc
 
 
 def test_a_request_over_the_size_limit_is_refused(client, monkeypatch):
-    monkeypatch.setattr("tokencx_api.label_studio.routes.MAX_BODY_BYTES", 50)
+    monkeypatch.setattr("tokencx_api.guards.bodies.TASKS_BYTES", 50)
     response = client.post("/label-studio/predict", json={"tasks": [], "label_config": BOXES})
     assert_problem(response, 413, "too_large", "select fewer")
 

@@ -3,18 +3,17 @@
 import asyncio
 import hashlib
 from collections.abc import Mapping
-from importlib.metadata import version
 from pathlib import Path
 
 from tokencx.batch.backends import Backend
 from tokencx.batch.exports import Output
 from tokencx.batch.files import Item, json_line, read_record
 from tokencx.client.inputs import read_file
-from tokencx_api.budget import MemoryBudget
 from tokencx_api.formats import sheet
 from tokencx_api.pictures import PREVIEW_SIDE
-from tokencx_api.uploads import check_size
-from tokencx_core import images
+from tokencx_api.uploads import image_too_large
+from tokencx_core import VERSION, images
+from tokencx_core.budget import MemoryBudget
 from tokencx_core.schemas import ExplainAnswer
 from tokencx_core.settings import Settings
 from tokencx_core.writes import write_atomically
@@ -24,7 +23,8 @@ class Recorder:
     def __init__(self, backend: Backend, settings: Settings, output: Output | None) -> None:
         self._backend, self._settings, self._output = backend, settings, output
         self._budget = MemoryBudget(settings.decode_memory_bytes)
-        self._question = repr((version("tokencx"), backend.options, backend.state)).encode()
+        settled = backend.settled
+        self._question = repr((VERSION, settled.options, settled.checksums)).encode()
         self._names: dict[int, Mapping[int, str | None]] = {}
         self.resumed = 0
 
@@ -50,7 +50,8 @@ class Recorder:
 
     def _read(self, path: Path) -> tuple[bytes, str]:
         data = read_file(path, self._settings.max_image_bytes + 1)
-        check_size(len(data), self._settings.max_image_bytes)
+        if len(data) > self._settings.max_image_bytes:
+            raise image_too_large(self._settings.max_image_bytes)
         return data, hashlib.sha256(hashlib.sha256(data).digest() + self._question).hexdigest()[:32]
 
     async def _renamed(self, answer: ExplainAnswer) -> ExplainAnswer:

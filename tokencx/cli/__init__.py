@@ -15,6 +15,7 @@ from tokencx.cli.evaluate import evaluate
 from tokencx.cli.explain import explain
 from tokencx.cli.serve import api, build_worker, serve, worker
 from tokencx.cli.terminal import complain
+from tokencx_core import VERSION
 from tokencx_core.errors import TokencxError
 from tokencx_core.logs import start_logging
 
@@ -36,9 +37,7 @@ app.add_typer(label_studio.app, name="label-studio")
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"tokencx {version('tokencx')}")
+        print(f"tokencx {VERSION}")
         raise typer.Exit
 
 

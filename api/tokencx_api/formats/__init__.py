@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tokencx_api.explainer import Result
 from tokencx_api.formats import coco, cvat, label_studio, labelme, sheet
+from tokencx_api.service import AnsweredPhoto
 from tokencx_core.errors import InvalidOption
 from tokencx_core.regions import Labeled, find_regions
 from tokencx_core.schemas import ExplainOptions
@@ -16,14 +16,14 @@ Export = Callable[[Iterable[Labeled], str], bytes]  # photos and a shape -> one 
 @dataclass(frozen=True)
 class Format:
     media_type: str
-    render: Callable[[Result, ExplainOptions], bytes]
+    render: Callable[[AnsweredPhoto, ExplainOptions], bytes]
     needs_preview: bool = False
     export: Export | None = None  # for a labeling tool
     suffix: str = ".json"
 
 
 def _labeling(media_type: str, export: Export, suffix: str = ".json") -> Format:
-    def render(result: Result, options: ExplainOptions) -> bytes:
+    def render(result: AnsweredPhoto, options: ExplainOptions) -> bytes:
         photo = Labeled(options.file_name, result.answer, find_regions(result.answer, options))
         return export([photo], options.shape)
 

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Iterable
-from importlib.metadata import version
 from typing import Any
 
+from tokencx_core import VERSION
 from tokencx_core.regions import Labeled, Mask, is_for_all
 
 
@@ -30,7 +30,7 @@ def export(photos: Iterable[Labeled], shape: str) -> bytes:
                 }
             )
     document = {
-        "info": {"description": "Model-labelled by tokencx", "version": version("tokencx")},
+        "info": {"description": "Model-labelled by tokencx", "version": VERSION},
         "licenses": [],
         "images": images,
         "categories": list(categories.values()),

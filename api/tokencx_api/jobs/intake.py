@@ -2,18 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from urllib.parse import parse_qsl
 
 import orjson
-from python_multipart.multipart import parse_options_header
 from starlette.requests import Request
 
-from tokencx_api.explainer import Explainer, named_by_option
 from tokencx_api.jobs.schemas import BuildRequest
-from tokencx_api.uploads import Fields, FormReader, Sink, arriving, merge_fields
+from tokencx_api.service import Service
+from tokencx_api.uploads import Fields, FormReader, Sink, arriving, is_form, merge_fields, read_body
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.errors import (
@@ -32,18 +31,15 @@ from tokencx_core.schemas import ModelOptions
 from tokencx_core.settings import Settings
 from tokencx_core.writes import writing
 
-_OPTIONS_BYTES = 64 * 1024
 _HOW = (
     "upload each as a multipart field 'image' (curl -F image=@a.jpg -F image=@b.jpg), "
     "or name a 'folder' under TOKENCX_IMAGE_ROOTS."
 )
 
 
-async def accept_photos(
-    request: Request, explainer: Explainer, store: BankStore, jobs: Jobs
-) -> Job:
+async def accept_photos(request: Request, service: Service, jobs: Jobs) -> Job:
     """The model and the bank are settled now, so that all of a job's results compare."""
-    settings = explainer.settings
+    settings = service.settings
     await asyncio.to_thread(_check_room, jobs, settings)
     with _staging(jobs) as job:
         names, fields = await _receive(request, job, settings)
@@ -54,13 +50,10 @@ async def accept_photos(
             raise InvalidOption("A job takes uploads or a 'folder'; give one of them.")
         if not names and folder is None:
             raise MissingImage(f"The job holds no photos; {_HOW}")
-        spec = await explainer.check(options)
+        spec = await service.check(options)
 
         def submit() -> None:
-            bank = options.bank or store.active(spec.name)
-            if bank:
-                with named_by_option():
-                    store.open(spec, bank)
+            bank = service.settle(spec, options).options.bank
             paths, source = iter(names), None
             if not names:
                 source = folder_under(settings.image_roots, str(folder))
@@ -85,14 +78,13 @@ async def accept_photos(
     return job
 
 
-def accept_build(
-    model: str, asked: BuildRequest, settings: Settings, store: BankStore, jobs: Jobs
-) -> Job:
+def accept_build(model: str, asked: BuildRequest, service: Service, jobs: Jobs) -> Job:
+    settings = service.settings
     spec = find_model(settings.home, model)
     check_kind(spec, asked.model_dump())
     require_concepts(spec)
     folder = folder_under(settings.image_roots, asked.folder)
-    _check_name(spec, asked.name, store, jobs)
+    _check_name(spec, asked.name, service.store, jobs)
     record = Record(
         kind="build",
         model=spec.name,
@@ -145,19 +137,15 @@ def _check_count(count: int, settings: Settings) -> None:
 
 async def _receive(request: Request, job: Job, settings: Settings) -> tuple[list[str], Fields]:
     """The names of the uploads, which now lie in the job's folder, and the other fields."""
-    kind, parameters = parse_options_header(request.headers.get("content-type", ""))
-    if kind.lower() != b"multipart/form-data":
-        body = b"".join([chunk async for chunk in _chunks(request, settings, _OPTIONS_BYTES)])
-        return [], _plain_fields(body)
+    if not is_form(request.headers):
+        return [], _plain_fields(await read_body(request, settings))
     names: list[str] = []
-    texts: list[tuple[str, bytearray]] = []
 
-    def begin(field: str, file_name: str | None) -> Sink:
+    def begin(field: str, file_name: str | None) -> Sink | None:
         if field != "image":
-            if len(texts) >= 64 or file_name is not None:
+            if file_name is not None:
                 raise InvalidOption(f"The form's field {field[:80]!r} is not expected; {_HOW}")
-            texts.append((field, text := bytearray()))
-            return lambda data: text.extend(data[: _OPTIONS_BYTES - len(text)])
+            return None
         path = job.uploads / str(len(names))  # the caller's name is never part of a path
         names.append((file_name or path.name)[:1024])
         _check_count(len(names), settings)
@@ -169,12 +157,14 @@ async def _receive(request: Request, job: Job, settings: Settings) -> tuple[list
 
         return append
 
-    form = FormReader(parameters.get(b"boundary"), begin)
-    async for chunk in _chunks(request, settings, settings.max_job_bytes):
+    form, stream = FormReader(request.headers, begin), request.stream()
+    while True:
+        async with arriving(settings):  # for each part, since the whole may take hours
+            chunk = await anext(stream, None)
+        if chunk is None:
+            return names, form.close()
         with writing(job.folder):
             await asyncio.to_thread(form.write, chunk)
-    form.close()
-    return names, [(field, text.decode(errors="replace")) for field, text in texts]
 
 
 def _plain_fields(body: bytes) -> Fields:
@@ -186,18 +176,3 @@ def _plain_fields(body: bytes) -> Fields:
         return list(orjson.loads(text).items())
     except ValueError:
         raise MalformedRequest(f"The body is neither a form nor a JSON object; {_HOW}") from None
-
-
-async def _chunks(request: Request, settings: Settings, limit: int) -> AsyncIterator[bytes]:
-    stream, size = request.stream(), 0
-    while True:
-        async with arriving(settings):
-            chunk = await anext(stream, None)
-        if chunk is None:
-            return
-        if (size := size + len(chunk)) > limit:
-            raise TooLarge(
-                f"The body is over {limit:,} bytes. Photos go in a multipart form, of up to "
-                "TOKENCX_MAX_JOB_BYTES; split the job, or name a folder."
-            )
-        yield chunk

@@ -9,8 +9,8 @@ from itertools import islice
 
 import orjson
 
-from tokencx_api.explainer import Explainer
 from tokencx_api.jobs.results import photo_bytes
+from tokencx_api.service import Service
 from tokencx_core.errors import NotReady, TokencxError, WorkerDied
 from tokencx_core.jobs import MAX_STARTS, Failure, Job, Record, printable
 from tokencx_core.schemas import ExplainAnswer, ModelOptions
@@ -21,15 +21,15 @@ _SAVE_SECONDS = 0.25
 Line = tuple[bytes, bool]  # and whether it is an error
 
 
-class Run:
+class PhotoJob:
     """Its caller holds the job's lock."""
 
     def __init__(
-        self, job: Job, record: Record, explainer: Explainer, decoding: asyncio.Semaphore
+        self, job: Job, record: Record, service: Service, decoding: asyncio.Semaphore
     ) -> None:
         self._job = job
         self._record = record
-        self._explainer = explainer
+        self._service = service
         self._decoding = decoding
         self._options = ModelOptions(**record.options, model=record.model, bank=record.bank)
         self._flying: deque[asyncio.Task[Line]] = deque()
@@ -98,11 +98,11 @@ class Run:
         return head[:-1] + b"," + answer.model_dump_json().encode()[1:], False
 
     async def _answer(self, index: int, path: str) -> ExplainAnswer:
-        explainer = self._explainer
-        read = partial(photo_bytes, self._job, self._record, index, path, explainer.settings)
+        service = self._service
+        read = partial(photo_bytes, self._job, self._record, index, path, service.settings)
         async with self._decoding:
-            prepared = await explainer.prepare_bulk(read, self._options)
-        return (await explainer.explain(prepared)).answer
+            prepared = await service.prepare_bulk(read, self._options)
+        return (await service.explain(prepared)).answer
 
 
 def _error_line(index: int, path: str, error: TokencxError) -> Line:

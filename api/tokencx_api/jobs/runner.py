@@ -9,8 +9,8 @@ import os
 import time
 from contextlib import suppress
 
-from tokencx_api.explainer import Explainer
-from tokencx_api.jobs.run import Run
+from tokencx_api.jobs.run import PhotoJob
+from tokencx_api.service import Service
 from tokencx_core.errors import NotReady, TokencxError
 from tokencx_core.jobs import PROGRAMS, Job, Jobs
 from tokencx_core.logs import request_id
@@ -22,10 +22,10 @@ _LOOK_SECONDS = 1.0
 _EXPIRE_SECONDS = 60.0
 
 
-class Runner:
-    def __init__(self, explainer: Explainer) -> None:
-        self.jobs = Jobs(explainer.settings.home)
-        self._explainer = explainer
+class JobRunner:
+    def __init__(self, service: Service) -> None:
+        self.jobs = Jobs(service.settings.home)
+        self._service = service
         self._running: dict[str, asyncio.Task[None]] = {}
         # Bounds the files in memory, and leaves threads for single requests.
         self._decoding = asyncio.Semaphore(min(os.cpu_count() or 1, 8))
@@ -41,7 +41,7 @@ class Runner:
         self._woken.set()
 
     async def keep_looking(self) -> None:
-        retention, expired_at = self._explainer.settings.job_retention, float("-inf")
+        retention, expired_at = self._service.settings.job_retention, float("-inf")
         while not self._stopping.is_set():
             self._woken.clear()
             try:
@@ -58,7 +58,7 @@ class Runner:
         await asyncio.gather(*self._running.values())
 
     async def _look(self) -> None:
-        queue = self._explainer.queue
+        queue = self._service.queue
         for job, record in await asyncio.to_thread(self.jobs.unfinished):
             if job.id in self._running or record.not_before > time.time():
                 continue
@@ -74,13 +74,13 @@ class Runner:
     async def _run(self, job: Job, device: str | None) -> None:
         request_id.set(job.id)
         # Two or more batches, so that the next is ready when one is done.
-        window = self._explainer.settings.job_window or (512 if "cuda" in (device or "") else 32)
+        window = self._service.settings.job_window or (512 if "cuda" in (device or "") else 32)
         try:
             with job.held(wait=0) as record:
                 if record is None:
                     return
                 try:
-                    await Run(job, record, self._explainer, self._decoding).work(
+                    await PhotoJob(job, record, self._service, self._decoding).work(
                         window, self._stopping
                     )
                 except TokencxError as error:

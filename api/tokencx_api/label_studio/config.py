@@ -47,7 +47,7 @@ class Choices:
 
 
 @dataclass(frozen=True)
-class Slot:
+class ImageSlot:
     """An <Image>, and the controls that point to it."""
 
     name: str
@@ -62,7 +62,7 @@ class Slot:
         return [control.labels for control in controls if control.labels]
 
 
-def read_config(xml: str, classes_of: Callable[[str | None], ClassList]) -> list[Slot]:
+def read_config(xml: str, classes_of: Callable[[str | None], ClassList]) -> list[ImageSlot]:
     """`classes_of` gets the model that an <Image> names, if it names one."""
     tags = _parse(xml)
     slots = []
@@ -92,7 +92,7 @@ def read_config(xml: str, classes_of: Callable[[str | None], ClassList]) -> list
         targets = split_classes(given.get("target", ""), classes)
         options = ModelOptions.parse({**given, "target": targets})
         if drawings or choices:
-            slots.append(Slot(name, image.get("value", "")[1:], options, drawings, choices))
+            slots.append(ImageSlot(name, image.get("value", "")[1:], options, drawings, choices))
     if not slots:
         raise InvalidOption(
             'The labeling config has no <Image value="$..."> with a brush, polygon, rectangle, '

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 import httpx
 
 from tokencx_api.label_studio.settings import PREFIX, LabelStudioSettings
-from tokencx_api.uploads import check_size
+from tokencx_api.uploads import image_too_large
 from tokencx_core.errors import DownloadFailed, Forbidden, InvalidSetting, MissingImage
 
 _RESOLVER = re.compile(r"/(tasks|projects)/[0-9]+/(presign|resolve)/")
@@ -103,7 +103,8 @@ class Fetcher:
             body = bytearray()
             async for chunk in response.aiter_bytes():
                 body += chunk
-                check_size(len(body), self._limit)
+                if len(body) > self._limit:
+                    raise image_too_large(self._limit)
             return response.status_code, bytes(body)
 
     async def _authorization(self) -> dict[str, str]:

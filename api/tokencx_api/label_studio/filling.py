@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from tokencx_api.formats.label_studio import Entry, choices_entry, geometry, region_entry
-from tokencx_api.label_studio.config import Drawing, Labels, Slot, plain
+from tokencx_api.label_studio.config import Drawing, ImageSlot, Labels, plain
 from tokencx_core.regions import Region, find_regions, is_for_all, numbered_label
 from tokencx_core.schemas import ExplainAnswer
 
 
-def fill(slot: Slot, answer: ExplainAnswer) -> list[Entry]:
+def fill(slot: ImageSlot, answer: ExplainAnswer) -> list[Entry]:
     entries = [entry for drawing in slot.drawings for entry in _draw(slot.name, drawing, answer)]
     classes = [e for e in answer.explanations if not is_for_all(e)] or answer.predictions[:1]
     for control in slot.choices:

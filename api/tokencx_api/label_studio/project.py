@@ -5,15 +5,14 @@ import hashlib
 import re
 import time
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from typing import Any
 
-from tokencx_api.explainer import Explainer, Prepared, named_by_option
 from tokencx_api.formats.label_studio import Entry
-from tokencx_api.label_studio.config import Slot, plain, read_config
+from tokencx_api.label_studio.config import ImageSlot, plain, read_config
 from tokencx_api.label_studio.fetching import Fetcher
 from tokencx_api.label_studio.filling import fill
-from tokencx_bank_store import BankStore
+from tokencx_api.service import PreparedPhoto, Service, named_by_option
+from tokencx_core import VERSION
 from tokencx_core.classes import ClassList
 from tokencx_core.errors import MissingImage, QueueFull
 from tokencx_core.regions import better_targets, class_label
@@ -22,39 +21,36 @@ from tokencx_core.schemas import ExplainAnswer, ExplainOptions
 
 @dataclass(frozen=True)
 class Project:
-    explainer: Explainer
-    slots: list[Slot]  # each names its model and bank, so that they cannot change in mid-batch
+    service: Service
+    slots: list[ImageSlot]  # each names its model and bank, so that they cannot change in mid-batch
     offered: list[frozenset[int]]  # for each slot, the classes that its labels speak of
     version: str
 
     @classmethod
-    async def open(cls, xml: str, explainer: Explainer, store: BankStore) -> "Project":
+    async def open(cls, xml: str, service: Service) -> "Project":
         """Label Studio skips tasks that hold a prediction of the current version, so the version
         follows everything that shapes a prediction: config, model, bank, concept names and saved
         concepts."""
-        statuses = await explainer.models()
+        statuses = await service.models()
 
         def read() -> Project:
-            slots, offered, state = [], [], [version("tokencx"), xml]
-            for slot in read_config(xml, lambda model: explainer.spec(statuses, model).classes):
-                spec = explainer.spec(statuses, slot.options.model)
+            slots, offered, state = [], [], [VERSION, xml]
+            for slot in read_config(xml, lambda model: service.spec(statuses, model).classes):
+                spec = service.spec(statuses, slot.options.model)
                 for target in slot.options.target:
                     spec.classes.resolve(target)
-                state.append(spec.digest)
-                for concept in slot.options.concepts:
-                    state.append(explainer.saved.get(spec.name, concept).info.sha256)
-                name = slot.options.bank or store.active(spec.name)
+                settled = service.settle(spec, slot.options)
+                state += spec.digest, *settled.saved_sha256.values()
                 named: dict[int, dict[int, str]] = {}
-                if name:
-                    bank = store.open(spec, name)
-                    named = {k: explainer.names.of(spec.name, bank, k) for k in bank.class_ids}
+                if settled.options.bank:
+                    bank = service.store.open(spec, settled.options.bank)
+                    named = {k: service.names.of(spec.name, bank, k) for k in bank.class_ids}
                     state += bank.sha256, repr(named)
-                pinned = slot.options.model_copy(update={"model": spec.name, "bank": name})
-                slots.append(replace(slot, options=pinned))
+                slots.append(replace(slot, options=settled.options))
                 offered.append(_offered(slot, spec.classes, named))
             first, digest = slots[0].options, hashlib.sha256(repr(state).encode()).hexdigest()
             title = " ".join(filter(None, ("tokencx", first.model, first.bank, digest[:8])))
-            return cls(explainer, slots, offered, title)
+            return cls(service, slots, offered, title)
 
         with named_by_option():
             return await asyncio.to_thread(read)
@@ -66,7 +62,7 @@ class Project:
         for slot, offered in zip(self.slots, self.offered, strict=True):
             photo = await fetcher.fetch(_reference(data, slot.key), task_id)
             options = ExplainOptions(**dict(slot.options))
-            prepared = await self.explainer.prepare(
+            prepared = await self.service.prepare(
                 photo, options, with_preview=False, started=time.time()
             )
             del photo
@@ -82,15 +78,17 @@ class Project:
         score = {"score": min(scores)} if scores else {}
         return {"result": result, **score, "model_version": self.version}
 
-    async def _explain(self, prepared: Prepared) -> ExplainAnswer:
+    async def _explain(self, prepared: PreparedPhoto) -> ExplainAnswer:
         while True:
             try:
-                return (await self.explainer.explain(prepared)).answer
+                return (await self.service.explain(prepared)).answer
             except QueueFull:
                 await asyncio.sleep(QueueFull.retry_after)
 
 
-def _offered(slot: Slot, classes: ClassList, named: dict[int, dict[int, str]]) -> frozenset[int]:
+def _offered(
+    slot: ImageSlot, classes: ClassList, named: dict[int, dict[int, str]]
+) -> frozenset[int]:
     names = {name for labels in slot.labels for name in labels.by_name}
     numbered = {found[1] for name in names if (found := re.fullmatch(r"(.+) concept \d+", name))}
     return frozenset(
@@ -100,7 +98,7 @@ def _offered(slot: Slot, classes: ClassList, named: dict[int, dict[int, str]]) -
     )
 
 
-def _drawn_classes(slot: Slot, drawn: list[Entry]) -> list[int]:
+def _drawn_classes(slot: ImageSlot, drawn: list[Entry]) -> list[int]:
     """In an interactive call, the class of the label that the annotator drew with last."""
     for entry in reversed(drawn):
         value = entry.get("value")
@@ -112,7 +110,7 @@ def _drawn_classes(slot: Slot, drawn: list[Entry]) -> list[int]:
     return []
 
 
-def _aimed(prepared: Prepared, targets: list[int]) -> Prepared:
+def _aimed(prepared: PreparedPhoto, targets: list[int]) -> PreparedPhoto:
     return replace(prepared, task=replace(prepared.task, targets=tuple(targets), top_k=1))
 
 

@@ -6,40 +6,16 @@ from typing import Annotated, Any, Literal
 
 import httpx
 from fastapi import APIRouter, Depends
-from fastapi.routing import APIRoute
 from pydantic import BaseModel, Field
-from starlette.types import Message, Receive, Scope, Send
 
 from tokencx_api.formats.label_studio import Entry
-from tokencx_api.guards.bodies import Refused
 from tokencx_api.label_studio.fetching import Fetcher
 from tokencx_api.label_studio.project import Project
 from tokencx_api.label_studio.settings import LabelStudioSettings, load_settings
-from tokencx_api.routes import TheExplainer, TheStore
-from tokencx_core.errors import DeadlinePassed, TokencxError, TooLarge
-from tokencx_core.settings import MIB
+from tokencx_api.routes import TheService
+from tokencx_core.errors import DeadlinePassed, TokencxError
 
-MAX_BODY_BYTES = 64 * MIB
-
-
-class _BoundedRoute(APIRoute):
-    """FastAPI would read a JSON body of any size."""
-
-    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        size = 0
-
-        async def counted() -> Message:
-            nonlocal size
-            message = await receive()
-            size += len(message.get("body", b""))
-            if size > MAX_BODY_BYTES:
-                raise Refused(TooLarge(f"The tasks pass {MAX_BODY_BYTES:,} bytes; select fewer."))
-            return message
-
-        await super().handle(scope, counted, send)
-
-
-router = APIRouter(prefix="/label-studio", tags=["label studio"], route_class=_BoundedRoute)
+router = APIRouter(prefix="/label-studio", tags=["label studio"])
 logger = logging.getLogger(__name__)
 
 TheSettings = Annotated[LabelStudioSettings, Depends(load_settings)]
@@ -106,11 +82,11 @@ async def label_studio_webhook() -> LabelStudioStatus:
 
 @router.post("/setup")
 async def label_studio_setup(
-    body: SetupRequest, explainer: TheExplainer, store: TheStore, _: TheSettings
+    body: SetupRequest, service: TheService, _: TheSettings
 ) -> SetupAnswer:
     """Checks a project's labeling config, and gives the version of its predictions."""
     try:
-        project = await Project.open(body.label_config, explainer, store)
+        project = await Project.open(body.label_config, service)
     except TokencxError as error:  # Label Studio shows only the status
         logger.warning("Label Studio cannot connect: %s", error.detail)
         raise
@@ -119,11 +95,11 @@ async def label_studio_setup(
 
 @router.post("/predict")
 async def label_studio_predict(
-    body: PredictRequest, explainer: TheExplainer, store: TheStore, settings: TheSettings
+    body: PredictRequest, service: TheService, settings: TheSettings
 ) -> PredictAnswer:
     """Fills the config's controls for each task. A task that fails does not spoil the others."""
     deadline = asyncio.get_running_loop().time() + settings.timeout
-    project = await Project.open(body.label_config, explainer, store)
+    project = await Project.open(body.label_config, service)
     drawn = body.params.context.result if body.params and body.params.context else []
     late = DeadlinePassed(f"Not reached within {settings.timeout:g} s; ask for predictions again.")
     outcomes: list[Entry | TokencxError] = [late] * len(body.tasks)
@@ -141,7 +117,7 @@ async def label_studio_predict(
                 logger.exception("Label Studio task %d failed", task.id)
 
     async with httpx.AsyncClient(timeout=30) as http:
-        fetcher = Fetcher(settings, http, explainer.settings.max_image_bytes)
+        fetcher = Fetcher(settings, http, service.settings.max_image_bytes)
         try:
             async with asyncio.timeout_at(deadline):
                 await asyncio.gather(*(work(fetcher) for _ in range(_IN_FLIGHT)))

@@ -4,17 +4,11 @@ from typing import Annotated, cast
 
 from fastapi import Depends, Request
 
-from tokencx_api.explainer import Explainer
-from tokencx_bank_store import BankStore
+from tokencx_api.service import Service
 
 
-async def _explainer(request: Request) -> Explainer:
-    return cast(Explainer, request.app.state.explainer)
+async def _service(request: Request) -> Service:
+    return cast(Service, request.app.state.service)
 
 
-async def _store(request: Request) -> BankStore:
-    return cast(BankStore, request.app.state.store)
-
-
-TheExplainer = Annotated[Explainer, Depends(_explainer)]
-TheStore = Annotated[BankStore, Depends(_store)]
+TheService = Annotated[Service, Depends(_service)]

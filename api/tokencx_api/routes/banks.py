@@ -10,9 +10,9 @@ from fastapi import APIRouter, Path, Query
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from tokencx_api.answers import exemplars_url
-from tokencx_api.explainer import named_by_option
 from tokencx_api.guards.keys import NEEDS_ADMIN
-from tokencx_api.routes import TheExplainer, TheStore
+from tokencx_api.routes import TheService
+from tokencx_api.service import named_by_option
 from tokencx_bank_store import Bank, BankStore
 from tokencx_core.catalog import ModelSpec, find_model, model_names
 from tokencx_core.classes import EVERY_CLASS, ClassInfo, ClassList
@@ -69,37 +69,37 @@ class Activation(BaseModel):
 
 
 @router.get("")
-def list_banks(explainer: TheExplainer, store: TheStore) -> BankList:
+def list_banks(service: TheService) -> BankList:
     """Every model's banks, which are active, and where they came from."""
-    home = explainer.settings.home
-    specs = [find_model(home, model) for model in model_names(home) if store.names(model)]
-    return BankList(banks=[info for spec in specs for info in _bank_infos(store, spec)])
+    home = service.settings.home
+    specs = [find_model(home, model) for model in model_names(home) if service.store.names(model)]
+    return BankList(banks=[info for spec in specs for info in _bank_infos(service.store, spec)])
 
 
 @router.get("/{model}")
-def list_model_banks(model: str, explainer: TheExplainer, store: TheStore) -> BankList:
+def list_model_banks(model: str, service: TheService) -> BankList:
     """One model's banks."""
-    return BankList(banks=list(_bank_infos(store, find_model(explainer.settings.home, model))))
+    return BankList(
+        banks=list(_bank_infos(service.store, find_model(service.settings.home, model)))
+    )
 
 
 @router.put("/{model}/active", dependencies=[NEEDS_ADMIN])
-def activate_bank(
-    model: str, body: Activation, explainer: TheExplainer, store: TheStore
-) -> BankList:
+def activate_bank(model: str, body: Activation, service: TheService) -> BankList:
     """Verify a bank, and make it the one that answers."""
-    spec = find_model(explainer.settings.home, model)
+    spec = find_model(service.settings.home, model)
     with named_by_option():
-        store.activate(spec, body.bank)
-    return BankList(banks=list(_bank_infos(store, spec)))
+        service.store.activate(spec, body.bank)
+    return BankList(banks=list(_bank_infos(service.store, spec)))
 
 
 @router.get("/{model}/classes")
 def list_classes(
-    model: str, query: Annotated[ClassQuery, Query()], explainer: TheExplainer, store: TheStore
+    model: str, query: Annotated[ClassQuery, Query()], service: TheService
 ) -> ClassPage:
     """The model's classes, and which have a basis. A bank for all photos has the one class -1."""
-    spec = find_model(explainer.settings.home, model)
-    bank = _open(store, spec, query.bank)
+    spec = find_model(service.settings.home, model)
+    bank = _open(service.store, spec, query.bank)
     held = set(bank.class_ids if bank else ())
     classes = ClassList([EVERY_CLASS]) if bank and bank.for_all else spec.classes
     matches = [
@@ -120,17 +120,16 @@ def get_class(
     model: str,
     id: ClassName,
     query: Annotated[BankQuery, Query()],
-    explainer: TheExplainer,
-    store: TheStore,
+    service: TheService,
 ) -> ClassDetail:
     """A class's concepts, and how well its basis fitted its photos."""
-    spec = find_model(explainer.settings.home, model)
+    spec = find_model(service.settings.home, model)
     info = _resolve(spec, id)
-    bank = _open(store, spec, query.bank)
+    bank = _open(service.store, spec, query.bank)
     concepts, diagnostics = [], None
     if bank and info.class_id in bank.class_ids:
         url = partial(exemplars_url, model, bank.name, info.class_id)
-        names = explainer.names.of(model, bank, info.class_id)
+        names = service.names.of(model, bank, info.class_id)
         concepts = [
             ClassConcept(id=k, name=names.get(k), exemplars_url=url(k), importance=importance)
             for k, importance in enumerate(bank.importance(info.class_id) or [None] * bank.rank)
@@ -152,15 +151,14 @@ def name_concept(
     k: int,
     body: Naming,
     query: Annotated[BankQuery, Query()],
-    explainer: TheExplainer,
-    store: TheStore,
+    service: TheService,
 ) -> ClassConcept:
     """Name a concept of this bank. Answers and exports carry the name from then on."""
-    spec = find_model(explainer.settings.home, model)
-    bank, class_id = bank_with_class(store, spec, query.bank, id)
+    spec = find_model(service.settings.home, model)
+    bank, class_id = bank_with_class(service.store, spec, query.bank, id)
     if not 0 <= k < bank.rank:
         raise NotFound(f"There is no such concept; this bank has 0 to {bank.rank - 1}.")
-    explainer.names.give(model, bank, class_id, k, body.name)
+    service.names.give(model, bank, class_id, k, body.name)
     url = exemplars_url(model, bank.name, class_id, k)
     return ClassConcept(id=k, name=body.name, exemplars_url=url)
 

@@ -6,12 +6,12 @@ import time
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from tokencx_api.explainer import named_by_option
 from tokencx_api.guards.keys import NEEDS_ADMIN
 from tokencx_api.jobs.intake import accept
 from tokencx_api.jobs.schemas import JobInfo
-from tokencx_api.routes import TheExplainer
+from tokencx_api.routes import TheService
 from tokencx_api.routes.jobs import TheRunner, accepted
+from tokencx_api.service import named_by_option
 from tokencx_bank_store.saved import SavedConcepts, concept_names
 from tokencx_core.catalog import find_model
 from tokencx_core.jobs import Job, Jobs, Record
@@ -36,9 +36,9 @@ class ConceptTestRequest(BaseModel):
 
 
 @router.get("/concepts/{model}")
-def list_concepts(model: str, explainer: TheExplainer) -> ConceptList:
+def list_concepts(model: str, service: TheService) -> ConceptList:
     """The model's saved concepts, which /explain maps on request: `concepts=NAME`."""
-    home = explainer.settings.home
+    home = service.settings.home
     name = find_model(home, model).name
     saved = SavedConcepts(home).of(name)
     return ConceptList(
@@ -52,13 +52,13 @@ async def submit_concept_test(
     model: str,
     body: ConceptTestRequest,
     response: Response,
-    explainer: TheExplainer,
+    service: TheService,
     runner: TheRunner,
 ) -> JobInfo:
     """Test whether a class relies on concepts. It is a job, and ends in /jobs/{id}/report."""
-    await explainer.queue.models()  # fails if Redis is away
-    job = await asyncio.to_thread(_accept, model, body, explainer.settings, runner.jobs)
-    return accepted(job, response, explainer, runner)
+    await service.queue.models()  # fails if Redis is away
+    job = await asyncio.to_thread(_accept, model, body, service.settings, runner.jobs)
+    return accepted(job, response, service, runner)
 
 
 def _accept(model: str, asked: ConceptTestRequest, settings: Settings, jobs: Jobs) -> Job:

@@ -8,10 +8,10 @@ from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
 from tokencx_api.crops import PhotoFinder, check_proportions, cut_crop, shrinking
-from tokencx_api.explainer import Explainer
-from tokencx_api.routes import TheExplainer, TheStore
+from tokencx_api.routes import TheService
 from tokencx_api.routes.banks import BankQuery, ClassName, bank_with_class
-from tokencx_bank_store import BankStore, Exemplar
+from tokencx_api.service import Service
+from tokencx_bank_store import Exemplar
 from tokencx_bank_store.crops import Picture, Source, patch_box
 from tokencx_core import images
 from tokencx_core.catalog import find_model
@@ -44,17 +44,16 @@ def list_exemplars(
     model: str,
     id: ClassName,
     query: Annotated[ExemplarQuery, Query()],
-    explainer: TheExplainer,
-    store: TheStore,
+    service: TheService,
 ) -> ExemplarList:
     """The photos, and the places in them, that activate each concept most."""
-    spec = find_model(explainer.settings.home, model)
-    bank, class_id = bank_with_class(store, spec, query.bank, id)
+    spec = find_model(service.settings.home, model)
+    bank, class_id = bank_with_class(service.store, spec, query.bank, id)
     if query.concept is not None and query.concept >= bank.rank:
         raise InvalidOption(f"The option 'concept' must be from 0 to {bank.rank - 1} in this bank.")
-    finder = PhotoFinder(explainer.settings.image_roots)
-    kept = {(e.concept, e.rank) for e in store.crops(bank, "bank").exemplars(class_id)}
-    indexed = store.crops(bank, "index").exemplars(class_id)
+    finder = PhotoFinder(service.settings.image_roots)
+    kept = {(e.concept, e.rank) for e in service.store.crops(bank, "bank").exemplars(class_id)}
+    indexed = service.store.crops(bank, "index").exemplars(class_id)
 
     def is_pictured(own: Exemplar) -> bool:
         return (own.concept, own.rank) in kept or finder.find(own.rel_path) is not None
@@ -91,11 +90,10 @@ async def get_crop(
     concept: int,
     rank: int,
     query: Annotated[PictureQuery, Query()],
-    explainer: TheExplainer,
-    store: TheStore,
+    service: TheService,
 ) -> Response:
     """An exemplar's `box`: the stored crop, or else cut from its photo at the photo's own size."""
-    return await _picture("crop", model, id, (concept, rank), query, explainer, store)
+    return await _picture("crop", model, id, (concept, rank), query, service)
 
 
 @router.get("/{concept}/{rank}/photo", **_JPEG)
@@ -105,11 +103,10 @@ async def get_exemplar_photo(
     concept: int,
     rank: int,
     query: Annotated[PictureQuery, Query()],
-    explainer: TheExplainer,
-    store: TheStore,
+    service: TheService,
 ) -> Response:
     """An exemplar's whole photo, upright and reduced."""
-    return await _picture("photo", model, id, (concept, rank), query, explainer, store)
+    return await _picture("photo", model, id, (concept, rank), query, service)
 
 
 async def _picture(
@@ -118,10 +115,9 @@ async def _picture(
     class_name: str,
     place: tuple[int, int],
     query: PictureQuery,
-    explainer: Explainer,
-    store: BankStore,
+    service: Service,
 ) -> Response:
-    settings = explainer.settings
+    settings, store = service.settings, service.store
 
     def locate() -> bytes | tuple[int, partial[bytes]]:
         spec = find_model(settings.home, model)
@@ -140,7 +136,7 @@ async def _picture(
         return header.decode_bytes, cut
 
     found = await asyncio.to_thread(locate)
-    picture = found if isinstance(found, bytes) else await explainer.budget.run(*found)
+    picture = found if isinstance(found, bytes) else await service.budget.run(*found)
     return Response(picture, media_type="image/jpeg")
 
 

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
 from tokencx_api.formats import FORMATS, choose_format
-from tokencx_api.routes import TheExplainer
+from tokencx_api.routes import TheService
 from tokencx_api.uploads import read_upload
 from tokencx_core.methods import METHODS
 from tokencx_core.regions import BYTES_PER_PIXEL
@@ -59,21 +59,21 @@ def _object(field: str, schema: dict[str, str]) -> dict[str, Any]:
     responses={200: {"content": {option.media_type: {} for option in FORMATS.values()}}},
     openapi_extra=_describe_request(),
 )
-async def explain(request: Request, explainer: TheExplainer) -> Response:
+async def explain(request: Request, service: TheService) -> Response:
     """Which concepts the model saw in a photo, where, and how strongly."""
     started = time.time()
-    data, options = await read_upload(request, explainer.settings)
+    data, options = await read_upload(request, service.settings)
     chosen = choose_format(options.format, request.headers.get("accept", ""))
     prepared = await _while_connected(
         request,
-        explainer.prepare(data, options, with_preview=chosen.needs_preview, started=started),
+        service.prepare(data, options, with_preview=chosen.needs_preview, started=started),
     )
     del data  # a full queue must not hold every upload
-    result = await _while_connected(request, explainer.explain(prepared))
+    result = await _while_connected(request, service.explain(prepared))
     render = partial(chosen.render, result, options)
     if chosen.export:
         pixels = result.answer.image.width * result.answer.image.height
-        body = await explainer.budget.run(BYTES_PER_PIXEL * pixels, render)
+        body = await service.budget.run(BYTES_PER_PIXEL * pixels, render)
     else:
         body = await asyncio.to_thread(render)
     return Response(body, media_type=chosen.media_type, headers={"Vary": "Accept"})

@@ -10,13 +10,13 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from tokencx_api.crops import shrinking
-from tokencx_api.explainer import Explainer
 from tokencx_api.guards.keys import NEEDS_ADMIN, IsAdmin, check_admin
 from tokencx_api.jobs.intake import accept_build, accept_photos
 from tokencx_api.jobs.results import photo_bytes, result_chunks
-from tokencx_api.jobs.runner import Runner
+from tokencx_api.jobs.runner import JobRunner
 from tokencx_api.jobs.schemas import BuildRequest, JobInfo, JobList
-from tokencx_api.routes import TheExplainer, TheStore
+from tokencx_api.routes import TheService
+from tokencx_api.service import Service
 from tokencx_core.errors import NotFound
 from tokencx_core.jobs import PROGRAMS, Job
 from tokencx_core.schemas import ModelOptions
@@ -29,11 +29,11 @@ _REPORTS = {"html": ("report.html", "text/html"), "json": ("results.json", "appl
 _REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; sandbox"
 
 
-async def _runner(request: Request) -> Runner:
-    return cast(Runner, request.app.state.runner)
+async def _runner(request: Request) -> JobRunner:
+    return cast(JobRunner, request.app.state.runner)
 
 
-TheRunner = Annotated[Runner, Depends(_runner)]
+TheRunner = Annotated[JobRunner, Depends(_runner)]
 
 
 class _Query(BaseModel):
@@ -79,13 +79,12 @@ def _describe_request() -> dict[str, Any]:
 async def submit_job(
     request: Request,
     response: Response,
-    explainer: TheExplainer,
-    store: TheStore,
+    service: TheService,
     runner: TheRunner,
 ) -> JobInfo:
     """Explain many photos: uploads, or a folder on the server. Options are those of /explain."""
-    job = await accept_photos(request, explainer, store, runner.jobs)
-    return accepted(job, response, explainer, runner)
+    job = await accept_photos(request, service, runner.jobs)
+    return accepted(job, response, service, runner)
 
 
 @router.post("/banks/{model}/builds", status_code=202, dependencies=[NEEDS_ADMIN])
@@ -93,38 +92,37 @@ async def submit_build(
     model: str,
     body: BuildRequest,
     response: Response,
-    explainer: TheExplainer,
-    store: TheStore,
+    service: TheService,
     runner: TheRunner,
 ) -> JobInfo:
     """Build a bank from a folder on the server. It is watched and cancelled as a job."""
-    await explainer.queue.models()  # fails if Redis is away
-    job = await asyncio.to_thread(accept_build, model, body, explainer.settings, store, runner.jobs)
-    return accepted(job, response, explainer, runner)
+    await service.queue.models()  # fails if Redis is away
+    job = await asyncio.to_thread(accept_build, model, body, service, runner.jobs)
+    return accepted(job, response, service, runner)
 
 
 @router.get("/jobs")
 def list_jobs(
-    query: Annotated[JobsQuery, Query()], explainer: TheExplainer, runner: TheRunner
+    query: Annotated[JobsQuery, Query()], service: TheService, runner: TheRunner
 ) -> JobList:
     """Jobs and builds that have not expired."""
-    found, retention = runner.jobs.newest_first(), explainer.settings.job_retention
+    found, retention = runner.jobs.newest_first(), service.settings.job_retention
     return JobList(
         jobs=[JobInfo.of(job.id, record, retention) for job, record in islice(found, query.limit)]
     )
 
 
 @router.get("/jobs/{id}")
-def get_job(id: str, explainer: TheExplainer, runner: TheRunner) -> JobInfo:
+def get_job(id: str, service: TheService, runner: TheRunner) -> JobInfo:
     """Its state and progress."""
-    return _info(runner.jobs.get(id), explainer)
+    return _info(runner.jobs.get(id), service)
 
 
 @router.get(
     "/jobs/{id}/results", response_class=Response, responses={200: {"content": {_LINES: {}}}}
 )
 def get_results(
-    id: str, query: Annotated[ResultsQuery, Query()], explainer: TheExplainer, runner: TheRunner
+    id: str, query: Annotated[ResultsQuery, Query()], service: TheService, runner: TheRunner
 ) -> Response:
     """One line for each photo done so far, in order: `index`, `path`, and its answer or `error`.
 
@@ -132,7 +130,7 @@ def get_results(
     """
     job = runner.jobs.get(id)
     record, rows = job.read(), slice(query.offset, query.offset + query.limit)
-    chunks = result_chunks(job, record, explainer.names, rows, with_maps=query.maps)
+    chunks = result_chunks(job, record, service.names, rows, with_maps=query.maps)
     return StreamingResponse(chunks, media_type=_LINES, headers={"X-Job-State": record.state})
 
 
@@ -163,11 +161,11 @@ async def get_photo(
     id: str,
     index: Annotated[int, Path(ge=0, le=10**9)],
     query: Annotated[PhotoQuery, Query()],
-    explainer: TheExplainer,
+    service: TheService,
     runner: TheRunner,
 ) -> Response:
     """A job's photo as a browser can show it: upright, small, and JPEG."""
-    job, settings = runner.jobs.get(id), explainer.settings
+    job, settings = runner.jobs.get(id), service.settings
 
     def locate() -> tuple[int, partial[bytes]]:
         record = job.read()
@@ -177,7 +175,7 @@ async def get_photo(
         data = photo_bytes(job, record, index, path, settings)
         return shrinking(data, query.size, settings.max_pixels)
 
-    photo = await explainer.budget.run(*await asyncio.to_thread(locate))
+    photo = await service.budget.run(*await asyncio.to_thread(locate))
     return Response(photo, media_type="image/jpeg")
 
 
@@ -186,7 +184,7 @@ async def cancel_job(
     id: str,
     query: Annotated[CancelQuery, Query()],
     is_admin: IsAdmin,
-    explainer: TheExplainer,
+    service: TheService,
     runner: TheRunner,
 ) -> JobInfo:
     """Stop it, and keep the results so far. One that has ended stays as it is."""
@@ -194,17 +192,17 @@ async def cancel_job(
     if job.read().kind in PROGRAMS:
         await check_admin(is_admin)
     await asyncio.to_thread(job.cancel, 10)
-    info = _info(job, explainer)
+    info = _info(job, service)
     if query.purge and info.ended_at:
         await asyncio.to_thread(job.remove)
     return info
 
 
-def _info(job: Job, explainer: Explainer) -> JobInfo:
-    return JobInfo.of(job.id, job.read(), explainer.settings.job_retention)
+def _info(job: Job, service: Service) -> JobInfo:
+    return JobInfo.of(job.id, job.read(), service.settings.job_retention)
 
 
-def accepted(job: Job, response: Response, explainer: Explainer, runner: Runner) -> JobInfo:
+def accepted(job: Job, response: Response, service: Service, runner: JobRunner) -> JobInfo:
     response.headers["Location"] = f"/jobs/{job.id}"
     runner.wake()
-    return _info(job, explainer)
+    return _info(job, service)

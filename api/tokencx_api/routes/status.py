@@ -9,10 +9,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, ConfigDict, Field
 
 from tokencx_api.answers import class_name
-from tokencx_api.explainer import Explainer, choose_model
-from tokencx_api.routes import TheExplainer, TheStore
-from tokencx_api.specs import Specs
-from tokencx_bank_store import BankStore
+from tokencx_api.routes import TheService
+from tokencx_api.service import Service
 from tokencx_core.errors import NotReady, TokencxError
 from tokencx_core.jobs import Jobs
 from tokencx_core.methods import METHODS, TOKEN_CX
@@ -27,6 +25,7 @@ from tokencx_core.schemas import (
     ModelInfo,
     ModelList,
 )
+from tokencx_core.settling import choose_model
 from tokencx_core.tasks import ModelStatus
 
 router = APIRouter(tags=["status"])
@@ -34,18 +33,18 @@ probes = APIRouter(tags=["status"])  # these need no key
 
 
 @router.get("/models")
-async def list_models(explainer: TheExplainer, store: TheStore) -> ModelList:
+async def list_models(service: TheService) -> ModelList:
     """The served models in order of preference, and why one is not ready."""
-    specs, statuses = explainer.specs, await explainer.models()
-    return ModelList(models=[await asyncio.to_thread(_describe, specs, store, s) for s in statuses])
+    statuses = await service.models()
+    return ModelList(models=[await asyncio.to_thread(_describe, service, s) for s in statuses])
 
 
 @router.get("/models/{model}")
-async def get_model(model: str, explainer: TheExplainer, store: TheStore) -> ModelDetail:
+async def get_model(model: str, service: TheService) -> ModelDetail:
     """One served model, with its own labels."""
-    status = await _served(explainer, model)
-    labels = (await asyncio.to_thread(explainer.specs.of, status)).labels
-    info = await asyncio.to_thread(_describe, explainer.specs, store, status)
+    status = await _served(service, model)
+    labels = (await asyncio.to_thread(service.specs.of, status)).labels
+    info = await asyncio.to_thread(_describe, service, status)
     return ModelDetail(**dict(info), labels=None if labels is None else list(labels))
 
 
@@ -58,13 +57,13 @@ class ClassSearch(BaseModel):
 
 @router.get("/models/{model}/classes")
 async def search_classes(
-    model: str, query: Annotated[ClassSearch, Query()], explainer: TheExplainer
+    model: str, query: Annotated[ClassSearch, Query()], service: TheService
 ) -> ClassMatches:
     """The values of the option `target`, whatever the bank. An exact label comes first."""
-    status, asked = await _served(explainer, model), query.q.strip().casefold()
+    status, asked = await _served(service, model), query.q.strip().casefold()
 
     def search() -> ClassMatches:
-        spec = explainer.specs.of(status)
+        spec = service.specs.of(status)
         found = sorted(spec.classes.search(query.q), key=lambda c: c.label.casefold() != asked)
         names = [ClassName(**class_name(spec, info.class_id)) for info in found[: query.limit]]
         return ClassMatches(total=len(found), classes=names)
@@ -73,13 +72,13 @@ async def search_classes(
 
 
 @router.get("/methods")
-async def list_methods(explainer: TheExplainer) -> MethodList:
+async def list_methods(service: TheService) -> MethodList:
     """The values of the option `method`: which served models each fits, and what it costs."""
     specs = []
     with suppress(NotReady):  # the methods are known even when no worker is
-        for status in await explainer.models():
+        for status in await service.models():
             with suppress(TokencxError):
-                specs.append(await asyncio.to_thread(explainer.specs.of, status))
+                specs.append(await asyncio.to_thread(service.specs.of, status))
     return MethodList(
         methods=[
             MethodInfo(
@@ -96,18 +95,18 @@ async def list_methods(explainer: TheExplainer) -> MethodList:
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-async def get_metrics(explainer: TheExplainer) -> Response:
+async def get_metrics(service: TheService) -> Response:
     """This API process's metrics, for Prometheus."""
-    metrics, queue = explainer.metrics, explainer.queue
+    metrics, queue = service.metrics, service.queue
     try:
-        waiting, statuses = await queue.waiting(), await explainer.models()
+        waiting, statuses = await queue.waiting(), await service.models()
     except NotReady:  # metrics matter most in an outage
         waiting, statuses = {}, []
     metrics.queue_depth.clear()
     for lane, count in waiting.items():
         metrics.queue_depth.labels(lane).set(count)
     metrics.ready_models.set(sum(status.state == "ready" for status in statuses))
-    unfinished = await asyncio.to_thread(Jobs(explainer.settings.home).unfinished)
+    unfinished = await asyncio.to_thread(Jobs(service.settings.home).unfinished)
     metrics.unfinished_jobs.set(len(unfinished))
     return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
@@ -119,24 +118,24 @@ async def health() -> Health:
 
 
 @probes.get("/readyz")
-async def readiness(explainer: TheExplainer) -> Health:
+async def readiness(service: TheService) -> Health:
     """200 if a model can answer now; otherwise 503, with the reason."""
-    choose_model(await explainer.models(), None)
+    choose_model(await service.models(), None)
     return Health(status="ready")
 
 
-async def _served(explainer: Explainer, name: str) -> ModelStatus:
-    statuses = {status.name: status for status in await explainer.models()}
+async def _served(service: Service, name: str) -> ModelStatus:
+    statuses = {status.name: status for status in await service.models()}
     if name not in statuses:
         choose_model([*statuses.values()], name)  # raises, and says why
     return statuses[name]
 
 
-def _describe(specs: Specs, store: BankStore, status: ModelStatus) -> ModelInfo:
+def _describe(service: Service, status: ModelStatus) -> ModelInfo:
     spec = active = None
     with suppress(TokencxError):  # a model that cannot be described has failed, and says why
-        spec = specs.of(status)
-        active = store.active(status.name)
+        spec = service.specs.of(status)
+        active = service.store.active(status.name)
     return ModelInfo(
         name=status.name,
         state=status.state,

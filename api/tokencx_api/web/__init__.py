@@ -10,7 +10,7 @@ from fastapi.staticfiles import StaticFiles
 
 from tokencx_api.crops import shrinking
 from tokencx_api.guards.keys import NEEDS_KEY
-from tokencx_api.routes import TheExplainer
+from tokencx_api.routes import TheService
 from tokencx_api.uploads import read_upload
 from tokencx_core.errors import Unauthorized
 
@@ -37,9 +37,9 @@ async def reference() -> Response:
 
 
 @_router.get("/web/access")
-async def access(request: Request, explainer: TheExplainer) -> dict[str, bool]:
+async def access(request: Request, service: TheService) -> dict[str, bool]:
     """What the caller may do. Never a 401, on which a browser opens its own password box."""
-    settings = explainer.settings
+    settings = service.settings
     try:
         is_admin = request.app.state.keys.is_admin(request.headers.get("authorization", ""))
     except Unauthorized:
@@ -53,8 +53,8 @@ async def access(request: Request, explainer: TheExplainer) -> dict[str, bool]:
 
 
 @_router.post("/web/preview", dependencies=[NEEDS_KEY])
-async def preview(request: Request, explainer: TheExplainer) -> Response:
+async def preview(request: Request, service: TheService) -> Response:
     """The photo as the model sees it, since browsers lack some formats and turn others wrongly."""
-    data, _ = await read_upload(request, explainer.settings)
-    work = await asyncio.to_thread(shrinking, data, PREVIEW_SIDE, explainer.settings.max_pixels)
-    return Response(await explainer.budget.run(*work), media_type="image/jpeg")
+    data, _ = await read_upload(request, service.settings)
+    work = await asyncio.to_thread(shrinking, data, PREVIEW_SIDE, service.settings.max_pixels)
+    return Response(await service.budget.run(*work), media_type="image/jpeg")

@@ -10,13 +10,13 @@ from functools import partial
 from PIL import Image
 
 from tokencx_api.answers import build_answer
-from tokencx_api.budget import MemoryBudget
 from tokencx_api.metrics import Metrics
 from tokencx_api.pictures import preview
-from tokencx_api.specs import Specs
-from tokencx_bank_store import ConceptNames
+from tokencx_api.specs import LoadedSpecs
+from tokencx_bank_store import BankStore, ConceptNames
 from tokencx_bank_store.saved import SavedConcepts
 from tokencx_core import images
+from tokencx_core.budget import MemoryBudget
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import (
     DeadlinePassed,
@@ -30,11 +30,12 @@ from tokencx_core.logs import request_id
 from tokencx_core.methods import find_method
 from tokencx_core.schemas import ExplainAnswer, ImageSize, ModelOptions, Timings
 from tokencx_core.settings import Settings
+from tokencx_core.settling import Settled, choose_model
 from tokencx_core.tasks import ModelStatus, Queue, Task
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedPhoto:
     """All that is kept of a photo while it waits for a worker."""
 
     task: Task
@@ -46,20 +47,21 @@ class Prepared:
 
 
 @dataclass(frozen=True)
-class Result:
+class AnsweredPhoto:
     answer: ExplainAnswer
     preview: Image.Image | None  # the upright photo, small, if it was asked for
 
 
-class Explainer:
+class Service:
     def __init__(self, settings: Settings, queue: Queue) -> None:
         self.settings = settings
         self.queue = queue
         self.budget = MemoryBudget(settings.decode_memory_bytes)
         self.metrics = Metrics()
+        self.store = BankStore(settings.home)
         self.names = ConceptNames(settings.home)
         self.saved = SavedConcepts(settings.home)
-        self.specs = Specs(settings.home)
+        self.specs = LoadedSpecs(settings.home)
 
     async def models(self) -> list[ModelStatus]:
         """What can be served, in the order of preference."""
@@ -81,9 +83,18 @@ class Explainer:
             await asyncio.to_thread(self.saved.get, spec.name, name)
         return spec
 
+    def settle(self, spec: ModelSpec, options: ModelOptions) -> Settled:
+        """Pin this model and its bank for a whole run. It reads the disk."""
+        saved = {name: self.saved.get(spec.name, name).info.sha256 for name in options.concepts}
+        bank = options.bank or self.store.active(spec.name)
+        with named_by_option():
+            sha256 = self.store.open(spec, bank).sha256 if bank else None
+        pinned = options.model_copy(update={"model": spec.name, "bank": bank})
+        return Settled(pinned, spec.digest, sha256, saved)
+
     async def prepare(
         self, data: bytes, options: ModelOptions, *, with_preview: bool, started: float
-    ) -> Prepared:
+    ) -> PreparedPhoto:
         """Check the options and decode the photo. The timeout counts from `started` (epoch)."""
         deadline = started + self.settings.request_timeout
         async with self._until(deadline):
@@ -91,7 +102,7 @@ class Explainer:
             make_task = partial(_task_maker(spec, options), deadline=deadline)
             return await self._prepare(data, spec, make_task, with_preview)
 
-    async def prepare_bulk(self, read: Callable[[], bytes], options: ModelOptions) -> Prepared:
+    async def prepare_bulk(self, read: Callable[[], bytes], options: ModelOptions) -> PreparedPhoto:
         """Read and decode a job's photo, if a worker is there. Its options were checked, and it
         has no deadline."""
         try:
@@ -102,7 +113,7 @@ class Explainer:
         make_task = partial(_task_maker(spec, options), bulk=True)
         return await self._prepare(data, spec, make_task, with_preview=False)
 
-    async def explain(self, prepared: Prepared) -> Result:
+    async def explain(self, prepared: PreparedPhoto) -> AnsweredPhoto:
         task = prepared.task
         start = time.perf_counter()
         async with self._until(task.deadline):
@@ -118,11 +129,11 @@ class Explainer:
             spec, task.method, outcome, prepared.size, prepared.warnings, timings, self.names
         )
         self.metrics.explained(timings, _ms_since(start), outcome.batch_size)
-        return Result(answer, prepared.preview)
+        return AnsweredPhoto(answer, prepared.preview)
 
     async def _prepare(
         self, data: bytes, spec: ModelSpec, make_task: partial[Task], with_preview: bool
-    ) -> Prepared:
+    ) -> PreparedPhoto:
         header = await asyncio.to_thread(
             images.probe, data, max_pixels=self.settings.max_pixels, at_least=spec.photo_side
         )
@@ -132,10 +143,10 @@ class Explainer:
 
     def _decode(
         self, data: bytes, spec: ModelSpec, make_task: partial[Task], with_preview: bool
-    ) -> Prepared:
+    ) -> PreparedPhoto:
         start = time.perf_counter()
         photo = images.decode(data, max_pixels=self.settings.max_pixels, at_least=spec.photo_side)
-        return Prepared(
+        return PreparedPhoto(
             task=make_task(images.model_input(photo, spec)),
             spec=spec,
             size=ImageSize(width=photo.width, height=photo.height),
@@ -174,21 +185,6 @@ def _task_maker(spec: ModelSpec, options: ModelOptions) -> partial[Task]:
         concepts=tuple(options.concepts),
         digest=spec.digest,
     )
-
-
-def choose_model(statuses: Sequence[ModelStatus], name: str | None) -> str:
-    """The named model if it is ready, and never another; with no name, the first that is ready."""
-    candidates = [status for status in statuses if name in (None, status.name)]
-    if name is not None and statuses and not candidates:
-        served = ", ".join(status.name for status in statuses)
-        raise UnknownModel(f"The model {name[:80]!r} is not served here; use {served}.")
-    for status in candidates:
-        if status.state == "ready":
-            return status.name
-    if loading := [status.name for status in candidates if status.state == "loading"]:
-        raise NotReady(f"Still loading {' and '.join(loading)}; try again in a few seconds.")
-    failures = [f"{status.name} could not be loaded: {status.reason}" for status in candidates]
-    raise NotReady(" ".join(failures) or "No worker is running; start one.")
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from tokencx_api.metrics import Metrics
 from tokencx_core.logs import request_id, traffic
 
 
-class Records:
+class RequestLog:
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app
         self._metrics = metrics
