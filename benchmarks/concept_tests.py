@@ -17,18 +17,18 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from tests.concept_tests import planted as marks
+from tests.worker.research.concept_tests import planted as marks
 from tokencx_core.catalog import find_model
 from tokencx_core.settings import load_settings
-from tokencx_worker.concept_tests.activations import Seen
-from tokencx_worker.concept_tests.figures.cavs import fit_cavs, tcav_scores
-from tokencx_worker.concept_tests.figures.reliance import LEVEL, weigh
-from tokencx_worker.concept_tests.figures.study import Split, random_sets
-from tokencx_worker.concept_tests.layers import Layers
-from tokencx_worker.concept_tests.photos import Shelf
-from tokencx_worker.concept_tests.run import Plan, run_test
 from tokencx_worker.engine.methods.backbone import Backbone
-from tokencx_worker.significance import holm, welch
+from tokencx_worker.explaining.layers import Layers
+from tokencx_worker.research.concept_tests.activations import Seen
+from tokencx_worker.research.concept_tests.photos import Shelf
+from tokencx_worker.research.concept_tests.run import Plan, run_test
+from tokencx_worker.research.concept_tests.statistics.cavs import fit_cavs, tcav_scores
+from tokencx_worker.research.concept_tests.statistics.reliance import LEVEL, weigh
+from tokencx_worker.research.concept_tests.statistics.study import Split, random_sets
+from tokencx_worker.research.statistics import holm, welch
 
 GOLF_BALL = "n03445777"
 TEXTURES = "dotted", "striped", "zigzagged"
@@ -71,7 +71,7 @@ class _Captured(Exception):
 
 def alarms(plan: Plan, draws: int) -> None:
     """Each draw takes 30 of the random photos as a concept."""
-    with patch("tokencx_worker.concept_tests.run.study", side_effect=_Captured) as spy:
+    with patch("tokencx_worker.research.concept_tests.run.study", side_effect=_Captured) as spy:
         try:
             run_test(load_settings(), plan)
         except _Captured:

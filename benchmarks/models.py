@@ -12,8 +12,8 @@ import transformers
 
 from tokencx_core.images import Photo, model_input, read_photo
 from tokencx_worker.engine.vit import SplitViT
-from tokencx_worker.loading import load_network
 from tokencx_worker.models.adding import add_model
+from tokencx_worker.models.loading import load_network
 
 REPOSITORIES = (
     "facebook/dinov2-small",

@@ -18,7 +18,6 @@ from typing import Any
 import torch
 
 from benchmarks.timing import report
-from tokencx.report.place import write_place_report
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import find_model, model_names
 from tokencx_core.images import model_input, read_photo
@@ -26,11 +25,12 @@ from tokencx_core.recipes import Scope
 from tokencx_core.settings import Settings, load_settings
 from tokencx_core.tasks import Task
 from tokencx_worker.building.build import BuildPlan, build_bank
-from tokencx_worker.building.folders import whole_folder
-from tokencx_worker.evaluation.place.run import PlacePlan, evaluate_place
-from tokencx_worker.evaluation.place.summary import COLUMNS
-from tokencx_worker.explainer import Explainer
+from tokencx_worker.explaining.batches import Explainer
 from tokencx_worker.models.probing import probe_model
+from tokencx_worker.photos.folders import whole_folder
+from tokencx_worker.research.evaluation.place.report import write_place_report
+from tokencx_worker.research.evaluation.place.run import PlacePlan, evaluate_place
+from tokencx_worker.research.evaluation.place.summary import COLUMNS
 
 # Tench, English springer, church, garbage truck and parachute.
 SYNSETS = ("n01440764", "n02102040", "n03028079", "n03417042", "n03888257")

@@ -15,7 +15,7 @@ from tokencx_core.settings import load_settings
 from tokencx_worker.engine.concepts import ConceptMaps
 from tokencx_worker.engine.maps import correlation, minmax, upsample
 from tokencx_worker.engine.plain import Engine
-from tokencx_worker.evaluation.formulas import energy, pointing
+from tokencx_worker.research.evaluation.formulas import energy, pointing
 
 COLUMNS = ("pointing", "energy in boxes", "explained variance", "concept correlation")
 

@@ -13,16 +13,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.tokens import planted
+from tests.worker.research.tokens import planted
 from tokencx.cli import main as tokencx
 from tokencx_core.settings import load_settings
-from tokencx_worker.tokens.extractor.networks import EXTRACTORS
-from tokencx_worker.tokens.extractor.run import Plan
-from tokencx_worker.tokens.extractor.training import train
-from tokencx_worker.tokens.inputs.file import read_tokens
-from tokencx_worker.tokens.questions.bias import measure_bias
-from tokencx_worker.tokens.questions.importance import Scoring, token_sets
-from tokencx_worker.tokens.work import Work
+from tokencx_worker.research.tokens.extractor.networks import EXTRACTORS
+from tokencx_worker.research.tokens.extractor.run import Plan
+from tokencx_worker.research.tokens.extractor.training import train
+from tokencx_worker.research.tokens.inputs.file import read_tokens
+from tokencx_worker.research.tokens.questions.bias import measure_bias
+from tokencx_worker.research.tokens.questions.importance import Scoring, token_sets
+from tokencx_worker.research.tokens.work import Work
 
 SEEDS, DRAWS, NEUTRAL = 3, 40, 200
 TENCH, SPRINGER, CHURCH = "n01440764", "n02102040", "n03028079"

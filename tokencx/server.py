@@ -29,7 +29,7 @@ def serve_embedded(settings: Settings) -> None:
             "and `tokencx worker`."
         )
     with _listen(settings.host, settings.port) as listener:
-        from tokencx_worker.embedded import EmbeddedQueue
+        from tokencx_worker.queues.embedded import EmbeddedQueue
 
         _run(settings, listener, EmbeddedQueue(settings), is_alone=True)
 

@@ -11,7 +11,6 @@ from PIL import Image
 
 from tokencx_api.answers import build_answer
 from tokencx_api.metrics import Metrics
-from tokencx_api.pictures import preview
 from tokencx_api.specs import LoadedSpecs
 from tokencx_bank_store import BankStore, ConceptNames
 from tokencx_bank_store.saved import SavedConcepts
@@ -26,6 +25,7 @@ from tokencx_core.errors import (
     UnknownClass,
     UnknownModel,
 )
+from tokencx_core.exports.pictures import preview
 from tokencx_core.logs import request_id
 from tokencx_core.methods import find_method
 from tokencx_core.schemas import ExplainAnswer, ImageSize, ModelOptions, Timings

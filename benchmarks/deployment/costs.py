@@ -99,7 +99,7 @@ def latency(folder, requests=300):
 
 def throughput(folder, count=32, rounds=2):
     """ViT-B/16 on one thread: a job through Redis, in turns with the same batches run directly."""
-    from tokencx_worker.explainer import Explainer
+    from tokencx_worker.explaining.batches import Explainer
 
     model, photos = "vit_b16_orig", folder / "photos"
     photos.mkdir()

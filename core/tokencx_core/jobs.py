@@ -26,8 +26,8 @@ Kind = Literal["explain", "build", "concept_test"]
 
 # The kinds that the build worker takes, and the program that it runs for each in a child process.
 PROGRAMS: dict[Kind, str] = {
-    "build": "tokencx_worker.building.job",
-    "concept_test": "tokencx.report.concepts_job",
+    "build": "tokencx_worker.jobs.build",
+    "concept_test": "tokencx_worker.research.concept_tests.job",
 }
 
 MAX_STARTS = 4  # of a job whose process dies each time, with no progress in between

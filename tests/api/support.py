@@ -15,7 +15,7 @@ from PIL import Image
 from tokencx_api.app import create_app
 from tokencx_bank_store import BankConfig, BankStore
 from tokencx_core.tasks import ModelStatus
-from tokencx_worker.embedded import EmbeddedQueue
+from tokencx_worker.queues.embedded import EmbeddedQueue
 
 READY = ModelStatus("tiny", "ready", "cpu")
 

@@ -27,8 +27,8 @@ from tokencx_core.settings import Settings
 from tokencx_core.tasks import Task
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import seeded_network
-from tokencx_worker.explainer import Explainer
-from tokencx_worker.loading import load_network
+from tokencx_worker.explaining.batches import Explainer
+from tokencx_worker.models.loading import load_network
 
 PHOTO = picture(size=(80, 80))
 DATA = encode(PHOTO)

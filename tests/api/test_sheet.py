@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.api.support import encode, make_bank, picture, serving
-from tokencx_api import pictures
+from tokencx_core.exports import pictures
 
 
 def sheet(client, data, **options):

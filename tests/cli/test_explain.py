@@ -10,7 +10,7 @@ from PIL import Image
 from tests.api.support import explain, listening, make_bank, picture, saliency, serving
 from tokencx.cli import main
 from tokencx_api.app import create_app
-from tokencx_worker.embedded import EmbeddedQueue
+from tokencx_worker.queues.embedded import EmbeddedQueue
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def test_a_server_that_is_not_there_is_one_line(run):
 SECOND_MODEL_LOADS_FOREVER = """
 import sys, torch
 from tokencx.cli import main
-from tokencx_worker import served
+from tokencx_worker.models import served
 
 def load_network(home, spec, real=served.load_network):
     while spec.name != "tiny":

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from tests.labeling.support import answer_with, blob, fill
-from tokencx_api.pictures import on_photo
 from tokencx_core.errors import TooLarge
+from tokencx_core.exports.pictures import on_photo
 from tokencx_core.regions import find_regions, outlines, threshold_map
 from tokencx_core.schemas import RegionOptions
 

@@ -19,10 +19,10 @@ from tokencx_bank_store import BankStore
 from tokencx_core.errors import DeadlinePassed, NotReady, QueueFull, UnknownBank
 from tokencx_core.jobs import Jobs
 from tokencx_core.tasks import ModelStatus, Task
-from tokencx_worker.building.redis_worker import work_on_builds
-from tokencx_worker.embedded import EmbeddedQueue
-from tokencx_worker.explainer import Explainer
-from tokencx_worker.redis_worker import RedisWorker
+from tokencx_worker.explaining.batches import Explainer
+from tokencx_worker.queues.build_worker import work_on_builds
+from tokencx_worker.queues.embedded import EmbeddedQueue
+from tokencx_worker.queues.redis_worker import RedisWorker
 
 
 def task(target, model="tiny", **options):

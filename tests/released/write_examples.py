@@ -7,6 +7,7 @@ It needs the code of commit 740e743 and a redis-server. In a checkout of that co
 The models have seeded weights and the photos are drawn. Stored paths start with /srv/examples.
 """
 
+# ruff: noqa: I001  (these are the import paths of that release)
 import asyncio
 import base64
 import hashlib

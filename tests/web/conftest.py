@@ -14,7 +14,7 @@ from tests.web.support import ADMIN, MARKUP, READER
 from tokencx_api.app import create_app
 from tokencx_core.settings import Settings
 from tokencx_worker.building.build import BuildPlan, build_bank
-from tokencx_worker.embedded import EmbeddedQueue
+from tokencx_worker.queues.embedded import EmbeddedQueue
 
 PATIENCE = 180_000  # milliseconds; only a failing test waits for it
 

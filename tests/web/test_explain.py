@@ -20,7 +20,7 @@ from tests.web.support import (
     settled,
     upload,
 )
-from tokencx_api.pictures import colour, upsample
+from tokencx_core.exports.pictures import colour, upsample
 
 PHOTO = encode(picture(5))
 

@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 from tokencx.client import Answer, Client
 from tokencx.client.inputs import PHOTO_ERRORS
 from tokencx.client.labels import default_model
-from tokencx_api import pictures
 from tokencx_core.errors import InvalidOption
+from tokencx_core.exports import pictures
 from tokencx_core.regions import (
     Region,
     class_label,

@@ -32,7 +32,7 @@ async def here(options: ModelOptions, settings: Settings) -> AsyncIterator[Backe
     for name in settings.models:  # a mistyped name shows before torch is imported
         find_model(settings.home, name)
     from tokencx_api.service import Service
-    from tokencx_worker.embedded import EmbeddedQueue
+    from tokencx_worker.queues.embedded import EmbeddedQueue
 
     service = Service(settings, EmbeddedQueue(settings))
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from urllib.parse import quote
 
 from tokencx.batch.files import Item, read_record, starts_with
-from tokencx.batch.tables import SCORE_COLUMNS, score_rows, table
+from tokencx.batch.tables import SCORE_COLUMNS, score_rows
 from tokencx.cli.terminal import complain, say
 from tokencx_api.formats import FORMATS, labelme
 from tokencx_core.errors import InvalidOption, NotFound, TooLarge
+from tokencx_core.exports.spreadsheets import table
 from tokencx_core.regions import Labeled, find_regions
 from tokencx_core.schemas import ExplainAnswer, RegionOptions
 from tokencx_core.writes import write_atomically

@@ -10,10 +10,10 @@ from tokencx.batch.exports import Output
 from tokencx.batch.files import Item, json_line, read_record
 from tokencx.client.inputs import read_file
 from tokencx_api.formats import sheet
-from tokencx_api.pictures import PREVIEW_SIDE
 from tokencx_api.uploads import image_too_large
 from tokencx_core import VERSION, images
 from tokencx_core.budget import MemoryBudget
+from tokencx_core.exports.pictures import PREVIEW_SIDE
 from tokencx_core.schemas import ExplainAnswer
 from tokencx_core.settings import Settings
 from tokencx_core.writes import write_atomically

@@ -41,8 +41,8 @@ def test(
     if out.exists() and not out.is_dir():
         raise InvalidOption(f"--out {out} is a file; name a folder.")
 
-    from tokencx.report.concepts import write_report
-    from tokencx_worker.concept_tests.run import Plan, run_test
+    from tokencx_worker.research.concept_tests.report import write_report
+    from tokencx_worker.research.concept_tests.run import Plan, run_test
 
     with reporting() as report:
         tested = run_test(

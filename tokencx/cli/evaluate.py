@@ -91,12 +91,12 @@ def evaluate(
     """Score explanation methods on your photos. Run it again to resume, or to add to a run."""
     _check_flags(context, kind)
     from tokencx.batch.progress import progress
-    from tokencx.report import write_report
-    from tokencx.report.page import losses
     from tokencx_core.settings import load_settings
-    from tokencx_worker.evaluation import run
-    from tokencx_worker.evaluation.ledger import Ledger
-    from tokencx_worker.evaluation.plan import Plan
+    from tokencx_worker.research.evaluation import run
+    from tokencx_worker.research.evaluation.ledger import Ledger
+    from tokencx_worker.research.evaluation.plan import Plan
+    from tokencx_worker.research.evaluation.reporting.files import write_report
+    from tokencx_worker.research.evaluation.reporting.page import losses
 
     settings = load_settings(device=device, home=home)
     shown = ExitStack()
@@ -106,9 +106,9 @@ def evaluate(
         return shown.enter_context(progress(total, "scores"))
 
     if kind == "place":
-        from tokencx.report.place import write_place_report
-        from tokencx_worker.evaluation.place.records import Records
-        from tokencx_worker.evaluation.place.run import PlacePlan, evaluate_place
+        from tokencx_worker.research.evaluation.place.records import Records
+        from tokencx_worker.research.evaluation.place.report import write_place_report
+        from tokencx_worker.research.evaluation.place.run import PlacePlan, evaluate_place
 
         chosen = tuple(method or ()), tuple(metric or ())
         wanted = PlacePlan(folder, model, out, *chosen, scope, rank, photos, seeds, seed)

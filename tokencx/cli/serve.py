@@ -49,14 +49,14 @@ def worker(models: Models = None, device: Device = None, home: Home = None) -> N
     settings = _start("json", models=",".join(models) if models else None, device=device, home=home)
     stopping = _stop_on_signals()
     connect(Redis, settings)  # a mistake shows before the seconds that torch takes to import
-    from tokencx_worker.redis_worker import RedisWorker
+    from tokencx_worker.queues.redis_worker import RedisWorker
 
     RedisWorker(settings, stopping).run()
 
 
 def build_worker(device: Device = None, home: Home = None) -> None:
     """Build the banks that API processes put on TOKENCX_REDIS_URL."""
-    from tokencx_worker.building.redis_worker import work_on_builds
+    from tokencx_worker.queues.build_worker import work_on_builds
 
     work_on_builds(_start("json", device=device, home=home), _stop_on_signals())
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from tokencx_worker.building.reading import Report
+    from tokencx_worker.photos.progress import Report
 
 
 class RegionsKind(StrEnum):
@@ -54,7 +54,7 @@ def reporting() -> Iterator["Report"]:
     from rich.progress import MofNCompleteColumn
     from rich.progress import Progress as Bar
 
-    from tokencx_worker.building.reading import Progress, Skipped
+    from tokencx_worker.photos.progress import Progress, Skipped
 
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     columns = (*Bar.get_default_columns(), MofNCompleteColumn())

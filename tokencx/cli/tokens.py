@@ -10,10 +10,10 @@ import typer
 from tokencx.cli.terminal import Device, Home, print_table, say
 
 if TYPE_CHECKING:
-    from tokencx_worker.tokens.extractor.run import Run
-    from tokencx_worker.tokens.inputs.file import TokenFile
-    from tokencx_worker.tokens.pictures import Pictures
-    from tokencx_worker.tokens.work import Work
+    from tokencx_worker.research.tokens.extractor.run import Run
+    from tokencx_worker.research.tokens.inputs.file import TokenFile
+    from tokencx_worker.research.tokens.pictures import Pictures
+    from tokencx_worker.research.tokens.work import Work
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -81,7 +81,7 @@ def from_vit(
     home: Home = None,
 ) -> None:
     """Make a token file with a k-means codebook on a ViT's patch tokens. It resumes."""
-    from tokencx_worker.tokens.inputs import encoding
+    from tokencx_worker.research.tokens.inputs import encoding
 
     options: dict[str, Any] = {"entries": entries, "per_class": per_class, "seed": seed}
     _made(encoding.from_vit(_work(device, home), folder, out, model, block=block, **options), out)
@@ -103,7 +103,7 @@ def from_vq(
     home: Home = None,
 ) -> None:
     """Make a token file with a diffusers VQModel. It resumes."""
-    from tokencx_worker.tokens.inputs import encoding
+    from tokencx_worker.research.tokens.inputs import encoding
 
     options: dict[str, Any] = {"size": size, "per_class": per_class, "seed": seed}
     options["pixel_range"] = pixel_range and pixel_range.value
@@ -119,7 +119,7 @@ def encode(
     home: Home = None,
 ) -> None:
     """Encode more photos, such as neutral ones, with the same codebook. It resumes."""
-    from tokencx_worker.tokens.inputs.encoding import encode_like
+    from tokencx_worker.research.tokens.inputs.encoding import encode_like
 
     _made(encode_like(_work(device, home), folder, out, like), out)
 
@@ -142,8 +142,8 @@ def train(
     home: Home = None,
 ) -> None:
     """Train the extractor that tells concepts from tokens. Run it again to resume."""
-    from tokencx_worker.tokens.extractor import training
-    from tokencx_worker.tokens.extractor.run import Plan
+    from tokencx_worker.research.tokens.extractor import training
+    from tokencx_worker.research.tokens.extractor.run import Plan
 
     plan = Plan.of(
         extractor=extractor.value, size=size.value, epochs=epochs, batch=batch, rate=rate, seed=seed
@@ -172,8 +172,8 @@ def image(
     home: Home = None,
 ) -> None:
     """Score each token of an image."""
-    from tokencx_worker.tokens.questions.images import explain_images
-    from tokencx_worker.tokens.questions.importance import Scoring
+    from tokencx_worker.research.tokens.questions.images import explain_images
+    from tokencx_worker.research.tokens.questions.importance import Scoring
 
     run, pictures = _open(folder, photos, vq, device, home)
     scoring = Scoring(top, samples=samples, noise=noise, seed=seed)
@@ -199,7 +199,7 @@ def concepts(
     home: Home = None,
 ) -> None:
     """Find each concept's token set, beside its most frequent tokens."""
-    from tokencx_worker.tokens.questions.importance import Scoring, explain_concepts
+    from tokencx_worker.research.tokens.questions.importance import Scoring, explain_concepts
 
     run, pictures = _open(folder, photos, vq, device, home)
     results = explain_concepts(run, concept or (), Scoring(top, keep, samples, noise, seed))
@@ -221,7 +221,7 @@ def show(
     home: Home = None,
 ) -> None:
     """Show tokens, decoded and by their nearest real patches."""
-    from tokencx_worker.tokens.questions.images import describe_tokens
+    from tokencx_worker.research.tokens.questions.images import describe_tokens
 
     run, pictures = _open(folder, photos, vq, device, home)
     _report("show", run, describe_tokens(run, pictures, tokens), pictures, out)
@@ -255,7 +255,7 @@ def search(
     home: Home = None,
 ) -> None:
     """Search the codebook for a concept with Gumbel-softmax, and with the continuous baseline."""
-    from tokencx_worker.tokens.questions.search import Search, search_codebook
+    from tokencx_worker.research.tokens.questions.search import Search, search_codebook
 
     run, pictures = _open(folder, photos, vq, device, home)
     plan = Search(region, steps, rate, temperature, penalty, seed)
@@ -293,8 +293,8 @@ def check(
     home: Home = None,
 ) -> None:
     """Mask the chosen tokens of test images, against baselines of equal area. It resumes."""
-    from tokencx_worker.tokens.questions import masking
-    from tokencx_worker.tokens.questions.importance import Scoring
+    from tokencx_worker.research.tokens.questions import masking
+    from tokencx_worker.research.tokens.questions.importance import Scoring
 
     run, pictures = _open(folder, photos, vq, device, home)
     results = masking.check(
@@ -338,8 +338,8 @@ def bias(
     home: Home = None,
 ) -> None:
     """Count two groups' tokens in neutral images: the ratio, and Cliff's delta against nulls."""
-    from tokencx_worker.tokens.questions.bias import measure_bias
-    from tokencx_worker.tokens.questions.importance import Scoring
+    from tokencx_worker.research.tokens.questions.bias import measure_bias
+    from tokencx_worker.research.tokens.questions.importance import Scoring
 
     run, pictures = _open(folder, photos, vq, device, home)
     scoring = Scoring(top, keep, samples, noise, seed)
@@ -358,7 +358,7 @@ def bias(
 def _work(device: str | None, home: Path | None) -> "Work":
     from tokencx.batch.progress import progress
     from tokencx_core.settings import load_settings
-    from tokencx_worker.tokens.work import Work
+    from tokencx_worker.research.tokens.work import Work
 
     return Work(load_settings(device=device, home=home), progress, say)
 
@@ -366,15 +366,15 @@ def _work(device: str | None, home: Path | None) -> "Work":
 def _open(
     folder: Path, photos: Path | None, vq: str | None, device: str | None, home: Path | None
 ) -> tuple["Run", "Pictures"]:
-    from tokencx_worker.tokens.extractor.run import Run
-    from tokencx_worker.tokens.pictures import Pictures
+    from tokencx_worker.research.tokens.extractor.run import Run
+    from tokencx_worker.research.tokens.pictures import Pictures
 
     run = Run.open(_work(device, home), folder)
     return run, Pictures(run.work, run.file, photos, vq)
 
 
 def _made(file: "TokenFile", out: Path) -> None:
-    from tokencx.report.tokens import costs
+    from tokencx_worker.research.tokens.report import costs
 
     rows, columns = file.grid
     say(f"{len(file.tokens)} images of {rows} x {columns} tokens, out of {len(file.codebook)}.")
@@ -386,7 +386,7 @@ def _made(file: "TokenFile", out: Path) -> None:
 def _report(
     kind: str, run: "Run", results: dict[str, Any], pictures: "Pictures | None", out: Path | None
 ) -> None:
-    from tokencx.report.tokens import trust, write_report
+    from tokencx_worker.research.tokens.report import trust, write_report
 
     say(trust(run))
     typer.echo(write_report(kind, run, results, pictures, out or run.folder))
@@ -397,6 +397,6 @@ def _first(rows: list[dict[str, Any]]) -> str:
 
 
 def _text(estimate: dict[str, Any] | None) -> str:
-    from tokencx.report.tokens import estimate_text
+    from tokencx_worker.research.tokens.report import estimate_text
 
     return estimate_text(estimate)

@@ -54,7 +54,7 @@ class Answer(schemas.ExplainAnswer):
 
         It is zero where the model did not look. `size` is the width and height of a resized copy.
         """
-        from tokencx_api import pictures
+        from tokencx_core.exports import pictures
 
         return pictures.on_photo(values, self, size or (self.image.width, self.image.height))
 

@@ -17,8 +17,8 @@ from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 from PIL.PngImagePlugin import PngInfo
 
-from tokencx_api import pictures
 from tokencx_core import images
+from tokencx_core.exports import pictures
 from tokencx_core.regions import is_for_all, pixels_within, strongest
 from tokencx_core.schemas import STRONGEST_CONCEPTS, Concept, ExplainAnswer, Explanation
 

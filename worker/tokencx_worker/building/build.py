@@ -19,20 +19,20 @@ from tokencx_core.recipes import DEFAULT_RECIPE, BankKind, Objective, RecipeName
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
 from tokencx_worker.building import place
-from tokencx_worker.building.exemplars import Sample
 from tokencx_worker.building.fitting import TokenCxFitter
-from tokencx_worker.building.folders import (
+from tokencx_worker.engine.networks import fingerprint
+from tokencx_worker.engine.solvers.nnls import MAX_RANK
+from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.models.loading import choose_device, load_network
+from tokencx_worker.photos.folders import (
     ClassFolder,
     Roots,
     class_folders,
     listing_digest,
     scoped_folders,
 )
-from tokencx_worker.building.reading import Progress, Reader, Report, Skipped
-from tokencx_worker.engine.networks import fingerprint
-from tokencx_worker.engine.solvers.nnls import MAX_RANK
-from tokencx_worker.engine.vit import SplitViT
-from tokencx_worker.loading import choose_device, load_network
+from tokencx_worker.photos.progress import Progress, Report, Skipped
+from tokencx_worker.photos.reading import Reader, Sample
 
 _RANK, _PER_CLASS = 4, 100
 

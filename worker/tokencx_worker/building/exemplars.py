@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from torch import Tensor
@@ -12,16 +11,9 @@ from tokencx_bank_store import Exemplar
 from tokencx_bank_store.crops import PHOTO_SIDE, Shot
 from tokencx_core.errors import TokencxError
 from tokencx_core.images import Photo
+from tokencx_worker.photos.reading import Sample
 
 EXEMPLARS = 10
-
-
-@dataclass(frozen=True)
-class Sample:
-    path: Path
-    rel_path: str
-    width: int
-    height: int
 
 
 class Strongest:

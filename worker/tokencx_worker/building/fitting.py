@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from tokencx_core.tasks import Floats, Pixels
-from tokencx_worker.building.exemplars import Sample, Strongest
-from tokencx_worker.building.reading import Reader
+from tokencx_worker.building.exemplars import Strongest
 from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.solvers.nmf import factorise
 from tokencx_worker.engine.solvers.nnls import prepare, solve
+from tokencx_worker.photos.reading import Reader, Sample
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ from tokencx_core.methods import require_concepts
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
 from tokencx_worker.building.exemplars import Strongest
-from tokencx_worker.building.reading import Progress, Reader, Report
 from tokencx_worker.engine.bases import TableCache
 from tokencx_worker.engine.evidence import most_likely
 from tokencx_worker.engine.networks import fingerprint
@@ -25,8 +24,10 @@ from tokencx_worker.engine.place.tokens import patches_of
 from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.solvers.nnls import solve
 from tokencx_worker.engine.vit import SplitViT
-from tokencx_worker.label_free import concepts_of
-from tokencx_worker.loading import choose_device, load_network
+from tokencx_worker.explaining.label_free import concepts_of
+from tokencx_worker.models.loading import choose_device, load_network
+from tokencx_worker.photos.progress import Progress, Report
+from tokencx_worker.photos.reading import Reader
 
 (_PREDICTED,) = most_likely(1)
 _TABLE_BYTES = 64 * 2**20

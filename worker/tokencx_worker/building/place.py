@@ -12,14 +12,14 @@ from torch import Tensor
 from tokencx_core.classes import EVERY_CLASS
 from tokencx_core.recipes import Objective
 from tokencx_core.tasks import Pixels
-from tokencx_worker.building.exemplars import Sample, Strongest
+from tokencx_worker.building.exemplars import Strongest
 from tokencx_worker.building.fitting import FittedClass
-from tokencx_worker.building.folders import ClassFolder
-from tokencx_worker.building.reading import Reader
 from tokencx_worker.engine.place.dictionary import Dictionary
 from tokencx_worker.engine.place.factorise import fit_plain, refine
 from tokencx_worker.engine.place.importance import Dimmed, dimmed, total_sobol
 from tokencx_worker.engine.place.tokens import Split, Tokens, patches_of
+from tokencx_worker.photos.folders import ClassFolder
+from tokencx_worker.photos.reading import Reader, Sample
 
 GROUP = 2
 PHOTOS_FOR_ALL = 200

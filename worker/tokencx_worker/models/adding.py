@@ -15,10 +15,10 @@ from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import create_network, fingerprint
 from tokencx_worker.engine.tuned.checked import seeded_pixels
 from tokencx_worker.engine.vit import SplitViT
-from tokencx_worker.loading import WEIGHTS_FILE, assemble, save_weights
 from tokencx_worker.models.agreement import TOLERANCE, by_autograd, disagreement
 from tokencx_worker.models.labels import choose_labels
 from tokencx_worker.models.layouts import Layout, read_layout
+from tokencx_worker.models.loading import WEIGHTS_FILE, assemble, save_weights
 from tokencx_worker.models.preprocessing import Size, Triple, centre_crop
 from tokencx_worker.models.sources import Checkpoint, read_source
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokencx_core.classes import imagenet_classes
 from tokencx_core.errors import InvalidOption
-from tokencx_worker.evaluation.inputs.tables import read_text
+from tokencx_worker.photos.tables import read_text
 
 _NUMBERED = re.compile(r'"?(\d{1,9})(?:\.0)?"?\s*[,;:|\t]\s*(\S.*)')  # "2 stars" is a label
 

@@ -19,11 +19,9 @@ from tokencx_core.jobs import printable
 from tokencx_core.models import check_name, storing, write_spec
 from tokencx_core.settings import Settings
 from tokencx_core.writes import writing
-from tokencx_worker.building.folders import ClassFolder, subfolders
-from tokencx_worker.building.reading import Progress, Reader, Report
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.vit import SplitViT
-from tokencx_worker.loading import (
+from tokencx_worker.models.loading import (
     HEAD_FILE,
     WEIGHTS_FILE,
     choose_device,
@@ -31,6 +29,9 @@ from tokencx_worker.loading import (
     read_weights,
     save_weights,
 )
+from tokencx_worker.photos.folders import ClassFolder, subfolders
+from tokencx_worker.photos.progress import Progress, Report
+from tokencx_worker.photos.reading import Reader
 
 FOLDS = 5  # and so the fewest photos of a class
 

@@ -1,0 +1,1 @@
+"""Answers as pictures and files, which need neither the server nor torch."""

@@ -1,0 +1,61 @@
+"""Small checkpoints, written by timm and transformers themselves."""
+
+import timm
+import torch
+from safetensors.torch import save_file
+
+from tokencx.cli import main
+from tokencx_core.catalog import find_model
+from tokencx_worker.engine.methods.backbone import Backbone
+from tokencx_worker.engine.networks import seeded_network
+from tokencx_worker.models.loading import load_network
+
+SMALL = {"img_size": 32, "patch_size": 8, "embed_dim": 64, "depth": 3, "num_heads": 1}
+
+
+def timm_folder(folder, architecture="vit_tiny_patch16_224", labels=None, **arguments):
+    """As `push_to_hf_hub` would leave it."""
+    if architecture.startswith("vit"):
+        arguments = SMALL | {"num_classes": 3} | arguments
+    network = seeded_network(architecture, **arguments)
+    network.pretrained_cfg["num_classes"] = network.num_classes
+    timm.models.save_for_hf(
+        network,
+        folder,
+        model_config={"label_names": labels} if labels else None,
+        model_args=arguments,
+        safe_serialization=True,
+    )
+    return network
+
+
+def bare_file(path, architecture="vit_tiny_patch16_224", **arguments):
+    network = seeded_network(architecture, **SMALL | {"num_classes": 3} | arguments)
+    save_file(network.state_dict(), path)
+    return network
+
+
+def shaken(model):
+    """transformers starts norms at 1, biases at 0 and attention flat, which would hide mistakes."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.requires_grad_(False).parameters():
+        parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=0.1)
+    return model.eval()
+
+
+def add(home, source, *flags, name="own"):
+    assert run(home, "add", name, "--from", source, *flags) == 0
+    return served(home, name)
+
+
+def served(home, name="own"):
+    spec = find_model(home, name)
+    return spec, Backbone(load_network(home, spec), spec.mean, spec.std, plain_vit=spec.plain_vit)
+
+
+def run(home, *arguments):
+    return main(["models", *map(str, arguments), "--home", str(home)])
+
+
+def images(spec, count=2):
+    return torch.randn(count, 3, *spec.size, generator=torch.Generator().manual_seed(1))

@@ -1,0 +1,279 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from sklearn.linear_model import LogisticRegression
+
+from tests.api.support import encode, serving
+from tests.worker.models.support import add, bare_file, images, run, served, timm_folder
+from tokencx.cli import main
+from tokencx_core.catalog import BUILT_IN, model_names
+from tokencx_core.errors import InvalidOption
+from tokencx_core.settings import Settings
+from tokencx_worker.engine.networks import fingerprint
+from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.models import sources
+from tokencx_worker.models.labels import read_labels
+from tokencx_worker.models.probing import fit_head
+
+COLOURS = {"1": (200, 30, 30), "2": (30, 200, 30), "10": (30, 30, 200)}
+
+
+def coloured(colour, seed):
+    noise = np.random.default_rng(seed).integers(-30, 30, (40, 56, 3))
+    return Image.fromarray((noise + colour).astype(np.uint8))
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for name, colour in COLOURS.items():
+        (folder := tmp_path / "photos" / name).mkdir(parents=True)
+        for seed in range(6):
+            coloured(colour, seed).save(folder / f"{seed}.png")
+    return tmp_path / "photos"
+
+
+def refusal(capsys, home, *arguments):
+    before = sorted(home.glob("models/*"))
+    assert run(home, *arguments) == 1
+    assert sorted(home.glob("models/*")) == before
+    return capsys.readouterr().err
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+@pytest.mark.parametrize("name", ["best.pth", "model.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_is_refused_unread(tmp_path, capsys, name, zipped):
+    (folder := tmp_path / "source").mkdir()
+    trap = Trap(tmp_path / "ran")
+    torch.save(trap, folder / name) if zipped else (folder / name).write_bytes(pickle.dumps(trap))
+
+    for source in folder, folder / name:
+        message = refusal(capsys, tmp_path, "add", "own", "--from", source)
+        assert "never loads a pickle" in message
+        assert "save_model" in message
+    assert not trap.path.exists()
+
+
+def _without(weights, name):
+    return {key: value for key, value in weights.items() if key != name}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda w: w | {"norm.weight": w["norm.weight"] * torch.nan}, "NaN"),
+        (lambda w: w | {"head.weight": w["head.weight"].char()}, "quantised"),
+        (lambda w: _without(w, "blocks.1.mlp.fc2.bias"), "blocks.1.mlp.fc2.bias"),
+        (lambda w: w | {"blocks.0.adapter.weight": torch.ones(2)}, "blocks.0.adapter.weight"),
+        (lambda w: {"conv1.weight": torch.ones(2)}, "--architecture"),
+        (lambda w: w | {"patch_embed.proj.weight": torch.ones(64, 1, 8, 8)}, "1 colour channels"),
+    ],
+)
+def test_unusable_weights_are_refused_with_the_cause(tmp_path, capsys, change, cause):
+    bare_file(path := tmp_path / "w.safetensors")
+    save_file(change(load_file(path)), tmp_path / "x.safetensors")
+
+    assert cause in refusal(capsys, tmp_path, "add", "own", "--from", tmp_path / "x.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "cause"),
+    [
+        ("../up", [], "cannot name a model"),
+        ("vit_b16", [], "built-in"),
+        ("own", ["--block", 3], "offers 1 to 2"),
+        ("own", ["--std", "0"], "above 0"),
+        ("own", ["--mean", "124,116,104"], "scale of 0 to 1"),
+        ("own", ["--input-size", "big"], "256x128"),
+        ("own", ["--architecture", "vit_nope"], "has no 'vit_nope'"),
+        ("own", ["--from", "no such thing"], "no file or folder"),
+    ],
+)
+def test_bad_flags_are_refused(tmp_path, capsys, name, flags, cause):
+    bare_file(path := tmp_path / "w.safetensors")
+
+    assert cause in refusal(capsys, tmp_path, "add", name, "--from", path, *flags)
+
+
+def test_a_cut_file_and_a_config_that_names_other_weights_are_refused(tmp_path, capsys):
+    timm_folder(source := tmp_path / "source")
+    config = json.loads((source / "config.json").read_text())
+    config["model_args"]["checkpoint_path"] = str(tmp_path / "other.pth")
+    (source / "config.json").write_text(json.dumps(config))
+    assert "delete checkpoint_path" in refusal(capsys, tmp_path, "add", "own", "--from", source)
+
+    (file := source / "model.safetensors").write_bytes(file.read_bytes()[:-9])
+    assert "cut off" in refusal(capsys, tmp_path, "add", "own", "--from", source)
+
+
+def test_a_transformer_of_another_kind_is_refused(tmp_path, capsys):
+    small = {"img_size": 32, "embed_dim": 16, "depth": 2, "num_heads": 2}
+    timm_folder(tmp_path / "source", "beit_base_patch16_224", **small)
+
+    message = refusal(capsys, tmp_path, "add", "own", "--from", tmp_path / "source")
+
+    assert "neither a plain ViT nor" in message
+
+
+def test_a_model_that_the_engine_gets_wrong_is_refused(tmp_path, capsys, monkeypatch):
+    timm_folder(tmp_path / "source")
+    embed = SplitViT.embed
+    monkeypatch.setattr(SplitViT, "embed", lambda vit, images: embed(vit, images * 1.01))
+
+    message = refusal(capsys, tmp_path, "add", "own", "--from", tmp_path / "source")
+
+    assert "differs from plain autograd" in message
+
+
+@pytest.mark.parametrize(
+    ("source", "repository"),
+    [
+        ("vit_tiny_patch16_224", "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"),
+        ("hf-hub:team/model", "team/model"),
+        ("https://huggingface.co/team/model/", "team/model"),
+    ],
+)
+def test_names_lead_to_their_repository(tmp_path, monkeypatch, source, repository):
+    timm_folder(tmp_path / "abc123")
+    monkeypatch.setattr(sources, "snapshot_download", lambda name, **_: tmp_path / "abc123")
+
+    assert add(tmp_path, source)[0].source == f"{repository}@abc123"
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.txt", "café\ndog, large\n3\n".encode()),
+        ("a.txt", "café \r\n\r\ndog, large\r\n3".encode("utf-16")),
+        ("a.csv", 'café\r\n"dog, large"\r\n3\r\n'.encode("cp1252")),
+        ("a.csv", '1,"dog, large"\n0,café\n2,3\n'.encode("utf-8-sig")),
+        ("a.json", json.dumps(["café", "dog, large", 3]).encode()),
+        ("a.json", json.dumps({"2": "3", "0": "café", "1": "dog, large"}).encode()),
+        ("a.json", json.dumps({"3": 2, "café": 0, "dog, large": 1}).encode()),
+    ],
+)
+def test_labels_read_alike_however_they_were_saved(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+
+    assert read_labels(tmp_path / name) == ["café", "dog, large", "3"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("id,name\n0,a\n1,b", "'id,name'"),
+        ("1,a\n2,b", "from 0 to 1"),
+        ('{"0": "a", "2": "b"}', "'1'"),
+    ],
+)
+def test_labels_whose_order_is_in_doubt_are_refused(tmp_path, text, cause):
+    (tmp_path / "labels.txt").write_text(text)
+
+    with pytest.raises(InvalidOption, match=cause):
+        read_labels(tmp_path / "labels.txt")
+
+
+def test_labels_must_match_the_head(tmp_path, capsys):
+    bare_file(path := tmp_path / "w.safetensors")
+    (tmp_path / "labels.txt").write_text("label\na\nb\nc\n")
+
+    flags = "--from", path, "--labels", tmp_path / "labels.txt"
+    assert "4 labels, and the model's head has 3" in refusal(capsys, tmp_path, "add", "own", *flags)
+
+
+def test_list_and_remove(tmp_path, capsys):
+    timm_folder(tmp_path / "source", labels=["a", "b", "c"])
+    add(tmp_path, tmp_path / "source")
+    (bank := tmp_path / "banks" / "own" / "first").mkdir(parents=True)
+    assert "already" in refusal(capsys, tmp_path, "add", "own", "--from", tmp_path / "source")
+
+    assert run(tmp_path, "list", "--json") == 0
+    own = json.loads(capsys.readouterr().out)["models"][-1]
+    assert (own["name"], own["labels"], own["built_in"]) == ("own", ["a", "b", "c"], False)
+
+    assert run(tmp_path, "remove", "own") == 0
+    assert model_names(tmp_path) == list(BUILT_IN)
+    assert bank.is_dir()
+    add(tmp_path, tmp_path / "source")
+    assert run(tmp_path, "remove", "own", "--all") == 0
+    assert not bank.parent.exists()
+    for name in "own", "..", "vit_b16":
+        assert name in refusal(capsys, tmp_path, "remove", name)
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_the_head_gives_scikit_learns_probabilities(count):
+    generator = torch.Generator().manual_seed(0)
+    classes = torch.arange(40) % count
+    features = 7 + 3 * torch.randn(40, 6, generator=generator) + classes[:, None]
+    centred = features - features.mean(0)
+    scaled = (centred / centred.std()).double().numpy()
+
+    weight, bias = fit_head(features, classes)
+
+    expected = LogisticRegression().fit(scaled, classes).predict_proba(scaled)
+    np.testing.assert_allclose((features @ weight.T + bias).softmax(1), expected, atol=1e-3)
+
+
+def test_from_a_bare_backbone_to_an_explanation_of_its_own_class(tmp_path, capsys, photos):
+    timm_folder(tmp_path / "source", num_classes=0, global_pool="avg", init_values=0.5)
+    bare, _ = add(tmp_path, tmp_path / "source")
+
+    assert run(tmp_path, "probe", "own", photos) == 0
+    assert "100.0%" in capsys.readouterr().out
+    spec, ours = served(tmp_path)
+    assert spec.labels == ("1", "2", "10")
+    assert (spec.bare_fingerprint, spec.fingerprint) == (
+        bare.fingerprint,
+        fingerprint(ours.network),
+    )
+
+    (photos / "2").rename(tmp_path / "elsewhere")
+    build = ["banks", "build", str(photos), "--model", "own", "--name", "first", "--activate"]
+    assert main([*build, "--home", str(tmp_path)]) == 0
+    with serving(Settings(home=tmp_path, models=("own",), device="cpu")) as client:
+        answers = [
+            client.post("/explain", content=encode(coloured(colour, 9))).json()["explanations"][0]
+            for colour in COLOURS.values()
+        ]
+    found = [(answer["label"], answer["concept_source"]) for answer in answers]
+    assert found == [("1", "bank"), ("2", "image"), ("10", "bank")]
+
+
+@pytest.mark.parametrize(
+    "architecture", ["vit_tiny_patch16_224", "deit_tiny_distilled_patch16_224"]
+)
+def test_a_model_with_a_head_is_probed_as_a_copy(tmp_path, capsys, photos, architecture):
+    bare_file(tmp_path / "w.safetensors", architecture, num_classes=5)
+    spec, before = add(tmp_path, tmp_path / "w.safetensors")
+    assert "--name NEW" in refusal(capsys, tmp_path, "probe", "own", photos)
+
+    assert run(tmp_path, "probe", "own", photos, "--name", "copy") == 0
+
+    assert torch.equal(served(tmp_path)[1].logits(images(spec)), before.logits(images(spec)))
+    copy = served(tmp_path, "copy")[1]
+    blue = copy.normalise(torch.tensor(np.array(coloured(COLOURS["10"], 9).resize((32, 32)))))
+    assert copy.logits(blue[None]).argmax() == 2
+
+
+def test_a_probe_needs_enough_readable_photos(tmp_path, capsys, photos):
+    timm_folder(tmp_path / "source", num_classes=0)
+    add(tmp_path, tmp_path / "source")
+    assert "two or more subfolders" in refusal(capsys, tmp_path, "probe", "own", photos / "1")
+
+    for seed in range(2):
+        (photos / "2" / f"{seed}.png").write_bytes(b"not a photo")
+    assert "has 4; add some" in refusal(capsys, tmp_path, "probe", "own", photos)
+    assert not served(tmp_path)[0].has_head

@@ -1,0 +1,71 @@
+"""Answers a task with a method that gives a saliency and no concepts."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tokencx_core.errors import TooSlow
+from tokencx_core.methods import Method
+from tokencx_core.tasks import Explained, Outcome, Task
+from tokencx_worker.engine.maps import minmax
+from tokencx_worker.engine.methods import attribute
+from tokencx_worker.engine.methods.probe import Probe
+from tokencx_worker.explaining.outcomes import chosen_classes, top_predictions
+from tokencx_worker.models.served import ServedModel
+
+
+def attribute_task(
+    model: ServedModel, method: Method, task: Task, between_passes: Callable[[], None]
+) -> Outcome:
+    started = time.perf_counter()
+    image = model.backbone.normalise(torch.tensor(task.pixels))
+    probe = Probe(model.backbone, image, target=0, between_passes=between_passes)
+    logits = (probe.logits_of([image]) if method.samples else probe.forward.logits)[0].cpu()
+    if method.samples:
+        _require_time(probe, method, task, time.perf_counter() - started)
+    probabilities = _finite(logits).softmax(dim=0)
+    explanations, warnings = [], []
+    for target in chosen_classes(task, logits):
+        between_passes()
+        saliency = _scaled(_finite(attribute(method.name, probe.aimed_at(target), method.samples)))
+        chance, logit = float(probabilities[target]), float(logits[target])
+        explanations.append(Explained(target, chance, logit, saliency.numpy(), None))
+        if not saliency.any():
+            name = f"class {target} ({model.spec.classes[target].label})"
+            warnings.append(f"{method.name} finds no evidence for {name}, so its map is zero.")
+    return Outcome(
+        predictions=top_predictions(probabilities),
+        explanations=tuple(explanations),
+        warnings=tuple(warnings),
+        compute_ms=(time.perf_counter() - started) * 1e3,
+        batch_size=1,
+    )
+
+
+def _require_time(probe: Probe, method: Method, task: Task, one_pass: float) -> None:
+    """Refuse at once what this worker, at the pace just measured, cannot finish in time."""
+    passes = method.passes * (len(task.targets) or task.top_k)
+    if task.deadline is None or time.time() + passes * one_pass < task.deadline:
+        return
+    started = time.perf_counter()  # the first pass may have been cold, and was not a full batch
+    probe.logits_of([probe.image] * probe.backbone.batch).cpu()
+    needed = passes * min(one_pass, (time.perf_counter() - started) / probe.backbone.batch)
+    if needed > (left := task.deadline - time.time()):
+        raise TooSlow(
+            f"{method.name} would take about {needed:.0f} s on this worker, and the request has "
+            f"{left:.0f} s left; send the photo to POST /jobs, or raise TOKENCX_REQUEST_TIMEOUT."
+        )
+
+
+def _finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise FloatingPointError("The model gave a number that is not finite.")
+    return values
+
+
+def _scaled(saliency: Tensor) -> Tensor:
+    """From 0 to 1, with evidence against the class at 0. A raw map may be far under 1e-8."""
+    positive = saliency.relu()
+    return minmax(positive.flatten() / (float(positive.max()) or 1)).view_as(saliency)

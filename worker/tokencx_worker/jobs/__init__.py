@@ -1,0 +1,1 @@
+"""Runs a stored job of any kind in a child process."""

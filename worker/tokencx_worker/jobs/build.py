@@ -1,0 +1,30 @@
+"""The program that the build worker runs for a bank's build."""
+
+from tokencx_bank_store import BankStore
+from tokencx_core.catalog import find_model
+from tokencx_core.jobs import Job, Record
+from tokencx_core.roots import folder_under
+from tokencx_core.settings import Settings
+from tokencx_worker.jobs.child import run
+from tokencx_worker.photos.progress import Report
+
+
+def work(settings: Settings, job: Job, record: Record, report: Report) -> None:
+    assert record.bank and record.folder
+    store, spec = BankStore(settings.home), find_model(settings.home, record.model)
+    is_built = record.bank in store.names(spec.name)
+    if is_built and store.open(spec, record.bank).config.provenance.get("job") == job.id:
+        if record.options["activate"]:  # a kill came between the last two steps
+            store.activate(spec, record.bank)
+        return
+
+    from tokencx_worker.building.build import BuildPlan, build_bank
+
+    roots = settings.image_roots
+    folder = folder_under(roots, record.folder)
+    plan = BuildPlan(folder, spec.name, record.bank, **record.options, roots=roots, job=job.id)
+    build_bank(settings, plan, report)
+
+
+if __name__ == "__main__":
+    run(work)

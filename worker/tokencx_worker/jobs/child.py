@@ -1,0 +1,112 @@
+"""The child process of a stored job: settings on standard input, the job's id as its argument.
+
+Each program of `jobs.PROGRAMS` hands its work to `run`.
+"""
+
+import json
+import logging
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from tokencx_core.errors import TokencxError, WorkerDied
+from tokencx_core.jobs import MAX_STARTS, Job, Jobs, Record, printable
+from tokencx_core.logs import request_id, start_logging
+from tokencx_core.settings import Settings
+from tokencx_worker.photos.progress import Progress, Report, Skipped
+
+log = logging.getLogger(__name__)
+
+# It may be killed anywhere, and is then called again. It imports what is heavy when it runs.
+Work = Callable[[Settings, Job, Record, Report], None]
+
+
+def run(work: Work) -> None:
+    job_id = sys.argv[1]
+    settings = Settings.model_validate_json(sys.stdin.readline())
+    start_logging(settings.log_format)
+    request_id.set(job_id)
+    job = Jobs(settings.home).get(job_id)
+    saving = threading.Lock()
+    # A supervisor may signal the whole group. The parent gets it too, and closes our input.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with job.held(wait=1) as record:
+        if record is None:
+            return
+        threading.Thread(target=_watch, args=(job, saving), daemon=True).start()
+        failure = None
+        try:
+            _start(job, record, saving)
+            work(settings, job, record, _recorder(job, record, saving))
+        except TokencxError as error:
+            failure = error
+        except Exception as error:
+            log.exception("The job failed.")
+            failure = TokencxError(f"The job failed ({type(error).__name__}); see the log.")
+        saving.acquire()  # for good: the watcher must not write after this
+        if failure:
+            log.error("%s", failure.detail)
+            job.stop_for(failure)
+        else:
+            log.info("Finished a %s for %s.", record.kind.replace("_", " "), record.model)
+            job.end("finished")
+
+
+def _start(job: Job, record: Record, saving: threading.Lock) -> None:
+    if record.starts >= MAX_STARTS:
+        cure = "lower 'per_class'" if record.kind == "build" else "give it more"
+        raise WorkerDied(
+            f"The job's process died {MAX_STARTS} times at the same place; see its log, and "
+            f"{cure} if memory ran out. The same request resumes it."
+        )
+    record.state, record.starts, record.error = "running", record.starts + 1, None
+    with saving:
+        job.save(record)
+
+
+def _recorder(job: Job, record: Record, saving: threading.Lock) -> Report:
+    """Stores progress, and one result line for each photo that is skipped."""
+    skipped = {json.loads(line)["path"] for line in job.results(record)}
+    start, saved_at = f"{Path(record.folder).as_posix()}/" if record.folder else "", 0.0
+
+    def report(event: Progress | Skipped) -> None:
+        nonlocal saved_at
+        lines = []
+        if isinstance(event, Skipped):
+            path = printable(event.path.as_posix().removeprefix(start))
+            if path in skipped:
+                return
+            skipped.add(path)
+            record.failed += 1
+            error = {"code": event.code, "detail": printable(event.reason)}
+            lines.append(json.dumps({"path": path, "error": error}).encode())
+        else:
+            if event.done > record.done:
+                record.starts = 1
+            record.total, record.done = event.total, min(max(event.done, record.done), event.total)
+            if time.monotonic() - saved_at < 0.25 and event.done < event.total:
+                return
+        with saving:
+            job.save(record, lines)
+        saved_at = time.monotonic()
+
+    return report
+
+
+def _watch(job: Job, saving: threading.Lock) -> None:
+    """End the process on a cancel, or once the parent has gone. A draft survives that anywhere."""
+    while not (job.is_cancelled() or select.select([sys.stdin], [], [], 0.2)[0]):
+        pass
+    with saving:
+        try:
+            if job.is_cancelled():
+                job.end("cancelled")
+            else:
+                job.hand_back()
+        finally:
+            os._exit(0)

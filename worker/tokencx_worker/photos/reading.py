@@ -1,0 +1,86 @@
+"""From files to evidence or tokens."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokencx_core.catalog import ModelSpec
+from tokencx_core.errors import TokencxError
+from tokencx_core.images import Photo, decode, model_input, read_photo
+from tokencx_core.roots import read_under
+from tokencx_core.settings import Settings
+from tokencx_core.tasks import Pixels
+from tokencx_worker.engine.evidence import Evidence, compute_evidence
+from tokencx_worker.engine.recipes.recipe import Recipe
+from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.photos.folders import Roots
+from tokencx_worker.photos.progress import Report, Skipped
+
+
+@dataclass(frozen=True)
+class Sample:
+    path: Path
+    rel_path: str
+    width: int
+    height: int
+
+
+def load_photo(settings: Settings, path: Path, at_least: int, roots: Roots = None) -> Photo:
+    """Within the settings' limits, and only from under `roots` where there are any."""
+    limits = {"max_pixels": settings.max_pixels, "at_least": at_least}
+    if roots is None:
+        return read_photo(path, max_bytes=settings.max_image_bytes, **limits)
+    return decode(read_under(path, roots, settings.max_image_bytes), **limits)
+
+
+@dataclass(frozen=True)
+class Reader:
+    settings: Settings
+    vit: SplitViT
+    folder: Path  # where each `rel_path` starts
+    roots: Roots = None
+    spec: ModelSpec = field(kw_only=True)
+
+    @property
+    def batch(self) -> int:
+        return self.settings.max_batch or (64 if self.vit.device.type == "cuda" else 4)
+
+    def photo(self, path: Path, at_least: int) -> Photo:
+        return load_photo(self.settings, path, at_least, self.roots)
+
+    def readable(self, paths: Iterable[Path], report: Report) -> Iterator[tuple[Sample, Pixels]]:
+        for path in paths:
+            try:
+                photo = self.photo(path, self.spec.photo_side)
+            except TokencxError as error:
+                report(Skipped(path, error.detail, error.code))
+                continue
+            name = path.relative_to(self.folder).as_posix()
+            yield Sample(path, name, photo.width, photo.height), model_input(photo, self.spec)
+
+    def batches(
+        self, paths: Iterable[Path], report: Report, most: int | None = None
+    ) -> Iterator[tuple[Sequence[Sample], Sequence[Pixels]]]:
+        """The first `most` readable photos, as many at a time as go through the network."""
+        photos = islice(self.readable(paths, report), most)
+        while part := list(islice(photos, self.batch)):
+            samples, pixels = zip(*part, strict=True)
+            yield samples, pixels
+
+    def tokens(self, photos: Sequence[Pixels], block: int) -> Tensor:
+        """Those that leave `block`: [photos, tokens, channels]."""
+        pixels = torch.from_numpy(np.stack(photos)).to(self.vit.device)
+        return self.vit.trunk(self.vit.normalise(pixels), block)
+
+    def evidence(
+        self, photos: Sequence[Pixels], targets: Sequence[int], block: int, recipe: Recipe
+    ) -> Evidence:
+        """One target for each photo."""
+        pixels = torch.from_numpy(np.stack(photos)).to(self.vit.device)
+        column = torch.tensor(targets, device=self.vit.device)[:, None]
+        return compute_evidence(self.vit, pixels, column, block, recipe)

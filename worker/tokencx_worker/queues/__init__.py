@@ -1,0 +1,1 @@
+"""How tasks and jobs arrive: inside one process, or through Redis."""

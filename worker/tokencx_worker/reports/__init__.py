@@ -1,0 +1,1 @@
+"""What every report shares: one page with its pictures inside, and no script."""

@@ -1,0 +1,50 @@
+"""The bank's concepts that lie closest to a tested one.
+
+A bank's bases and a CAV live in different spaces, so their cosine would mean nothing. What both
+give is a map, and two concepts are close if their maps rise and fall together on the same photos.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from tokencx_bank_store import Bank
+from tokencx_core.classes import EVERY_CLASS
+from tokencx_worker.engine.maps import correlation
+from tokencx_worker.engine.plain import Engine
+from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.explaining.label_free import concepts_of
+from tokencx_worker.research.concept_tests.statistics.results import Near
+
+_NEAREST = 3
+
+
+def entry_for(bank: Bank, target: int) -> int | None:
+    entry = EVERY_CLASS.class_id if bank.for_all else target
+    return entry if entry in bank.class_ids else None
+
+
+def bank_maps(vit: SplitViT, bank: Bank, entry: int, pixels: Tensor) -> Tensor:
+    """The activations of the entry's concepts: [images, rank, patches], on the host."""
+    if bank.kind == "token_cx":
+        maps = (
+            Engine(vit).explain(pixels, torch.full((len(pixels), 1), entry), bank, bank.block).maps
+        )
+        return maps.scores[..., None] * maps.heatmaps
+    held = concepts_of(bank, entry, vit.device)
+    assert held
+    tokens = vit.trunk(vit.normalise(pixels.to(vit.device)), bank.block)[:, vit.prefix :]
+    found = [held.dictionary.maps(patches, None) for patches in tokens]
+    return torch.stack([one.scores[:, None] * one.heatmaps for one in found]).cpu()
+
+
+def nearest(cells: Tensor, maps: Tensor, entry: int, names: Mapping[int, str]) -> list[Near]:
+    """cells: [images, rows, columns]; maps: [images, rank, patches]. Over all cells at once."""
+    alike = correlation(maps.transpose(0, 1).flatten(1), cells.flatten()[None])
+    best = alike.topk(min(_NEAREST, len(alike)))
+    return [
+        Near(class_id=entry, concept=k, name=names.get(k), correlation=r)
+        for k, r in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        if r > 0
+    ]

@@ -1,0 +1,30 @@
+"""The program that the build worker runs for a concept test."""
+
+from tokencx_core.jobs import Job, Record
+from tokencx_core.roots import folder_under
+from tokencx_core.settings import Settings
+from tokencx_worker.jobs.child import run
+from tokencx_worker.photos.progress import Report
+
+
+def work(settings: Settings, job: Job, record: Record, report: Report) -> None:
+    from tokencx_worker.research.concept_tests.report import write_report
+    from tokencx_worker.research.concept_tests.run import Plan, run_test
+
+    assert record.folder
+    roots, asked = settings.image_roots, record.options
+    plan = Plan(
+        record.model,
+        asked["target"],
+        folder_under(roots, record.folder),
+        {name: folder_under(roots, folder) for name, folder in asked["concepts"].items()},
+        folder_under(roots, asked["random"]),
+        asked["save"],
+        asked["seed"],
+        roots,
+    )
+    write_report(run_test(settings, plan, report), job.out)
+
+
+if __name__ == "__main__":
+    run(work)

@@ -1,0 +1,37 @@
+"""A concept test's files: `results.json` and `report.html`."""
+
+from pathlib import Path
+
+from PIL import Image
+
+from tokencx_core.exports import pictures
+from tokencx_core.writes import write_atomically, writing
+from tokencx_worker.reports.frame import fill, inline
+from tokencx_worker.research.concept_tests.mapping import Picture
+from tokencx_worker.research.concept_tests.run import Tested
+from tokencx_worker.research.concept_tests.statistics.reliance import LEAST_SHARE, LEVEL
+
+_SIDE = 224
+
+
+def write_report(tested: Tested, folder: Path) -> None:
+    tiles = {name: [*map(_tile, shown)] for name, shown in tested.pictures.items()}
+    page = fill(
+        Path(__file__).with_suffix(".html"),
+        results=tested.results,
+        tiles=tiles,
+        level=LEVEL,
+        least=LEAST_SHARE,
+    )
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / "results.json", tested.results.model_dump_json(indent=2).encode())
+        write_atomically(folder / "report.html", page.encode())
+
+
+def _tile(picture: Picture) -> dict[str, object]:
+    photo = Image.fromarray(picture.pixels)
+    photo = photo.resize(pictures.fit(*photo.size, _SIDE))
+    heatmap = pictures.upsample(picture.heatmap, photo.size).clip(0, 1)
+    source = inline(pictures.overlay(photo, heatmap))
+    return {"caption": picture.caption, "score": picture.score, "source": source}

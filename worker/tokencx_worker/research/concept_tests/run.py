@@ -1,0 +1,149 @@
+"""A whole test: photos, activations, figures, maps, and what is saved."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+from tokencx_bank_store.saved import SavedConcept, SavedConcepts, SavedInfo
+from tokencx_core.catalog import find_model
+from tokencx_core.settings import Settings
+from tokencx_worker.engine.methods.backbone import Backbone
+from tokencx_worker.engine.networks import fingerprint
+from tokencx_worker.explaining.layers import Layers
+from tokencx_worker.models.loading import choose_device, load_network
+from tokencx_worker.photos.folders import Roots
+from tokencx_worker.photos.progress import Progress, Report
+from tokencx_worker.research.concept_tests.activations import Cache, Seen
+from tokencx_worker.research.concept_tests.detector import Detector
+from tokencx_worker.research.concept_tests.mapping import Mapper, Picture
+from tokencx_worker.research.concept_tests.photos import Example, Shelf
+from tokencx_worker.research.concept_tests.statistics.cavs import auc
+from tokencx_worker.research.concept_tests.statistics.reliance import class_gap
+from tokencx_worker.research.concept_tests.statistics.results import Results, Target
+from tokencx_worker.research.concept_tests.statistics.study import RUNS, Split, set_aside, study
+
+_TELLS_APART = 0.7  # an AUC
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    target: str | int
+    images: Path
+    concepts: Mapping[str, Path]  # by names that `concept_names` has checked
+    random: Path
+    save: bool = False
+    seed: int = 0
+    roots: Roots = None
+
+
+@dataclass(frozen=True)
+class Tested:
+    results: Results
+    pictures: dict[str, list[Picture]]  # by concept
+
+
+def run_test(settings: Settings, plan: Plan, report: Report = lambda event: None) -> Tested:
+    """Run again after an interruption, it goes on from the photos that it has seen."""
+    spec = find_model(settings.home, plan.model)
+    info = spec.classes.resolve(plan.target)
+    device = choose_device(settings)
+    shelf = Shelf(settings, spec, plan.roots, plan.seed, report)
+    photos = shelf.gather(plan.images, plan.concepts, plan.random)
+    steps = _Steps(report, photos.count + 2 * len(photos.concepts) + 2)
+
+    network = load_network(settings.home, spec)
+    weights = fingerprint(network)
+    backbone = Backbone(network.to(device), spec.mean, spec.std, plain_vit=spec.plain_vit)
+    layers, store = Layers(backbone, spec), SavedConcepts(settings.home)
+    names = layers.choose()
+    setup = weights, spec.mean, spec.std, names, spec.architecture_args
+    cache = Cache(store.folder(spec.name) / "cache", setup, backbone.batch, steps.advance)
+
+    def seen(label: str, examples: list[Example]) -> Seen:
+        steps.label, run = label, partial(layers.activations, names=names)
+        return Seen.of(cache.rows("activations", examples, run), names, info.class_id)
+
+    steps.label, slopes = info.label, partial(layers.gradients, names=names, target=info.class_id)
+    found = cache.rows(f"gradients of {info.class_id}", photos.images, slopes)
+    images = Seen.of(found, names, info.class_id)
+    concepts = {name: seen(name, examples) for name, examples in photos.concepts.items()}
+    control, random = set_aside(seen("random photos", photos.random), concepts)
+    cache.expire(settings.job_retention)
+
+    steps.label = "fitting"
+    *studied, by_chance = study(
+        names, info.label, images, concepts, control, random, plan.seed, steps.advance
+    )
+    results = Results(
+        model=spec.name,
+        fingerprint=weights,
+        target=Target(class_id=info.class_id, label=info.label),
+        seed=plan.seed,
+        layers=names,
+        runs=RUNS,
+        images=len(images),
+        random_photos=len(random),
+        gap=class_gap(images, random),
+        bank=None,
+        warnings=photos.warnings,
+        concepts=[one.figures for one in studied],
+        random_concept=by_chance.figures,
+    )
+    results.warnings += _doubts(results, images, random)
+
+    steps.label = "mapping"
+    detectors = [Detector.of(names, one, Split.of(random)) for one in studied]
+    mapper = Mapper(settings, spec, backbone, photos, results)
+    pictures, kept = {}, []
+    for figures, detector in zip(results.concepts, detectors, strict=True):
+        scale, pictures[figures.name] = mapper.map(figures, detector)
+        saved = SavedInfo(
+            **figures.model_dump(include={"name", "examples", "significant", "verdict"}),
+            fingerprint=weights,
+            layers=names,
+            bias=detector.bias,
+            heat_range=scale,
+            auc=detector.auc,
+            target=info.label,
+            saved_at=datetime.now(UTC),
+        )
+        kept.append(SavedConcept(saved, {n: row.numpy() for n, row in detector.weights.items()}))
+        figures.saved = plan.save
+        steps.advance()
+    for concept in kept if plan.save else ():
+        store.save(spec.name, concept)
+    return Tested(results, pictures)
+
+
+@dataclass
+class _Steps:
+    report: Report
+    total: int
+    done: int = 0
+    label: str = ""
+
+    def advance(self) -> None:
+        self.done += 1
+        self.report(Progress(self.label, self.done, self.total))
+
+
+def _doubts(results: Results, images: Seen, random: Seen) -> Iterator[str]:
+    if auc(images.logit, random.logit) < _TELLS_APART:
+        yield (
+            f"The model hardly scores the class's photos higher for “{results.target.label}” than "
+            "the random ones; check the target, and that the random photos are of other classes."
+        )
+    for concept in results.concepts:
+        if concept.tcav.auc < _TELLS_APART:
+            yield (
+                f"The layers hardly tell the examples of “{concept.name}” from random photos "
+                f"(held-out AUC {concept.tcav.auc:.2f}), so its scores and heatmaps say little."
+            )
+    if results.random_concept.significant:
+        yield (
+            "The random concept came out significant, which chance does once in a hundred tests "
+            "at most; run the test again with another seed."
+        )

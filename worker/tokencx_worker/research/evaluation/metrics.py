@@ -1,0 +1,119 @@
+"""The metrics that `--metric` names. Each gives one or more scores for one map of one photo."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokencx_worker.research.evaluation import formulas
+from tokencx_worker.research.evaluation.case import Case, NoScore
+from tokencx_worker.research.evaluation.contenders import Contender
+from tokencx_worker.research.evaluation.inputs.photos import Entry
+from tokencx_worker.research.evaluation.plan import Plan
+
+Values = dict[str, Any]  # numbers, and lists for curves
+_DRAWS, _RADIUS = 3, 0.2
+
+
+@dataclass(frozen=True)
+class Metric:
+    measure: Callable[[Case, Contender], Values]
+    setup: Callable[[Plan], str] = lambda plan: ""  # the options that change its scores
+    applies: Callable[[Entry], bool] = lambda entry: True
+
+
+def _cost(case: Case, contender: Contender) -> Values:
+    wall, cpu = case.time(contender)
+    return {"wall_ms": wall * 1e3, "cpu_ms": cpu * 1e3}
+
+
+def _boxes(case: Case, contender: Contender) -> Values:
+    inside, found = case.boxes, case.saliency(contender)
+    return {
+        "box_pointing": formulas.pointing(found, inside),
+        "box_energy": formulas.energy(found, inside),
+    }
+
+
+def _masks(case: Case, contender: Contender) -> Values:
+    inside, found = case.mask, case.saliency(contender)
+    return {
+        "mask_pointing": formulas.pointing(found, inside),
+        "mask_energy": formulas.energy(found, inside),
+        "mask_box_pointing": formulas.pointing(found, formulas.tight_box(inside)),
+    }
+
+
+def _sparseness(case: Case, contender: Contender) -> Values:
+    return {"sparseness": formulas.gini(case.saliency(contender))}
+
+
+def _curves(case: Case, contender: Contender) -> Values:
+    found = case.saliency(contender).to(case.image.device)
+
+    def curve(first: Tensor, last: Tensor, *, keep: bool) -> list[float]:
+        tops = formulas.top_pixels(found, case.plan.steps)
+        between = case.probe().logits_of(case.image * (top == keep) for top in tops)
+        return torch.cat([first[None], between, last[None]]).softmax(dim=1)[:, case.target].tolist()
+
+    deletion = curve(case.logits, case.blank_logits, keep=False)
+    insertion = curve(case.blank_logits, case.logits, keep=True)
+    return {
+        "deletion": formulas.area(deletion),
+        "insertion": formulas.area(insertion),
+        "deletion_curve": deletion,
+        "insertion_curve": insertion,
+    }
+
+
+def _faithfulness(case: Case, contender: Contender) -> Values:
+    by_feature = case.saliency(contender).expand_as(case.image).flatten().double()
+    subsets, drops = case.subsets
+    groups = list(by_feature.argsort(descending=True, stable=True).split(2 * case.size[1]))
+    taken = np.linspace(0, len(groups) - 1, min(case.plan.groups or len(groups), len(groups)))
+    groups = [groups[round(at)] for at in taken]
+    sums = [float(by_feature[group].sum()) for group in groups]
+    return {
+        "faithfulness_correlation": formulas.pearson(by_feature[subsets].sum(dim=1), drops),
+        "faithfulness_estimate": formulas.pearson(sums, case.drops(groups)),
+    }
+
+
+def _sensitivity(case: Case, contender: Contender) -> Values:
+    found, draws = case.saliency(contender), case.probe().generator()
+    changes = []
+    for draw in range(_DRAWS):
+        noise = (2 * torch.rand(case.image.shape, generator=draws) - 1) * _RADIUS
+        probe = case.probe(("noisy", draw), case.image + noise.to(case.image))
+        changes.append((case.at_full_size(case.mapper.map(contender, probe)) - found).norm())
+    return {"max_sensitivity": float(torch.stack(changes).max() / found.norm())}
+
+
+def _randomisation(case: Case, contender: Contender) -> Values:
+    found, mapper = case.saliency(contender), case.mapper.randomised
+    other = mapper.map(contender, case.probe("randomised", mapper=mapper))
+    if not other.isfinite().all():
+        raise NoScore("The map on random weights is not finite.")
+    if other.min() == other.max():  # nothing of the map is left
+        return {"randomised_correlation": 0.0}
+    return {"randomised_correlation": abs(formulas.spearman(found, case.at_full_size(other)))}
+
+
+# Cost comes first, so that the map that it times serves the others.
+METRICS = {
+    "cost": Metric(_cost),
+    "boxes": Metric(_boxes, applies=lambda entry: bool(entry.boxes)),
+    "masks": Metric(
+        _masks,
+        lambda plan: ",".join(map(str, plan.mask_values)),
+        lambda entry: entry.mask is not None,
+    ),
+    "sparseness": Metric(_sparseness),
+    "curves": Metric(_curves, lambda plan: f"{plan.steps} steps"),
+    "faithfulness": Metric(_faithfulness, lambda plan: f"{plan.groups or 'all'} groups"),
+    "sensitivity": Metric(_sensitivity),
+    "randomisation": Metric(_randomisation),
+}

@@ -1,0 +1,176 @@
+"""A whole PLACE evaluation: class by class and seed by seed, computing only what is lacking."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+
+from tokencx_core.catalog import ModelSpec, find_model
+from tokencx_core.classes import EVERY_CLASS
+from tokencx_core.errors import InvalidOption
+from tokencx_core.methods import require_concepts
+from tokencx_core.recipes import Scope, check_kind
+from tokencx_core.settings import Settings
+from tokencx_core.writes import write_atomically
+from tokencx_worker.building.place import GROUP, PHOTOS_FOR_ALL, default_rank
+from tokencx_worker.engine.networks import fingerprint
+from tokencx_worker.engine.place.tokens import Split, Tokens
+from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.models.loading import choose_device, load_network
+from tokencx_worker.photos.folders import ClassFolder, listing_digest, scoped_folders
+from tokencx_worker.photos.progress import Progress, Report, Skipped
+from tokencx_worker.photos.reading import Reader
+from tokencx_worker.research.evaluation.ledger import digest
+from tokencx_worker.research.evaluation.place.records import Record, Records, Setup
+from tokencx_worker.research.evaluation.place.trial import FOLDS, METHODS, METRICS, Trial
+from tokencx_worker.research.evaluation.run import alone_in, content_digest, preprocessing_digest
+
+SEEDS = 3
+_LEAST_PHOTOS = 2 * FOLDS
+_NEED_A_HEAD = ("kl", "agreement", "importance")
+
+
+@dataclass(frozen=True)
+class PlacePlan:
+    folder: Path
+    model: str
+    out: Path
+    methods: tuple[str, ...] = ()
+    metrics: tuple[str, ...] = ()
+    scope: Scope | None = None
+    rank: int | None = None
+    photos: int | None = None  # for each class, the held-out fifth included
+    seeds: int = SEEDS
+    seed: int = 0  # chooses the photos, and is the first of the seeds
+    tokens: Path | None = None  # where they are kept, if not in `out`
+
+
+def evaluate_place(
+    settings: Settings,
+    plan: PlacePlan,
+    report: Report = lambda event: None,
+    start: Callable[[int], Callable[[], None]] = lambda total: lambda: None,
+) -> Records:
+    """`report` hears of the photos as they are read.
+
+    `start` then gets the count of lacking scores, and returns what to call after each.
+    """
+    spec = find_model(settings.home, plan.model)
+    require_concepts(spec)
+    check_kind(spec, {"kind": "place", "scope": plan.scope})
+    methods = _choose("method", plan.methods, METHODS, spec)
+    metrics = _choose("metric", plan.metrics, tuple(METRICS), spec)
+    # The KL fit is the reference of agreement, and too dear to repeat for every fold.
+    pairs = [
+        (a, b) for a in methods for b in metrics if a != "kl" or b not in ("stability", "agreement")
+    ]
+    if not pairs:
+        raise InvalidOption("kl gets no score for stability or agreement; add another method.")
+    folders = scoped_folders(plan.folder, spec.classes, plan.scope)
+    for_all = folders[0].info == EVERY_CLASS
+    most = plan.photos or (PHOTOS_FOR_ALL * FOLDS // (FOLDS - 1) if for_all else 100)
+    sizes = [min(most, len(folder.listed)) for folder in folders]
+    too_few = InvalidOption(f"PLACE is scored on {_LEAST_PHOTOS} readable photos a class, or more.")
+    if max(sizes) < _LEAST_PHOTOS:
+        raise too_few
+
+    network = load_network(settings.home, spec)
+    setup = Setup(
+        model=spec.name,
+        fingerprint=fingerprint(network),
+        preprocessing=preprocessing_digest(spec),
+        folder=plan.folder.resolve().name,
+        listing=listing_digest(folders)[:16],
+        scope="all" if for_all else "classes",
+        photos=most,
+        rank=plan.rank or default_rank(sizes[0] * (FOLDS - 1) // FOLDS, for_all=for_all),
+        block=spec.block,
+        seed=plan.seed,
+    )
+    vit = SplitViT(network.to(choose_device(settings)), spec.mean, spec.std)
+    split, reader = Split(vit, spec.block, GROUP), Reader(settings, vit, plan.folder, spec=spec)
+    with alone_in(plan.out), torch.no_grad():
+        found = Records.resume(plan.out, setup)
+        kept = _KeptTokens(plan.tokens or plan.out / "tokens", setup, reader, split)
+        usable: list[tuple[ClassFolder, list[Path]]] = []
+        for at, folder in enumerate(folders):
+            files = []
+            for file in islice(kept.files(folder.photos(plan.seed), report), most):
+                files.append(file)
+                report(Progress(folder.info.label, sum(sizes[:at]) + len(files), sum(sizes)))
+            if len(files) < _LEAST_PHOTOS:
+                report(Skipped(folder.path, too_few.detail))
+            else:
+                usable.append((folder, files))
+        if not usable:
+            raise too_few
+
+        known = {(r.class_id, r.seed, r.method, r.metric) for r in found.records}
+        todo = {
+            (at, seed): [p for p in pairs if (folder.info.class_id, seed, *p) not in known]
+            for seed in range(plan.seed, plan.seed + plan.seeds)
+            for at, (folder, _) in enumerate(usable)
+        }
+        neutral = torch.stack([kept.load(files).prefix.mean(dim=0) for _, files in usable]).mean(0)
+        advance = start(sum(map(len, todo.values())))
+        for (at, seed), lacking in filter(lambda item: item[1], todo.items()):
+            info, files = usable[at][0].info, usable[at][1]
+            trial = Trial(split, kept.load(files), neutral, info.class_id, setup.rank, seed)
+            for method, metric in lacking:
+                record = Record(
+                    class_id=info.class_id,
+                    label=info.label,
+                    photos=len(files),
+                    seed=seed,
+                    method=method,
+                    metric=metric,
+                    values=METRICS[metric](trial, method),
+                )
+                found.records.append(record)
+                found.save(plan.out)
+                advance()
+    return found
+
+
+def _choose(what: str, asked: Sequence[str], known: Sequence[str], spec: ModelSpec) -> list[str]:
+    """By default those that need no head, which are the quick ones too."""
+    for name in asked:
+        if name not in (*known, "all"):
+            raise InvalidOption(f"PLACE has no {what} {name[:80]!r}; use {', '.join(known)}.")
+        if name in _NEED_A_HEAD and not spec.has_head:
+            raise InvalidOption(
+                f"The {what} {name} needs a head; give {spec.name} one with `tokencx models probe`."
+            )
+    if asked and "all" not in asked:
+        return [name for name in known if name in asked]
+    return [name for name in known if name not in _NEED_A_HEAD or (asked and spec.has_head)]
+
+
+class _KeptTokens:
+    """Each photo's pooled tokens in a file, named by all that they depend on."""
+
+    def __init__(self, folder: Path, setup: Setup, reader: Reader, split: Split) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder, self._reader, self._split = folder, reader, split
+        self._origin = setup.fingerprint, setup.preprocessing, setup.block, GROUP
+
+    def files(self, photos: Sequence[Path], report: Report) -> Iterator[Path]:
+        """One for each readable photo, made when it is asked for."""
+        for photo in photos:
+            file = self._folder / f"{digest(1, content_digest(photo), self._origin)}.safetensors"
+            try:
+                load_file(file)
+            except (OSError, SafetensorError):
+                if not (read := list(self._reader.readable([photo], report))):
+                    continue
+                tokens = self._split.pool(self._reader.tokens([read[0][1]], self._split.block))
+                write_atomically(file, save(tokens._asdict()))
+            yield file
+
+    def load(self, files: Sequence[Path]) -> Tokens:
+        parts, device = [load_file(file) for file in files], self._split.vit.device
+        return Tokens(*(torch.cat([p[name] for p in parts]).to(device) for name in Tokens._fields))

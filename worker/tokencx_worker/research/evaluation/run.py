@@ -1,0 +1,179 @@
+"""A whole evaluation: photo by photo, computing only the scores that its folder lacks."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from tokencx_bank_store import BankStore
+from tokencx_core.catalog import BUILT_IN, ModelSpec, find_model
+from tokencx_core.errors import InvalidOption, TokencxError
+from tokencx_core.methods import TOKEN_CX
+from tokencx_core.settings import Settings
+from tokencx_worker.engine.methods.backbone import Backbone
+from tokencx_worker.engine.networks import fingerprint
+from tokencx_worker.models.loading import choose_device, load_network
+from tokencx_worker.models.served import check_bank
+from tokencx_worker.photos.reading import load_photo
+from tokencx_worker.research.evaluation.case import Case, NoScore
+from tokencx_worker.research.evaluation.contenders import Contender, Mapper, choose_contenders
+from tokencx_worker.research.evaluation.inputs.photos import Entry, list_photos
+from tokencx_worker.research.evaluation.ledger import Ledger, Run, Score, digest
+from tokencx_worker.research.evaluation.metrics import METRICS
+from tokencx_worker.research.evaluation.plan import Plan
+
+_PHOTOS_WITH_KEPT_MAPS = 64
+Work = list[tuple[Contender, Score]]
+
+
+def evaluate(
+    settings: Settings,
+    plan: Plan,
+    start: Callable[[int], Callable[[], None]] = lambda total: lambda: None,
+    warn: Callable[[str], None] = lambda line: None,
+) -> Ledger:
+    """`start` gets the count of lacking scores, and returns what to call after each."""
+    spec = find_model(settings.home, plan.model)
+    if not spec.has_head:
+        raise InvalidOption(
+            f"{spec.name} has no head, and so no class to explain; give it one with "
+            "`tokencx models probe`, or score its label-free concepts with --kind place."
+        )
+    metrics = _choose_metrics(plan)
+    contenders = choose_contenders(plan.methods, spec, BankStore(settings.home))
+    entries, warnings = list_photos(plan, spec.classes)
+    entries = entries[: plan.photos]
+    if plan.target == "true" and (unknown := [e.name for e in entries if e.class_id is None]):
+        raise InvalidOption(
+            f"The true class of {len(unknown)} photos is unknown, such as {unknown[0]}; put them "
+            "into folders named by synset, index or label, or use --target predicted."
+        )
+    for name in metrics:
+        if lacking := sum(not METRICS[name].applies(entry) for entry in entries):
+            warnings.append(f"{lacking} of {len(entries)} photos have no {name} to be scored on.")
+    warnings += [f"{c.label} does not fit {spec.name}: n/a." for c in contenders if not c.fits]
+    for line in warnings:
+        warn(line)
+
+    network = load_network(settings.home, spec)
+    run = Run(
+        model=spec.name,
+        fingerprint=fingerprint(network),
+        preprocessing=preprocessing_digest(spec),
+        folder=plan.folder.resolve().name,
+        target=plan.target,
+        labels=spec.labels,
+        seed=plan.seed,
+        device=str(device := choose_device(settings)),
+        methods={each.label: each.setup if each.fits else None for each in contenders},
+        metrics={name: METRICS[name].setup(plan) for name in metrics},
+    )
+    backbone = Backbone(network.to(device), spec.mean, spec.std, plain_vit=spec.plain_vit)
+    for bank in filter(None, (contender.bank for contender in contenders)):
+        assert backbone.vit
+        check_bank(bank, run.fingerprint, backbone.vit.depth)
+    mapper = Mapper(spec, backbone, plan.seed)
+    with alone_in(plan.out):
+        ledger = Ledger.extend(plan.out, run)
+        todo = [list(_lacking(ledger, entry, contenders, metrics)) for entry in entries]
+        advance = start(sum(map(len, todo)))
+        for at, (entry, work) in enumerate(zip(entries, todo, strict=True)):
+            kept = None
+            if work and at < _PHOTOS_WITH_KEPT_MAPS:
+                kept = ledger.maps(entry.name, work[0][1].stamp)
+            for score in _score_photo(settings, plan, mapper, entry, work, kept) if work else ():
+                ledger.add(score)
+                advance()
+    return ledger
+
+
+def preprocessing_digest(spec: ModelSpec) -> str:
+    """A model can be added again, with the same name and weights and another view of a photo."""
+    if spec.name in BUILT_IN:
+        return ""
+    return digest(spec.size, spec.crop, spec.resample, spec.mean, spec.std)
+
+
+def _choose_metrics(plan: Plan) -> list[str]:
+    files = {"boxes": plan.boxes, "masks": plan.masks}
+    possible = [name for name in METRICS if files.get(name, True)]
+    for name in plan.metrics:
+        if name in files and name not in possible:
+            raise InvalidOption(f"The metric {name} needs --{name}.")
+        if name not in (*METRICS, "all"):
+            raise InvalidOption(f"There is no metric {name[:80]!r}; use {', '.join(METRICS)}.")
+    wanted = plan.metrics or ("cost", "boxes", "masks", "sparseness", "curves")
+    return [name for name in possible if name in wanted or "all" in wanted]
+
+
+@contextmanager
+def alone_in(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / ".lock", timeout=0):
+            yield
+    except Timeout:
+        raise InvalidOption(f"Another evaluation is writing to {folder}; wait for it.") from None
+
+
+def _lacking(
+    ledger: Ledger, entry: Entry, contenders: list[Contender], metrics: list[str]
+) -> Iterator[tuple[Contender, Score]]:
+    stamp = digest(
+        content_digest(entry.path), entry.class_id if ledger.run.target == "true" else None
+    )
+    ledger.saw(entry.name, stamp)
+    marks = {
+        "boxes": digest(sorted({repr((box.corners, box.frame)) for box in entry.boxes})),
+        "masks": content_digest(entry.mask) if entry.mask else "",
+    }
+    for metric in (name for name in metrics if METRICS[name].applies(entry)):
+        for contender in (each for each in contenders if each.fits):
+            score = Score(
+                photo=entry.name,
+                stamp=stamp,
+                method=contender.label,
+                metric=metric,
+                setups=(contender.setup, ledger.run.metrics[metric]),
+                marks=marks.get(metric, ""),
+            )
+            if not ledger.has(score):
+                yield contender, score
+
+
+def content_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError:
+        return ""  # reading it as a picture says why
+
+
+def _score_photo(
+    settings: Settings, plan: Plan, mapper: Mapper, entry: Entry, work: Work, kept: Path | None
+) -> Iterator[Score]:
+    try:
+        photo = load_photo(settings, entry.path, mapper.spec.photo_side)
+    except TokencxError as error:
+        yield from (score.model_copy(update={"failure": error.detail}) for _, score in work)
+        return
+    case = Case(plan, mapper, entry, photo, kept)
+    if kept:
+        kept.mkdir(parents=True, exist_ok=True)
+        np.save(kept / "pixels.npy", case.pixels)
+    for contender, score in work:
+        score.target = case.target
+        if contender.method == TOKEN_CX:
+            score.in_bank = bool(contender.bank and contender.bank.basis(case.target) is not None)
+        try:
+            values = METRICS[score.metric].measure(case, contender)
+            if not all(math.isfinite(np.sum(value)) for value in values.values()):
+                raise NoScore("The score is undefined: the map or the model's output is constant.")
+            score.values = values
+        except (NoScore, InvalidOption) as error:
+            score.failure = str(error)
+        yield score

@@ -1,0 +1,289 @@
+"""From a folder of photos to a token file. Finished photos wait in `OUT.partial/` for a resume."""
+
+import math
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokencx_core.classes import ClassInfo
+from tokencx_core.errors import InvalidOption, TokencxError
+from tokencx_core.images import find_photos
+from tokencx_core.tasks import Pixels
+from tokencx_worker.photos.folders import ClassFolder
+from tokencx_worker.photos.reading import load_photo
+from tokencx_worker.research.intervals import average
+from tokencx_worker.research.tokens.inputs.file import (
+    LEAST_IMAGES,
+    NO_CONCEPT,
+    TEST,
+    TRAIN,
+    PixelRange,
+    TokenFile,
+    digest_of,
+    read_tokens,
+    split_of,
+)
+from tokencx_worker.research.tokens.inputs.vit import Vit, k_means
+from tokencx_worker.research.tokens.inputs.vq import Vq
+from tokencx_worker.research.tokens.work import Stash, Tensors, Work, draws_from
+
+FIT_PATCHES = 100_000  # that k-means sees
+REDRAWN = 16  # photos that a VQModel decodes again, to show what its tokens lose
+
+Encoder = Vit | Vq
+
+
+@dataclass(frozen=True)
+class _Item:
+    path: Path
+    label: int
+    identity: str  # a digest of the pixels
+
+
+@dataclass(frozen=True)
+class _Encoding:
+    work: Work
+    encoder: Encoder
+    folder: Path
+    stash: Stash
+
+    def pixels(self, path: Path) -> Pixels:
+        return self.encoder.pixels(load_photo(self.work.settings, path, self.encoder.side))
+
+    def readable(self, groups: dict[int, list[Path]], most: int | None) -> list[_Item]:
+        """Up to `most` of each label. The next photo takes the place of an unreadable one."""
+        items: list[_Item] = []
+        total = sum(len(paths[:most]) for paths in groups.values())
+        with self.work.progress(total, "photos read") as advance:
+            for label, paths in groups.items():
+                start = len(items)
+                for path in paths:
+                    if len(items) - start == most:
+                        break
+                    try:
+                        identity = digest_of(torch.from_numpy(self.pixels(path)))
+                    except TokencxError as error:
+                        self.work.say(f"Skipped {path}: {error.detail}")
+                        continue
+                    items.append(_Item(path, label, identity))
+                    advance()
+        return items
+
+    def labelled(
+        self, groups: dict[str, list[Path]], per_class: int | None, seed: int
+    ) -> tuple[list[_Item], Tensor]:
+        items = self.readable(dict(enumerate(groups.values())), per_class)
+        for label, name in enumerate(groups):
+            if len({item.identity for item in items if item.label == label}) < LEAST_IMAGES:
+                raise InvalidOption(
+                    f"{self.folder / name} gives under {LEAST_IMAGES} different, readable photos; "
+                    "add some, or move it away."
+                )
+        labels = torch.tensor([item.label for item in items])
+        return items, split_of(labels, [item.identity for item in items], seed)
+
+    def features(self, item: _Item, *, keep: bool = False) -> Tensor:
+        def compute() -> Tensors:
+            return {"features": self.encoder.features(self.pixels(item.path)).cpu()}
+
+        key = "features", self.encoder.source.model_dump_json(), item.identity
+        found = self.stash.get(key, compute) if keep else self.stash.find(key) or compute()
+        return found["features"]
+
+    def file(
+        self,
+        items: list[_Item],
+        codebook: Tensor,
+        measure: Callable[[int, Tensor, Tensor], Tensors] = lambda at, features, grid: {},
+        split: Tensor | None = None,
+    ) -> tuple[TokenFile, list[Tensors]]:
+        """`measure` gets each photo's number, features and grid, and is kept with the grid."""
+
+        def encode(at: int) -> Tensors:
+            features = self.features(items[at])
+            grid, distances = quantise(self.encoder, features, codebook)
+            return {"grid": grid, "distances": distances, **measure(at, features, grid)}
+
+        setup = self.encoder.source.model_dump_json(), digest_of(codebook)
+        found = []
+        with self.work.progress(len(items), "photos encoded") as advance:
+            for at, item in enumerate(items):
+                part = None if split is None else int(split[at])
+                found.append(self.stash.get((setup, item.identity, part), partial(encode, at)))
+                advance()
+        return TokenFile(
+            torch.stack([each["grid"] for each in found]),
+            codebook,
+            torch.tensor([item.label for item in items]),
+            split=split,
+            distances=torch.stack([each["distances"] for each in found]),
+            photos=tuple(item.path.relative_to(self.folder).as_posix() for item in items),
+            folder=self.folder.resolve(),
+            source=self.encoder.source,
+        ), found
+
+
+def from_vit(
+    work: Work,
+    folder: Path,
+    out: Path,
+    model: str,
+    *,
+    block: int | None = None,
+    entries: int = 1024,
+    per_class: int | None = None,
+    seed: int = 0,
+) -> TokenFile:
+    """The codebook is fitted to training photos alone, and its cost measured on the test photos."""
+    groups = _concept_folders(folder, seed)
+    with _resumable(out) as stash:
+        vit = Vit(work, model, block)
+        job = _Encoding(work, vit, folder, stash)
+        items, split = job.labelled(groups, per_class, seed)
+        training = (split == TRAIN).nonzero()[:, 0]
+        positions = math.prod(vit.grid)
+        order = torch.randperm(len(training), generator=draws_from(seed))
+        wanted = math.ceil(max(FIT_PATCHES, 10 * entries) / positions)
+        fitted = [items[at] for at in training[order[:wanted]].tolist()]
+        if len(fitted) * positions < entries:
+            raise InvalidOption(
+                f"The training photos have {len(fitted) * positions} patches, too few for "
+                f"{entries} entries; lower --entries, or add photos."
+            )
+
+        def fit() -> Tensors:
+            patches, prefix = torch.empty(len(fitted), positions, vit.spec.channels), []
+            with work.progress(len(fitted), "photos for the codebook") as advance:
+                for at, item in enumerate(fitted):
+                    features = job.features(item, keep=True)
+                    patches[at] = features[vit.prefix :]
+                    prefix.append(features[: vit.prefix].clone())
+                    advance()
+            work.say(f"Fitting {entries} entries to {len(fitted) * positions} patches.")
+            centres = k_means(patches.flatten(0, 1), entries, seed)
+            return {"codebook": centres, "prefix": torch.stack(prefix).mean(dim=0)}
+
+        setup = vit.source.model_dump_json(), entries, seed
+        means = stash.get((setup, [item.identity for item in fitted]), fit)
+
+        def predict(at: int, features: Tensor, grid: Tensor) -> Tensors:
+            if split[at] != TEST or not vit.spec.has_head:
+                return {}
+            patches = means["codebook"][grid.flatten()]
+            quantised = [torch.cat([p, patches]) for p in (features[: vit.prefix], means["prefix"])]
+            plain, *others = vit.predictions(torch.stack([features, *quantised]))
+            return {"changed": others[0] != plain, "changed_without_prefix": others[1] != plain}
+
+        file, found = job.file(items, means["codebook"], predict, split)
+        costs = {name: _mean(found, name) for name in ("changed", "changed_without_prefix")}
+        measured = costs if vit.spec.has_head else None
+        file = replace(file, concepts=tuple(groups), quantisation=measured)
+        file.write(out)
+    return file
+
+
+def from_vq(
+    work: Work,
+    folder: Path,
+    out: Path,
+    model: str,
+    *,
+    size: int = 256,
+    pixel_range: PixelRange | None = None,
+    per_class: int | None = None,
+    seed: int = 0,
+) -> TokenFile:
+    groups = _concept_folders(folder, seed)
+    with _resumable(out) as stash:
+        vq = Vq(model, work.device, size, pixel_range)
+        job = _Encoding(work, vq, folder, stash)
+        items, split = job.labelled(groups, per_class, seed)
+        redrawn = torch.randperm(len(items), generator=draws_from(seed))[:REDRAWN].tolist()
+
+        def redraw(at: int, features: Tensor, grid: Tensor) -> Tensors:
+            if at not in redrawn:
+                return {}
+            error = np.asarray(vq.decode(grid), np.float64) - job.pixels(items[at].path)
+            return {"psnr": torch.tensor(10 * math.log10(255**2 / max((error**2).mean(), 1e-3)))}
+
+        file, found = job.file(items, vq.codebook, redraw, split)
+        file = replace(file, concepts=tuple(groups), quantisation={"psnr": _mean(found, "psnr")})
+        file.write(out)
+    return file
+
+
+def encode_like(work: Work, folder: Path, out: Path, like: Path) -> TokenFile:
+    """Every photo under `folder`, with no concept, in the codebook of another token file."""
+    known, paths = read_tokens(like), find_photos(folder)
+    with _resumable(out) as stash:
+        job = _Encoding(work, encoder_of(work, known), folder, stash)
+        if not (items := job.readable({NO_CONCEPT: paths}, None)):
+            raise InvalidOption(f"{folder} holds no readable photo.")
+        file, _ = job.file(items, known.codebook)
+        file.write(out)
+    return file
+
+
+def encoder_of(work: Work, file: TokenFile) -> Encoder:
+    if (source := file.source) is None:
+        raise InvalidOption(
+            "The token file was not made by from-vit or from-vq, so tokencx cannot encode photos "
+            "for it; have the generator write another token file."
+        )
+    encoder = (
+        Vit(work, source.model, source.block)
+        if source.kind == "vit"
+        else Vq(source.model, work.device, source.size, source.pixel_range)
+    )
+    if encoder.source.fingerprint != source.fingerprint:
+        raise InvalidOption(
+            f"The weights of {source.model} have changed since the token file was made; "
+            "restore them, or make the file again."
+        )
+    return encoder
+
+
+def quantise(encoder: Encoder, features: Tensor, codebook: Tensor) -> tuple[Tensor, Tensor]:
+    """Each patch's nearest entry, and its distance: two of [rows, columns]."""
+    distances, nearest = torch.cdist(features[encoder.prefix :].cpu(), codebook).min(dim=1)
+    return nearest.view(encoder.grid), distances.view(encoder.grid)
+
+
+def _concept_folders(folder: Path, seed: int) -> dict[str, list[Path]]:
+    """Each subfolder's photos, shuffled as a bank's build shuffles them."""
+    listed: dict[str, list[Path]] = {}
+    for photo in find_photos(folder):
+        if len(parts := photo.relative_to(folder).parts) > 1:
+            listed.setdefault(parts[0], []).append(photo)
+    if len(listed) < 2:
+        raise InvalidOption(
+            f"{folder} needs two or more folders of photos, each named for its concept. "
+            "`tokencx tokens encode` takes photos that have no concept."
+        )
+    return {
+        name: ClassFolder(ClassInfo(label, "", name), folder / name, listed[name]).photos(seed)
+        for label, name in enumerate(sorted(listed))
+    }
+
+
+@contextmanager
+def _resumable(out: Path) -> Iterator[Stash]:
+    if out.exists():
+        raise InvalidOption(f"{out} exists already; delete it, or give another --out.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    stash = Stash(out.with_name(f"{out.name}.partial"))
+    yield stash
+    shutil.rmtree(stash.folder, ignore_errors=True)
+
+
+def _mean(found: list[Tensors], name: str) -> dict[str, Any] | None:
+    values = {str(at): float(each[name]) for at, each in enumerate(found) if name in each}
+    return asdict(average(values, median=False)) if values else None
