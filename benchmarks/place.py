@@ -25,7 +25,7 @@ from tokencx_core.recipes import Scope
 from tokencx_core.settings import Settings, load_settings
 from tokencx_core.tasks import Task
 from tokencx_worker.building.build import BuildPlan, build_bank
-from tokencx_worker.explaining.batches import Explainer
+from tokencx_worker.explaining.batches import BatchExplainer
 from tokencx_worker.models.probing import probe_model
 from tokencx_worker.photos.folders import whole_folder
 from tokencx_worker.research.evaluation.place.report import write_place_report
@@ -105,7 +105,7 @@ def serving(settings: Settings, model: str, args: argparse.Namespace) -> None:
     spec = find_model(settings.home, model)
     path = whole_folder(args.data / "val" / SYNSETS[0]).photos(0)[0]
     pixels = model_input(read_photo(path, max_pixels=10**8, max_bytes=2**26), spec)
-    explainer = Explainer(settings.model_copy(update={"models": (model,)}))
+    explainer = BatchExplainer(settings.model_copy(update={"models": (model,)}))
     explainer.models.load()
     backbone = explainer.models.get(model).backbone
     image = backbone.normalise(torch.from_numpy(pixels))[None]

@@ -99,7 +99,7 @@ def latency(folder, requests=300):
 
 def throughput(folder, count=32, rounds=2):
     """ViT-B/16 on one thread: a job through Redis, in turns with the same batches run directly."""
-    from tokencx_worker.explaining.batches import Explainer
+    from tokencx_worker.explaining.batches import BatchExplainer
 
     model, photos = "vit_b16_orig", folder / "photos"
     photos.mkdir()
@@ -108,7 +108,9 @@ def throughput(folder, count=32, rounds=2):
     tasks = [Task(np.array(picture(n, (224, 224))), model, (0,)) for n in range(count)]
     with deployment(folder, models=model, threads=1) as cluster:
         cluster.start("worker")
-        engine = Explainer(Settings(home=cluster.home, models=(model,), device="cpu", threads=1))
+        engine = BatchExplainer(
+            Settings(home=cluster.home, models=(model,), device="cpu", threads=1)
+        )
         engine.models.load()
         api, batch = cluster.ready(cluster.api()), engine.models.batch
         engine.run(tasks[:1])

@@ -27,7 +27,7 @@ from tokencx_core.settings import Settings
 from tokencx_core.tasks import Task
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import seeded_network
-from tokencx_worker.explaining.batches import Explainer
+from tokencx_worker.explaining.batches import BatchExplainer
 from tokencx_worker.models.loading import load_network
 
 PHOTO = picture(size=(80, 80))
@@ -117,7 +117,7 @@ def test_a_method_too_slow_for_the_deadline_points_to_jobs(client, monkeypatch):
 
 
 def test_a_method_stops_between_passes_once_it_is_late(both, monkeypatch):
-    explainer, passes, real = Explainer(both), [], Backbone.logits
+    explainer, passes, real = BatchExplainer(both), [], Backbone.logits
     explainer.models.load()
     now = time.time()
     monkeypatch.setattr(Backbone, "logits", lambda *given: passes.append(1) or real(*given))

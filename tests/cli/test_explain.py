@@ -127,14 +127,14 @@ def test_a_server_that_is_not_there_is_one_line(run):
 SECOND_MODEL_LOADS_FOREVER = """
 import sys, torch
 from tokencx.cli import main
-from tokencx_worker.models import served
+from tokencx_worker.models import loaded
 
-def load_network(home, spec, real=served.load_network):
+def load_network(home, spec, real=loaded.load_network):
     while spec.name != "tiny":
         torch.ones(64, 64).sum()
     return real(home, spec)
 
-served.load_network = load_network
+loaded.load_network = load_network
 sys.exit(main())
 """
 

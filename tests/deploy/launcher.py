@@ -44,12 +44,12 @@ def with_faults(run):
 
 def _run(arguments, variables, log):
     from tokencx.cli import main
-    from tokencx_worker.explaining.batches import Explainer
+    from tokencx_worker.explaining.batches import BatchExplainer
 
     os.environ.clear()
     os.environ.update(variables)
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
-    Explainer.run = with_faults(Explainer.run)
+    BatchExplainer.run = with_faults(BatchExplainer.run)
     sys.exit(main(arguments))
 
 

@@ -19,7 +19,7 @@ from tokencx_bank_store import BankStore
 from tokencx_core.errors import DeadlinePassed, NotReady, QueueFull, UnknownBank
 from tokencx_core.jobs import Jobs
 from tokencx_core.tasks import ModelStatus, Task
-from tokencx_worker.explaining.batches import Explainer
+from tokencx_worker.explaining.batches import BatchExplainer
 from tokencx_worker.queues.build_worker import work_on_builds
 from tokencx_worker.queues.embedded import EmbeddedQueue
 from tokencx_worker.queues.redis_worker import RedisWorker
@@ -42,14 +42,14 @@ class Rig:
         self.settings, self.batches = settings, []
         self.free = threading.Event()
         self.free.set()
-        run = Explainer.run
+        run = BatchExplainer.run
 
         def held(explainer, tasks):
             self.batches.append([task.targets[0] for task in tasks])
             self.free.wait(60)
             return run(explainer, tasks)
 
-        monkeypatch.setattr(Explainer, "run", held)
+        monkeypatch.setattr(BatchExplainer, "run", held)
 
     def play(self, scenario, **changes):
         self.settings = self.settings.model_copy(update=changes)
@@ -125,7 +125,7 @@ def test_an_outcome_is_the_engines_to_the_last_bit(rig, tiny):
         return await queue.explain(task(1, interventions=True))
 
     outcome = rig.play(scenario)
-    direct = Explainer(rig.settings)
+    direct = BatchExplainer(rig.settings)
     direct.models.load()
     (expected,) = direct.run([task(1, interventions=True)])
     assert outcome.predictions == expected.predictions

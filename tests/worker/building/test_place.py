@@ -16,7 +16,7 @@ from tokencx_core.catalog import find_model
 from tokencx_core.errors import InvalidBank
 from tokencx_core.images import model_input, read_photo
 from tokencx_core.tasks import Task
-from tokencx_worker.explaining.batches import Explainer
+from tokencx_worker.explaining.batches import BatchExplainer
 from tokencx_worker.models.loading import load_network
 from tokencx_worker.photos import folders
 
@@ -38,7 +38,7 @@ def pixels_of(path, spec):
 
 
 def outcomes(settings, *tasks):
-    explainer = Explainer(settings.model_copy(update={"models": (tasks[0].model,)}))
+    explainer = BatchExplainer(settings.model_copy(update={"models": (tasks[0].model,)}))
     explainer.models.load()
     return explainer.run(tasks)
 

@@ -8,7 +8,7 @@ from torch.nn.functional import interpolate
 from tests.oracles import normalised, plain_evidence, plain_maps
 from tokencx_core.errors import DeadlinePassed, InvalidBank, NotReady, TokencxError, UnknownBank
 from tokencx_core.tasks import Outcome, Task
-from tokencx_worker.explaining.batches import Explainer
+from tokencx_worker.explaining.batches import BatchExplainer
 
 
 def task(seed=0, model="tiny", **options):
@@ -18,7 +18,7 @@ def task(seed=0, model="tiny", **options):
 
 @pytest.fixture
 def explainer(settings):
-    explainer = Explainer(settings)
+    explainer = BatchExplainer(settings)
     explainer.models.load()
     return explainer
 

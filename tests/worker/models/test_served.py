@@ -4,7 +4,7 @@ import torch
 from tokencx_bank_store import BankStore
 from tokencx_core.errors import DownloadFailed, InvalidSetting, NotReady
 from tokencx_core.settings import Settings
-from tokencx_worker.models import loading, served
+from tokencx_worker.models import loaded, loading, served
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def load(home, tiny, monkeypatch):
                 raise DownloadFailed(f"No {spec.name}.")
             return loading.load_network(home, tiny)
 
-        monkeypatch.setattr(served, "load_network", network)
+        monkeypatch.setattr(loaded, "load_network", network)
         monkeypatch.setattr(served, "pull", refuse_bank)
         monkeypatch.setattr(served, "find_model", lambda home, name: spec_named(name))
         models = served.ServedModels(Settings(home=home, **settings), BankStore(home))

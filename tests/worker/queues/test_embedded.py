@@ -6,13 +6,13 @@ import pytest
 
 from tokencx_core.errors import QueueFull
 from tokencx_core.tasks import Task
-from tokencx_worker.explaining.batches import Explainer
+from tokencx_worker.explaining.batches import BatchExplainer
 from tokencx_worker.queues.embedded import EmbeddedQueue
 
 
 def test_tasks_that_arrive_during_a_pass_share_the_next_one(settings, monkeypatch):
     busy, release, batches = threading.Event(), threading.Event(), []
-    run = Explainer.run
+    run = BatchExplainer.run
 
     def held(self, tasks):
         batches.append([task.targets[0] for task in tasks])
@@ -20,7 +20,7 @@ def test_tasks_that_arrive_during_a_pass_share_the_next_one(settings, monkeypatc
         release.wait(60)
         return run(self, tasks)
 
-    monkeypatch.setattr(Explainer, "run", held)
+    monkeypatch.setattr(BatchExplainer, "run", held)
 
     async def scenario():
         queue = EmbeddedQueue(settings.model_copy(update={"max_queue": 4}))

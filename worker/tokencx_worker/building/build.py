@@ -20,10 +20,8 @@ from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
 from tokencx_worker.building import place
 from tokencx_worker.building.fitting import TokenCxFitter
-from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.solvers.nnls import MAX_RANK
-from tokencx_worker.engine.vit import SplitViT
-from tokencx_worker.models.loading import choose_device, load_network
+from tokencx_worker.models.loaded import load_model
 from tokencx_worker.photos.folders import (
     ClassFolder,
     Roots,
@@ -76,19 +74,16 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
     per_class = plan.per_class or (place.PHOTOS_FOR_ALL if for_all else _PER_CLASS)
     sizes = [min(per_class, len(folder.listed)) for folder in folders]
 
-    device = choose_device(settings)
-    network = load_network(settings.home, spec)
-    weights = fingerprint(network)
-    vit = SplitViT(network.to(device), spec.mean, spec.std)
-    reader = Reader(settings, vit, plan.folder, plan.roots, spec=spec)
+    model = load_model(settings, spec)
+    reader = Reader(settings, spec, plan.folder, model.batch, plan.roots)
     fitter: place.PlaceFitter | TokenCxFitter
     if plan.kind == "place":
         rank = plan.rank or place.default_rank(sizes[0], for_all=for_all)
         fitter = place.PlaceFitter(
-            reader, folders, rank, plan.seed, plan.objective, plan.group, plan.importance
+            model, reader, folders, rank, plan.seed, plan.objective, plan.group, plan.importance
         )
     else:
-        fitter = TokenCxFitter(reader, plan.rank or _RANK, plan.seed, plan.recipe or DEFAULT_RECIPE)
+        fitter = TokenCxFitter(model, plan.rank or _RANK, plan.seed, plan.recipe or DEFAULT_RECIPE)
     config = BankConfig(
         format_version=2 if plan.kind == "place" else 1,
         model=spec.name,
@@ -96,7 +91,7 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
         recipe=fitter.recipe,
         rank=fitter.rank,
         block=spec.block,
-        fingerprint=weights,
+        fingerprint=model.fingerprint,
         provenance={
             "weights": spec.repository,
             "per_class": per_class,
@@ -132,7 +127,7 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
             {
                 "source": plan.folder.resolve().name,
                 "built_at": datetime.now(UTC).isoformat(timespec="seconds"),
-                "device": device.type,
+                "device": model.vit.device.type,
                 "versions": {name: version(name) for name in ("tokencx", "torch", "timm")},
                 **({"job": plan.job} if plan.job else {}),
             }

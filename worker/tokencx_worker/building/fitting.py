@@ -12,7 +12,8 @@ from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.solvers.nmf import factorise
 from tokencx_worker.engine.solvers.nnls import prepare, solve
-from tokencx_worker.photos.reading import Reader, Sample
+from tokencx_worker.models.loaded import LoadedModel
+from tokencx_worker.photos.reading import Sample
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class FittedClass:
 
 @dataclass(frozen=True)
 class TokenCxFitter:
-    reader: Reader
+    model: LoadedModel
     rank: int
     seed: int
     recipe: str
@@ -34,13 +35,13 @@ class TokenCxFitter:
         return {}
 
     def read(self, class_id: int, photos: Sequence[Pixels]) -> Tensor:
-        targets, block = [class_id] * len(photos), self.reader.spec.block
-        return self.reader.evidence(photos, targets, block, RECIPES[self.recipe]).evidence[:, 0]
+        targets, block = [class_id] * len(photos), self.model.spec.block
+        return self.model.evidence(photos, targets, block, self.recipe).evidence[:, 0]
 
     def fit(
         self, class_id: int, rows: Tensor, samples: Sequence[Sample], stage: Callable[[str], None]
     ) -> FittedClass:
-        evidence = rows.to(self.reader.vit.device)
+        evidence = rows.to(self.model.vit.device)
         return fit_class(evidence, samples, self.rank, self.seed, RECIPES[self.recipe])
 
 

@@ -11,30 +11,26 @@ from torch import Tensor
 from tokencx_bank_store import Bank, BankStore
 from tokencx_core.catalog import find_model
 from tokencx_core.classes import EVERY_CLASS
-from tokencx_core.errors import AmbiguousClass, InvalidBank, InvalidOption, UnknownClass
+from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
 from tokencx_core.images import find_photos
 from tokencx_core.methods import require_concepts
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
 from tokencx_worker.building.exemplars import Strongest
 from tokencx_worker.engine.bases import TableCache
-from tokencx_worker.engine.evidence import most_likely
-from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.place.tokens import patches_of
-from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.solvers.nnls import solve
-from tokencx_worker.engine.vit import SplitViT
-from tokencx_worker.explaining.label_free import concepts_of
-from tokencx_worker.models.loading import choose_device, load_network
+from tokencx_worker.explaining.label_free import stored_concepts
+from tokencx_worker.models.loaded import LoadedModel, load_model
 from tokencx_worker.photos.progress import Progress, Report
 from tokencx_worker.photos.reading import Reader
 
-(_PREDICTED,) = most_likely(1)
 _TABLE_BYTES = 64 * 2**20
 
 # Each photo's class, and its activations, [rank, patches], if the bank has that class.
 Found = Iterator[tuple[int, Tensor | None]]
-Activations = Callable[[Sequence[Pixels], list[int]], Found]
+# From photos and their classes, where None stands for the predicted one.
+Activations = Callable[[Sequence[Pixels], Sequence[int | None]], Found]
 
 
 @dataclass(frozen=True)
@@ -61,31 +57,28 @@ def index_folder(
     spec, store = find_model(settings.home, model), BankStore(settings.home)
     require_concepts(spec)
     bank = store.open(spec, name)
-    if bank.kind == "token_cx" and bank.recipe not in RECIPES:
-        raise InvalidBank(f"The recipe {bank.recipe!r} needs a newer tokencx; use another bank.")
     if not (paths := find_photos(folder)):
         raise InvalidOption(f"{folder} holds no photos; name a folder that does.")
 
     @cache
-    def class_of(top_folder: str) -> int:
+    def class_of(top_folder: str) -> int | None:
         try:
             return spec.classes.of_folder(top_folder).class_id
         except UnknownClass:
-            return _PREDICTED
+            return None
         except AmbiguousClass as error:
             raise InvalidOption(f"Rename {folder / top_folder}. {error.detail}") from None
 
-    def target(path: Path) -> int:
+    def target(path: Path) -> int | None:
         top, *below = path.relative_to(folder).parts
-        return class_of(top) if below and not (predict or bank.for_all) else _PREDICTED
+        return class_of(top) if below and not (predict or bank.for_all) else None
 
-    wanted = {_PREDICTED, *bank.class_ids}
+    wanted = {None, *bank.class_ids}
     places = {path: at for at, path in enumerate((p for p in paths if target(p) in wanted), 1)}
-    network = load_network(settings.home, spec)
-    bank.check_weights(fingerprint(network))
-    vit = SplitViT(network.to(choose_device(settings)), spec.mean, spec.std)
-    reader = Reader(settings, vit, folder, spec=spec)
-    activations = (_place if bank.kind == "place" else _token_cx)(reader, bank)
+    loaded = load_model(settings, spec)
+    loaded.check_bank(bank)
+    reader = Reader(settings, spec, folder, loaded.batch)
+    activations = (_place if bank.kind == "place" else _token_cx)(loaded, bank)
     strongest: dict[int, Strongest] = defaultdict(Strongest)
     seen: Counter[int] = Counter()
 
@@ -112,11 +105,11 @@ def index_folder(
     return Indexed(bank.name, 0 if bank.for_all else len(strongest), used, outside)
 
 
-def _token_cx(reader: Reader, bank: Bank) -> Activations:
+def _token_cx(model: LoadedModel, bank: Bank) -> Activations:
     tables = TableCache(_TABLE_BYTES)
 
-    def activations(photos: Sequence[Pixels], targets: list[int]) -> Found:
-        found = reader.evidence(photos, targets, bank.block, RECIPES[bank.recipe])
+    def activations(photos: Sequence[Pixels], targets: Sequence[int | None]) -> Found:
+        found = model.evidence(photos, targets, bank.block, bank.recipe)
         for class_id, rows in zip(found.targets[:, 0].tolist(), found.evidence.cpu(), strict=True):
             is_held = bank.basis(class_id) is not None
             yield class_id, solve(rows, tables.get(bank, class_id))[0] if is_held else None
@@ -124,16 +117,17 @@ def _token_cx(reader: Reader, bank: Bank) -> Activations:
     return activations
 
 
-def _place(reader: Reader, bank: Bank) -> Activations:
-    def activations(photos: Sequence[Pixels], targets: list[int]) -> Found:
-        vit, tokens = reader.vit, reader.tokens(photos, bank.block)
+def _place(model: LoadedModel, bank: Bank) -> Activations:
+    def activations(photos: Sequence[Pixels], targets: Sequence[int | None]) -> Found:
+        vit, tokens = model.vit, model.tokens(photos, bank.block)
         if bank.for_all:
             targets = [EVERY_CLASS.class_id] * len(photos)
-        elif _PREDICTED in targets:
+        elif None in targets:
             predicted = vit.tail(tokens, bank.block)[0].argmax(dim=1).tolist()
-            targets = [p if t == _PREDICTED else t for t, p in zip(targets, predicted, strict=True)]
+            targets = [p if t is None else t for t, p in zip(targets, predicted, strict=True)]
         for class_id, patches in zip(targets, patches_of(vit, tokens), strict=True):
-            held = concepts_of(bank, class_id, vit.device)
-            yield class_id, held.dictionary.encode(patches).T if held else None
+            assert class_id is not None
+            stored = stored_concepts(bank, class_id, vit.device)
+            yield class_id, stored.dictionary.encode(patches).T if stored else None
 
     return activations

@@ -18,6 +18,7 @@ from tokencx_worker.engine.place.dictionary import Dictionary
 from tokencx_worker.engine.place.factorise import fit_plain, refine
 from tokencx_worker.engine.place.importance import Dimmed, dimmed, total_sobol
 from tokencx_worker.engine.place.tokens import Split, Tokens, patches_of
+from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.photos.folders import ClassFolder
 from tokencx_worker.photos.reading import Reader, Sample
 
@@ -50,6 +51,7 @@ def importance_of(logits: Dimmed, targets: Tensor, rank: int, seed: int) -> Tens
 class PlaceFitter:
     def __init__(
         self,
+        model: LoadedModel,
         reader: Reader,
         folders: Sequence[ClassFolder],
         rank: int,
@@ -58,15 +60,15 @@ class PlaceFitter:
         group: int | None,
         importance: int | None,
     ) -> None:
-        self._reader, self._folders, self._seed = reader, folders, seed
+        self._model, self._reader, self._folders, self._seed = model, reader, folders, seed
         self.rank, self.recipe = rank, objective or "gram"
-        self._split = Split(reader.vit, reader.spec.block, group or GROUP)
+        self._split = Split(model.vit, model.spec.block, group or GROUP)
         wanted = IMPORTANCE_PHOTOS if importance is None else importance
-        self._importance = wanted if reader.spec.has_head else 0
+        self._importance = wanted if model.spec.has_head else 0
         self.provenance: dict[str, Any] = {"group": group or GROUP, "importance": self._importance}
 
     def read(self, class_id: int, photos: Sequence[Pixels]) -> Tensor:
-        return self._reader.tokens(photos, self._split.block)
+        return self._model.tokens(photos, self._split.block)
 
     def fit(
         self, class_id: int, rows: Tensor, samples: Sequence[Sample], stage: Callable[[str], None]
@@ -106,5 +108,5 @@ class PlaceFitter:
         paths = filter(None, chain.from_iterable(turns))
         parts = self._reader.batches(paths, lambda skipped: None, _NEUTRAL_PHOTOS)
         split = self._split
-        found = [split.pool(self._reader.tokens(pixels, split.block)).prefix for _, pixels in parts]
+        found = [split.pool(self._model.tokens(pixels, split.block)).prefix for _, pixels in parts]
         return torch.cat(found).mean(dim=0)

@@ -8,16 +8,21 @@ from torch import Tensor
 
 from tokencx_core.errors import TooSlow
 from tokencx_core.methods import Method
-from tokencx_core.tasks import Explained, Outcome, Task
+from tokencx_core.tasks import Outcome, Task
 from tokencx_worker.engine.maps import minmax
 from tokencx_worker.engine.methods import attribute
 from tokencx_worker.engine.methods.probe import Probe
-from tokencx_worker.explaining.outcomes import chosen_classes, top_predictions
-from tokencx_worker.models.served import ServedModel
+from tokencx_worker.explaining.outcomes import (
+    ClassMaps,
+    chosen_classes,
+    finite,
+    outcome_of,
+)
+from tokencx_worker.models.loaded import LoadedModel
 
 
 def attribute_task(
-    model: ServedModel, method: Method, task: Task, between_passes: Callable[[], None]
+    model: LoadedModel, method: Method, task: Task, between_passes: Callable[[], None]
 ) -> Outcome:
     started = time.perf_counter()
     image = model.backbone.normalise(torch.tensor(task.pixels))
@@ -25,23 +30,12 @@ def attribute_task(
     logits = (probe.logits_of([image]) if method.samples else probe.forward.logits)[0].cpu()
     if method.samples:
         _require_time(probe, method, task, time.perf_counter() - started)
-    probabilities = _finite(logits).softmax(dim=0)
-    explanations, warnings = [], []
-    for target in chosen_classes(task, logits):
+    maps = []
+    for target in chosen_classes(task, finite(logits)):
         between_passes()
-        saliency = _scaled(_finite(attribute(method.name, probe.aimed_at(target), method.samples)))
-        chance, logit = float(probabilities[target]), float(logits[target])
-        explanations.append(Explained(target, chance, logit, saliency.numpy(), None))
-        if not saliency.any():
-            name = f"class {target} ({model.spec.classes[target].label})"
-            warnings.append(f"{method.name} finds no evidence for {name}, so its map is zero.")
-    return Outcome(
-        predictions=top_predictions(probabilities),
-        explanations=tuple(explanations),
-        warnings=tuple(warnings),
-        compute_ms=(time.perf_counter() - started) * 1e3,
-        batch_size=1,
-    )
+        saliency = finite(attribute(method.name, probe.aimed_at(target), method.samples))
+        maps.append(ClassMaps(target, _scaled(saliency).numpy()))
+    return outcome_of(task, model.spec, None, logits, maps)
 
 
 def _require_time(probe: Probe, method: Method, task: Task, one_pass: float) -> None:
@@ -57,12 +51,6 @@ def _require_time(probe: Probe, method: Method, task: Task, one_pass: float) -> 
             f"{method.name} would take about {needed:.0f} s on this worker, and the request has "
             f"{left:.0f} s left; send the photo to POST /jobs, or raise TOKENCX_REQUEST_TIMEOUT."
         )
-
-
-def _finite(values: Tensor) -> Tensor:
-    if not values.isfinite().all():
-        raise FloatingPointError("The model gave a number that is not finite.")
-    return values
 
 
 def _scaled(saliency: Tensor) -> Tensor:

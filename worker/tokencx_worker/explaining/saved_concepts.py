@@ -9,10 +9,10 @@ from tokencx_bank_store.saved import SavedConcepts
 from tokencx_core.tasks import Named, Task
 from tokencx_worker.engine.maps import EPSILON, upsample
 from tokencx_worker.explaining.layers import Layers
-from tokencx_worker.models.served import ServedModel
+from tokencx_worker.models.loaded import LoadedModel
 
 
-def map_named(model: ServedModel, saved: SavedConcepts, task: Task) -> tuple[Named, ...]:
+def map_saved_concepts(model: LoadedModel, saved: SavedConcepts, task: Task) -> tuple[Named, ...]:
     """One forward pass, up to the last layer that a concept reads. Hold the device's lock."""
     concepts = [saved.get(model.spec.name, name) for name in task.concepts]
     for concept in concepts:

@@ -1,4 +1,4 @@
-"""Starts a stored build or test in a child process, so that its memory, or crash, stays there."""
+"""Starts a stored job in a child process, so that its memory, or crash, stays there."""
 
 import logging
 import subprocess
@@ -14,8 +14,8 @@ from tokencx_core.settings import Settings
 log = logging.getLogger(__name__)
 
 
-class BuildProcess:
-    """One build at a time. The child stops when its standard input closes, as on our death."""
+class JobProcess:
+    """One job at a time. The child stops when its standard input closes, as on our death."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -26,7 +26,7 @@ class BuildProcess:
         return self._child is not None and self._child.poll() is None
 
     def offer(self, job_id: str) -> None:
-        """Start the build, unless it needs no one or another is under way here."""
+        """Start the job, unless it needs no one or another is under way here."""
         with self._changing, suppress(UnknownJob):
             if self.is_busy():
                 return
@@ -56,5 +56,5 @@ class BuildProcess:
         except subprocess.TimeoutExpired:
             self._child.kill()
         if code := self._child.wait():
-            log.warning("A build's process ended with status %d.", code)
+            log.warning("A job's process ended with status %d.", code)
         self._child = None

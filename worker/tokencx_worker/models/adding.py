@@ -40,7 +40,7 @@ class Choices:
 
 
 @dataclass(frozen=True)
-class Added:
+class AddedModel:
     spec: ModelSpec
     error: float | None  # against plain autograd; None outside the ViTs, which run on it
     notes: tuple[str, ...]  # what was assumed
@@ -51,7 +51,7 @@ def default_block(depth: int) -> int:
     return min((3 * depth + 2) // 4, depth - 1)
 
 
-def add_model(home: Path, name: str, source: str, choices: Choices | None = None) -> Added:
+def add_model(home: Path, name: str, source: str, choices: Choices | None = None) -> AddedModel:
     choices = choices or Choices()
     check_name(home, name)
     checkpoint = read_source(source, choices.revision)
@@ -68,7 +68,7 @@ def add_model(home: Path, name: str, source: str, choices: Choices | None = None
         ) from failure
     with storing(home, spec) as folder:
         save_weights(layout.weights, folder / WEIGHTS_FILE)
-    return Added(spec, error, tuple(notes))
+    return AddedModel(spec, error, tuple(notes))
 
 
 def _apply(choices: Choices, layout: Layout) -> None:

@@ -20,11 +20,10 @@ from tokencx_core.models import check_name, storing, write_spec
 from tokencx_core.settings import Settings
 from tokencx_core.writes import writing
 from tokencx_worker.engine.networks import fingerprint
-from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.models.loaded import LoadedModel, load_model
 from tokencx_worker.models.loading import (
     HEAD_FILE,
     WEIGHTS_FILE,
-    choose_device,
     network_of,
     read_weights,
     save_weights,
@@ -37,7 +36,7 @@ FOLDS = 5  # and so the fewest photos of a class
 
 
 @dataclass(frozen=True)
-class Probed:
+class ProbedModel:
     spec: ModelSpec
     photos: int
     accuracy: float  # cross-validated
@@ -53,7 +52,7 @@ def probe_model(
     per_class: int = 100,
     seed: int = 0,
     report: Report = lambda event: None,
-) -> Probed:
+) -> ProbedModel:
     """Give a bare backbone its head; or, with `name`, make a new model of any ViT and a head."""
     source = find_model(settings.home, model)
     _check(settings.home, source, name, per_class)
@@ -61,19 +60,17 @@ def probe_model(
     weights = read_weights(settings.home, source)
     weights = {key: tensor for key, tensor in weights.items() if not key.startswith("head")}
     bare = _with_labels(source, (), name=name or model, repository=None, layout="timm")
-    network = network_of(bare, weights)
-    bare_fingerprint = fingerprint(network)
-    vit = SplitViT(network.to(choose_device(settings)), bare.mean, bare.std)
-    reader = Reader(settings, vit, folder, spec=bare)
-    features, classes = _features(reader, folders, per_class, seed, report)
+    loaded = load_model(settings, bare, weights=weights)
+    reader = Reader(settings, bare, folder, loaded.batch)
+    features, classes = _features(loaded, reader, folders, per_class, seed, report)
 
     weight, bias = fit_head(features, classes)
-    heads = ("head", "head_dist") if hasattr(network, "head_dist") else ("head",)
+    heads = ("head", "head_dist") if hasattr(loaded.vit.network, "head_dist") else ("head",)
     parts = {"weight": weight, "bias": bias}
     head = {f"{layer}.{kind}": part.clone() for layer in heads for kind, part in parts.items()}
     spec = _with_labels(bare, tuple(_label(each.path) for each in folders))
     whole = fingerprint(network_of(spec, weights | head))
-    spec = spec.model_copy(update={"fingerprint": whole, "bare_fingerprint": bare_fingerprint})
+    spec = spec.model_copy(update={"fingerprint": whole, "bare_fingerprint": loaded.fingerprint})
     if name:
         with storing(settings.home, spec) as place:
             save_weights(weights, place / WEIGHTS_FILE)
@@ -83,7 +80,7 @@ def probe_model(
             save_weights(head, place / HEAD_FILE)
             write_spec(place, spec)  # last: until here, the model is the bare one
     baseline = float(classes.bincount().max() / len(classes))
-    return Probed(spec, len(classes), _held_out_accuracy(features, classes), baseline)
+    return ProbedModel(spec, len(classes), _held_out_accuracy(features, classes), baseline)
 
 
 def fit_head(features: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
@@ -164,14 +161,19 @@ def _require_photos(folder: Path, count: int) -> None:
 
 @torch.no_grad()
 def _features(
-    reader: Reader, folders: list[ClassFolder], per_class: int, seed: int, report: Report
+    model: LoadedModel,
+    reader: Reader,
+    folders: list[ClassFolder],
+    per_class: int,
+    seed: int,
+    report: Report,
 ) -> tuple[Tensor, Tensor]:
     """What the head will read, and each photo's class."""
     total = sum(min(per_class, len(folder.listed)) for folder in folders)
-    features, classes, last = [], list[int](), reader.vit.depth - 1
+    features, classes, last = [], list[int](), model.vit.depth - 1
     for folder in folders:
         for _, pixels in reader.batches(folder.photos(seed), report, per_class):
-            features.append(reader.vit.tail(reader.tokens(pixels, last), last)[0].cpu())
+            features.append(model.vit.tail(model.tokens(pixels, last), last)[0].cpu())
             classes += [folder.info.class_id] * len(pixels)
             report(Progress(folder.info.label, len(classes), total))
         _require_photos(folder.path, classes.count(folder.info.class_id))

@@ -4,31 +4,22 @@ import logging
 import threading
 from dataclasses import dataclass
 
-from tokencx_bank_store import Bank, BankStore, pull
+from tokencx_bank_store import BankStore, pull
 from tokencx_core.catalog import ModelSpec, find_model
-from tokencx_core.errors import DownloadFailed, InvalidBank, NotReady, TokencxError
+from tokencx_core.errors import DownloadFailed, NotReady, TokencxError
 from tokencx_core.settings import FALLBACK_MODEL, Settings
 from tokencx_core.tasks import ModelStatus
-from tokencx_worker.engine.methods.backbone import Backbone
-from tokencx_worker.engine.networks import fingerprint
+from tokencx_worker.engine.memory import pass_size
 from tokencx_worker.engine.plain import Engine
-from tokencx_worker.engine.recipes import RECIPES
-from tokencx_worker.engine.solvers.nnls import MAX_RANK
 from tokencx_worker.engine.tuned.checked import choose_engine
-from tokencx_worker.models.loading import choose_device, load_network
+from tokencx_worker.models.loaded import LoadedModel, load_model
+from tokencx_worker.models.loading import choose_device
 
 log = logging.getLogger(__name__)
 
-# A larger batch runs as several passes. On CUDA their copies overlap compute; on a CPU a larger
-# pass takes more memory and is no faster.
-_LARGEST_PASS = {"cuda": 128, "cpu": 4}
-
 
 @dataclass(frozen=True)
-class ServedModel:
-    spec: ModelSpec
-    fingerprint: str
-    backbone: Backbone
+class ServedModel(LoadedModel):
     engine: Engine | None  # None where Token-CX does not fit: no ViT, or no head
 
 
@@ -39,7 +30,8 @@ class ServedModels:
         self._settings = settings
         self._store = store
         self.device = choose_device(settings)
-        self.batch = settings.max_batch or (256 if self.device.type == "cuda" else 8)
+        # Two passes, so that on CUDA the copies of one overlap the compute of the other.
+        self.batch = settings.max_batch or 2 * pass_size(self.device)
         # Recording a CUDA graph fails if another thread uses the device meanwhile.
         self.device_lock = threading.Lock()
         self._specs = [find_model(settings.home, name) for name in settings.models]
@@ -87,18 +79,12 @@ class ServedModels:
 
     def _try_load(self, spec: ModelSpec) -> TokencxError | None:
         try:
-            network = load_network(self._settings.home, spec)
-            weights = fingerprint(network)
-            engine = None
-            with self.device_lock:
-                network = network.to(self.device)
-                backbone = Backbone(network, spec.mean, spec.std, plain_vit=spec.plain_vit)
-                if backbone.vit and spec.has_head:
+            model, engine = load_model(self._settings, spec, device_lock=self.device_lock), None
+            if spec.plain_vit and spec.has_head:
+                precision = self._settings.precision
+                with self.device_lock:
                     engine = choose_engine(
-                        backbone.vit,
-                        batch=min(self.batch, _LARGEST_PASS[self.device.type]),
-                        block=spec.block,
-                        precision=self._settings.precision,
+                        model.vit, batch=model.batch, block=spec.block, precision=precision
                     )
             self._fetch_published_bank(spec)
         except TokencxError as error:
@@ -106,7 +92,7 @@ class ServedModels:
         except Exception as error:
             log.exception("Loading %s failed.", spec.name)
             return TokencxError(f"Loading {spec.name} failed: {error!r}.")
-        self._ready[spec.name] = ServedModel(spec, weights, backbone, engine)
+        self._ready[spec.name] = ServedModel(**vars(model), engine=engine)
         return None
 
     def _fetch_published_bank(self, spec: ModelSpec) -> None:
@@ -118,17 +104,3 @@ class ServedModels:
             log.warning(
                 "%s Until it has a bank, %s fits concepts per image.", error.detail, spec.name
             )
-
-
-def check_bank(bank: Bank, weights: str, depth: int) -> None:
-    """Raise unless the engine can read the bank on a ViT of this fingerprint and depth."""
-    bank.check_weights(weights)
-    if bank.kind == "token_cx" and bank.recipe not in RECIPES:
-        cause = f"uses the recipe {bank.recipe!r}, which this version of tokencx lacks"
-    elif not 1 <= bank.block < depth:
-        cause = f"reads block {bank.block}, and this model offers 1 to {depth - 1}"
-    elif bank.rank > MAX_RANK:
-        cause = f"has rank {bank.rank}, and the limit is {MAX_RANK}"
-    else:
-        return
-    raise InvalidBank(f"The bank {bank.name!r} {cause}; use another bank.")

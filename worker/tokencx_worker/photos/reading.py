@@ -1,13 +1,9 @@
-"""From files to evidence or tokens."""
+"""From files to batches of a model's inputs."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-
-import numpy as np
-import torch
-from torch import Tensor
 
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import TokencxError
@@ -15,9 +11,6 @@ from tokencx_core.images import Photo, decode, model_input, read_photo
 from tokencx_core.roots import read_under
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
-from tokencx_worker.engine.evidence import Evidence, compute_evidence
-from tokencx_worker.engine.recipes.recipe import Recipe
-from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.photos.folders import Roots
 from tokencx_worker.photos.progress import Report, Skipped
 
@@ -41,14 +34,10 @@ def load_photo(settings: Settings, path: Path, at_least: int, roots: Roots = Non
 @dataclass(frozen=True)
 class Reader:
     settings: Settings
-    vit: SplitViT
+    spec: ModelSpec
     folder: Path  # where each `rel_path` starts
+    batch: int
     roots: Roots = None
-    spec: ModelSpec = field(kw_only=True)
-
-    @property
-    def batch(self) -> int:
-        return self.settings.max_batch or (64 if self.vit.device.type == "cuda" else 4)
 
     def photo(self, path: Path, at_least: int) -> Photo:
         return load_photo(self.settings, path, at_least, self.roots)
@@ -71,16 +60,3 @@ class Reader:
         while part := list(islice(photos, self.batch)):
             samples, pixels = zip(*part, strict=True)
             yield samples, pixels
-
-    def tokens(self, photos: Sequence[Pixels], block: int) -> Tensor:
-        """Those that leave `block`: [photos, tokens, channels]."""
-        pixels = torch.from_numpy(np.stack(photos)).to(self.vit.device)
-        return self.vit.trunk(self.vit.normalise(pixels), block)
-
-    def evidence(
-        self, photos: Sequence[Pixels], targets: Sequence[int], block: int, recipe: Recipe
-    ) -> Evidence:
-        """One target for each photo."""
-        pixels = torch.from_numpy(np.stack(photos)).to(self.vit.device)
-        column = torch.tensor(targets, device=self.vit.device)[:, None]
-        return compute_evidence(self.vit, pixels, column, block, recipe)

@@ -12,7 +12,7 @@ from rq.serializers import JSONSerializer
 from tokencx_core.broker import layout
 from tokencx_core.errors import TokencxError
 from tokencx_core.settings import Settings
-from tokencx_worker.jobs.process import BuildProcess
+from tokencx_worker.jobs.process import JobProcess
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def work_on_builds(settings: Settings, stopping: threading.Event) -> None:
     """Work until `stopping` is set. A build in hand stops, and goes on with its next taker."""
     queue = layout.rq_queue(layout.BUILDS, layout.connect(Redis, settings))
-    builds, is_up = BuildProcess(settings), None
+    builds, is_up = JobProcess(settings), None
     try:
         while not stopping.is_set():
             try:

@@ -9,8 +9,8 @@ from tokencx_core.errors import NotReady, QueueFull, TokencxError
 from tokencx_core.methods import TOKEN_CX
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import ModelStatus, Outcome, Task
-from tokencx_worker.explaining.batches import Explainer
-from tokencx_worker.jobs.process import BuildProcess
+from tokencx_worker.explaining.batches import BatchExplainer
+from tokencx_worker.jobs.process import JobProcess
 
 
 class EmbeddedQueue:
@@ -20,11 +20,11 @@ class EmbeddedQueue:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self._explainer = Explainer(settings)
+        self._explainer = BatchExplainer(settings)
         self._capacity = settings.max_queue
         self._single: dict[Future[Outcome], Task] = {}  # in the order of arrival
         self._bulk: dict[Future[Outcome], Task] = {}
-        self._builds = BuildProcess(settings)
+        self._jobs = JobProcess(settings)
         self._changed = threading.Condition()
         self._open = False
         self._worker = threading.Thread(target=self._work, name="tokencx-worker", daemon=True)
@@ -39,7 +39,7 @@ class EmbeddedQueue:
         with self._changed:
             self._open = False
             self._changed.notify()
-        await asyncio.to_thread(self._builds.stop)
+        await asyncio.to_thread(self._jobs.stop)
         await asyncio.to_thread(self._worker.join)
 
     async def models(self) -> list[ModelStatus]:
@@ -65,7 +65,7 @@ class EmbeddedQueue:
         return {"single": len(self._single), "bulk": len(self._bulk)}
 
     async def offer_build(self, job_id: str) -> None:
-        await asyncio.to_thread(self._builds.offer, job_id)
+        await asyncio.to_thread(self._jobs.offer, job_id)
 
     def _work(self) -> None:
         while self._wait_for_tasks():

@@ -27,7 +27,7 @@ from tokencx_core.logs import traffic
 from tokencx_core.methods import TOKEN_CX
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Task
-from tokencx_worker.explaining.batches import Explainer, Result
+from tokencx_worker.explaining.batches import BatchExplainer, TaskResult
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +82,9 @@ class RedisWorker:
         self._stopping = stopping
         self._redis: Any = layout.connect(Redis, settings)
         self._claim_script = self._redis.register_script(_CLAIM)
-        self._explainer = Explainer(settings)
+        self._explainer = BatchExplainer(settings)
         self._name = uuid.uuid4().hex
-        self._held: tuple[float, list[_Claim]] = 0, []  # since when, and what
+        self._in_hand: tuple[float, list[_Claim]] = 0, []  # since when, and what
         self._stopped = threading.Event()
 
     def run(self) -> None:
@@ -100,7 +100,7 @@ class RedisWorker:
                 except (RedisError, OSError):  # the heartbeat logs it
                     self._stopping.wait(0.25)
                 finally:
-                    self._held = 0, []
+                    self._in_hand = 0, []
         finally:
             self._stopped.set()
             heart.join()
@@ -113,7 +113,7 @@ class RedisWorker:
                 raise NotReady("No model could be loaded; the log has the reasons.")
             self._stopping.wait(0.05)
         elif claims := self._claim(models):
-            self._held = time.monotonic(), claims
+            self._in_hand = time.monotonic(), claims
             tasks = [claim.task for claim in claims if isinstance(claim.task, Task)]
             # Other methods may take minutes a photo, so no answer waits for a later one of theirs.
             slow = [c for c in claims if isinstance(c.task, Task) and c.task.method != TOKEN_CX]
@@ -122,7 +122,7 @@ class RedisWorker:
                 self._run(part)
             fields = {
                 "size": len(tasks),
-                "ms": round((time.monotonic() - self._held[0]) * 1e3, 1),
+                "ms": round((time.monotonic() - self._in_hand[0]) * 1e3, 1),
                 "request_ids": list(dict.fromkeys(task.request_id for task in tasks)),
             }
             traffic.info("batch", extra={"fields": fields})
@@ -168,7 +168,7 @@ class RedisWorker:
         except TokencxError as error:
             return asker, error
 
-    def _answer(self, results: list[tuple[_Claim, Result]]) -> None:
+    def _answer(self, results: list[tuple[_Claim, TaskResult]]) -> None:
         """In one transaction, so that a job is either answered or still held."""
         replies = defaultdict(list)
         pipe = self._redis.pipeline()
@@ -216,7 +216,7 @@ class RedisWorker:
         statuses = self._explainer.models.status()
         ready = {status.name for status in statuses if status.state == "ready"}
         pipe = self._redis.pipeline()
-        for registry, entries in self._entries(self._held[1]).items():
+        for registry, entries in self._entries(self._in_hand[1]).items():
             pipe.zadd(registry, dict.fromkeys(entries, self._redis.time()[0] + lease), xx=True)
         for model in ready:
             pipe.sadd(Queue.redis_queues_keys, layout.queue_key(model, "retry"))
@@ -231,7 +231,7 @@ class RedisWorker:
 
     def _exit_if_stuck(self) -> None:
         """A native call cannot be interrupted, so the process ends, for a restart."""
-        since, claims = self._held
+        since, claims = self._in_hand
         since = max(since, self._explainer.last_progress)
         if claims and time.monotonic() - since > self._settings.batch_timeout:
             log.error("A batch has outlasted TOKENCX_BATCH_TIMEOUT; exiting.")

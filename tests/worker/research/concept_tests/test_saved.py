@@ -13,9 +13,9 @@ from tokencx_core.errors import InvalidOption
 from tokencx_core.tasks import Task
 from tokencx_worker.building.build import BuildPlan, build_bank
 from tokencx_worker.engine.methods.backbone import Backbone
-from tokencx_worker.explaining.saved_concepts import map_named
+from tokencx_worker.explaining.saved_concepts import map_saved_concepts
+from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.models.loading import load_network
-from tokencx_worker.models.served import ServedModel
 from tokencx_worker.research.concept_tests import hints
 from tokencx_worker.research.concept_tests.photos import Shelf
 
@@ -75,7 +75,7 @@ def test_a_heatmap_is_the_weights_on_each_patch_and_only_for_the_tested_weights(
 ):
     store, task = SavedConcepts(home), Task(PIXELS, "tiny", concepts=("dots",))
     store.save("tiny", concept("dots"))
-    (named,) = map_named(ServedModel(tiny, "first", backbone, None), store, task)
+    (named,) = map_saved_concepts(LoadedModel(tiny, "first", backbone, 1), store, task)
     image = backbone.normalise(torch.tensor(PIXELS))[None]
     (tokens,) = backbone.network.get_intermediate_layers(image, [1])
     cells = (tokens[0].numpy() @ WEIGHTS + 0.5).reshape(5, 5)
@@ -84,9 +84,9 @@ def test_a_heatmap_is_the_weights_on_each_patch_and_only_for_the_tested_weights(
     assert named.score == pytest.approx(1 / (1 + np.exp(-cells.mean())), abs=1e-4)
 
     probed = tiny.model_copy(update={"bare_fingerprint": "first"})
-    assert map_named(ServedModel(probed, "with a head", backbone, None), store, task)
+    assert map_saved_concepts(LoadedModel(probed, "with a head", backbone, 1), store, task)
     with pytest.raises(InvalidOption, match="other weights"):
-        map_named(ServedModel(tiny, "second", backbone, None), store, task)
+        map_saved_concepts(LoadedModel(tiny, "second", backbone, 1), store, task)
 
 
 def test_the_nearest_bank_concept_is_the_one_with_the_same_map(home, tiny, backbone):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tokencx_worker.engine.anatomy import is_plain
+from tokencx_worker.engine.memory import pass_size
 from tokencx_worker.engine.methods.trace import Trace
 from tokencx_worker.engine.products import Products
 from tokencx_worker.engine.vit import SplitViT
@@ -74,7 +75,7 @@ class Backbone:
         self.vit = SplitViT(network, mean, std) if plain_vit else None
         self.traceable = plain_vit and is_plain(network)
         self.device = next(network.parameters()).device
-        self.batch = 16 if self.device.type == "cuda" else 2
+        self.batch = pass_size(self.device, whole_graph=True)
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """uint8 [height, width, 3] -> float32 [3, height, width], on the device."""

@@ -14,7 +14,7 @@ from tokencx_core.classes import EVERY_CLASS
 from tokencx_worker.engine.maps import correlation
 from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.vit import SplitViT
-from tokencx_worker.explaining.label_free import concepts_of
+from tokencx_worker.explaining.label_free import stored_concepts
 from tokencx_worker.research.concept_tests.statistics.results import Near
 
 _NEAREST = 3
@@ -32,10 +32,10 @@ def bank_maps(vit: SplitViT, bank: Bank, entry: int, pixels: Tensor) -> Tensor:
             Engine(vit).explain(pixels, torch.full((len(pixels), 1), entry), bank, bank.block).maps
         )
         return maps.scores[..., None] * maps.heatmaps
-    held = concepts_of(bank, entry, vit.device)
-    assert held
+    stored = stored_concepts(bank, entry, vit.device)
+    assert stored
     tokens = vit.trunk(vit.normalise(pixels.to(vit.device)), bank.block)[:, vit.prefix :]
-    found = [held.dictionary.maps(patches, None) for patches in tokens]
+    found = [stored.dictionary.maps(patches, None) for patches in tokens]
     return torch.stack([one.scores[:, None] * one.heatmaps for one in found]).cpu()
 
 

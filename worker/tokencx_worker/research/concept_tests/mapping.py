@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from tokencx_bank_store import Bank, BankStore, ConceptNames
-from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidBank
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Floats, Pixels
 from tokencx_worker.engine.maps import minmax
-from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.explaining.layers import Layers
 from tokencx_worker.explaining.saved_concepts import cell_values, heat
-from tokencx_worker.models.served import check_bank
+from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.research.concept_tests import hints
 from tokencx_worker.research.concept_tests.detector import Detector, heat_range
 from tokencx_worker.research.concept_tests.photos import Example, Photos
@@ -37,19 +35,14 @@ class Mapper:
     """Fills in the `bank` of the results, and each concept's `nearest`."""
 
     def __init__(
-        self,
-        settings: Settings,
-        spec: ModelSpec,
-        backbone: Backbone,
-        photos: Photos,
-        results: Results,
+        self, settings: Settings, model: LoadedModel, photos: Photos, results: Results
     ) -> None:
-        self._backbone, self._layers = backbone, Layers(backbone, spec)
+        self._backbone, self._layers = model.backbone, Layers(model.backbone, model.spec)
         self._photos, self._names = photos, results.layers
         self._images, self._random = self._read(photos.images), self._read(photos.random)
         self._bank: Bank | None = None
         try:
-            self._open_bank(settings, spec, results)
+            self._open_bank(settings, model, results)
         except InvalidBank as error:
             results.warnings.append(f"There are no hints from the bank. {error.detail}")
 
@@ -84,12 +77,12 @@ class Mapper:
                 )
         return scale, pictures
 
-    def _open_bank(self, settings: Settings, spec: ModelSpec, results: Results) -> None:
-        store, vit = BankStore(settings.home), self._backbone.vit
+    def _open_bank(self, settings: Settings, model: LoadedModel, results: Results) -> None:
+        store, spec, vit = BankStore(settings.home), model.spec, model.backbone.vit
         if vit is None or store.active(spec.name) is None:
             return
         bank = store.open(spec)
-        check_bank(bank, results.fingerprint, vit.depth)
+        model.check_bank(bank)
         if (entry := hints.entry_for(bank, results.target.class_id)) is None:
             return
         self._given_names = ConceptNames(settings.home).of(spec.name, bank, entry)

@@ -9,10 +9,8 @@ from pathlib import Path
 from tokencx_bank_store.saved import SavedConcept, SavedConcepts, SavedInfo
 from tokencx_core.catalog import find_model
 from tokencx_core.settings import Settings
-from tokencx_worker.engine.methods.backbone import Backbone
-from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.explaining.layers import Layers
-from tokencx_worker.models.loading import choose_device, load_network
+from tokencx_worker.models.loaded import load_model
 from tokencx_worker.photos.folders import Roots
 from tokencx_worker.photos.progress import Progress, Report
 from tokencx_worker.research.concept_tests.activations import Cache, Seen
@@ -49,18 +47,15 @@ def run_test(settings: Settings, plan: Plan, report: Report = lambda event: None
     """Run again after an interruption, it goes on from the photos that it has seen."""
     spec = find_model(settings.home, plan.model)
     info = spec.classes.resolve(plan.target)
-    device = choose_device(settings)
     shelf = Shelf(settings, spec, plan.roots, plan.seed, report)
     photos = shelf.gather(plan.images, plan.concepts, plan.random)
     steps = _Steps(report, photos.count + 2 * len(photos.concepts) + 2)
 
-    network = load_network(settings.home, spec)
-    weights = fingerprint(network)
-    backbone = Backbone(network.to(device), spec.mean, spec.std, plain_vit=spec.plain_vit)
-    layers, store = Layers(backbone, spec), SavedConcepts(settings.home)
+    model = load_model(settings, spec)
+    layers, store = Layers(model.backbone, spec), SavedConcepts(settings.home)
     names = layers.choose()
-    setup = weights, spec.mean, spec.std, names, spec.architecture_args
-    cache = Cache(store.folder(spec.name) / "cache", setup, backbone.batch, steps.advance)
+    setup = model.fingerprint, spec.mean, spec.std, names, spec.architecture_args
+    cache = Cache(store.folder(spec.name) / "cache", setup, model.backbone.batch, steps.advance)
 
     def seen(label: str, examples: list[Example]) -> Seen:
         steps.label, run = label, partial(layers.activations, names=names)
@@ -79,7 +74,7 @@ def run_test(settings: Settings, plan: Plan, report: Report = lambda event: None
     )
     results = Results(
         model=spec.name,
-        fingerprint=weights,
+        fingerprint=model.fingerprint,
         target=Target(class_id=info.class_id, label=info.label),
         seed=plan.seed,
         layers=names,
@@ -96,13 +91,13 @@ def run_test(settings: Settings, plan: Plan, report: Report = lambda event: None
 
     steps.label = "mapping"
     detectors = [Detector.of(names, one, Split.of(random)) for one in studied]
-    mapper = Mapper(settings, spec, backbone, photos, results)
+    mapper = Mapper(settings, model, photos, results)
     pictures, kept = {}, []
     for figures, detector in zip(results.concepts, detectors, strict=True):
         scale, pictures[figures.name] = mapper.map(figures, detector)
         saved = SavedInfo(
             **figures.model_dump(include={"name", "examples", "significant", "verdict"}),
-            fingerprint=weights,
+            fingerprint=model.fingerprint,
             layers=names,
             bias=detector.bias,
             heat_range=scale,

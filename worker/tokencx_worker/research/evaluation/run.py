@@ -14,10 +14,7 @@ from tokencx_core.catalog import BUILT_IN, ModelSpec, find_model
 from tokencx_core.errors import InvalidOption, TokencxError
 from tokencx_core.methods import TOKEN_CX
 from tokencx_core.settings import Settings
-from tokencx_worker.engine.methods.backbone import Backbone
-from tokencx_worker.engine.networks import fingerprint
-from tokencx_worker.models.loading import choose_device, load_network
-from tokencx_worker.models.served import check_bank
+from tokencx_worker.models.loaded import load_model
 from tokencx_worker.photos.reading import load_photo
 from tokencx_worker.research.evaluation.case import Case, NoScore
 from tokencx_worker.research.evaluation.contenders import Contender, Mapper, choose_contenders
@@ -59,24 +56,22 @@ def evaluate(
     for line in warnings:
         warn(line)
 
-    network = load_network(settings.home, spec)
+    model = load_model(settings, spec)
     run = Run(
         model=spec.name,
-        fingerprint=fingerprint(network),
+        fingerprint=model.fingerprint,
         preprocessing=preprocessing_digest(spec),
         folder=plan.folder.resolve().name,
         target=plan.target,
         labels=spec.labels,
         seed=plan.seed,
-        device=str(device := choose_device(settings)),
+        device=str(model.backbone.device),
         methods={each.label: each.setup if each.fits else None for each in contenders},
         metrics={name: METRICS[name].setup(plan) for name in metrics},
     )
-    backbone = Backbone(network.to(device), spec.mean, spec.std, plain_vit=spec.plain_vit)
     for bank in filter(None, (contender.bank for contender in contenders)):
-        assert backbone.vit
-        check_bank(bank, run.fingerprint, backbone.vit.depth)
-    mapper = Mapper(spec, backbone, plan.seed)
+        model.check_bank(bank)
+    mapper = Mapper(spec, model.backbone, plan.seed)
     with alone_in(plan.out):
         ledger = Ledger.extend(plan.out, run)
         todo = [list(_lacking(ledger, entry, contenders, metrics)) for entry in entries]

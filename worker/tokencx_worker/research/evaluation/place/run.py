@@ -17,10 +17,8 @@ from tokencx_core.recipes import Scope, check_kind
 from tokencx_core.settings import Settings
 from tokencx_core.writes import write_atomically
 from tokencx_worker.building.place import GROUP, PHOTOS_FOR_ALL, default_rank
-from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.place.tokens import Split, Tokens
-from tokencx_worker.engine.vit import SplitViT
-from tokencx_worker.models.loading import choose_device, load_network
+from tokencx_worker.models.loaded import LoadedModel, load_model
 from tokencx_worker.photos.folders import ClassFolder, listing_digest, scoped_folders
 from tokencx_worker.photos.progress import Progress, Report, Skipped
 from tokencx_worker.photos.reading import Reader
@@ -78,10 +76,10 @@ def evaluate_place(
     if max(sizes) < _LEAST_PHOTOS:
         raise too_few
 
-    network = load_network(settings.home, spec)
+    model = load_model(settings, spec)
     setup = Setup(
         model=spec.name,
-        fingerprint=fingerprint(network),
+        fingerprint=model.fingerprint,
         preprocessing=preprocessing_digest(spec),
         folder=plan.folder.resolve().name,
         listing=listing_digest(folders)[:16],
@@ -91,11 +89,11 @@ def evaluate_place(
         block=spec.block,
         seed=plan.seed,
     )
-    vit = SplitViT(network.to(choose_device(settings)), spec.mean, spec.std)
-    split, reader = Split(vit, spec.block, GROUP), Reader(settings, vit, plan.folder, spec=spec)
+    split = Split(model.vit, spec.block, GROUP)
+    reader = Reader(settings, spec, plan.folder, model.batch)
     with alone_in(plan.out), torch.no_grad():
         found = Records.resume(plan.out, setup)
-        kept = _KeptTokens(plan.tokens or plan.out / "tokens", setup, reader, split)
+        kept = _KeptTokens(plan.tokens or plan.out / "tokens", setup, model, reader, split)
         usable: list[tuple[ClassFolder, list[Path]]] = []
         for at, folder in enumerate(folders):
             files = []
@@ -153,9 +151,11 @@ def _choose(what: str, asked: Sequence[str], known: Sequence[str], spec: ModelSp
 class _KeptTokens:
     """Each photo's pooled tokens in a file, named by all that they depend on."""
 
-    def __init__(self, folder: Path, setup: Setup, reader: Reader, split: Split) -> None:
+    def __init__(
+        self, folder: Path, setup: Setup, model: LoadedModel, reader: Reader, split: Split
+    ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._reader, self._split = folder, reader, split
+        self._folder, self._model, self._reader, self._split = folder, model, reader, split
         self._origin = setup.fingerprint, setup.preprocessing, setup.block, GROUP
 
     def files(self, photos: Sequence[Path], report: Report) -> Iterator[Path]:
@@ -167,7 +167,7 @@ class _KeptTokens:
             except (OSError, SafetensorError):
                 if not (read := list(self._reader.readable([photo], report))):
                     continue
-                tokens = self._split.pool(self._reader.tokens([read[0][1]], self._split.block))
+                tokens = self._split.pool(self._model.tokens([read[0][1]], self._split.block))
                 write_atomically(file, save(tokens._asdict()))
             yield file
 

@@ -7,9 +7,7 @@ from tokencx_core.catalog import find_model
 from tokencx_core.errors import InvalidOption
 from tokencx_core.images import Photo, model_input
 from tokencx_core.tasks import Pixels
-from tokencx_worker.engine.networks import fingerprint
-from tokencx_worker.engine.vit import SplitViT
-from tokencx_worker.models.loading import load_network
+from tokencx_worker.models.loaded import load_model
 from tokencx_worker.research.tokens.inputs.file import Source
 from tokencx_worker.research.tokens.work import Work
 
@@ -19,12 +17,12 @@ class Vit:
         self.spec = spec = find_model(work.settings.home, name)
         if not spec.plain_vit:
             raise InvalidOption(f"{name} is no plain ViT, and has no patch tokens; use a ViT.")
-        network = load_network(work.settings.home, spec)
+        self._model = load_model(work.settings, spec)
         self.block = spec.block if block is None else block
         # A head that `models probe` added leaves the patch tokens as they were.
-        weights = spec.bare_fingerprint or fingerprint(network)
+        weights = spec.bare_fingerprint or self._model.fingerprint
         self.source = Source(kind="vit", model=name, fingerprint=weights, block=self.block)
-        self._vit = vit = SplitViT(network.to(work.device), spec.mean, spec.std)
+        self._vit = vit = self._model.vit
         if not 1 <= self.block < vit.depth:
             raise InvalidOption(f"The block is {block}; use 1 to {vit.depth - 1} for {name}.")
         self.grid, self.prefix, self.side = vit.grid, vit.prefix, spec.photo_side
@@ -34,8 +32,7 @@ class Vit:
 
     def features(self, pixels: Pixels) -> Tensor:
         """[prefix + positions, channels]."""
-        images = self._vit.normalise(torch.from_numpy(pixels)[None].to(self._vit.device))
-        return self._vit.trunk(images, self.block)[0]
+        return self._model.tokens([pixels], self.block)[0]
 
     @torch.no_grad()
     def predictions(self, tokens: Tensor) -> Tensor:

@@ -9,9 +9,7 @@ from torch import Tensor
 
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
-from tokencx_worker.engine.methods.backbone import Backbone
-from tokencx_worker.engine.networks import fingerprint
-from tokencx_worker.models.loading import load_network
+from tokencx_worker.models.loaded import load_model
 from tokencx_worker.research.tokens.inputs.file import TokenFile
 from tokencx_worker.research.tokens.work import Work
 
@@ -34,14 +32,12 @@ class Judge:
                 raise InvalidOption(f"--as is {pair[:80]!r}; write CONCEPT=CLASS.")
             given[file.concept(concept)] = spec.classes.of_folder(meant.strip()).class_id
         self.classes = {at: given[at] if at in given else self._class(file, at) for at in concepts}
-        network = load_network(work.settings.home, spec)
-        self.fingerprint = fingerprint(network)
+        model = load_model(work.settings, spec)
+        self.fingerprint, self._backbone = model.fingerprint, model.backbone
         if file.source and file.source.fingerprint in (self.fingerprint, spec.bare_fingerprint):
             raise InvalidOption(
                 f"{name} made these tokens, so it is no independent judge; use another model."
             )
-        network = network.to(work.device)
-        self._backbone = Backbone(network, spec.mean, spec.std, plain_vit=spec.plain_vit)
 
     def logits(self, pictures: Sequence[Image.Image]) -> Tensor:
         """[pictures, classes]. Resized whole, since a crop would hide some of the cells."""

@@ -1,0 +1,89 @@
+"""A model that is ready to run. Every command, job and worker gets one from `load_model`."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokencx_bank_store import Bank
+from tokencx_core.catalog import ModelSpec
+from tokencx_core.errors import InvalidBank
+from tokencx_core.settings import Settings
+from tokencx_core.tasks import Pixels
+from tokencx_worker.engine.evidence import Evidence, compute_evidence, most_likely
+from tokencx_worker.engine.memory import halving, pass_size
+from tokencx_worker.engine.methods.backbone import Backbone
+from tokencx_worker.engine.networks import fingerprint
+from tokencx_worker.engine.recipes import RECIPES
+from tokencx_worker.engine.solvers.nnls import MAX_RANK
+from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.models.loading import choose_device, load_network, network_of
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    spec: ModelSpec
+    fingerprint: str  # of the weights, to which banks, saved concepts and caches are tied
+    backbone: Backbone
+    batch: int  # the most photos in one pass
+
+    @property
+    def vit(self) -> SplitViT:
+        assert self.backbone.vit, "Only a plain ViT can be cut at a block."
+        return self.backbone.vit
+
+    def check_bank(self, bank: Bank) -> None:
+        """Raise unless the engine can read the bank on this model."""
+        bank.check_weights(self.fingerprint)
+        if bank.kind == "token_cx" and bank.recipe not in RECIPES:
+            cause = f"uses the recipe {bank.recipe!r}, which this version of tokencx lacks"
+        elif not 1 <= bank.block < self.vit.depth:
+            cause = f"reads block {bank.block}, and this model offers 1 to {self.vit.depth - 1}"
+        elif bank.rank > MAX_RANK:
+            cause = f"has rank {bank.rank}, and the limit is {MAX_RANK}"
+        else:
+            return
+        raise InvalidBank(f"The bank {bank.name!r} {cause}; use another bank.")
+
+    def tokens(self, photos: Sequence[Pixels], block: int) -> Tensor:
+        """Those that leave `block`: [photos, tokens, channels]."""
+
+        def run(rows: slice) -> Tensor:
+            return self.vit.trunk(self.vit.normalise(self._stacked(photos[rows])), block)
+
+        return torch.cat(halving(run, len(photos)))
+
+    def evidence(
+        self, photos: Sequence[Pixels], classes: Sequence[int | None], block: int, recipe: str
+    ) -> Evidence:
+        """For one class in each photo. None stands for the predicted class."""
+        wanted = [most_likely(1) if class_id is None else (class_id,) for class_id in classes]
+        targets = torch.tensor(wanted, device=self.vit.device)
+
+        def run(rows: slice) -> Evidence:
+            pixels = self._stacked(photos[rows])
+            return compute_evidence(self.vit, pixels, targets[rows], block, RECIPES[recipe])
+
+        return Evidence(*map(torch.cat, zip(*halving(run, len(photos)), strict=True)))
+
+    def _stacked(self, photos: Sequence[Pixels]) -> Tensor:
+        return torch.from_numpy(np.stack(photos)).to(self.vit.device)
+
+
+def load_model(
+    settings: Settings,
+    spec: ModelSpec,
+    *,
+    weights: Mapping[str, Tensor] | None = None,
+    device_lock: AbstractContextManager[object] | None = None,
+) -> LoadedModel:
+    """`weights` stand in for the stored ones. `device_lock` is held while the device is used."""
+    device = choose_device(settings)
+    network = load_network(settings.home, spec) if weights is None else network_of(spec, weights)
+    digest, most = fingerprint(network), pass_size(device)
+    with device_lock or nullcontext():
+        backbone = Backbone(network.to(device), spec.mean, spec.std, plain_vit=spec.plain_vit)
+    return LoadedModel(spec, digest, backbone, min(settings.max_batch or most, most))
