@@ -13,8 +13,8 @@ import time
 
 import numpy as np
 
-from tokencx_api.formats import FORMATS
 from tokencx_core.exports import pictures
+from tokencx_core.exports.formats import FORMATS
 from tokencx_core.regions import Labeled, Region, threshold_map
 from tokencx_core.schemas import ExplainAnswer, Explanation, ImageSize
 

@@ -1,1 +1,1 @@
-"""The HTTP side: routes, limits, pictures and export formats. Never imports torch."""
+"""The HTTP side: routes, limits, jobs and the web page. Never imports torch."""

@@ -23,7 +23,7 @@ from tokencx_core.schemas import (
     SavedConcept,
     Timings,
 )
-from tokencx_core.tasks import Explained, Floats, Named, Outcome
+from tokencx_core.tasks import Explained, Floats, Outcome, SavedConceptMap
 
 
 def build_answer(
@@ -84,7 +84,7 @@ def class_name(spec: ModelSpec, class_id: int) -> dict[str, Any]:
     }
 
 
-def _saved_concept(found: Named, view: Box) -> SavedConcept:
+def _saved_concept(found: SavedConceptMap, view: Box) -> SavedConcept:
     rows, columns = found.heatmap.shape
     return SavedConcept(
         name=found.name,

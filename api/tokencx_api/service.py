@@ -25,10 +25,11 @@ from tokencx_core.errors import (
     UnknownClass,
     UnknownModel,
 )
+from tokencx_core.exports.formats import AnsweredPhoto
 from tokencx_core.exports.pictures import preview
 from tokencx_core.logs import request_id
 from tokencx_core.methods import find_method
-from tokencx_core.schemas import ExplainAnswer, ImageSize, ModelOptions, Timings
+from tokencx_core.schemas import ImageSize, ModelOptions, Timings
 from tokencx_core.settings import Settings
 from tokencx_core.settling import Settled, choose_model
 from tokencx_core.tasks import ModelStatus, Queue, Task
@@ -44,12 +45,6 @@ class PreparedPhoto:
     warnings: tuple[str, ...]
     preview: Image.Image | None
     decode_ms: float
-
-
-@dataclass(frozen=True)
-class AnsweredPhoto:
-    answer: ExplainAnswer
-    preview: Image.Image | None  # the upright photo, small, if it was asked for
 
 
 class Service:

@@ -13,7 +13,7 @@ from zipfile import BadZipFile, ZipFile
 from PIL import Image
 from pydantic import BaseModel
 
-from tokencx_bank_store.names import Identified, beside
+from tokencx_bank_store.names import BankIdentity, companion_folder
 from tokencx_bank_store.tables import Exemplar
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidBank
@@ -47,8 +47,8 @@ class Crops:
         self.folder = folder
 
     @classmethod
-    def of(cls, model_folder: Path, bank: Identified, source: Source) -> "Crops":
-        return cls(beside(model_folder, "_crops", bank) / source)
+    def of(cls, model_folder: Path, bank: BankIdentity, source: Source) -> "Crops":
+        return cls(companion_folder(model_folder, "_crops", bank) / source)
 
     def exemplars(self, class_id: int) -> list[Exemplar]:
         """Those that have pictures, by concept and then by rank."""

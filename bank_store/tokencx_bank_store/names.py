@@ -16,7 +16,7 @@ from tokencx_core.errors import InvalidBank
 from tokencx_core.writes import write_atomically, writing
 
 
-class Identified(Protocol):
+class BankIdentity(Protocol):
     """A bank, or an answer's reference to one."""
 
     @property
@@ -26,7 +26,8 @@ class Identified(Protocol):
     def sha256(self) -> str: ...
 
 
-def beside(model_folder: Path, kind: str, bank: Identified) -> Path:
+def companion_folder(model_folder: Path, kind: str, bank: BankIdentity) -> Path:
+    """Where a bank's names or crops lie, outside its own folder."""
     return model_folder / kind / f"{bank.name}.{bank.sha256[:16]}"
 
 
@@ -41,7 +42,7 @@ class ConceptNames:
     def __init__(self, home: Path) -> None:
         self._banks = home / "banks"
 
-    def of(self, model: str, bank: Identified, class_id: int) -> dict[int, str]:
+    def of(self, model: str, bank: BankIdentity, class_id: int) -> dict[int, str]:
         """The name of each concept that has one."""
         path = self._path(model, bank, class_id)
         try:
@@ -55,7 +56,7 @@ class ConceptNames:
             ) from None
 
     def give(
-        self, model: str, bank: Identified, class_id: int, concept: int, name: str | None
+        self, model: str, bank: BankIdentity, class_id: int, concept: int, name: str | None
     ) -> None:
         """Name a concept. None takes its name away."""
         path = self._path(model, bank, class_id)
@@ -67,5 +68,5 @@ class ConceptNames:
                 stored = json.dumps({"format_version": 1, "names": kept}, ensure_ascii=False)
                 write_atomically(path, stored.encode())
 
-    def _path(self, model: str, bank: Identified, class_id: int) -> Path:
-        return beside(self._banks / model, "_names", bank) / f"{class_id}.json"
+    def _path(self, model: str, bank: BankIdentity, class_id: int) -> Path:
+        return companion_folder(self._banks / model, "_names", bank) / f"{class_id}.json"

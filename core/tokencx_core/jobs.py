@@ -45,7 +45,7 @@ class Failure(BaseModel):
         return cls(code=error.code, detail=printable(error.detail))
 
 
-class Record(BaseModel):
+class JobRecord(BaseModel):
     """`job.json`. Its version is also that of the folder's other files."""
 
     format_version: Literal[1] = 1
@@ -66,6 +66,9 @@ class Record(BaseModel):
     ended_at: float | None = None
 
 
+Record = JobRecord  # its released name
+
+
 class Job:
     def __init__(self, root: Path, id: str) -> None:
         self.id = id
@@ -74,15 +77,15 @@ class Job:
         self.out = self.folder / "out"  # for the report of a kind that has one
         self._marker = root / "_open" / id
 
-    def read(self) -> Record:
+    def read(self) -> JobRecord:
         try:
-            return Record.model_validate_json((self.folder / "job.json").read_bytes())
+            return JobRecord.model_validate_json((self.folder / "job.json").read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             raise _unknown(self.id) from None
         except ValueError:
             raise UnknownJob(f"The job {self.id} is damaged, or needs a newer tokencx.") from None
 
-    def submit(self, record: Record) -> None:
+    def submit(self, record: JobRecord) -> None:
         """From here on the job is accepted, and survives a power cut."""
         with writing(self.folder):
             (self.folder / "reserve").write_bytes(bytes(_RESERVE_BYTES))
@@ -94,7 +97,7 @@ class Job:
             sync(self.folder)
             sync(self.folder.parent)
 
-    def save(self, record: Record, lines: Sequence[bytes] = ()) -> None:
+    def save(self, record: JobRecord, lines: Sequence[bytes] = ()) -> None:
         """Add result lines and store the record, both or neither."""
         size = record.result_bytes
         with writing(self.folder):
@@ -128,7 +131,7 @@ class Job:
             self.end("failed", error)
 
     @contextmanager
-    def held(self, wait: float = 0) -> Iterator[Record | None]:
+    def held(self, wait: float = 0) -> Iterator[JobRecord | None]:
         """The record, if the job has not ended and no one else holds it."""
         lock = FileLock(self.folder / "lock", thread_local=False)
         try:
@@ -170,7 +173,7 @@ class Job:
         with (self.folder / "paths.jsonl").open() as file:
             yield from map(json.loads, file)
 
-    def results(self, record: Record) -> Iterator[bytes]:
+    def results(self, record: JobRecord) -> Iterator[bytes]:
         left = record.result_bytes
         with (self.folder / "results.jsonl").open("rb") as file:
             while left > 0 and (line := file.readline()):
@@ -208,12 +211,12 @@ class Jobs:
             raise _unknown(id)
         return Job(self._root, id)
 
-    def unfinished(self) -> list[tuple[Job, Record]]:
+    def unfinished(self) -> list[tuple[Job, JobRecord]]:
         """The oldest first."""
         found = _readable(self._listed(self._root / "_open"))
         return [(job, record) for job, record in found if record.ended_at is None]
 
-    def newest_first(self) -> Iterator[tuple[Job, Record]]:
+    def newest_first(self) -> Iterator[tuple[Job, JobRecord]]:
         return _readable(self._listed(self._root)[::-1])
 
     def expire(self, retention: float) -> None:
@@ -237,7 +240,7 @@ def printable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _readable(jobs: Sequence[Job]) -> Iterator[tuple[Job, Record]]:
+def _readable(jobs: Sequence[Job]) -> Iterator[tuple[Job, JobRecord]]:
     for job in jobs:
         with suppress(UnknownJob):
             yield job, job.read()

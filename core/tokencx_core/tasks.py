@@ -59,12 +59,15 @@ class Explained:
 
 
 @dataclass(frozen=True, eq=False)
-class Named:
+class SavedConceptMap:
     """A concept that a user named, tested and saved, in one photo."""
 
     name: str
     score: float  # from 0 to 1: how much the photo is like the concept's examples
     heatmap: Floats  # [rows, columns], from 0 to 1, on a grid of its own
+
+
+Named = SavedConceptMap  # its released name
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +77,7 @@ class Outcome:
     warnings: tuple[str, ...]
     compute_ms: float  # of the whole batch
     batch_size: int
-    named: tuple[Named, ...] = ()  # one for each of the task's `concepts`
+    named: tuple[SavedConceptMap, ...] = ()  # one for each of the task's `concepts`
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tests.labeling.support import KnownQueue, overlap
 from tokencx_bank_store import BankConfig, BankStore
 from tokencx_bank_store.saved import SavedConcept, SavedConcepts, SavedInfo
 from tokencx_core.catalog import Crop, ModelSpec, find_model, model_folder
-from tokencx_core.tasks import BankRef, Concepts, Explained, ModelStatus, Named, Outcome
+from tokencx_core.tasks import BankRef, Concepts, Explained, ModelStatus, Outcome, SavedConceptMap
 
 FIRST = '=<b>crack</b>, "deep" & ö'
 LABELS = (FIRST, "twin", "twin", "2020", "a-b", "a_b", "", "1")
@@ -133,5 +133,5 @@ class MarkQueue(KnownQueue):
             targets = task.targets or [0]
             explained = [Explained(k, likely.get(k, 0), 9, red, found) for k in targets]
         names = [SavedConcepts(self.home).get(spec.name, name).info.name for name in task.concepts]
-        named = tuple(Named(name, float(1 - green.max() / 1.5), green) for name in names)
+        named = tuple(SavedConceptMap(name, float(1 - green.max() / 1.5), green) for name in names)
         return Outcome(tuple(likely.items()), tuple(explained), (), 1, 1, named)

@@ -55,6 +55,23 @@ def test_an_answer_has_arrays_regions_and_a_picture(call, url):
     np.testing.assert_array_equal(again.explanations[0].concepts[0].heatmap, fins.heatmap)
 
 
+def test_an_answer_from_json_is_drawn_on_the_photo_that_it_is_given(url, tmp_path):
+    (path := tmp_path / "fish.png").write_bytes(PHOTO)
+    with tokencx.Client(url) as client:
+        served = Image.open(io.BytesIO(client.export(path, "png", target=0)))
+        loaded = tokencx.Answer.model_validate_json(client.export(path, "json", target=0))
+
+    for photo in (path, PHOTO, picture(), np.array(picture())):
+        np.testing.assert_array_equal(loaded.picture(photo=photo), served)
+    for size in ((100, 67), (601, 400)):
+        assert loaded.picture(photo=picture().resize(size)).size == served.size
+    with pytest.raises(InvalidOption, match="100 x 150, but the answer is for one of 150 x 100"):
+        loaded.picture(photo=picture().transpose(Image.Transpose.ROTATE_90))
+    with pytest.raises(tokencx.TokencxError, match=r"picture\(photo="):
+        loaded.picture()
+    assert loaded._repr_png_() is None  # a notebook then shows its text
+
+
 def test_the_other_routes(call, url, tmp_path):
     (tmp_path / "fish.png").write_bytes(PHOTO)
     assert (

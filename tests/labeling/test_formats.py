@@ -13,8 +13,8 @@ from pycocotools.coco import COCO
 
 from tests.api.support import assert_problem, encode, picture, serving
 from tests.labeling.support import answer_with, fill, labeled, overlap
-from tokencx_api.formats import FORMATS, coco, cvat, label_studio
-from tokencx_api.service import AnsweredPhoto
+from tokencx_core.exports import coco, cvat, label_studio
+from tokencx_core.exports.formats import FORMATS, AnsweredPhoto
 from tokencx_core.regions import BYTES_PER_PIXEL, threshold_map
 from tokencx_core.schemas import ExplainOptions
 

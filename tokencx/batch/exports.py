@@ -9,8 +9,9 @@ from urllib.parse import quote
 from tokencx.batch.files import Item, read_record, starts_with
 from tokencx.batch.tables import SCORE_COLUMNS, score_rows
 from tokencx.cli.terminal import complain, say
-from tokencx_api.formats import FORMATS, labelme
 from tokencx_core.errors import InvalidOption, NotFound, TooLarge
+from tokencx_core.exports import labelme
+from tokencx_core.exports.formats import FORMATS
 from tokencx_core.exports.spreadsheets import table
 from tokencx_core.regions import Labeled, find_regions
 from tokencx_core.schemas import ExplainAnswer, RegionOptions

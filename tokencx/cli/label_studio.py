@@ -55,8 +55,8 @@ def config(
 
     from tokencx.client import Client
     from tokencx.client.labels import concept_labels, vocabulary_on_server
-    from tokencx_api.formats.label_studio import CHOICES, IMAGE, TAGS
     from tokencx_core.errors import InvalidOption
+    from tokencx_core.exports.label_studio import CHOICES, IMAGE, TAGS
     from tokencx_core.regions import class_label
     from tokencx_core.schemas import ModelOptions
 

@@ -11,7 +11,7 @@ from PIL import Image
 from pydantic import Field, PlainSerializer, PlainValidator, PrivateAttr
 
 from tokencx.client.calls import RegionArguments
-from tokencx.client.inputs import file_bytes
+from tokencx.client.inputs import ImageInput, file_bytes
 from tokencx_core import schemas
 from tokencx_core.errors import MissingImage
 from tokencx_core.regions import Region, find_regions
@@ -58,14 +58,22 @@ class Answer(schemas.ExplainAnswer):
 
         return pictures.on_photo(values, self, size or (self.image.width, self.image.height))
 
-    def picture(self, max_concepts: int | None = None) -> Image.Image:
-        """The sheet of the photo, its saliency and its concepts. It is drawn here too."""
+    def picture(
+        self, max_concepts: int | None = None, *, photo: ImageInput | None = None
+    ) -> Image.Image:
+        """The sheet of the photo, its saliency and its concepts. It is drawn here too.
+
+        An answer that was loaded from JSON needs its `photo`, or a resized copy of it.
+        """
         options = schemas.RegionOptions.parse({"max_concepts": max_concepts})
-        return Image.open(io.BytesIO(self._repr_png_(options.max_concepts)))
+        if (photo := self._photo if photo is None else photo) is None:
+            raise MissingImage("This answer does not hold its photo; call picture(photo=...).")
+        return Image.open(io.BytesIO(self._sheet(photo, options.max_concepts)))
 
-    def _repr_png_(self, max_concepts: int | None = None) -> bytes:
-        from tokencx_api.formats import sheet
+    def _repr_png_(self) -> bytes | None:
+        return None if self._photo is None else self._sheet(self._photo, None)
 
-        if self._photo is None:
-            raise MissingImage("Only an answer that `explain` returned knows its photo.")
-        return sheet.render_file(self, file_bytes(self._photo), max_concepts)
+    def _sheet(self, photo: ImageInput, max_concepts: int | None) -> bytes:
+        from tokencx_core.exports import sheet
+
+        return sheet.render_file(self, file_bytes(photo), max_concepts)

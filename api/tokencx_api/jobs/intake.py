@@ -23,7 +23,7 @@ from tokencx_core.errors import (
     QueueFull,
     TooLarge,
 )
-from tokencx_core.jobs import Job, Jobs, Record
+from tokencx_core.jobs import Job, JobRecord, Jobs
 from tokencx_core.methods import require_concepts
 from tokencx_core.recipes import check_kind
 from tokencx_core.roots import folder_under, photos_under
@@ -63,7 +63,7 @@ async def accept_photos(request: Request, service: Service, jobs: Jobs) -> Job:
             _check_count(total, settings)
             if not total:
                 raise MissingImage("The folder holds no file with a photo's suffix.")
-            record = Record(
+            record = JobRecord(
                 kind="explain",
                 model=spec.name,
                 bank=bank,
@@ -85,7 +85,7 @@ def accept_build(model: str, asked: BuildRequest, service: Service, jobs: Jobs) 
     require_concepts(spec)
     folder = folder_under(settings.image_roots, asked.folder)
     _check_name(spec, asked.name, service.store, jobs)
-    record = Record(
+    record = JobRecord(
         kind="build",
         model=spec.name,
         bank=asked.name,
@@ -96,7 +96,7 @@ def accept_build(model: str, asked: BuildRequest, service: Service, jobs: Jobs) 
     return accept(record, settings, jobs)
 
 
-def accept(record: Record, settings: Settings, jobs: Jobs) -> Job:
+def accept(record: JobRecord, settings: Settings, jobs: Jobs) -> Job:
     """Store a job for the build worker."""
     _check_room(jobs, settings)
     with _staging(jobs) as job:

@@ -10,7 +10,7 @@ import orjson
 
 from tokencx_bank_store import ConceptNames
 from tokencx_core.errors import InvalidBank
-from tokencx_core.jobs import Job, Record
+from tokencx_core.jobs import Job, JobRecord
 from tokencx_core.roots import read_under
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import BankRef
@@ -18,7 +18,7 @@ from tokencx_core.tasks import BankRef
 _CHUNK_BYTES = 256 * 1024
 
 
-def photo_bytes(job: Job, record: Record, index: int, path: str, settings: Settings) -> bytes:
+def photo_bytes(job: Job, record: JobRecord, index: int, path: str, settings: Settings) -> bytes:
     limit = settings.max_image_bytes
     if record.folder is None:
         return read_under(job.uploads / str(index), [job.uploads.resolve()], limit)
@@ -26,7 +26,7 @@ def photo_bytes(job: Job, record: Record, index: int, path: str, settings: Setti
 
 
 def result_chunks(
-    job: Job, record: Record, names: ConceptNames, rows: slice, *, with_maps: bool
+    job: Job, record: JobRecord, names: ConceptNames, rows: slice, *, with_maps: bool
 ) -> Iterator[bytes]:
     """JSON lines, with the concepts' names as they are now: people name after they have looked."""
 

@@ -12,7 +12,7 @@ import orjson
 from tokencx_api.jobs.results import photo_bytes
 from tokencx_api.service import Service
 from tokencx_core.errors import NotReady, TokencxError, WorkerDied
-from tokencx_core.jobs import MAX_STARTS, Failure, Job, Record, printable
+from tokencx_core.jobs import MAX_STARTS, Failure, Job, JobRecord, printable
 from tokencx_core.schemas import ExplainAnswer, ModelOptions
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class PhotoJob:
     """Its caller holds the job's lock."""
 
     def __init__(
-        self, job: Job, record: Record, service: Service, decoding: asyncio.Semaphore
+        self, job: Job, record: JobRecord, service: Service, decoding: asyncio.Semaphore
     ) -> None:
         self._job = job
         self._record = record

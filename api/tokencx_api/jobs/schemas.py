@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from tokencx_core.catalog import NAME_PATTERN
-from tokencx_core.jobs import Failure, Kind, Record, State, printable
+from tokencx_core.jobs import Failure, JobRecord, Kind, State, printable
 from tokencx_core.recipes import BankKind, Objective, RecipeName, Scope
 
 
@@ -70,7 +70,7 @@ class JobInfo(BaseModel):
     report_url: str | None = Field(None, description="For the kinds of job that end in a report.")
 
     @classmethod
-    def of(cls, id: str, record: Record, retention: float) -> Self:
+    def of(cls, id: str, record: JobRecord, retention: float) -> Self:
         ended = record.ended_at
         derived = {
             "id": id,

@@ -7,9 +7,9 @@ from functools import lru_cache
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from tokencx_api.formats.label_studio import TAGS
 from tokencx_core.classes import ClassList
 from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
+from tokencx_core.exports.label_studio import TAGS
 from tokencx_core.regions import class_label, split_classes
 from tokencx_core.schemas import ModelOptions, RegionOptions
 

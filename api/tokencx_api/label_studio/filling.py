@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from tokencx_api.formats.label_studio import Entry, choices_entry, geometry, region_entry
 from tokencx_api.label_studio.config import Drawing, ImageSlot, Labels, plain
+from tokencx_core.exports.label_studio import Entry, choices_entry, geometry, region_entry
 from tokencx_core.regions import Region, find_regions, is_for_all, numbered_label
 from tokencx_core.schemas import ExplainAnswer
 

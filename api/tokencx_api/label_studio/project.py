@@ -7,7 +7,6 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tokencx_api.formats.label_studio import Entry
 from tokencx_api.label_studio.config import ImageSlot, plain, read_config
 from tokencx_api.label_studio.fetching import Fetcher
 from tokencx_api.label_studio.filling import fill
@@ -15,6 +14,7 @@ from tokencx_api.service import PreparedPhoto, Service, named_by_option
 from tokencx_core import VERSION
 from tokencx_core.classes import ClassList
 from tokencx_core.errors import MissingImage, QueueFull
+from tokencx_core.exports.label_studio import Entry
 from tokencx_core.regions import better_targets, class_label
 from tokencx_core.schemas import ExplainAnswer, ExplainOptions
 

@@ -8,12 +8,12 @@ import httpx
 from fastapi import APIRouter, Depends
 from pydantic import BaseModel, Field
 
-from tokencx_api.formats.label_studio import Entry
 from tokencx_api.label_studio.fetching import Fetcher
 from tokencx_api.label_studio.project import Project
 from tokencx_api.label_studio.settings import LabelStudioSettings, load_settings
 from tokencx_api.routes import TheService
 from tokencx_core.errors import DeadlinePassed, TokencxError
+from tokencx_core.exports.label_studio import Entry
 
 router = APIRouter(prefix="/label-studio", tags=["label studio"])
 logger = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from tokencx_api.routes.jobs import TheRunner, accepted
 from tokencx_api.service import named_by_option
 from tokencx_bank_store.saved import SavedConcepts, concept_names
 from tokencx_core.catalog import find_model
-from tokencx_core.jobs import Job, Jobs, Record
+from tokencx_core.jobs import Job, JobRecord, Jobs
 from tokencx_core.roots import folder_under
 from tokencx_core.schemas import ConceptList, ListedConcept
 from tokencx_core.settings import Settings
@@ -74,7 +74,7 @@ def _accept(model: str, asked: ConceptTestRequest, settings: Settings, jobs: Job
         "concepts": dict(zip(concept_names(asked.concepts), folders, strict=True)),
         "random": located(asked.random),
     }
-    record = Record(
+    record = JobRecord(
         kind="concept_test",
         model=spec.name,
         bank=None,

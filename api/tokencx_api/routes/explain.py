@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
-from tokencx_api.formats import FORMATS, choose_format
+from tokencx_api.formats import choose_format
 from tokencx_api.routes import TheService
 from tokencx_api.uploads import read_upload
+from tokencx_core.exports.formats import FORMATS
 from tokencx_core.methods import METHODS
 from tokencx_core.regions import BYTES_PER_PIXEL
 from tokencx_core.schemas import ExplainAnswer, ExplainOptions

@@ -11,7 +11,15 @@ from typing import Any
 import numpy as np
 
 from tokencx_core.errors import TokencxError, error_with
-from tokencx_core.tasks import BankRef, Concepts, Explained, ModelStatus, Named, Outcome, Task
+from tokencx_core.tasks import (
+    BankRef,
+    Concepts,
+    Explained,
+    ModelStatus,
+    Outcome,
+    SavedConceptMap,
+    Task,
+)
 
 VERSION = 1
 
@@ -22,7 +30,7 @@ _RECORDS: dict[str, type] = {
     "Outcome": Outcome,
     "Explained": Explained,
     "Concepts": Concepts,
-    "Named": Named,
+    "Named": SavedConceptMap,
     "BankRef": BankRef,
     "ModelStatus": ModelStatus,
 }

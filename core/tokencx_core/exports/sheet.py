@@ -18,9 +18,11 @@ from PIL import Image, ImageDraw, ImageFont
 from PIL.PngImagePlugin import PngInfo
 
 from tokencx_core import images
+from tokencx_core.errors import InvalidOption
 from tokencx_core.exports import pictures
 from tokencx_core.regions import is_for_all, pixels_within, strongest
 from tokencx_core.schemas import STRONGEST_CONCEPTS, Concept, ExplainAnswer, Explanation
+from tokencx_core.settings import Settings
 
 _PAPER, _INK, _MUTED, _TRACK, _BAR = "#ffffff", "#16181d", "#5b6270", "#e6e8ec", "#bc3754"
 _MARGIN, _GAP, _HEADING, _CAPTION, _LINE = 24, 12, 60, 70, 19
@@ -70,9 +72,15 @@ def is_drawn(path: Path, max_concepts: int | None) -> bool:
 
 
 def render_file(answer: ExplainAnswer, data: bytes, max_concepts: int | None = None) -> bytes:
-    """From the photo's file, for those who got the answer from a server."""
-    pixels = answer.image.width * answer.image.height
-    photo = images.decode(data, max_pixels=pixels, at_least=pictures.PREVIEW_SIDE)
+    """From the photo's file or a resized copy, for those who got the answer from a server."""
+    width, height = answer.image.width, answer.image.height
+    most = max(width * height, Settings.model_fields["max_pixels"].default)
+    photo = images.decode(data, max_pixels=most, at_least=pictures.PREVIEW_SIDE)
+    if abs(photo.width * height - photo.height * width) > max(width, height):  # more than rounding
+        raise InvalidOption(
+            f"The photo is {photo.width} x {photo.height}, but the answer is for one of {width} x "
+            f"{height}; give the photo that was explained."
+        )
     return render(answer, pictures.preview(photo), max_concepts)
 
 
