@@ -8,16 +8,18 @@ RUN useradd --uid 10001 --create-home tokencx \
 
 FROM base AS wheel
 COPY . /source
-RUN pip wheel --no-deps --wheel-dir /wheel /source
+RUN pip wheel --no-deps --wheel-dir /wheel /source /source/packaging/slim
 
 FROM base AS api
 # For labels and concept names beyond ASCII in pictures.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends fonts-dejavu-core \
     && rm -rf /var/lib/apt/lists/*
+# The slim distribution, and its `api` extra as api.lock pins it.
 COPY requirements/api.lock /tmp/
 RUN pip install --no-deps --requirement /tmp/api.lock
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
+RUN --mount=from=wheel,source=/wheel,target=/wheel \
+    pip install --no-index --find-links /wheel 'tokencx-slim[api]'
 USER 10001
 EXPOSE 8000
 CMD ["tokencx", "api", "--host", "0.0.0.0", "--port", "8000"]
@@ -29,6 +31,6 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 COPY requirements/runtime.lock /tmp/
 RUN pip install --no-deps --requirement /tmp/runtime.lock
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/tokencx-*.whl
 USER 10001
 CMD ["tokencx", "worker"]

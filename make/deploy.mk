@@ -15,5 +15,5 @@ trials: .venv/installed-dev redis compose
 lock: lock-api
 lock-api: .venv/installed-dev
 	$(LOCK) pyproject.toml --group dev --group benchmarks -o requirements/benchmarks.lock $(ARGS)
-	$(LOCK) pyproject.toml --excludes docker/api-excludes.txt -c requirements/benchmarks.lock \
+	$(LOCK) packaging/slim/pyproject.toml --extra api -c requirements/benchmarks.lock \
 		-o requirements/api.lock

@@ -27,11 +27,11 @@ from tests.deploy.cluster import (
 )
 
 
-def _environment(folder, lock):
+def _environment(folder, lock, project):
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     pip = [folder / "bin/pip", "install", "--quiet", "--no-deps", "--no-compile"]
     subprocess.run([*pip, "-r", ROOT / "requirements" / lock], check=True)
-    subprocess.run([*pip, ROOT], check=True)
+    subprocess.run([*pip, ROOT / project], check=True)
     return folder / "bin"
 
 
@@ -39,8 +39,8 @@ def clean_environments(folder):
     given = {"TOKENCX_MODELS": "tiny", "TOKENCX_API_KEYS": "admin:trial"}
     services, ports = compose_config(**given)["services"], (free_port(), free_port())
     images = {
-        "api": _environment(folder / "api", "api.lock"),
-        "worker": _environment(folder / "worker", "runtime.lock"),
+        "api": _environment(folder / "api", "api.lock", "packaging/slim"),
+        "worker": _environment(folder / "worker", "runtime.lock", "."),
         None: os.path.dirname(find_program("redis-server")),  # noqa: PTH120
     }
     install(folder / "var/lib/tokencx", TINY)

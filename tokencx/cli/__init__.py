@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from tokencx.cli import banks, concepts, label_studio, models, tokens
+from tokencx.cli import banks, concepts, label_studio, models, slim, tokens
 from tokencx.cli.build import build, index
 from tokencx.cli.evaluate import evaluate
 from tokencx.cli.explain import explain
@@ -72,6 +72,10 @@ def _run(arguments: Sequence[str]) -> int:
         code = app(list(arguments) or ["--help"], prog_name="tokencx", standalone_mode=False)
     except TokencxError as error:
         complain(error.detail)
+    except ModuleNotFoundError as error:
+        if not slim.is_slim():
+            raise
+        complain(slim.what_is_missing(arguments, error.name))
     except typer.TyperException as error:
         if message := error.format_message():  # empty when a group has printed its help
             complain(f"{message} (see --help)")

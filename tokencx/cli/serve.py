@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tokencx.cli.slim import require_torch
 from tokencx.cli.terminal import Device, Home
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ def serve(
     home: Home = None,
 ) -> None:
     """Run the API and a worker on this machine."""
+    require_torch()
     from tokencx.server import serve_embedded
 
     names = ",".join(models) if models else None
@@ -42,6 +44,7 @@ def api(host: Host = None, port: Port = None, home: Home = None) -> None:
 
 def worker(models: Models = None, device: Device = None, home: Home = None) -> None:
     """Explain the photos that API processes put on TOKENCX_REDIS_URL."""
+    require_torch()
     from redis import Redis
 
     from tokencx_core.broker.layout import connect
@@ -56,6 +59,7 @@ def worker(models: Models = None, device: Device = None, home: Home = None) -> N
 
 def build_worker(device: Device = None, home: Home = None) -> None:
     """Build the banks that API processes put on TOKENCX_REDIS_URL."""
+    require_torch()
     from tokencx_worker.queues.build_worker import work_on_builds
 
     work_on_builds(_start("json", device=device, home=home), _stop_on_signals())
