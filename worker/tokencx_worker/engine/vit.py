@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import linear
 
 from tokencx_worker.engine import anatomy
 from tokencx_worker.engine.products import Products, fastest_products
@@ -119,7 +119,7 @@ class SplitViT:
             )
         by_head = *tokens.shape[:2], layer.attn.num_heads, -1
         queries, keys, values = (part.view(by_head).transpose(1, 2) for part in qkv)
-        mixed = scaled_dot_product_attention(queries, keys, values)
+        mixed = times.attend(queries, keys, values)
         rows = rows + times(layer.attn.proj, mixed.transpose(1, 2).reshape(rows.shape))
         hidden = times(layer.mlp.fc1, rules.layer_norm(layer.norm2, rows))
         return (rows + times(layer.mlp.fc2, rules.gelu(hidden))).view_as(tokens)
