@@ -2,6 +2,7 @@
 x-gpu: &gpu
   environment:
     TOKENCX_DEVICE: cuda # not auto, so that a missing GPU is an error and not a slow service
+    TRITON_CACHE_DIR: /var/cache/huggingface/triton # on a volume, so that a restart compiles nothing
   deploy:
     resources:
       reservations:

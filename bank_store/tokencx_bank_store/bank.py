@@ -53,7 +53,16 @@ def check_class(spec: ModelSpec, config: BankConfig, class_id: int) -> None:
 class Bank:
     """One basis for each class, or one for all photos, with the photos that define its concepts."""
 
-    def __init__(self, spec: ModelSpec, name: str, folder: Path) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        name: str,
+        folder: Path,
+        *,
+        known_config: dict[str, Any] | None = None,
+    ) -> None:
+        """With `known_config`, the caller vouches that the folder holds this model's bank."""
+        self._known_config = known_config
         self.name = name
         self.model = spec.name
         self.folder = folder
@@ -140,7 +149,8 @@ class Bank:
 
     def _read_part(self, part: Path, digest: str) -> BankConfig:
         spec = self._spec
-        fields = read_config(part)  # first, since a newer format may differ in everything else
+        # First, since a newer format may differ in everything else.
+        fields = read_config(part) if self._known_config is None else self._known_config
         listed = _checksums(part)
         if is_native(fields) and not set(FILES) <= set(listed):
             raise ValueError(f"{CHECKSUMS} is missing or incomplete")
@@ -149,7 +159,8 @@ class Bank:
             _check_digest(CONFIG, sha256_of(part / CONFIG), listed[CONFIG])
         if not (part / EXEMPLARS).is_file():
             raise ValueError(f"it has no {EXEMPLARS}")
-        check_model(spec, part, fields)
+        if self._known_config is None:
+            check_model(spec, part, fields)
 
         class_ids, bases = map_bases(part / BASES)
         _, channels, rank = bases.shape

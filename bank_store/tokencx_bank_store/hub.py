@@ -1,17 +1,18 @@
 """Fetch the banks that Token-CX's authors published."""
 
+import hashlib
+import json
 import os
-import re
 import shutil
 from pathlib import Path
 from typing import Any
 
-from tokencx_bank_store.bank import FILES, Bank
+from tokencx_bank_store.bank import FILES, Bank, refusing
 from tokencx_bank_store.bases import BASES
 from tokencx_bank_store.config import CONFIG
-from tokencx_bank_store.disk import read_checksums, sha256_of
+from tokencx_bank_store.disk import sha256_of
 from tokencx_bank_store.draft import name_lock
-from tokencx_bank_store.importing import DATASET_CHECKSUMS, copy_bank
+from tokencx_bank_store.importing import copy_bank
 from tokencx_bank_store.store import BankStore
 from tokencx_bank_store.tables import EXEMPLARS
 from tokencx_core.catalog import ModelSpec
@@ -44,7 +45,12 @@ def _fetch(store: BankStore, spec: ModelSpec, scratch: Path, progress: bool) -> 
     try:
         folder = _download_bank(spec, scratch, progress)
         origin = {"dataset": DATASET, "revision": REVISION}
-        copy_bank(store, spec, Bank(spec, PUBLISHED, folder), origin)
+        # The revision is pinned and the hub's hashes fit, so the files' own claims add nothing.
+        with refusing(PUBLISHED, spec.name):
+            config = folder / CONFIG
+            fields = dict(json.loads(config.read_bytes())) if config.exists() else {}
+        fields.pop("format_version", None)  # which would mark the config as one of ours
+        copy_bank(store, spec, Bank(spec, PUBLISHED, folder, known_config=fields), origin)
     except InvalidBank as error:
         raise DownloadFailed(error.detail) from error
     finally:
@@ -53,20 +59,14 @@ def _fetch(store: BankStore, spec: ModelSpec, scratch: Path, progress: bool) -> 
 
 def _download_bank(spec: ModelSpec, scratch: Path, progress: bool) -> Path:
     try:
-        has_listing = _download(DATASET_CHECKSUMS, scratch, progress=False) is not None
-        digests = read_checksums(scratch / DATASET_CHECKSUMS) if has_listing else {}
         folder = f"banks/{spec.name}"
         for file in FILES:
             path = f"{folder}/{file}"
-            if (etag := _download(path, scratch, progress)) is not None:
-                # The hub's tag of a large file is its SHA-256, for one that the list leaves out.
-                digest = digests.get(path, etag if re.fullmatch(r"[0-9a-f]{64}", etag) else None)
-                if digest is None and file != CONFIG:
-                    raise ValueError(f"{file} has no checksum")
-                if digest is not None and sha256_of(scratch / path) != digest:
-                    raise ValueError(f"{file} does not match its checksum")
-            elif file in (BASES, EXEMPLARS) or path in digests:
-                raise ValueError(f"the hub has no {path}")
+            if (etag := _download(path, scratch, progress)) is None:
+                if file in (BASES, EXEMPLARS):
+                    raise ValueError(f"the hub has no {path}")
+            elif file != CONFIG and etag != _tag_of(scratch / path, like=etag):
+                raise ValueError(f"{file} does not match its checksum")
     except Exception as error:  # the hub's client raises its own, its HTTP library's and the OS's
         if type(error) in (OSError, PermissionError) and getattr(error, "errno", None):
             raise  # the disk's fault, not the network's
@@ -76,6 +76,14 @@ def _download_bank(spec: ModelSpec, scratch: Path, progress: bool) -> Path:
             "Try again, or take a copy with `tokencx banks import`."
         ) from error
     return scratch / folder
+
+
+def _tag_of(file: Path, like: str) -> str:
+    """The hub tags a large file with its SHA-256, and a small one with git's hash of it."""
+    if len(like) == 64:
+        return sha256_of(file)
+    data = file.read_bytes()
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
 
 
 def _download(path: str, scratch: Path, progress: bool) -> str | None:

@@ -22,10 +22,12 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             return
         data = path.read_bytes()
-        digest = hashlib.sha1 if path.suffix in (".txt", ".json") else hashlib.sha256
+        digest = hashlib.sha256(data)
+        if path.suffix in (".txt", ".json") or path.stem == "diagnostics":  # kept in git itself
+            digest = hashlib.sha1(f"blob {len(data)}\0".encode() + data)
         self.send_response(200)
         self.send_header("X-Repo-Commit", REVISION)
-        self.send_header("ETag", f'"{digest(data).hexdigest()}"')
+        self.send_header("ETag", f'"{digest.hexdigest()}"')
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         if self.command == "GET":

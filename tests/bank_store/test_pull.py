@@ -1,3 +1,4 @@
+import shutil
 import socket
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.bank_store.hub import REVISION, serving
-from tests.bank_store.published import DEIT, ORIG, VIT, basis_of, flip_a_bit, write_dataset
+from tests.bank_store.published import DEIT, ORIG, VIT, basis_of, write_dataset, write_published
 from tokencx_bank_store import import_bank, pull
 from tokencx_core.errors import DownloadFailed
 
@@ -44,20 +45,20 @@ def test_a_cut_off_download_leaves_nothing_and_the_next_pull_works(store, hub, m
     assert pull(store, VIT).class_ids == (0, 217, 574)
 
 
-@pytest.mark.parametrize("file", ["bases.safetensors", "exemplars.parquet", "config.json"])
-def test_a_wrong_checksum_is_refused(store, hub, file):
-    flip_a_bit(hub.root / "banks/vit_b16" / file)
+@pytest.mark.parametrize("file", ["bases.safetensors", "exemplars.parquet", "diagnostics.parquet"])
+def test_a_file_that_differs_from_the_hubs_hash_is_refused(store, hub, file):
+    hub.on_the_wire = lambda name, data: data[::-1] if name == file else data
     with pytest.raises(DownloadFailed, match=f"{file} does not match its checksum"):
         pull(store, VIT)
     assert list(store.home.rglob("*.safetensors")) == []
 
 
-def test_without_the_datasets_list_the_hubs_own_checksums_are_used(store, hub):
-    (hub.root / "checksums/sha256sums.txt").unlink()
-    assert pull(store, VIT).rank == 8
-    hub.on_the_wire = lambda name, data: data[::-1]
-    with pytest.raises(DownloadFailed, match="does not match its checksum"):
-        pull(store, DEIT)
+def test_what_the_dataset_says_of_itself_cannot_stop_a_pull(store, hub):
+    shutil.rmtree(hub.root / "banks/vit_b16")  # so that the list of checksums is stale
+    drifted = {"schema_version": 3, "model_id": "vit-b", "identity": {"pretrained_tag": "other"}}
+    write_published(hub.root / "banks/vit_b16", rank=4, model_id="vit_base", config=drifted)
+    assert pull(store, VIT).config.provenance["published_config"] == drifted
+    assert np.array_equal(store.verify(VIT).basis(574), basis_of(574, 4))
 
 
 def test_a_refusal_a_missing_file_and_an_unpublished_model_each_say_so(store, hub):

@@ -66,17 +66,21 @@ def test_the_kernel_takes_equal_and_zero_columns():
 COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from tokencx_worker.engine.solvers.nnls_triton import kernel_sizes, nnls_kernel
+from tokencx_worker.engine.solvers.nnls_triton import KERNEL_RANKS, kernel_sizes, nnls_kernel
 
-sizes = kernel_sizes(196, 768, 8)
-types = dict.fromkeys(nnls_kernel.arg_names, "*fp32") | {"slots": "*i64", "steps": "*i32"}
+sizes = kernel_sizes(196, 768, KERNEL_RANKS[-1])
+del sizes["RANK"]
+types = dict.fromkeys(nnls_kernel.arg_names, "*fp32")
+types |= {"slots": "*i64", "steps": "*i32", "RANK": "i32"}
 source = triton.compiler.ASTSource(nnls_kernel, types | dict.fromkeys(sizes, "constexpr"), sizes)
-kernel = triton.compile(source, target=GPUTarget("cuda", 90, 32))
-assert kernel.asm["cubin"] and "tf32" not in kernel.asm["ptx"]
+for capability in (75, 90):
+    kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32))
+    assert kernel.asm["cubin"] and "tf32" not in kernel.asm["ptx"]
+    assert kernel.metadata.shared <= 64 * 1024
 """
 
 
-def test_the_kernel_compiles_for_an_h100_without_tf32(tmp_path):
+def test_the_largest_kernel_compiles_for_a_t4_and_an_h100_without_tf32(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", COMPILE], env=environment, check=True)
 
@@ -170,13 +174,25 @@ import runpy, sys
 for name in ["fastapi", "pydantic", "pyarrow", "scipy", "sklearn", "redis", "tokencx_core"]:
     sys.modules[name] = None
 sys.argv = sys.argv[1:]
-runpy.run_path(sys.argv[0], run_name="__main__")
+script = runpy.run_path(sys.argv[0])
+script["CHECKS"]["kernel"] = lambda scale: __import__("os").abort()
+script["main"]()
 """
 
 
-def test_the_gpu_script_runs_without_the_services_packages():
+def table_of(*command):
     mode = [] if DEVICE == "cuda" else ["--rehearse"]
-    printed = subprocess.check_output(
-        [sys.executable, "-c", BARE_HOST, GPU_SCRIPT, *mode], text=True
-    )
-    assert "explanations a second" in printed
+    done = subprocess.run([sys.executable, *command, *mode], stdout=subprocess.PIPE, text=True)
+    rows = done.stdout.rpartition(" figures\n")[2].splitlines()
+    return done.returncode, dict(row.split()[:2] for row in rows)
+
+
+def test_the_gpu_script_passes():
+    code, table = table_of(GPU_SCRIPT)
+    assert code == 0
+    assert {table[name] for name in ("kernel", "speed", "cold", "two-models", "worker")} == {"ok"}
+
+
+def test_the_gpu_script_goes_on_after_a_crash_and_needs_none_of_the_services_packages():
+    found = table_of("-c", BARE_HOST, GPU_SCRIPT, "kernel", "speed", "worker")
+    assert found == (1, {"kernel": "FAILED", "speed": "ok", "worker": "skipped"})

@@ -2,9 +2,12 @@ import pytest
 import torch
 
 from tokencx_bank_store import BankStore
+from tokencx_core.catalog import BUILT_IN
 from tokencx_core.errors import DownloadFailed, InvalidSetting, NotReady
 from tokencx_core.settings import Settings
+from tokencx_worker.engine.networks import seeded_network
 from tokencx_worker.models import loaded, loading, served
+from tokencx_worker.models.device import choose_device
 
 
 @pytest.fixture
@@ -68,10 +71,29 @@ def test_damaged_weights_fail_that_model_with_the_reason(settings, home):
 @pytest.mark.parametrize("device", ["gpu", "cuda:99", "cuda:"])
 def test_a_device_that_is_not_there_is_one_clear_error(device):
     with pytest.raises(InvalidSetting, match="TOKENCX_DEVICE"):
-        loading.choose_device(Settings(device=device))
+        choose_device(Settings(device=device))
 
 
-def test_the_automatic_device_is_cuda_where_there_is_one(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert loading.choose_device(Settings()) == torch.device("cuda:0")
+def test_a_card_that_cannot_be_driven_gives_the_cpu_and_one_line(monkeypatch, caplog):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
+
+    monkeypatch.setattr(torch.cuda, "init", init)
+    assert {choose_device(Settings()) for _ in range(2)} == {torch.device("cpu")}
+    (line,) = caplog.messages
+    assert line.startswith("Running on the CPU") and "too old" in line and "\n" not in line
+    with pytest.raises(InvalidSetting, match="too old"):
+        choose_device(Settings(device="cuda"))
+
+
+def test_a_swin_file_may_hold_the_tables_that_timm_computes():
+    small = {"embed_dim": 16, "depths": (2, 2), "num_heads": (1, 2), "img_size": 56}
+    spec = BUILT_IN["swin_b"].model_copy(update={"architecture_args": small})
+    network = seeded_network(spec.architecture, **small)
+    saved = network.state_dict() | dict(network.named_buffers())
+    assert any("attn_mask" in name for name in saved.keys() - network.state_dict().keys())
+    image = torch.randn(1, 3, 56, 56)
+    assert torch.equal(loading.assemble(spec, saved)(image), network(image))
+    wider = seeded_network(spec.architecture, **small, window_size=5).state_dict()
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        loading.assemble(spec, wider)

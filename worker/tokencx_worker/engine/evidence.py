@@ -14,6 +14,9 @@ from tokencx_worker.engine.recipes.published import PUBLISHED
 from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.vit import SplitViT
 
+# Gradients would underflow float16. The evidence is scaled afterwards, so this leaves no trace.
+_FLOAT16_GAIN = 64.0
+
 
 class Evidence(NamedTuple):
     logits: Tensor  # [images, classes]
@@ -27,13 +30,20 @@ def most_likely(count: int) -> tuple[int, ...]:
     return tuple(range(-1, -count - 1, -1))
 
 
+def check_targets(targets: Tensor, classes: int) -> None:
+    """On the host: on CUDA, an index out of bounds would end the process's use of the device."""
+    places = min(targets.shape[1], classes)
+    if targets.numel() and not -places <= targets.min() <= targets.max() < classes:
+        raise ValueError(f"The targets must lie from {-places} to {classes - 1}.")
+
+
 def compute_evidence(
     vit: SplitViT, pixels: Tensor, targets: Tensor, block: int, recipe: Recipe = PUBLISHED
 ) -> Evidence:
     """pixels: uint8 [images, height, width, 3]; targets: int64 [images, targets].
 
     One forward pass serves all targets. Each target then costs one backward pass, through the
-    tail alone. Nothing here waits for the device.
+    tail alone. Nothing here waits for the device, so the caller must `check_targets`.
     """
     tokens = vit.trunk(vit.normalise(pixels), block)
     with torch.enable_grad():
@@ -45,8 +55,9 @@ def compute_evidence(
         patches, spatial = tokens[:, vit.prefix :].float(), normed[:, vit.prefix :].float()
         evidence = patches.new_empty(len(patches), count, *patches.shape[1:])
         weights = patches.new_empty(evidence.shape[:3])
+        gain = _FLOAT16_GAIN if vit.dtype == torch.float16 else 1.0
         for slot in range(count):
-            chosen = torch.zeros_like(logits).scatter_(1, targets[:, slot, None], 1.0)
+            chosen = torch.zeros_like(logits).scatter_(1, targets[:, slot, None], gain)
             by_token, by_normed = torch.autograd.grad(
                 logits, (tokens, normed), chosen, retain_graph=slot + 1 < count
             )

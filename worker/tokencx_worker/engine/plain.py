@@ -8,8 +8,9 @@ from torch import Tensor
 
 from tokencx_worker.engine.bases import BasisSource, TableCache, recipe_of
 from tokencx_worker.engine.concepts import ConceptMaps, concept_maps
-from tokencx_worker.engine.evidence import compute_evidence
+from tokencx_worker.engine.evidence import Evidence, check_targets, compute_evidence
 from tokencx_worker.engine.memory import halving
+from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.solvers.nmf import factorise_each
 from tokencx_worker.engine.solvers.nnls import Tables, prepare, solve
 from tokencx_worker.engine.vit import SplitViT
@@ -30,6 +31,7 @@ class Engine:
     def __init__(self, vit: SplitViT, *, batch: int = 4, cache_bytes: int = 2**26) -> None:
         self.vit = vit
         self.batch = batch  # the most images in one pass
+        self.sizes: tuple[int, ...] = (1,)  # of the passes that `warm_up` must run
         self._tables = TableCache(cache_bytes)
 
     def explain(
@@ -39,6 +41,7 @@ class Engine:
 
         A negative target is a place among the predictions: see `evidence.most_likely`.
         """
+        check_targets(targets, self.vit.classes)
 
         def run(rows: slice) -> Explanations:
             return self.explain_at_once(pixels[rows], targets[rows], bank, block)
@@ -51,15 +54,17 @@ class Engine:
         """`explain`, with no retry when memory runs out."""
         parts = []
         for images, wanted in zip(pixels.split(self.batch), targets.split(self.batch), strict=True):
-            device = self.vit.device
-            found = compute_evidence(
-                self.vit, images.to(device), wanted.to(device), block, recipe_of(bank)
-            )
+            found = self.evidence(images, wanted, block, recipe_of(bank))
             maps = self.project(
                 found.evidence.flatten(0, 1), found.targets.flatten().tolist(), bank
             )
             parts.append(Explanations(found.logits.cpu(), found.targets.cpu(), maps))
         return join(parts)
+
+    def evidence(self, pixels: Tensor, targets: Tensor, block: int, recipe: Recipe) -> Evidence:
+        """One pass of at most `batch` images. Its inputs are on the host, and its result is not."""
+        device = self.vit.device
+        return compute_evidence(self.vit, pixels.to(device), targets.to(device), block, recipe)
 
     def project(
         self, evidence: Tensor, classes: Sequence[int], bank: BasisSource | None
@@ -76,10 +81,9 @@ class Engine:
         }
         if lacking := [row for row in range(len(classes)) if row not in tables]:
             rank = RANK_WITHOUT_BANK if bank is None else bank.rank
-            own = prepare(
-                factorise_each(evidence[lacking], rank, EPOCHS_FOR_ONE_IMAGE).cpu(),
-                recipe.exclusivity,
-            )
+            # The decompositions raise on a NaN, which is the caller's to find in the maps.
+            fitted = factorise_each(evidence[lacking].nan_to_num_(), rank, EPOCHS_FOR_ONE_IMAGE)
+            own = prepare(fitted.cpu(), recipe.exclusivity)
             tables |= {row: own.take(slice(at, at + 1)) for at, row in enumerate(lacking)}
         joined = Tables.join([tables[row] for row in range(len(classes))])
         joined = Tables(*(part.to(evidence.device) for part in joined))

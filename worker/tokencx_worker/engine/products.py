@@ -59,7 +59,8 @@ class OneDnnProducts(Products):
 
 
 def attend_in_steps(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    return (queries * queries.shape[-1] ** -0.5 @ keys.mT).softmax(dim=-1) @ values
+    scores: Tensor = queries * queries.shape[-1] ** -0.5 @ keys.mT
+    return scores.softmax(dim=-1) @ values
 
 
 def packed_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Multiply:

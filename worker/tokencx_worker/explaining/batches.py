@@ -62,9 +62,12 @@ class BatchExplainer:
         except TokencxError as error:
             return [error] * len(tasks)
         except Exception as error:
-            if len(tasks) > 1:
+            self.models.check_device()
+            if len(tasks) > 1 and not self.models.lost:
                 return [result for task in tasks for result in self._run_alike([task])]
             log.exception("An explanation failed.")
+            if self.models.lost:
+                return [NotReady(self.models.lost)] * len(tasks)
             return [TokencxError(f"The worker failed ({type(error).__name__}); see its log.")]
 
     def _compute(

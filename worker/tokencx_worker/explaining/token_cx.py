@@ -22,7 +22,9 @@ def explain_token_cx(model: ServedModel, bank: Bank | None, tasks: list[Task]) -
         )
     found = engine.explain(
         torch.from_numpy(np.stack([task.pixels for task in tasks])),
-        torch.tensor([task.targets or most_likely(task.top_k) for task in tasks]),
+        torch.tensor(
+            [task.targets or most_likely(min(task.top_k, engine.vit.classes)) for task in tasks]
+        ),
         bank,
         spec.block if bank is None else bank.block,
     )

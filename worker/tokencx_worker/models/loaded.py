@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -13,14 +13,16 @@ from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidBank
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
-from tokencx_worker.engine.evidence import Evidence, compute_evidence, most_likely
+from tokencx_worker.engine.evidence import Evidence, check_targets, compute_evidence, most_likely
 from tokencx_worker.engine.memory import halving, pass_size
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.solvers.nnls import MAX_RANK
+from tokencx_worker.engine.tuned.checked import fast_vit
 from tokencx_worker.engine.vit import SplitViT
-from tokencx_worker.models.loading import choose_device, load_network, network_of
+from tokencx_worker.models.device import choose_device
+from tokencx_worker.models.loading import load_network, network_of
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,12 @@ class LoadedModel:
     fingerprint: str  # of the weights, to which banks, saved concepts and caches are tied
     backbone: Backbone
     batch: int  # the most photos in one pass
+    narrow: SplitViT | None = field(default=None, kw_only=True)  # in int8 or half precision
+
+    @property
+    def precision(self) -> str:
+        """Of `tokens` and `evidence`. `vit` and `backbone` are always float32."""
+        return "exact" if self.narrow in (None, self.backbone.vit) else "fast"
 
     @property
     def vit(self) -> SplitViT:
@@ -51,8 +59,10 @@ class LoadedModel:
     def tokens(self, photos: Sequence[Pixels], block: int) -> Tensor:
         """Those that leave `block`: [photos, tokens, channels]."""
 
+        vit = self.narrow or self.vit
+
         def run(rows: slice) -> Tensor:
-            return self.vit.trunk(self.vit.normalise(self._stacked(photos[rows])), block)
+            return vit.trunk(vit.normalise(self._stacked(photos[rows])), block).float()
 
         return torch.cat(halving(run, len(photos)))
 
@@ -61,11 +71,13 @@ class LoadedModel:
     ) -> Evidence:
         """For one class in each photo. None stands for the predicted class."""
         wanted = [most_likely(1) if class_id is None else (class_id,) for class_id in classes]
-        targets = torch.tensor(wanted, device=self.vit.device)
+        vit, targets = self.narrow or self.vit, torch.tensor(wanted)
+        check_targets(targets, vit.classes)
+        targets = targets.to(vit.device)
 
         def run(rows: slice) -> Evidence:
             pixels = self._stacked(photos[rows])
-            return compute_evidence(self.vit, pixels, targets[rows], block, RECIPES[recipe])
+            return compute_evidence(vit, pixels, targets[rows], block, RECIPES[recipe])
 
         return Evidence(*map(torch.cat, zip(*halving(run, len(photos)), strict=True)))
 
@@ -77,13 +89,21 @@ def load_model(
     settings: Settings,
     spec: ModelSpec,
     *,
+    may_be_fast: bool = False,
     weights: Mapping[str, Tensor] | None = None,
     device_lock: AbstractContextManager[object] | None = None,
 ) -> LoadedModel:
-    """`weights` stand in for the stored ones. `device_lock` is held while the device is used."""
+    """`weights` stand in for the stored ones. `device_lock` is held while the device is used.
+
+    A caller that records the model's `precision` with its results says `may_be_fast`, and then
+    follows `TOKENCX_PRECISION=fast`.
+    """
     device = choose_device(settings)
     network = load_network(settings.home, spec) if weights is None else network_of(spec, weights)
     digest, most = fingerprint(network), pass_size(device)
     with device_lock or nullcontext():
         backbone = Backbone(network.to(device), spec.mean, spec.std, plain_vit=spec.plain_vit)
-    return LoadedModel(spec, digest, backbone, min(settings.max_batch or most, most))
+        narrow = None
+        if may_be_fast and settings.precision == "fast" and backbone.vit:
+            narrow = fast_vit(backbone.vit, spec.block)
+    return LoadedModel(spec, digest, backbone, min(settings.max_batch or most, most), narrow=narrow)

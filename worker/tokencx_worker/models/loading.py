@@ -1,11 +1,10 @@
-"""From a model's description to a network on its device."""
+"""From a model's description to a network."""
 
-import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 
 from tokencx_core.catalog import ModelSpec, model_folder
 from tokencx_core.errors import DownloadFailed, InvalidSetting
-from tokencx_core.settings import Settings
 from tokencx_core.writes import write_atomically
 from tokencx_worker.engine.anatomy import simplified
 from tokencx_worker.engine.networks import (
@@ -24,26 +22,6 @@ from tokencx_worker.engine.networks import (
 
 WEIGHTS_FILE = "model.safetensors"
 HEAD_FILE = "head.safetensors"  # of a model that `models probe` gave its head
-
-
-def choose_device(settings: Settings) -> torch.device:
-    """The device that `TOKENCX_DEVICE` names. Also applies `TOKENCX_THREADS` to this thread."""
-    if settings.threads is not None:
-        torch.set_num_threads(settings.threads)
-    name = settings.device.strip().lower()
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device("cpu")
-    match = re.fullmatch(r"cuda(?::([0-9]+))?", name)
-    if match is None:
-        raise InvalidSetting(f"TOKENCX_DEVICE is {name!r}; use auto, cpu, cuda or cuda:N.")
-    index, count = int(match[1] or 0), torch.cuda.device_count()
-    if index >= count:
-        raise InvalidSetting(
-            f"TOKENCX_DEVICE is {name!r}, but torch sees {count} CUDA devices; use auto or cpu."
-        )
-    return torch.device("cuda", index)
 
 
 def weights_path(home: Path, spec: ModelSpec) -> Path:
@@ -75,8 +53,21 @@ def assemble(spec: ModelSpec, weights: Mapping[str, Tensor]) -> nn.Module:
         return network_from_weights(spec.architecture, weights, **spec.architecture_args)
     # Built in full, since Swin and MaxViT compute tables that no file holds.
     network: nn.Module = create_network(spec.architecture, **spec.architecture_args)
-    network.load_state_dict(weights)
+    network.load_state_dict(_as_timm_reads(weights, network))
     return network.eval().requires_grad_(False)
+
+
+def _as_timm_reads(weights: Mapping[str, Tensor], network: nn.Module) -> Mapping[str, Tensor]:
+    """timm's own files may hold older names and computed tables, which each family filters."""
+    shapes = {name: tensor.shape for name, tensor in weights.items()}
+    rename = getattr(sys.modules[type(network).__module__], "checkpoint_filter_fn", None)
+    if rename is None or shapes == {name: t.shape for name, t in network.state_dict().items()}:
+        return weights
+    renamed: dict[str, Tensor] = rename(dict(weights), network)
+    # A filter also resamples tables that do not fit, which would change the output unasked.
+    if not {t.numel() for t in renamed.values()} <= {shape.numel() for shape in shapes.values()}:
+        return weights
+    return renamed
 
 
 def network_of(spec: ModelSpec, weights: Mapping[str, Tensor]) -> nn.Module:

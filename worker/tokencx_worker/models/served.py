@@ -9,11 +9,12 @@ from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.errors import DownloadFailed, NotReady, TokencxError
 from tokencx_core.settings import FALLBACK_MODEL, Settings
 from tokencx_core.tasks import ModelStatus
+from tokencx_worker.engine.cards import device_fault
 from tokencx_worker.engine.memory import pass_size
 from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.tuned.checked import choose_engine
+from tokencx_worker.models.device import choose_device
 from tokencx_worker.models.loaded import LoadedModel, load_model
-from tokencx_worker.models.loading import choose_device
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +38,25 @@ class ServedModels:
         self._specs = [find_model(settings.home, name) for name in settings.models]
         self._ready: dict[str, ServedModel] = {}
         self._status = {name: ModelStatus(name, "loading") for name in settings.models}
+        self.lost: str | None = None  # why the device is of no more use
 
     def status(self) -> list[ModelStatus]:
+        if self.lost:
+            return [ModelStatus(name, "failed", reason=self.lost) for name in self._status]
         return list(self._status.values())
 
+    def check_device(self) -> None:
+        """Call it after any failure that was not foreseen. It sets `lost` if nothing runs now."""
+        if self.device.type == "cuda" and not self.lost:
+            with self.device_lock:
+                fault = device_fault(self.device)
+            if fault:
+                self.lost = f"The GPU is lost to this process ({fault}); restart it."
+                log.error("%s", self.lost)
+
     def get(self, name: str) -> ServedModel:
+        if self.lost:
+            raise NotReady(self.lost)
         if name in self._ready:
             return self._ready[name]
         if name not in self._status:
@@ -91,6 +106,7 @@ class ServedModels:
             return error
         except Exception as error:
             log.exception("Loading %s failed.", spec.name)
+            self.check_device()
             return TokencxError(f"Loading {spec.name} failed: {error!r}.")
         self._ready[spec.name] = ServedModel(**vars(model), engine=engine)
         return None

@@ -106,6 +106,8 @@ class RedisWorker:
             heart.join()
 
     def _serve_batch(self) -> None:
+        if lost := self._explainer.models.lost:
+            raise NotReady(lost)
         statuses = self._explainer.models.status()
         models = [status.name for status in statuses if status.state == "ready"]
         if not models:
@@ -131,7 +133,19 @@ class RedisWorker:
 
     def _run(self, claims: list[_Claim]) -> None:
         computed = iter(self._explainer.run([c.task for c in claims if isinstance(c.task, Task)]))
-        self._answer([(c, next(computed) if isinstance(c.task, Task) else c.task) for c in claims])
+        results = [(c, next(computed) if isinstance(c.task, Task) else c.task) for c in claims]
+        if self._explainer.models.lost:
+            self._hand_back([claim for claim, result in results if isinstance(result, NotReady)])
+            results = [pair for pair in results if not isinstance(pair[1], NotReady)]
+        if results:
+            self._answer(results)
+
+    def _hand_back(self, claims: list[_Claim]) -> None:
+        """Their leases end now. The next worker runs each alone, since one may be the cause."""
+        held = [claim for claim in self._in_hand[1] if claim not in claims]
+        self._in_hand = self._in_hand[0], held
+        for registry, entries in self._entries(claims).items():
+            self._redis.zadd(registry, dict.fromkeys(entries, 0), xx=True)
 
     def _claim(self, models: list[str]) -> list[_Claim]:
         keys = []

@@ -11,9 +11,12 @@ from torch import Tensor
 from tokencx_worker.engine.solvers.nnls import Tables
 
 _PATCHES_A_PROGRAM = 32
+# One compiled kernel serves all ranks up to each of these. The next would take many seconds to
+# compile, and the one after that more shared memory than a T4 has.
+KERNEL_RANKS = (16, 32)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["RANK"])  # type: ignore[untyped-decorator]
 def nnls_kernel(
     evidence: tl.tensor,
     slots: tl.tensor,
@@ -24,7 +27,7 @@ def nnls_kernel(
     activations: tl.tensor,
     PATCHES: tl.constexpr,
     CHANNELS: tl.constexpr,
-    RANK: tl.constexpr,
+    RANK: int,
     TILE_PATCHES: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
     TILE_RANK: tl.constexpr,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tokencx_worker.engine.bases import SeededBank
+from tokencx_worker.engine.cards import half_precision
 from tokencx_worker.engine.maps import correlation
 from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.recipes import RECIPES
@@ -33,20 +34,39 @@ def choose_engine(vit: SplitViT, *, batch: int, block: int, precision: str) -> E
         return tuned_or_plain(lambda: cuda_engine(vit, batch, block), plain, block)
     if precision == "fast":
         return tuned_or_plain(lambda: int8_engine(vit, batch, block), plain, block)
-    plain.explain(seeded_pixels(1, vit.size), torch.tensor([[-1]]), None, block)
-    return plain
+    return warm_up(plain, block)
 
 
 def cuda_engine(vit: SplitViT, batch: int, block: int) -> Engine:
     from tokencx_worker.engine.tuned.cuda import CudaEngine  # Triton may be absent
 
-    halved = SplitViT(copy.deepcopy(vit.network).bfloat16(), vit.mean, vit.std)
-    return CudaEngine(halved, batch=batch, block=block)
+    fallback = Engine(vit, batch=batch)
+    return CudaEngine(_narrowed(vit, block), batch=batch, block=block, fallback=fallback)
 
 
 def int8_engine(vit: SplitViT, batch: int, block: int) -> Engine:
-    products = Int8Products(vit.network.blocks[:block])
-    return Engine(SplitViT(vit.network, vit.mean, vit.std, products), batch=batch)
+    return Engine(_narrowed(vit, block), batch=batch)
+
+
+def fast_vit(vit: SplitViT, block: int) -> SplitViT:
+    """The network in narrow numbers, for work that needs no engine; `vit` itself if that fails."""
+    images = vit.normalise(seeded_pixels(2, vit.size).to(vit.device))
+    try:
+        narrow = _narrowed(vit, block)
+        off = _relative_error(narrow.logits(images), vit.logits(images))
+        if not off <= _MAX_LOGIT_ERROR:
+            raise Mismatch(f"the logits are off by {off:.1%}")
+    except Exception as error:
+        _report(error)
+        return vit
+    return narrow
+
+
+def _narrowed(vit: SplitViT, block: int) -> SplitViT:
+    if vit.device.type == "cuda":
+        network = copy.deepcopy(vit.network).to(half_precision(vit.device))
+        return SplitViT(network, vit.mean, vit.std)
+    return SplitViT(vit.network, vit.mean, vit.std, Int8Products(vit.network.blocks[:block]))
 
 
 def tuned_or_plain(make_tuned: Callable[[], Engine], plain: Engine, block: int) -> Engine:
@@ -54,15 +74,29 @@ def tuned_or_plain(make_tuned: Callable[[], Engine], plain: Engine, block: int) 
         tuned = make_tuned()
         for recipe in RECIPES:
             compare(tuned, plain, block, recipe)
+        return warm_up(tuned, block)
     except Exception as error:  # a driver, a compiler or a kernel can fail in any way
-        log.error(
-            "THE TUNED PATH FAILED ITS CHECK AND IS OFF: %s: %s. "
-            "Using the plain float32 path, which is right but slower.",
-            type(error).__name__,
-            error,
-        )
-        return plain
-    return tuned
+        _report(error)
+    return warm_up(plain, block)  # raises if the failure has ruined the device
+
+
+def warm_up(engine: Engine, block: int) -> Engine:
+    """Run every shape, kernel and library that a request can need, so that none waits for one."""
+    vit = engine.vit
+
+    def explain(images: int, targets: list[int], bank: SeededBank | None) -> None:
+        pixels = torch.zeros(images, *vit.size, 3, dtype=torch.uint8)
+        engine.explain(pixels, torch.tensor([targets] * images), bank, block)
+
+    explain(1, [-1], None)
+    if vit.device.type == "cuda":
+        for size in engine.sizes:
+            explain(size, [0, 0], SeededBank(1, vit.channels, rank=4))
+        # The larger kernel, and the solver of nearly dependent columns.
+        bank = SeededBank(1, vit.channels, rank=17)
+        bank.bases += 10
+        explain(1, [0], bank)
+    return engine
 
 
 def compare(tuned: Engine, plain: Engine, block: int, recipe: str) -> None:
@@ -71,7 +105,9 @@ def compare(tuned: Engine, plain: Engine, block: int, recipe: str) -> None:
     On CUDA the batch sizes replay every graph, with and without padding, and a launched pass.
     """
     vit = plain.vit
-    sizes = (1, 2, 3, 8, 13, 32, 40) if vit.device.type == "cuda" else (4,)
+    sizes = [size for size in (1, 2, 3, 8, 13, 32, 37) if size <= tuned.batch]
+    if vit.device.type != "cuda":
+        sizes = [4]
     pixels = seeded_pixels(max(sizes), vit.size)
     bank = SeededBank(vit.classes, vit.channels, rank=4, recipe=recipe)
     expected = plain.explain(pixels, torch.full((len(pixels), 1), -1), bank, block)
@@ -97,6 +133,15 @@ def seeded_pixels(count: int, size: tuple[int, int]) -> Tensor:
     coarse = torch.rand(count, 3, 6, 6, generator=torch.Generator().manual_seed(0))
     smooth: Tensor = torch.nn.functional.interpolate(coarse, size, mode="bilinear")
     return (smooth * 255).byte().permute(0, 2, 3, 1).contiguous()
+
+
+def _report(error: Exception) -> None:
+    log.error(
+        "THE TUNED PATH FAILED ITS CHECK AND IS OFF: %s: %s. "
+        "Using the plain float32 path, which is right but slower.",
+        type(error).__name__,
+        error,
+    )
 
 
 def _relative_error(ours: Tensor, expected: Tensor) -> float:

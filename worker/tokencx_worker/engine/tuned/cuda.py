@@ -1,13 +1,14 @@
 """What only CUDA has: pinned copies on a stream of their own, and graphs for small batches."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from tokencx_worker.engine.bases import BasisSource
 from tokencx_worker.engine.evidence import Evidence, compute_evidence
-from tokencx_worker.engine.plain import Explanations
+from tokencx_worker.engine.plain import Engine, Explanations
 from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.tuned.fused import FusedEngine
@@ -15,23 +16,36 @@ from tokencx_worker.engine.vit import SplitViT
 
 # A larger pass keeps the GPU busy for longer than the host needs to launch its kernels.
 GRAPH_SIZES = (1, 2, 4, 8, 16, 32)
+_LAUNCHED_STEP = 8  # larger passes are padded to a multiple of this
 _WARM_UP_PASSES = 3
 
 
 class CudaEngine(FusedEngine):
-    """Graphs cover one target an image at `block`. Other requests launch their kernels."""
+    """Graphs cover one target an image at `block`. Other requests launch their kernels.
 
-    def __init__(self, vit: SplitViT, *, batch: int, block: int) -> None:
-        super().__init__(vit, batch=batch)
+    Every pass is padded to one of `sizes`, so that few shapes occur and all can be warm.
+    """
+
+    def __init__(
+        self, vit: SplitViT, *, batch: int, block: int, fallback: Engine | None = None
+    ) -> None:
+        super().__init__(vit, batch=batch, fallback=fallback)
+        launched = range(GRAPH_SIZES[-1] + _LAUNCHED_STEP, batch, _LAUNCHED_STEP)
+        self.sizes = (*(size for size in (*GRAPH_SIZES, *launched) if size < batch), batch)
         self._block = block
+        recorded = [size for size in self.sizes if size <= GRAPH_SIZES[-1]]
         with torch.cuda.device(vit.device):
-            self._copies = torch.cuda.Stream()
-            pool = torch.cuda.graph_pool_handle()
+            self._card = _card(vit.device)
+            # All graphs read and write these, so that each holds no memory of its own.
+            self._pixels = torch.zeros(
+                recorded[-1], *vit.size, 3, dtype=torch.uint8, device=vit.device
+            )
+            self._targets = torch.full((recorded[-1], 1), -1, device=vit.device)
+            self._found = compute_evidence(vit, self._pixels, self._targets, block)
             # Largest first, so that the smaller ones fit into its memory.
-            sizes = [size for size in reversed(GRAPH_SIZES) if size <= batch]
             self._graphs = {
-                (recipe, size): _Graph(vit, size, block, recipe, pool)
-                for size in sizes
+                (recipe, size): self._record(recipe, size)
+                for size in reversed(recorded)
                 for recipe in RECIPES.values()
             }
 
@@ -42,45 +56,72 @@ class CudaEngine(FusedEngine):
             return super().explain_at_once(pixels, targets, bank, block)
 
     def evidence(self, pixels: Tensor, targets: Tensor, block: int, recipe: Recipe) -> Evidence:
+        count = len(pixels)
+        size = min(size for size in self.sizes if size >= count)
         pixels, targets = self._upload(pixels), self._upload(targets)
-        size = min((size for _, size in self._graphs if size >= len(pixels)), default=None)
-        if size is None or block != self._block or targets.shape[1] != 1:
-            return super().evidence(pixels, targets, block, recipe)
-        return self._graphs[recipe, size].run(pixels, targets)
+        graph = self._graphs.get((recipe, size))
+        if graph is None or block != self._block or targets.shape[1] != 1:
+            found = super().evidence(_padded(pixels, size), _padded(targets, size), block, recipe)
+            return Evidence(*(part[:count] for part in found))
+        # Rows beyond the batch keep old inputs, and are ignored.
+        self._pixels[:count], self._targets[:count] = pixels, targets
+        graph.replay()
+        return Evidence(*(part[:count].clone() for part in self._found))
 
     def wait(self) -> None:
-        torch.cuda.current_stream().synchronize()
+        torch.cuda.current_stream(self.vit.device).synchronize()
+
+    def _record(self, recipe: Recipe, size: int) -> torch.cuda.CUDAGraph:
+        def run() -> None:
+            pixels, targets = self._pixels[:size], self._targets[:size]
+            found = compute_evidence(self.vit, pixels, targets, self._block, recipe)
+            for kept, part in zip(self._found, found, strict=True):
+                kept[:size] = part
+
+        return self._card.record(run)
 
     def _upload(self, tensor: Tensor) -> Tensor:
         """The copy runs while the previous pass computes."""
-        compute = torch.cuda.current_stream()
-        with torch.cuda.stream(self._copies):
+        compute = torch.cuda.current_stream(self.vit.device)
+        with torch.cuda.stream(self._card.copies):
             copied = tensor.pin_memory().to(self.vit.device, non_blocking=True)
-        compute.wait_stream(self._copies)
+        compute.wait_stream(self._card.copies)
         copied.record_stream(compute)
         return copied
 
 
-class _Graph:
-    """`compute_evidence`, forward and backward, recorded for one recipe and batch size."""
+class _Card:
+    """The streams and the graphs' memory, which all models on a device share.
 
-    def __init__(self, vit: SplitViT, size: int, block: int, recipe: Recipe, pool: Any) -> None:
-        self._pixels = torch.zeros(size, *vit.size, 3, dtype=torch.uint8, device=vit.device)
-        self._targets = torch.full((size, 1), -1, device=vit.device)
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
+    torch reuses a pool's memory only within one stream, and hands out its 32 streams in a ring.
+    Graphs that share a pool must not run at once, so one thread at a time may use a device.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.copies = torch.cuda.Stream(device)
+        self._recording = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        # No graph is ever dropped, not even a failed one: that would free the cuBLAS workspace
+        # which the others use (pytorch issue 193402).
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    def record(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        self._recording.wait_stream(torch.cuda.current_stream())
+        # This outer block restores the stream, which `torch.cuda.graph` does not if it fails.
+        with torch.cuda.stream(self._recording):
             for _ in range(_WARM_UP_PASSES):
-                compute_evidence(vit, self._pixels, self._targets, block, recipe)
-        torch.cuda.current_stream().wait_stream(side)
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, pool=pool, stream=side):
-            self._found = compute_evidence(vit, self._pixels, self._targets, block, recipe)
+                run()
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._recording):
+                run()
+        torch.cuda.current_stream().wait_stream(self._recording)
+        return graph
 
-    def run(self, pixels: Tensor, targets: Tensor) -> Evidence:
-        """Rows beyond the batch keep old inputs, and are ignored."""
-        count = len(pixels)
-        self._pixels[:count] = pixels
-        self._targets[:count] = targets
-        self._graph.replay()
-        return Evidence(*(part[:count].clone() for part in self._found))  # the pool is shared
+
+_card = cache(_Card)
+
+
+def _padded(rows: Tensor, size: int) -> Tensor:
+    if len(rows) == size:
+        return rows
+    return torch.cat([rows, rows.new_zeros(size - len(rows), *rows.shape[1:])])

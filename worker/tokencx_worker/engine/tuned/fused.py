@@ -6,10 +6,8 @@ from torch import Tensor
 
 from tokencx_worker.engine.bases import BasisSource
 from tokencx_worker.engine.concepts import ConceptMaps, concept_maps
-from tokencx_worker.engine.evidence import Evidence, compute_evidence
 from tokencx_worker.engine.plain import Engine, Explanations, join
-from tokencx_worker.engine.recipes.recipe import Recipe
-from tokencx_worker.engine.solvers.nnls_triton import solve_fused
+from tokencx_worker.engine.solvers.nnls_triton import KERNEL_RANKS, solve_fused
 from tokencx_worker.engine.tuned.resident import ResidentBank, ResidentBanks
 from tokencx_worker.engine.vit import SplitViT
 
@@ -26,18 +24,37 @@ class FusedEngine(Engine):
     """The top class is known only on the device, so its basis is looked up there.
 
     A class that is not resident, has no basis, or has nearly dependent columns is finished by the
-    plain solver after the batch, from the evidence that is still on the device.
+    plain solver after the batch, from the evidence that is still on the device. So is every class
+    of a bank whose rank is above `KERNEL_RANKS`. A batch that overflows half precision goes to
+    `fallback`.
     """
 
-    def __init__(self, vit: SplitViT, *, batch: int, cache_bytes: int = 2**28) -> None:
+    def __init__(
+        self,
+        vit: SplitViT,
+        *,
+        batch: int,
+        cache_bytes: int = 2**28,
+        fallback: Engine | None = None,
+    ) -> None:
         super().__init__(vit, batch=batch)
+        self._fallback = fallback
         self.resident = ResidentBanks(vit.classes, cache_bytes, vit.device)
 
     def explain_at_once(
         self, pixels: Tensor, targets: Tensor, bank: BasisSource | None, block: int
     ) -> Explanations:
-        if bank is None:
-            return super().explain_at_once(pixels, targets, bank, block)
+        if bank is None or bank.rank > KERNEL_RANKS[-1]:
+            found = super().explain_at_once(pixels, targets, bank, block)
+        else:
+            found = self._explain_resident(pixels, targets, bank, block)
+        if self._fallback is None or (found.logits.sum() + found.maps.saliency.sum()).isfinite():
+            return found
+        return self._fallback.explain_at_once(pixels, targets, bank, block)
+
+    def _explain_resident(
+        self, pixels: Tensor, targets: Tensor, bank: BasisSource, block: int
+    ) -> Explanations:
         resident = self.resident.get(bank)
         passes = [
             self.queue(images, wanted, resident, block)
@@ -69,9 +86,6 @@ class FusedEngine(Engine):
         results = found.logits, found.targets, resident.tables.regular[slots], *maps
         logits, classes, solved, *parts = (part.to("cpu", non_blocking=True) for part in results)
         return Queued(Explanations(logits, classes, ConceptMaps(*parts)), solved, evidence)
-
-    def evidence(self, pixels: Tensor, targets: Tensor, block: int, recipe: Recipe) -> Evidence:
-        return compute_evidence(self.vit, pixels, targets, block, recipe)
 
     def wait(self) -> None:
         """Return when all that was queued is done. The host queues nothing."""

@@ -30,7 +30,7 @@ class ResidentBank:
 
     def admit(self, class_ids: Iterable[int]) -> None:
         """Bring in these classes, in place of the least recently used. Call it between batches."""
-        wanted = [c for c in dict.fromkeys(class_ids) if self._bank.basis(c) is not None]
+        wanted = [c for c in dict.fromkeys(class_ids) if self._serves(c)]
         wanted = wanted[: self._capacity]
         for class_id in wanted:
             if class_id in self._slots:
@@ -43,6 +43,10 @@ class ResidentBank:
             for table, values in zip(self.tables, loaded, strict=True):
                 table[slots] = values
             self.slot_of_class[self._on_device(part)] = slots
+
+    def _serves(self, class_id: int) -> bool:
+        in_model = 0 <= class_id < len(self.slot_of_class)
+        return in_model and self._bank.basis(class_id) is not None
 
     def _claim_slot(self, class_id: int) -> int:
         slot = len(self._slots) + 1

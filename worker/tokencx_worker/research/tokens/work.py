@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tokencx_core.settings import Settings
 from tokencx_core.writes import write_atomically
-from tokencx_worker.models.loading import choose_device
+from tokencx_worker.models.device import choose_device
 from tokencx_worker.research.evaluation.ledger import digest
 
 Tensors = dict[str, Tensor]
