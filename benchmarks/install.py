@@ -47,7 +47,8 @@ def sources(project: str) -> dict[str, str]:
     out = tempfile.mkdtemp(dir=".")
     build = [sys.executable, "-m", "build", "--outdir", out, ROOT / project]
     subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
-    url = f"git+{ROOT.as_uri()}" + (f"#subdirectory={project}" if project else "")
+    url = ROOT.as_uri().replace("file://", "git+file://localhost")  # older pips want a host
+    url += f"#subdirectory={project}" if project else ""
     return {"wheel": next(Path(out).glob("*.whl")).resolve().as_uri(), "git URL": url}
 
 
