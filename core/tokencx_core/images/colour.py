@@ -2,10 +2,11 @@
 
 import io
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageCms
-from PIL.ExifTags import Base as Tag
 
 _PROFILE_MODES = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}
 
@@ -18,7 +19,11 @@ def is_deep(image: Image.Image) -> bool:
 def to_8_bit(image: Image.Image, warnings: list[str]) -> Image.Image:
     """The same picture in a mode that can be resampled: L, LA, RGB, RGBA or CMYK."""
     if is_deep(image):
-        return _scale_to_8_bit(image, warnings)
+        values = np.asarray(image)
+        grey = scale_to_8_bit(values, warnings)
+        if isinstance(key := image.info.get("transparency"), int):
+            grey[values == key] = 255
+        return Image.fromarray(grey)
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.mode == "CMYK":
         mode = "CMYK"
@@ -27,23 +32,24 @@ def to_8_bit(image: Image.Image, warnings: list[str]) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _scale_to_8_bit(image: Image.Image, warnings: list[str]) -> Image.Image:
-    values = np.array(image, dtype=np.float32)
-    key = image.info.get("transparency")
-    transparent = values == key if isinstance(key, int) else None
+def scale_to_8_bit(samples: NDArray[Any], warnings: list[str], bits: int = 16) -> NDArray[np.uint8]:
+    """All bands by one scale. `bits` is the depth that the file states."""
+    if samples.dtype == np.uint8 and bits == 8:
+        return samples
+    with np.errstate(over="ignore"):
+        values = samples.astype(np.float32)
     np.copyto(values, 0, where=~np.isfinite(values))
-    is_float = image.mode == "F"
-    black, white = _value_range(float(values.min()), float(values.max()), is_float)
-    if (black, white) != (0, 1 if is_float else 65535):
+    is_float, highest = samples.dtype.kind == "f", float(values.max())
+    black, white = _value_range(float(values.min()), highest, is_float)
+    if bits < 16 and samples.dtype.kind in "bu":
+        white = 2**bits - 1
+    elif (black, white) != (0, 1 if is_float else 65535):
         warnings.append(f"Pixel values from {black:g} to {white:g} were scaled to black to white.")
+    elif 0 < highest < white / 4:
+        warnings.append(f"Pixel values reach only {highest:g} of {white:g}, so the photo is dark.")
     values *= 255 / (white - black)
     values -= black * 255 / (white - black)
-    grey = np.rint(values, out=values).clip(0, 255, out=values).astype(np.uint8)
-    if getattr(image, "tag_v2", {}).get(Tag.PhotometricInterpretation) == 0:  # white is zero
-        np.invert(grey, out=grey)
-    if transparent is not None:
-        grey[transparent] = 255
-    return Image.fromarray(grey)
+    return np.rint(values, out=values).clip(0, 255, out=values).astype(np.uint8)
 
 
 def _value_range(lowest: float, highest: float, is_float: bool) -> tuple[float, float]:

@@ -10,6 +10,7 @@ from PIL import Image
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import DamagedImage, TokencxError, TooLarge
 from tokencx_core.images import colour, formats
+from tokencx_core.images.tiff import Bands
 from tokencx_core.tasks import Pixels
 
 # A reduced photo keeps at least this many pixels, each way, for each one that was asked for.
@@ -27,6 +28,7 @@ _TURNS = {
 
 # Bytes a pixel that a decoder holds beside Pillow's image.
 _DECODER_BYTES = {"WebP": 13, "AVIF": 14, "HEIC": 12, "TIFF": 8}
+_MOST_BYTES_A_PIXEL = 8  # of the limit on pixels, since a TIFF may have any number of bands
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ def probe(data: bytes, *, max_pixels: int, at_least: int | None = None) -> Heade
     with _decoder_errors(format):
         image, orientation, (width, height) = _open(data, format, max_pixels)
         needed = _peak_bytes(image, format, orientation, at_least) + 2 * len(data)
+        if format == "PNG" and data[24] == 16:
+            needed += 32 * width * height  # see `formats.with_low_bytes`
     return Header(format, width, height, needed)
 
 
@@ -69,6 +73,10 @@ def decode(data: bytes, *, max_pixels: int, at_least: int | None = None) -> Phot
         extent = _draft(image, format, at_least)
         image.load()
         profile = image.info.get("icc_profile")
+        if isinstance(image, Bands):
+            warnings += image.warnings
+        elif format == "PNG":
+            image = formats.with_low_bytes(image, data, warnings)
         image = colour.to_8_bit(image, warnings)
         image = _reduce(image, extent, at_least)
         image = colour.to_srgb(image, profile, warnings)
@@ -120,6 +128,11 @@ def _open(data: bytes, format: str, max_pixels: int) -> tuple[Image.Image, int, 
             f"The image has {width} x {height} pixels, over the limit of {max_pixels:,}; "
             "scale it down or raise TOKENCX_MAX_PIXELS."
         )
+    if isinstance(image, Bands) and image.stored_bytes > _MOST_BYTES_A_PIXEL * max_pixels:
+        raise TooLarge(
+            f"The image's bands unpack to {image.stored_bytes:,} bytes, over the limit of "
+            f"{_MOST_BYTES_A_PIXEL * max_pixels:,}; export fewer, or raise TOKENCX_MAX_PIXELS."
+        )
     return image, orientation, (width, height)
 
 
@@ -147,6 +160,8 @@ def _reduce(image: Image.Image, extent: tuple[float, float], at_least: int | Non
 
 def _peak_bytes(image: Image.Image, format: str, orientation: int, at_least: int | None) -> int:
     """Pillow spends 4 bytes on a colour pixel, and each conversion holds its input and output."""
+    if isinstance(image, Bands):  # as unpacked, as arranged and as chosen; then floats and levels
+        return 3 * image.stored_bytes + 32 * image.width * image.height + 4 * 2**20
     coefficients = 0
     if format == "JPEG" and image.info.get("progressive"):  # held in full, whatever the scale
         coefficients = 2 * len(image.getbands()) * image.width * image.height

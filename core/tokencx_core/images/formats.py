@@ -8,6 +8,7 @@ import io
 import re
 import struct
 
+import numpy as np
 from PIL import Image, ImageFile
 from PIL.AvifImagePlugin import AvifImageFile
 from PIL.BmpImagePlugin import BmpImageFile
@@ -15,10 +16,11 @@ from PIL.ExifTags import Base as Tag
 from PIL.GifImagePlugin import GifImageFile
 from PIL.JpegImagePlugin import jpeg_factory
 from PIL.PngImagePlugin import PngImageFile
-from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from tokencx_core.errors import NotAnImage
+from tokencx_core.images.colour import scale_to_8_bit
+from tokencx_core.images.tiff import Bands, open_tiff
 
 _SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
@@ -30,14 +32,14 @@ _SIGNATURES = {
     "AVIF": rb"....ftyp(....){0,10}avi[fs]",
     "HEIC": rb"....ftyp(....){0,10}(he[iv][cxms]|m[is]f1)",
 }
-
-
-class _Tiff(TiffImageFile):
-    def load_prepare(self) -> None:
-        # Pillow applies its pixel limit here, unless the pixels are allocated already.
-        if self._im is None:
-            self.im = Image.new(self.mode, self._tile_size).im
-        super().load_prepare()
+# What people hand over in place of photos, and what to do about it.
+_OTHERS = {
+    rb".{128}DICM": "DICOM, which tokencx does not read; convert it to PNG, "
+    "as DCMTK does with `dcmj2pnm --write-png --min-max-window scan.dcm scan.png`",
+    rb"PK\x03\x04|\x1f\x8b|7z\xbc\xaf|Rar!|BZh[1-9]1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar": "an "
+    "archive; unpack it (unzip or tar) and name the folder",
+}
+HEAD_BYTES = 512  # enough for every signature
 
 
 class _WholeFile(io.BytesIO):
@@ -61,22 +63,31 @@ def identify(data: bytes) -> str:
     for name, signature in _SIGNATURES.items():
         if re.match(signature, data[:64], re.DOTALL):
             return name
+    if other := other_kind(data):
+        raise NotAnImage(f"The file is {other}.")
     cause = "is not an image that tokencx reads" if data else "is empty"
     raise NotAnImage(f"The file {cause}; use one of {', '.join(_SIGNATURES)}.")
 
 
-def open_header(data: bytes, format: str) -> ImageFile.ImageFile:
+def other_kind(data: bytes) -> str | None:
+    """What a file is that holds photos in a form that is not read, with the cure."""
+    head = data[:HEAD_BYTES]
+    return next((what for start, what in _OTHERS.items() if re.match(start, head, re.DOTALL)), None)
+
+
+def open_header(data: bytes, format: str) -> Image.Image:
     """Parse the header and leave the pixels undecoded."""
     if format == "JPEG":
         return jpeg_factory(_WholeFile(data))
     if format == "HEIC":
         return _open_heic(io.BytesIO(data))
+    if format == "TIFF":
+        return open_tiff(data)
     decoders: dict[str, type[ImageFile.ImageFile]] = {
         "PNG": PngImageFile,
         "WebP": WebPImageFile,
         "GIF": GifImageFile,
         "BMP": BmpImageFile,
-        "TIFF": _Tiff,
         "AVIF": AvifImageFile,
     }
     return decoders[format](io.BytesIO(data))
@@ -84,6 +95,8 @@ def open_header(data: bytes, format: str) -> ImageFile.ImageFile:
 
 def pending_orientation(image: Image.Image, data: bytes, format: str) -> int:
     """The EXIF orientation that the decoder leaves for us to apply; 1 where there is none."""
+    if isinstance(image, Bands):
+        return int(image.orientation) if image.orientation in range(1, 9) else 1
     if format in ("TIFF", "HEIC"):  # these decoders turn the pixels and report the upright size
         return 1
     try:
@@ -106,6 +119,20 @@ def _late_png_exif(data: bytes) -> bytes | None:
             break
         position += length + 12
     return None
+
+
+def with_low_bytes(image: Image.Image, data: bytes, warnings: list[str]) -> Image.Image:
+    """Pillow keeps the high bytes of a 16-bit colour PNG, which are black if it fills 12 bits."""
+    if data[24:26] not in (b"\x10\x02", b"\x10\x06"):  # the depth, then RGB or RGBA
+        return image
+    if (high := np.asarray(image))[..., :3].max() >= 16:
+        return image
+    low = PngImageFile(io.BytesIO(data))
+    low.tile = [tile._replace(args=f"{low.mode};16L") for tile in low.tile]
+    samples = high.astype(np.uint16) << 8 | np.asarray(low)
+    parts = [scale_to_8_bit(samples[..., :3], warnings)]
+    parts += [scale_to_8_bit(samples[..., 3], [])] if low.mode == "RGBA" else []
+    return Image.fromarray(np.dstack(parts))
 
 
 def has_more_frames(image: Image.Image) -> bool:
