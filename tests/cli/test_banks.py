@@ -36,6 +36,17 @@ def test_pull_fetches_both_published_banks(dataset, monkeypatch):
     assert row.split() == ["vit_b16", "published", "yes", "3", "8", "9", "token_cx", "published"]
 
 
+def test_every_command_takes_another_home(dataset, tmp_path, monkeypatch):
+    home = "--home", tmp_path / "other"
+    with serving(dataset, monkeypatch):
+        banks("pull", *home)
+    banks("import", dataset, *home)
+    banks("activate", "imported", "--model", "vit_b16", *home)
+    assert "vit_b16/imported: ok" in banks("verify", *home)
+    assert "imported   yes" in banks("list", *home)
+    assert not (tmp_path / "home").exists()
+
+
 def test_import_infers_the_model_and_activate_switches(dataset):
     banks("import", dataset)
     assert "not active" in banks("import", dataset / "banks/vit_b16", "--name", "second")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tokencx.cli.terminal import print_table
+from tokencx.cli.terminal import Home, print_table
 from tokencx_core.errors import InvalidBank, InvalidOption, UnknownBank
 
 if TYPE_CHECKING:
@@ -22,9 +22,10 @@ Model = Annotated[str | None, typer.Option("--model", help="Needed only where it
 def list_banks(
     model: Annotated[str | None, typer.Option(help="Only this model's banks.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    home: Home = None,
 ) -> None:
     """Show the banks, and which one is active for each model."""
-    store, specs = _store_and_models(model)
+    store, specs = _store_and_models(model, home)
     rows = [_describe(store, spec, name) for spec in specs for name in store.names(spec.name)]
     if as_json:
         typer.echo(json.dumps({"banks": rows}, indent=2))
@@ -39,11 +40,12 @@ def list_banks(
 @app.command()
 def pull(
     model: Annotated[str | None, typer.Option(help="Default: all with a published bank.")] = None,
+    home: Home = None,
 ) -> None:
     """Fetch the published banks, and activate them where no bank is active."""
     import tokencx_bank_store
 
-    store, specs = _store_and_models(model)
+    store, specs = _store_and_models(model, home)
     for spec in specs:
         if model or spec.published_id:
             _report(store, tokencx_bank_store.pull(store, spec, progress=True))
@@ -53,9 +55,10 @@ def pull(
 def verify(
     name: Annotated[str | None, typer.Argument(help="Default: every bank.")] = None,
     model: Annotated[str | None, typer.Option(help="Only this model's banks.")] = None,
+    home: Home = None,
 ) -> None:
     """Check banks against their checksums and their model."""
-    store, specs = _store_and_models(model)
+    store, specs = _store_and_models(model, home)
     if name is None:
         banks = [(spec, each) for spec in specs for each in store.names(spec.name)]
     else:
@@ -74,9 +77,9 @@ def verify(
 
 
 @app.command()
-def activate(name: str, model: Model = None) -> None:
+def activate(name: str, model: Model = None, home: Home = None) -> None:
     """Make a bank the one that answers. Running servers follow without a restart."""
-    store, specs = _store_and_models(model)
+    store, specs = _store_and_models(model, home)
     spec, *others = owners = _owners(store, specs, name)
     if others:
         listed = " and ".join(owner.name for owner in owners)
@@ -93,6 +96,7 @@ def import_folder(
     activate: Annotated[
         bool, typer.Option("--activate", help="Activate it even if another bank is active.")
     ] = False,
+    home: Home = None,
 ) -> None:
     """Copy banks from a folder, and activate them where no bank is active."""
     from tokencx_bank_store import import_bank, models_in
@@ -101,19 +105,21 @@ def import_folder(
     if not models:
         raise InvalidOption(f"{folder} does not say which model it is for; name it with --model.")
     for each in models:
-        store, (spec,) = _store_and_models(each)
+        store, (spec,) = _store_and_models(each, home)
         bank = import_bank(store, spec, folder, name)
         if activate or store.active(spec.name) is None:
             store.activate(spec, name)
         _report(store, bank)
 
 
-def _store_and_models(model: str | None) -> tuple["BankStore", list["ModelSpec"]]:
+def _store_and_models(
+    model: str | None, home: Path | None
+) -> tuple["BankStore", list["ModelSpec"]]:
     from tokencx_bank_store import BankStore
     from tokencx_core.catalog import find_model, model_names
     from tokencx_core.settings import load_settings
 
-    home = load_settings().home
+    home = load_settings(home=home).home
     names = [model] if model else model_names(home)
     return BankStore(home), [find_model(home, name) for name in names]
 
