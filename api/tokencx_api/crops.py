@@ -10,7 +10,8 @@ from tokencx_bank_store.crops import patch_box, small_jpeg
 from tokencx_core import images
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import NotFound
-from tokencx_core.roots import inside, read_under
+from tokencx_core.images.files import read_file
+from tokencx_core.roots import inside
 
 
 def shrinking(data: bytes, side: int, max_pixels: int) -> tuple[int, partial[bytes]]:
@@ -71,7 +72,7 @@ class PhotoFinder:
                 f"The photo {rel_path!r} is not under a folder in TOKENCX_IMAGE_ROOTS; "
                 "add the folder that the bank was built from."
             )
-        return read_under(path, self._roots, max_bytes)
+        return read_file(path, max_bytes, self._roots)
 
     def _may_read(self, real_path: Path) -> bool:
         is_inside = inside(real_path, self._roots) is not None

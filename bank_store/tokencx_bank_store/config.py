@@ -9,7 +9,6 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, JsonValue, PositiveInt, field_validator, model_validator
 
-from tokencx_bank_store.disk import read_text
 from tokencx_core.recipes import BankKind
 
 CONFIG = "config.json"
@@ -54,7 +53,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).exists():
         return {}
     try:
-        fields = json.loads(read_text(folder / CONFIG))
+        fields = json.loads((folder / CONFIG).read_bytes())
     except ValueError as error:
         raise ValueError(f"{CONFIG} is not valid JSON ({error})") from None
     if not isinstance(fields, dict):

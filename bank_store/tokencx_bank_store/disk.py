@@ -1,8 +1,11 @@
-"""Checksum lists, and text files however they were saved."""
+"""Checksum lists."""
 
 import hashlib
 import re
 from pathlib import Path
+
+from tokencx_core.errors import InvalidOption
+from tokencx_core.text import to_text
 
 CHECKSUMS = "sha256sums.txt"
 
@@ -20,16 +23,13 @@ def write_checksums(folder: Path) -> None:
 
 def read_checksums(path: Path) -> dict[str, str]:
     """The digest of each relative path in a `sha256sum` list."""
-    digests = {}
-    for number, line in enumerate(read_text(path).splitlines(), start=1):
+    try:
+        text, digests = to_text(path.read_bytes(), path), {}  # anyone's tool may have written it
+    except InvalidOption:
+        raise ValueError(f"{path.name} is not text") from None
+    for number, line in enumerate(text.splitlines(), start=1):
         if match := re.fullmatch(r"([0-9a-fA-F]{64})\s+\*?(?:\./)?(.+)", line.strip()):
             digests[match[2]] = match[1].lower()
         elif line.strip() and not line.startswith("#"):
             raise ValueError(f"line {number} of {path.name} is not a checksum")
     return digests
-
-
-def read_text(path: Path) -> str:
-    data = path.read_bytes()
-    is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # as Windows PowerShell saves text
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")

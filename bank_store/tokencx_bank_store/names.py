@@ -11,8 +11,8 @@ from typing import Literal, Protocol
 from filelock import FileLock
 from pydantic import BaseModel
 
-from tokencx_bank_store.disk import read_text
 from tokencx_core.errors import InvalidBank
+from tokencx_core.text import read_own_text
 from tokencx_core.writes import write_atomically, writing
 
 
@@ -46,9 +46,14 @@ class ConceptNames:
         """The name of each concept that has one."""
         path = self._path(model, bank, class_id)
         try:
-            return _Stored.model_validate_json(read_text(path)).names
+            return _Stored.model_validate_json(read_own_text(path)).names
         except (FileNotFoundError, NotADirectoryError):
             return {}
+        except UnicodeError:
+            raise InvalidBank(
+                f"The concept names in {path.relative_to(self._banks.parent)} were saved in "
+                "another encoding; save that file as UTF-8."
+            ) from None
         except (OSError, ValueError):
             raise InvalidBank(
                 f"The concept names in {path.relative_to(self._banks.parent)} are unreadable or "

@@ -8,10 +8,10 @@ from pathlib import Path
 from tokencx_bank_store.bank import Bank
 from tokencx_bank_store.config import BankConfig
 from tokencx_bank_store.crops import Crops, Source
-from tokencx_bank_store.disk import read_text
 from tokencx_bank_store.draft import Draft, check_unused
 from tokencx_core.catalog import NAME_PATTERN, ModelSpec
 from tokencx_core.errors import InvalidBank, InvalidOption, UnknownBank
+from tokencx_core.text import read_own_text
 from tokencx_core.writes import write_atomically, writing
 
 BUNDLED = Path(__file__).parent / "bundled"
@@ -115,7 +115,7 @@ def _names_in(root: Path, model: str) -> list[str]:
 
 def _read_active(path: Path) -> str | None:
     try:
-        pointer = json.loads(read_text(path))
+        pointer = json.loads(read_own_text(path))
         if pointer["format_version"] == 1:
             return str(pointer["bank"])
     except (FileNotFoundError, NotADirectoryError):

@@ -2,14 +2,15 @@
 
 import difflib
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from importlib.resources import files
 
 from tokencx_core.errors import AmbiguousClass, UnknownClass
+from tokencx_core.text import fold
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,6 @@ class ClassInfo:
 EVERY_CLASS = ClassInfo(-1, "", "all photos")
 
 
-def _key(text: str) -> str:
-    text = unicodedata.normalize("NFC", text)  # macOS writes a folder's accents apart
-    return " ".join(re.sub(r"[_-]", " ", text).casefold().split())
-
-
 class ClassList:
     def __init__(self, classes: Sequence[ClassInfo]) -> None:
         self._classes = tuple(classes)
@@ -36,14 +32,17 @@ class ClassList:
         by_alias: dict[str, list[ClassInfo]] = {}
         for info in classes:
             full = ", ".join((info.label, *info.aliases))
-            for name in {_key(info.synset), _key(info.label), _key(f"{info.synset} {info.label}")}:
+            for name in {fold(info.synset), fold(info.label), fold(f"{info.synset} {info.label}")}:
                 self._by_name.setdefault(name, []).append(info)
-            for name in {_key(alias) for alias in (*info.aliases, full)}:
+            for name in {fold(alias) for alias in (*info.aliases, full)}:
                 by_alias.setdefault(name, []).append(info)
         self._by_name = by_alias | self._by_name  # a label wins over another class's alias
         self._by_name.pop("", None)
         counts = Counter(info.label for info in classes)
         self._by_label = {info.label: info for info in classes if counts[info.label] == 1}
+        self._by_number = {
+            int(label): info for label, info in self._by_label.items() if _is_number(label)
+        }
 
     def __len__(self) -> int:
         return len(self._classes)
@@ -69,33 +68,60 @@ class ClassList:
             if 0 <= int(text) < len(self):
                 return self[int(text)]
             raise UnknownClass(f"There is no class {text}; use an index from 0 to {len(self) - 1}.")
-        matches = self._by_name.get(_key(text), [])
+        matches = self._by_name.get(fold(text), [])
         if len(matches) == 1:
             return matches[0]
         if matches:
             listed = " and ".join(f"{m.class_id} ({m.synset}, {m.label})" for m in matches)
             raise AmbiguousClass(f"{text!r} fits classes {listed}; use the index or the synset.")
-        near = difflib.get_close_matches(_key(text[:80]), self._by_name, n=3, cutoff=0.75)
+        near = difflib.get_close_matches(fold(text[:80]), self._by_name, n=3, cutoff=0.75)
         hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
         raise UnknownClass(f"There is no class {text[:80]!r}; use an index, synset or label.{hint}")
 
     def of_folder(self, name: str) -> ClassInfo:
-        """As `resolve`, but a folder named "1" is the class of that label if there is one."""
-        return self._by_label.get(name) or self.resolve(name)
+        """The class that a folder or a table's cell names.
+
+        As `resolve`, but a number is first of all a label: `2` and `02` are the class labelled 2.
+        """
+        if name in self._by_label or not _is_number(name):
+            return self._by_label.get(name) or self.resolve(name)
+        if int(name) in self._by_number:
+            return self._by_number[int(name)]
+        if any(info.class_id != n < len(self) for n, info in self._by_number.items()):
+            raise UnknownClass(
+                f"No class has the label {name}, and since the model's labels are numbers, "
+                "it is not taken for an index."
+            )
+        return self.resolve(name)
+
+    def find(self, name: str) -> ClassInfo | None:
+        """As `of_folder`, with None for a name that fits no class or several."""
+        with suppress(UnknownClass, AmbiguousClass):
+            # `resolve` is slow on an unknown word, since it looks for a similar one.
+            return self.of_folder(name) if _is_number(name) or self.knows(name) else None
+        return None
+
+    def knows(self, name: str) -> bool:
+        """Whether it fits a class, or several."""
+        return self.find(name) is not None if _is_number(name) else fold(name) in self._by_name
 
     def _is_index(self, text: str) -> bool:
         return bool(re.fullmatch(r"0|[1-9][0-9]{0,17}", text)) and int(text) < len(self)
 
     def search(self, query: str) -> list[ClassInfo]:
         """The classes whose index equals the query, or whose synset, label or alias holds it."""
-        key = _key(query)
+        key = fold(query)
         return [
             info
             for info in self
             if key == str(info.class_id)
             or (key in info.synset and not key.isdigit())
-            or any(key in _key(name) for name in (info.label, *info.aliases))
+            or any(key in fold(name) for name in (info.label, *info.aliases))
         ]
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch("[0-9]{1,18}", text))
 
 
 @lru_cache(maxsize=32)

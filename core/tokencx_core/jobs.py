@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from tokencx_core.errors import DiskFull, TokencxError, UnknownJob
+from tokencx_core.text import printable as printable  # released under this path
 from tokencx_core.writes import sync, write_atomically, writing
 
 State = Literal["queued", "running", "finished", "failed", "cancelled"]
@@ -233,11 +234,6 @@ class Jobs:
     def _listed(self, folder: Path) -> list[Job]:
         ids = sorted(path.name for path in folder.glob("*"))
         return [Job(self._root, id) for id in ids if _ID.fullmatch(id)]
-
-
-def printable(text: str) -> str:
-    """JSON is UTF-8, which a file's name need not be."""
-    return text.encode(errors="replace").decode()
 
 
 def _readable(jobs: Sequence[Job]) -> Iterator[tuple[Job, JobRecord]]:

@@ -97,7 +97,7 @@ def test_nothing_outside_the_roots_is_listed_or_read(client, photos, tmp_path):
     url = submitted(client.post("/jobs", json={"folder": str(photos)}))
     job_when(client, url)
     found = {line["path"]: "error" in line for line in results(client, url)[6:]}
-    assert found == {"door": True, "link.jpg": True, "m?.jpg": False, "pipe.jpg": True}
+    assert found == {"door": True, "link.jpg": True, r"m\xff.jpg": False, "pipe.jpg": True}
     assert_problem(client.get(f"{url}/images/7"), 404, "not_found", "outside")
 
 

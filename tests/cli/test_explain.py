@@ -1,4 +1,7 @@
+import csv
 import json
+import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -48,7 +51,8 @@ def test_each_photo_gets_the_routes_answer_and_files_of_its_own(run, where, sett
     assert code == 0
     assert [a["path"] for a in answers] == ["a/deep/x.jpg", "a/x.jpg", "a/x.png", "b/X.jpg"]
     with serving(settings) as client:
-        for answer, name in zip(answers, ["deep/x.jpg", "x.jpg", "x.png", "X.jpg-2"], strict=True):
+        for answer in answers:
+            name = answer["path"]  # each folder's results lie in a folder of its name
             expected = explain(client, (tmp_path / answer["path"]).read_bytes(), target=0)
             assert answer["image"] == expected["image"]
             np.testing.assert_allclose(saliency(answer), saliency(expected), atol=5e-3)
@@ -86,6 +90,51 @@ def test_results_beside_the_photos_replace_no_file_of_the_users(run, tmp_path):
     names = {path.name for path in (tmp_path / "b").iterdir()}
     assert names == {"X.jpg", "X.jpg.json", "X.jpg-2.json", "X.jpg-2.png", "tokencx-scores.csv"}
     assert (tmp_path / "b/X.jpg.json").read_text() == '{"mine": 1}'
+
+
+@pytest.mark.parametrize("mine", ['{"path":"x.png","label":"cat"}', "its own printed line"])
+def test_a_json_of_the_users_hides_no_photo_and_is_never_replaced(run, tmp_path, mine):
+    if not mine.startswith("{"):
+        mine = json.dumps(run("a/x.png")[1][0], separators=(",", ":"))
+    for name in "x.json", "x.jpg.json":
+        (tmp_path / "a" / name).write_text(mine)
+    for _ in range(2):
+        assert [a["path"] for a in run("a", "--out", "a")[1]][1:] == ["a/x.jpg", "a/x.png"]
+    assert {(tmp_path / "a" / name).read_text() for name in ("x.json", "x.jpg.json")} == {mine}
+
+
+def test_photos_named_one_by_one_get_their_folders_only_if_their_names_clash(run, tmp_path):
+    run("a/x.png", "b/X.jpg", "--out", "apart", "--format", "json")
+    run("a/x.jpg", "b/X.jpg", "--out", "alike", "--format", "json")
+    found = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.glob("a?*/**/*.json"))
+    assert found == [
+        "alike/a/x.jpg.json",
+        "alike/b/X.jpg.json",
+        "apart/X.jpg.json",
+        "apart/x.png.json",
+    ]
+
+
+def test_the_longest_names_and_those_that_are_not_utf_8_get_every_result(run, tmp_path):
+    names = [f"{'x' * 250}{end}.jpg" for end in ("", "1")] + ["é" * 125 + ".jpg"]
+    names += map(os.fsdecode, (b"caf\xe9.jpg", b"caf\xe8.jpg"))
+    for name in names:
+        shutil.copy("b/X.jpg", f"b/{name}")
+    for resumed in "", " (6 from":
+        code, _, said = run("b", "--out", "b", "--format", "png,labelme,coco,cvat,label_studio")
+        assert (code, f"6 of 6 photos into b{resumed}" in said) == (0, True)
+    assert [len([*tmp_path.glob(own)]) for own in ("b/*.png", "b/labelme/*")] == [6, 6]
+    images = json.loads((tmp_path / "b/tokencx-coco.json").read_text())["images"]
+    assert len({image["file_name"] for image in images}) == 6
+
+
+def test_a_list_stands_for_its_photos_and_an_absent_one_is_skipped(run, tmp_path):
+    (tmp_path / "some.txt").write_text("b/X.jpg\na/gone.jpg\na/x.png\n")
+    code, answers, _ = run("some.txt", "--out", "out")
+    assert (code, [answer["path"] for answer in answers]) == (1, ["b/X.jpg", "a/x.png"])
+    assert (tmp_path / "out/b/X.jpg.json").exists()
+    with (tmp_path / "out/tokencx-skipped.csv").open(encoding="utf-8-sig") as file:
+        assert [row["path"] for row in csv.DictReader(file)] == ["a/gone.jpg"]
 
 
 def test_more_photos_than_the_queue_holds_are_all_explained(run, monkeypatch):

@@ -215,6 +215,7 @@ def test_a_folder_run_resumes_until_the_model_or_a_saved_concept_changes(own_url
     assert (len(found), found[-1]["score"], found[-1]["peak_x"]) == (100, "0.0", "")
     assert (saved["concept_source"], saved["concept_name"]) == ("saved", SAVED)
     assert (saved["peak_x"], saved["peak_y"]) == ("228.0", "144.0")
+    assert float(saved["peak_score"]) > float(saved["score"])
 
 
 def test_a_job_maps_saved_concepts(own_url):

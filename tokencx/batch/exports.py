@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from tokencx.batch.files import Item, read_record, starts_with
+from tokencx.batch.files import Item, read_record, with_room_for_suffix
 from tokencx.batch.tables import SCORE_COLUMNS, score_rows
 from tokencx.cli.terminal import complain, say
+from tokencx_core.datasets.listing import full_path
 from tokencx_core.errors import InvalidOption, NotFound, TooLarge
 from tokencx_core.exports import labelme
 from tokencx_core.exports.formats import FORMATS
 from tokencx_core.exports.spreadsheets import table
+from tokencx_core.images.files import first_bytes
 from tokencx_core.regions import Labeled, find_regions
 from tokencx_core.schemas import ExplainAnswer, RegionOptions
 from tokencx_core.writes import write_atomically
@@ -45,7 +47,7 @@ class Output:
 
 
 def write_exports(
-    output: Output, given: Sequence[Path], done: Sequence[Item], skipped: Mapping[Path, str]
+    output: Output, folders: Sequence[Path], done: Sequence[Item], skipped: Mapping[Path, str]
 ) -> bool:
     """False if a photo had to be left out."""
     rows = (row for item in done for row in score_rows(item.path, output.answer(item)))
@@ -56,8 +58,7 @@ def write_exports(
         causes = [(str(path), cause) for path, cause in skipped.items()]
         write_atomically(listing, table(("path", "error"), causes))
 
-    folders = [_full(path if path.is_dir() else path.parent) for path in given if path.exists()]
-    root, left_out = Path(os.path.commonpath(folders)), set[Path]()
+    root, left_out = Path(os.path.commonpath([*map(full_path, folders)])), set[Path]()
 
     def labeled(item: Item, name: str) -> Iterator[Labeled]:
         answer = output.answer(item)
@@ -70,7 +71,7 @@ def write_exports(
     for name in output.formats:
         if name == "labelme":
             for item, file in _labelme_files(output.folder / name, root, done):
-                place = os.path.relpath(_full(item.path), file.parent.resolve())
+                place = os.path.relpath(full_path(item.path), file.parent.resolve())
                 for photo in labeled(item, place):
                     file.parent.mkdir(parents=True, exist_ok=True)
                     write_atomically(file, labelme.export([photo], output.options.shape))
@@ -84,32 +85,28 @@ def write_exports(
 
 
 def _known_as(item: Item, root: Path, format: str, output: Output) -> str:
-    relative = _full(item.path).relative_to(root).as_posix()
+    relative = full_path(item.path).relative_to(root).as_posix()
     if format != "label_studio":
         return relative
     if url := output.image_url:
         is_url = url.startswith(("/", "http:", "https:"))  # a bucket's keys are not escaped
         name = quote(os.fsencode(relative)) if is_url else relative
         return f"{url}{name}" if url.endswith(("/", "=")) else f"{url}/{name}"
-    return f"/data/local-files/?d={quote(os.fsencode(_full(item.path).as_posix().lstrip('/')))}"
+    return f"/data/local-files/?d={quote(os.fsencode(full_path(item.path).as_posix().lstrip('/')))}"
 
 
 def _labelme_files(folder: Path, root: Path, done: Sequence[Item]) -> Iterator[tuple[Item, Path]]:
     """LabelMe looks for a photo's stem. A file that a person has saved since is never replaced."""
-    taken, kept = set(), 0
+    taken, kept, ours = set(), 0, labelme.UNCORRECTED_START
     for item in done:
-        file = folder / _full(item.path).relative_to(root).with_suffix(".json")
+        photo = folder / full_path(item.path).relative_to(root)
+        file = Path(f"{with_room_for_suffix(photo.with_suffix(''))}.json")
         if str(file).casefold() in taken:
-            file = file.with_name(f"{item.path.name}.json")
+            file = Path(f"{with_room_for_suffix(photo)}.json")
         taken.add(str(file).casefold())
-        if os.path.lexists(file) and not starts_with(file, labelme.UNCORRECTED_START):
+        if os.path.lexists(file) and first_bytes(file, len(ours)) != ours:
             kept += 1
         else:
             yield item, file
     if kept:
         say(f"Kept {kept} corrected LabelMe files in {folder}")
-
-
-def _full(path: Path) -> Path:
-    """Absolute, with links left as they are."""
-    return Path(os.path.normpath(path.absolute()))

@@ -1,16 +1,18 @@
 """Which photos to explain, and what their results are called."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 
-from tokencx_core.images import find_photos
+from tokencx_core.datasets import Dataset, join
+from tokencx_core.images.files import is_sheet, recorded_photo
 from tokencx_core.schemas import ExplainAnswer
 
-_LINE_START = b'{"path":'
+_LONGEST_NAME = 255  # bytes, on the usual file systems
 
 
 @dataclass(frozen=True)
@@ -36,35 +38,42 @@ def read_record(path: Path, stamp: str | None = None) -> ExplainAnswer | None:
     return None
 
 
-def starts_with(path: Path, start: bytes) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(start)) == start
-    except OSError:
-        return False
-
-
-def list_photos(path: Path) -> list[Item]:
-    """A file stands for itself. In a folder, the sheets of earlier runs are passed over."""
-    if not path.is_dir():
-        return [Item(path, Path(path.name))]
-    photos = [photo for photo in find_photos(path) if not _is_sheet(photo)]
-    return [Item(photo, photo.relative_to(path)) for photo in photos]
-
-
-def without_clashes(items: Sequence[Item], out: Path) -> Iterator[Item]:
+def without_clashes(parts: Sequence[Dataset], out: Path) -> Iterator[Item]:
     """Names whose results replace neither each other, in any letter case, nor a user's file."""
-    taken = set()
-    for item in items:
-        for number in count(1):
-            name = item.name if number == 1 else Path(f"{item.name}-{number}")
-            record, sheet = out / f"{name}.json", out / f"{name}.png"
-            is_free = not (os.path.lexists(record) or os.path.lexists(sheet)) or _is_sheet(sheet)
-            if is_free and str(name).casefold() not in taken:
-                taken.add(str(name).casefold())
-                yield Item(item.path, name)
-                break
+
+    def is_used(name: Path) -> bool:
+        return any(os.path.lexists(out / f"{name}{suffix}") for suffix in (".json", ".png"))
+
+    def is_ours(name: Path) -> bool:
+        return is_sheet(out / f"{name}.png")
+
+    # A photo keeps its results where an earlier run put them, even outside its folder's own.
+    earlier = {
+        entry.path: name
+        for entry in (entry for part in parts if len(parts) > 1 for entry in part.entries)
+        for name in takewhile(is_used, _names(entry.relative))
+        if is_ours(name) and recorded_photo(out / f"{name}.json") == entry.path
+    }
+    taken = {str(name).casefold() for name in earlier.values()}
+    for entry in join(parts).entries:
+        free = (
+            name
+            for name in _names(entry.relative)
+            if str(name).casefold() not in taken and (not is_used(name) or is_ours(name))
+        )
+        name = earlier.get(entry.path) or next(free)
+        taken.add(str(name).casefold())
+        yield Item(entry.path, name)
 
 
-def _is_sheet(path: Path) -> bool:
-    return path.suffix == ".png" and starts_with(path.with_suffix(".json"), _LINE_START)
+def _names(wanted: str) -> Iterator[Path]:
+    for number in count(1):
+        yield with_room_for_suffix(Path(wanted if number == 1 else f"{wanted}-{number}"))
+
+
+def with_room_for_suffix(path: Path) -> Path:
+    """A name that `.json` would make too long is cut, and a digest keeps it apart from others."""
+    name = os.fsencode(path.name)
+    if len(name) + len(".json") <= _LONGEST_NAME:
+        return path
+    return path.with_name(f"{path.name[:50]}-{hashlib.sha256(name).hexdigest()[:12]}")

@@ -8,12 +8,11 @@ from pathlib import Path
 from tokencx.batch.backends import Backend
 from tokencx.batch.exports import Output
 from tokencx.batch.files import Item, json_line, read_record
-from tokencx.client.inputs import read_file
 from tokencx_core import VERSION, images
 from tokencx_core.budget import MemoryBudget
-from tokencx_core.errors import TooLarge
 from tokencx_core.exports import sheet
 from tokencx_core.exports.pictures import PREVIEW_SIDE
+from tokencx_core.images.files import read_file
 from tokencx_core.schemas import ExplainAnswer
 from tokencx_core.settings import Settings
 from tokencx_core.writes import write_atomically
@@ -49,9 +48,7 @@ class Recorder:
         return line
 
     def _read(self, path: Path) -> tuple[bytes, str]:
-        data = read_file(path, self._settings.max_image_bytes + 1)
-        if len(data) > (limit := self._settings.max_image_bytes):
-            raise TooLarge(f"The file is over {limit:,} bytes; raise TOKENCX_MAX_IMAGE_BYTES.")
+        data = read_file(path, self._settings.max_image_bytes)
         return data, hashlib.sha256(hashlib.sha256(data).digest() + self._question).hexdigest()[:32]
 
     async def _renamed(self, answer: ExplainAnswer) -> ExplainAnswer:

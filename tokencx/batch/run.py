@@ -9,11 +9,13 @@ from pathlib import Path
 
 from tokencx.batch import backends
 from tokencx.batch.exports import Output, write_exports
-from tokencx.batch.files import Item, list_photos, without_clashes
+from tokencx.batch.files import Item, without_clashes
 from tokencx.batch.progress import progress
 from tokencx.batch.records import Recorder
 from tokencx.cli.terminal import complain, say
 from tokencx.client.inputs import PHOTO_ERRORS
+from tokencx_core.datasets import Dataset, join, list_photos
+from tokencx_core.errors import InvalidOption
 from tokencx_core.schemas import ModelOptions
 from tokencx_core.settings import Settings
 
@@ -30,12 +32,17 @@ async def explain_paths(
     url: str | None,
 ) -> bool:
     """False if a photo was skipped. An error that is not one photo's own ends the run."""
-    items, complete = _gather(paths)
-    if not items:
+    if not (parts := _gather(paths)):
         return False
+    photos, complete = join(parts), len(parts) == len(paths)
+    for note in photos.notes:
+        say(f"note: {note}")
+    for path, error in photos.unreadable.items():
+        complain(f"{path}: {error.detail}")
+    items = [Item(entry.path, Path(entry.relative)) for entry in photos.entries]
     if output:
         await asyncio.to_thread(output.folder.mkdir, parents=True, exist_ok=True)
-        items = list(without_clashes(items, output.folder))
+        items = list(without_clashes(parts, output.folder))
     place = backends.on_server(url, options, settings) if url else backends.here(options, settings)
     async with place as backend:
         recorder = Recorder(backend, settings, output)
@@ -43,8 +50,10 @@ async def explain_paths(
         quiet = output is not None and sys.stdout.isatty()
         skipped = await _explain_all(items, recorder, min(_IN_FLIGHT, settings.max_queue), quiet)
     done = [item for item in items if item.path not in skipped]
+    skipped |= {path: error.detail for path, error in photos.unreadable.items()}
     if output:
-        complete &= await asyncio.to_thread(write_exports, output, paths, done, skipped)
+        folders = [part.folder for part in parts]
+        complete &= await asyncio.to_thread(write_exports, output, folders, done, skipped)
     say(
         f"Explained {len(done)} of {len(items)} photos"
         + (f" into {output.folder}" if output else "")
@@ -56,18 +65,15 @@ async def explain_paths(
     return complete and not skipped
 
 
-def _gather(paths: Sequence[Path]) -> tuple[list[Item], bool]:
-    items: dict[Path, Item] = {}
-    complete = True
+def _gather(paths: Sequence[Path]) -> list[Dataset]:
+    """A path that stands for no photo is reported, and the others go on."""
+    parts = []
     for path in paths:
-        found = list_photos(path) if path.exists() else []
-        if not found:
-            cause = "The folder holds no photos." if path.exists() else "No such file or folder."
-            complain(f"{path}: {cause}")
-            complete = False
-        for item in found:
-            items.setdefault(item.path.absolute(), item)
-    return list(items.values()), complete
+        try:
+            parts.append(list_photos(path))
+        except InvalidOption as error:
+            complain(error.detail)
+    return parts
 
 
 async def _explain_all(

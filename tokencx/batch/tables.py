@@ -7,7 +7,10 @@ from tokencx_core.schemas import ExplainAnswer
 
 _CLASS = ("class_id", "synset", "label", "probability", "logit", "concept_source")
 _CONCEPT = ("concept", "concept_name", "score", "share", "peak_x", "peak_y", "keep", "drop")
-SCORE_COLUMNS = ("path", "model", "method", "bank", *_CLASS, "explained_variance", *_CONCEPT)
+SCORE_COLUMNS = (
+    *("path", "model", "method", "bank", *_CLASS, "explained_variance", *_CONCEPT),
+    "peak_score",  # of a saved concept; last, so that the released columns keep their places
+)
 
 
 def score_rows(path: Path, answer: ExplainAnswer) -> Iterator[Sequence[object]]:
@@ -20,9 +23,9 @@ def score_rows(path: Path, answer: ExplainAnswer) -> Iterator[Sequence[object]]:
         start += [getattr(found, column) for column in (*_CLASS, "explained_variance")]
         for c in found.concepts:
             peak = (c.peak.x, c.peak.y) if c.score else (None, None)  # an absent one lies nowhere
-            yield [*start, c.id, c.name, c.score, c.share, *peak, c.keep, c.drop]
+            yield [*start, c.id, c.name, c.score, c.share, *peak, c.keep, c.drop, None]
         if not found.concepts:
-            yield [*start, *[None] * len(_CONCEPT)]
+            yield [*start, *[None] * len(_CONCEPT), None]
     for saved in answer.saved_concepts:
         row = {
             "path": str(path),
@@ -30,6 +33,7 @@ def score_rows(path: Path, answer: ExplainAnswer) -> Iterator[Sequence[object]]:
             "concept_source": "saved",
             "concept_name": saved.name,
             "score": saved.score,
+            "peak_score": saved.peak_score,
             "peak_x": saved.peak.x,
             "peak_y": saved.peak.y,
         }

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tokencx_core.text import one_line
+
 if TYPE_CHECKING:
     from tokencx_worker.photos.progress import Report
 
@@ -29,7 +31,7 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_de
 
 def say(line: str) -> None:
     """Control characters are escaped, because a file's name may hold any."""
-    print(_printable(line), file=sys.stderr, flush=True)
+    print(one_line(line), file=sys.stderr, flush=True)
 
 
 def complain(line: str) -> None:
@@ -38,14 +40,10 @@ def complain(line: str) -> None:
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """To standard output, in plain columns that no terminal's width cuts."""
-    lines = [[_printable(str(cell)) for cell in line] for line in (header, *rows)]
+    lines = [[one_line(str(cell)) for cell in line] for line in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from tokencx_core.errors import DamagedImage, NotAnImage, NotFound, TooLarge, WorkerDied
+from tokencx_core.images.files import read_file
 
 ImageInput = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | NDArray[Any]
 
@@ -21,7 +22,7 @@ _LOSSLESS_PIXELS = 16_000_000  # beyond this, a PNG can pass a server's default 
 
 def file_bytes(image: ImageInput) -> bytes:
     if isinstance(image, str | os.PathLike):
-        return read_file(Path(image).expanduser())
+        return read_file(Path(image).expanduser(), None)
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if isinstance(image, np.ndarray):
@@ -34,17 +35,6 @@ def file_bytes(image: ImageInput) -> bytes:
         f"A {type(image).__name__} is not an image; give a path, bytes, a PIL image or a numpy "
         "array (for a tensor: tensor.permute(1, 2, 0).numpy())."
     )
-
-
-def read_file(path: Path, most: int = -1) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = file.read(most)
-    except OSError as error:
-        raise NotFound(f"Cannot read {str(path)!r}: {error.strerror}.") from None
-    if not data:
-        raise NotAnImage("The file is empty.")
-    return data
 
 
 def _from_array(array: NDArray[Any]) -> Image.Image:

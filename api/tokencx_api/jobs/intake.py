@@ -1,10 +1,11 @@
 """Checks and stores a new job. Uploads stream to disk, so their number costs no memory."""
 
 import asyncio
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from pathlib import Path
 from urllib.parse import parse_qsl
 
 import orjson
@@ -15,6 +16,7 @@ from tokencx_api.service import Service
 from tokencx_api.uploads import Fields, FormReader, Sink, arriving, is_form, merge_fields, read_body
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import ModelSpec, find_model
+from tokencx_core.datasets import list_photos
 from tokencx_core.errors import (
     BankExists,
     InvalidOption,
@@ -26,7 +28,7 @@ from tokencx_core.errors import (
 from tokencx_core.jobs import Job, JobRecord, Jobs
 from tokencx_core.methods import require_concepts
 from tokencx_core.recipes import check_kind
-from tokencx_core.roots import folder_under, photos_under
+from tokencx_core.roots import folder_under
 from tokencx_core.schemas import ModelOptions
 from tokencx_core.settings import Settings
 from tokencx_core.writes import writing
@@ -54,15 +56,9 @@ async def accept_photos(request: Request, service: Service, jobs: Jobs) -> Job:
 
         def submit() -> None:
             bank = service.settle(spec, options).options.bank
-            paths, source = iter(names), None
-            if not names:
-                source = folder_under(settings.image_roots, str(folder))
-                found = photos_under(source, settings.image_roots)
-                paths = (path.relative_to(source).as_posix() for path in found)
-            total = job.write_paths(islice(paths, settings.max_job_images + 1))
-            _check_count(total, settings)
-            if not total:
-                raise MissingImage("The folder holds no file with a photo's suffix.")
+            source, paths = (None, names) if names else _photos_in(str(folder), settings)
+            _check_count(len(paths), settings)
+            total = job.write_paths(iter(paths))
             record = JobRecord(
                 kind="explain",
                 model=spec.name,
@@ -76,6 +72,18 @@ async def accept_photos(request: Request, service: Service, jobs: Jobs) -> Job:
 
         await asyncio.to_thread(submit)
     return job
+
+
+def _photos_in(given: str, settings: Settings) -> tuple[Path, list[str]]:
+    """A subfolder that cannot be read counts as a photo, so that a result line says why."""
+    source = folder_under(settings.image_roots, given)
+    try:
+        found = list_photos(source, settings.image_roots, most=settings.max_job_images + 1)
+    except InvalidOption as error:
+        raise MissingImage(error.detail) from None
+    paths = [entry.relative for entry in found.entries]
+    paths += [Path(os.path.relpath(path, found.folder)).as_posix() for path in found.unreadable]
+    return found.folder, sorted(paths, key=Path) if source.is_dir() else paths
 
 
 def accept_build(model: str, asked: BuildRequest, service: Service, jobs: Jobs) -> Job:

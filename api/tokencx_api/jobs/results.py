@@ -10,8 +10,8 @@ import orjson
 
 from tokencx_bank_store import ConceptNames
 from tokencx_core.errors import InvalidBank
+from tokencx_core.images.files import read_file
 from tokencx_core.jobs import Job, JobRecord
-from tokencx_core.roots import read_under
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import BankRef
 
@@ -21,8 +21,8 @@ _CHUNK_BYTES = 256 * 1024
 def photo_bytes(job: Job, record: JobRecord, index: int, path: str, settings: Settings) -> bytes:
     limit = settings.max_image_bytes
     if record.folder is None:
-        return read_under(job.uploads / str(index), [job.uploads.resolve()], limit)
-    return read_under(Path(record.folder) / path, settings.image_roots, limit)
+        return read_file(job.uploads / str(index), limit, [job.uploads.resolve()])
+    return read_file(Path(record.folder) / path, limit, settings.image_roots)
 
 
 def result_chunks(

@@ -12,14 +12,11 @@ from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
 from tokencx_core.exports.label_studio import TAGS
 from tokencx_core.regions import class_label, split_classes
 from tokencx_core.schemas import ModelOptions, RegionOptions
+from tokencx_core.text import fold
 
 _OPTION = "tokencx_"
 _SHAPES = {tag.lower(): shape for shape, tag in TAGS.items()}
 _REGION_OPTIONS = ("threshold", "min_area", "max_concepts")
-
-
-def plain(name: str) -> str:
-    return " ".join(name.replace("_", " ").replace("-", " ").casefold().split())
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,7 @@ class Labels:
     """One tag's labels, as its results spell them."""
 
     control: str
-    by_name: dict[str, str]  # `plain` names
+    by_name: dict[str, str]  # folded names
     by_class: dict[int, str]
 
 
@@ -133,8 +130,8 @@ def _labels(control: Element, classes: ClassList) -> Labels:
     exact, loose = _class_ids(classes)
     for tag, name, is_number in names:
         stored = tag.get("alias") or tag.attrib["value"]
-        labels.by_name.setdefault(plain(name), stored)
-        class_ids = exact.get(name) or loose.get(plain(name), [])
+        labels.by_name.setdefault(fold(name), stored)
+        class_ids = exact.get(name) or loose.get(fold(name), [])
         if is_number:
             with suppress(UnknownClass, AmbiguousClass):
                 class_ids = [classes.resolve(name).class_id]
@@ -145,7 +142,7 @@ def _labels(control: Element, classes: ClassList) -> Labels:
 
 @lru_cache(maxsize=32)
 def _class_ids(classes: ClassList) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
-    """By a model's own labels as they are spelled, and by every `plain` name of a class.
+    """By a model's own labels as they are spelled, and by every folded name of a class.
 
     Unlike a `target`, a label may stand for two classes ("crane").
     """
@@ -158,8 +155,8 @@ def _class_ids(classes: ClassList) -> tuple[dict[str, list[int]], dict[str, list
             names |= {info.synset, f"{info.synset} {info.label}"}
         for name in () if info.synset else names:
             exact.setdefault(name, []).append(info.class_id)
-        for name in {*map(plain, names)} - {""}:
+        for name in {*map(fold, names)} - {""}:
             labels.setdefault(name, []).append(info.class_id)
         for name in info.aliases:
-            aliases.setdefault(plain(name), []).append(info.class_id)
+            aliases.setdefault(fold(name), []).append(info.class_id)
     return exact, aliases | labels

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from tokencx_api.label_studio.config import Drawing, ImageSlot, Labels, plain
+from tokencx_api.label_studio.config import Drawing, ImageSlot, Labels
 from tokencx_core.exports.label_studio import Entry, choices_entry, geometry, region_entry
 from tokencx_core.regions import Region, find_regions, is_for_all, numbered_label
 from tokencx_core.schemas import ExplainAnswer
+from tokencx_core.text import fold
 
 
 def fill(slot: ImageSlot, answer: ExplainAnswer) -> list[Entry]:
@@ -41,9 +42,9 @@ def _draw(image: str, drawing: Drawing, answer: ExplainAnswer) -> Iterator[Entry
 
 def _label(region: Region, labels: Labels) -> str | None:
     if region.explanation is None:
-        return labels.by_name.get(plain(region.label))
+        return labels.by_name.get(fold(region.label))
     if region.concept is None:
         return labels.by_class.get(region.explanation.class_id)
     # A config that was written before the concept got its name still fits.
     numbered = numbered_label(region.explanation, region.concept.id)
-    return labels.by_name.get(plain(region.label)) or labels.by_name.get(plain(numbered))
+    return labels.by_name.get(fold(region.label)) or labels.by_name.get(fold(numbered))

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tokencx_api.label_studio.config import ImageSlot, plain, read_config
+from tokencx_api.label_studio.config import ImageSlot, read_config
 from tokencx_api.label_studio.fetching import Fetcher
 from tokencx_api.label_studio.filling import fill
 from tokencx_api.service import PreparedPhoto, Service, named_by_option
@@ -17,6 +17,7 @@ from tokencx_core.errors import MissingImage, QueueFull
 from tokencx_core.exports.label_studio import Entry
 from tokencx_core.regions import better_targets, class_label
 from tokencx_core.schemas import ExplainAnswer, ExplainOptions
+from tokencx_core.text import fold
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,8 @@ def _offered(
     numbered = {found[1] for name in names if (found := re.fullmatch(r"(.+) concept \d+", name))}
     return frozenset(
         [class_id for labels in slot.labels for class_id in labels.by_class]
-        + [info.class_id for info in classes if plain(class_label(info, classes)) in numbered]
-        + [class_id for class_id, given in named.items() if names & {*map(plain, given.values())}]
+        + [info.class_id for info in classes if fold(class_label(info, classes)) in numbered]
+        + [class_id for class_id, given in named.items() if names & {*map(fold, given.values())}]
     )
 
 

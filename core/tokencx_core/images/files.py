@@ -1,61 +1,163 @@
-"""Photos on disk."""
+"""Files on disk: the one folder walker, what it passes over, and the one bounded read."""
 
+import json
+import logging
 import os
+import re
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
-from tokencx_core.errors import NotFound, TokencxError, TooLarge
+from tokencx_core.errors import NotAnImage, NotFound, TokencxError, TooLarge
 from tokencx_core.images.decoding import Photo, decode
+from tokencx_core.roots import Roots, inside
+
+log = logging.getLogger(__name__)
 
 PHOTO_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp"),
     *(".tif", ".tiff", ".avif", ".heic", ".heif", ".hif"),
 }
+# What archivers, file systems and network drives leave among photos, beside hidden files.
+_CLUTTER = {
+    *("__MACOSX", "__pycache__", "lost+found", "$RECYCLE.BIN", "System Volume Information"),
+    *("@eaDir", "#recycle", "#snapshot", "@Recycle", "@Recently-Snapshot"),
+}
+_RECORD_START = re.compile(rb'\{"path":("(?:[^"\\]|\\.)*"),"format_version":[0-9]+,"stamp":"')
+
+OnUnreadable = Callable[[Path, TokencxError], None]
 
 
 def read_photo(
-    path: Path, *, max_pixels: int, max_bytes: int, at_least: int | None = None
+    path: Path, *, max_pixels: int, max_bytes: int, at_least: int | None = None, roots: Roots = None
 ) -> Photo:
     """Read a file and `decode` it."""
-    data = b""
+    return decode(read_file(path, max_bytes, roots), max_pixels=max_pixels, at_least=at_least)
+
+
+def read_file(path: Path, max_bytes: int | None, roots: Roots = None) -> bytes:
+    """A photo's bytes. None sets no limit."""
+    with opened(path, roots) as file:
+        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+        if max_bytes is None:
+            data = file.read()
+        elif size > max_bytes or len(data := file.read(size or max_bytes + 1)) > max_bytes:
+            raise TooLarge(
+                f"The file is over the limit of {max_bytes:,} bytes; "
+                "save it smaller or raise TOKENCX_MAX_IMAGE_BYTES."
+            )
+    if not data:
+        raise NotAnImage("The file is empty.")
+    return data
+
+
+def first_bytes(path: Path, count: int, roots: Roots = None) -> bytes:
+    """None at all of what is not a readable file."""
+    with suppress(NotFound):
+        if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where access is denied)
+            with opened(path, roots) as file:
+                return file.read(count)
+    return b""
+
+
+@contextmanager
+def opened(path: Path, roots: Roots = None) -> Iterator[BinaryIO]:
+    """With `roots`, only a regular file under one of them, and no error names its place."""
     try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
-            if size <= max_bytes:
-                data = file.read(size or max_bytes + 1)
+        if roots is None:
+            with path.open("rb") as file:
+                yield file
+            return
+        real = _require_inside(path, roots)
+        with open(real, "rb", opener=_without_waiting) as file:
+            status = os.fstat(file.fileno())
+            # Checked again on the open file, in case a link was put in its way meanwhile.
+            if inside(real, roots) != real or not os.path.samestat(status, real.lstat()):
+                raise _outside()
+            if not stat.S_ISREG(status.st_mode):
+                raise NotFound("The path is not a regular file; put a photo there.")
+            yield file
     except OSError as error:
-        raise _unreadable(path, error) from error
-    if max(size, len(data)) > max_bytes:
-        raise TooLarge(
-            f"The file is over the limit of {max_bytes:,} bytes; "
-            "save it smaller or raise TOKENCX_MAX_IMAGE_BYTES."
-        )
-    return decode(data, max_pixels=max_pixels, at_least=at_least)
+        raise _unreadable(path, error, roots) from error
+
+
+def is_photo(path: Path) -> bool:
+    return path.suffix.lower() in PHOTO_SUFFIXES
 
 
 def find_photos(folder: Path) -> list[Path]:
-    """The files with a photo's suffix, at any depth, sorted. Links are followed, loops are not."""
-    return sorted(_photos_under(folder, frozenset()))
+    """The files with a photo's suffix, at any depth, sorted."""
+    return list(filter(is_photo, walk(folder, lambda _, error: log.warning("%s", error.detail))))
 
 
-def _photos_under(folder: Path, ancestors: frozenset[Path]) -> list[Path]:
+def walk(
+    folder: Path,
+    on_unreadable: OnUnreadable,
+    roots: Roots = None,
+    ancestors: frozenset[Path] = frozenset(),
+) -> Iterator[Path]:
+    """The files at any depth, sorted, but for clutter and sheets. Links are followed, loops not.
+
+    A subfolder that cannot be listed, or leads outside the roots, goes to `on_unreadable`. A broken
+    link counts as a file, so that reading it reports the cause.
+    """
+    real = _require_inside(folder, roots)
+    if real in ancestors:
+        return
     try:
-        entries = list(os.scandir(folder))
+        names = set(os.listdir(folder))  # noqa: PTH208 (a set of names is what is needed)
     except OSError as error:
-        raise _unreadable(folder, error) from error
-    real = folder.resolve()
-    ancestors |= {real, *real.parents}
-    photos = []
-    for entry in entries:
-        path = folder / entry.name
-        if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir", "lost+found"):
-            continue
-        if path.is_dir():
-            if path.resolve() not in ancestors:
-                photos += _photos_under(path, ancestors)
-        elif path.suffix.lower() in PHOTO_SUFFIXES and (path.is_file() or not path.exists()):
-            photos.append(path)  # a broken link too, so that reading reports it
-    return photos
+        raise _unreadable(folder, error, roots) from error
+    for name in sorted(name for name in names - _CLUTTER if not name.startswith(".")):
+        path, mode = folder / name, stat.S_IFREG
+        with suppress(OSError):
+            mode = path.stat().st_mode
+        if stat.S_ISDIR(mode):
+            try:
+                yield from walk(path, on_unreadable, roots, ancestors | {real, *real.parents})
+            except NotFound as error:
+                on_unreadable(path, error)
+        elif roots is None and not stat.S_ISREG(mode):
+            continue  # reading a named pipe would wait for ever
+        elif not (name.endswith(".png") and f"{name[:-4]}.json" in names and is_sheet(path, roots)):
+            yield path
 
 
-def _unreadable(path: Path, error: OSError) -> TokencxError:
-    return NotFound(f"Cannot read {str(path)!r}: {error.strerror or error}.")
+def is_sheet(picture: Path, roots: Roots = None) -> bool:
+    """Whether `tokencx explain --out` took this name: `a.jpg.png`, beside its record of `a.jpg`."""
+    photo = recorded_photo(picture.with_suffix(".json"), roots)
+    if photo is None or photo.name == picture.name:
+        return False
+    return picture.stem.startswith(photo.name[:40])  # a very long name was cut
+
+
+def recorded_photo(record: Path, roots: Roots = None) -> Path | None:
+    """The photo that a line of `tokencx explain` is about; None for any other file."""
+    with suppress(ValueError):
+        if start := _RECORD_START.match(first_bytes(record, 2**15, roots)):
+            return Path(json.loads(start[1]))
+    return None
+
+
+def _require_inside(path: Path, roots: Roots) -> Path:
+    if (real := inside(path, roots)) is None:
+        raise _outside()
+    return real
+
+
+def _outside() -> NotFound:
+    return NotFound(
+        "The path leads outside TOKENCX_IMAGE_ROOTS; add the folder that it points into."
+    )
+
+
+def _unreadable(path: Path, error: OSError, roots: Roots) -> NotFound:
+    place = repr(str(path)) if roots is None else "the path"
+    return NotFound(f"Cannot read {place}: {error.strerror or error}.")
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """Opening a named pipe would otherwise block for ever."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))

@@ -9,10 +9,10 @@ from pathlib import Path
 from tokencx_core.classes import EVERY_CLASS, ClassInfo, ClassList
 from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
 from tokencx_core.images import find_photos
+from tokencx_core.images.files import is_photo, walk
 from tokencx_core.recipes import Scope
-from tokencx_core.roots import inside, photos_under
-
-Roots = tuple[Path, ...] | None  # the folders that may be read; None: any
+from tokencx_core.roots import Roots as Roots
+from tokencx_core.roots import inside
 
 
 @dataclass(frozen=True)
@@ -109,4 +109,8 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def photos_in(folder: Path, roots: Roots) -> list[Path]:
-    return find_photos(folder) if roots is None else list(photos_under(folder, roots))
+    if roots is None:
+        return find_photos(folder)
+    if not inside(folder, roots):
+        return [folder]
+    return list(filter(is_photo, walk(folder, lambda *_: None, roots)))

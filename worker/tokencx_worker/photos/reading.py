@@ -7,11 +7,10 @@ from pathlib import Path
 
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import TokencxError
-from tokencx_core.images import Photo, decode, model_input, read_photo
-from tokencx_core.roots import read_under
+from tokencx_core.images import Photo, model_input, read_photo
+from tokencx_core.roots import Roots
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
-from tokencx_worker.photos.folders import Roots
 from tokencx_worker.photos.progress import Report, Skipped
 
 
@@ -25,10 +24,8 @@ class Sample:
 
 def load_photo(settings: Settings, path: Path, at_least: int, roots: Roots = None) -> Photo:
     """Within the settings' limits, and only from under `roots` where there are any."""
-    limits = {"max_pixels": settings.max_pixels, "at_least": at_least}
-    if roots is None:
-        return read_photo(path, max_bytes=settings.max_image_bytes, **limits)
-    return decode(read_under(path, roots, settings.max_image_bytes), **limits)
+    limits = {"max_pixels": settings.max_pixels, "max_bytes": settings.max_image_bytes}
+    return read_photo(path, at_least=at_least, roots=roots, **limits)
 
 
 @dataclass(frozen=True)

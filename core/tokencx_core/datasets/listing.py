@@ -1,0 +1,156 @@
+"""Which photos a folder, a list or a file stands for, and what they are called."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from tokencx_core.classes import ClassList
+from tokencx_core.datasets.entries import Dataset, Entry
+from tokencx_core.datasets.finding import Finder
+from tokencx_core.datasets.folders import label_by_folders
+from tokencx_core.datasets.label_tables import read_label_table
+from tokencx_core.datasets.labelling import give_labels
+from tokencx_core.errors import InvalidOption, NotFound
+from tokencx_core.images.files import first_bytes, is_photo, walk
+from tokencx_core.images.formats import HEAD_BYTES, other_kind
+from tokencx_core.roots import Roots, inside
+
+TABLES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"}
+_LISTS = {*TABLES, ".txt", ".lst", ".list", ".xlsx", ".xls", ".ods"}  # a workbook gets its cure
+_DICOM = {".dcm", ".dicom", ".ima"}
+
+
+def list_photos(
+    source: Path, roots: Roots = None, *, most: int | None = None, classes: ClassList | None = None
+) -> Dataset:
+    """The photos at any depth of a folder, those that a table lists, or the one that is named.
+
+    There is at least one. The search of a folder ends at `most`.
+    """
+    if not os.path.exists(source):  # noqa: PTH110 (Path.exists raises where access is denied)
+        raise InvalidOption(f"{source}: No such file or folder.")
+    if source.is_dir():
+        return _in_folder(source, roots, most)
+    if source.suffix.lower() in _LISTS:
+        return _in_list(source, roots, classes)
+    if not is_photo(source) and (other := other_kind(first_bytes(source, HEAD_BYTES, roots))):
+        raise InvalidOption(f"{source}: The file is {other}.")
+    return Dataset((source,), source.parent, [Entry(source, source.name)])
+
+
+def join(parts: Sequence[Dataset]) -> Dataset:
+    """One data set, with each photo once. The names of several folders' photos start with theirs.
+
+    Photos that were named one by one keep their bare names, unless two of those are alike.
+    """
+    if len(parts) == 1:
+        return parts[0]
+    first: dict[Path, tuple[Entry, Path]] = {}
+    for part in parts:
+        for entry in part.entries:
+            first.setdefault(full_path(entry.path), (entry, full_path(part.folder)))
+    singles = {p.entries[0] for p in parts if p.entries and p.entries[0].path in p.sources}
+    loose = {entry: folder for entry, folder in first.values() if entry in singles}
+    starts = {entry: folder for entry, folder in first.values() if entry not in singles}
+    if len({entry.relative.casefold() for entry in loose}) < len(loose):
+        starts |= loose
+    ends = _distinct_ends({*starts.values()})
+    entries = [
+        replace(entry, relative=ends[starts[entry]] + entry.relative) if entry in starts else entry
+        for entry, _ in first.values()
+    ]
+    return Dataset(
+        tuple(source for part in parts for source in part.sources),
+        parts[0].folder,
+        entries,
+        {path: error for part in parts for path, error in part.unreadable.items()},
+        [note for part in parts for note in part.notes],
+    )
+
+
+def _distinct_ends(folders: set[Path]) -> dict[Path, str]:
+    """The fewest last parts that tell the folders apart."""
+    if len(folders) < 2:
+        return dict.fromkeys(folders, "")
+    tries = (
+        {f: "".join(f"{part}/" for part in f.parts[1:][-n:]) for f in folders} for n in count(1)
+    )
+    return next(ends for ends in tries if len({*ends.values()}) == len(folders))
+
+
+def _in_folder(folder: Path, roots: Roots, most: int | None = None) -> Dataset:
+    found, others, depth = Dataset((folder,), folder, []), Counter[str](), len(folder.parts)
+    examples: dict[str, Path] = {}
+    try:
+        for path in walk(folder, found.unreadable.__setitem__, roots):
+            if is_photo(path):
+                found.entries.append(Entry(path, "/".join(path.parts[depth:])))
+                if len(found.entries) == most:
+                    break
+            else:
+                others[suffix := path.suffix.lower()] += 1
+                examples.setdefault(suffix, path)
+                found.tables += [path] if suffix in TABLES else []
+    except NotFound as error:
+        raise InvalidOption(error.detail) from None
+    if not found.entries:
+        raise InvalidOption(
+            f"{folder}: The folder holds no photos. {_why(found, others, examples, roots)}".strip()
+        )
+    if scans := sum(others[suffix] for suffix in _DICOM):
+        found.notes.append(f"{scans} DICOM files in {folder} are not read; convert them to PNG.")
+    return found
+
+
+def _why(found: Dataset, others: Counter[str], examples: dict[str, Path], roots: Roots) -> str:
+    """What a folder holds in place of photos."""
+    for suffix, _ in others.most_common(8):
+        if other := other_kind(first_bytes(examples[suffix], HEAD_BYTES, roots)):
+            return f"{examples[suffix].relative_to(found.folder)} is {other}."
+    for path, error in found.unreadable.items():
+        return f"{path.name}: {error.detail}"
+    kinds = ", ".join(suffix or "no suffix" for suffix, _ in others.most_common(3))
+    return kinds and f"Its files ({kinds}) need to be saved as JPEG, PNG or TIFF, with that suffix."
+
+
+def _in_list(source: Path, roots: Roots, classes: ClassList | None) -> Dataset:
+    """A path starts at the list's folder. One that leads nowhere is sought anywhere below that."""
+    table, folder = read_label_table(source, classes, roots), source.parent
+    bases = [folder] if roots is not None else [folder, Path()]
+    paths: dict[str, Path | None] = {}
+    for row in table.rows:
+        places = (Path(os.path.normpath(base / row.file.replace("\\", "/"))) for base in bases)
+        paths[row.file] = next((p for p in places if inside(p, roots) and os.path.isfile(p)), None)  # noqa: PTH113
+    if sought := [row for row in table.rows if paths[row.file] is None]:
+        near: list[Entry] = []
+        with suppress(InvalidOption):
+            label_by_folders(near := _in_folder(folder, roots).entries, classes)
+        finder = Finder(source, near)
+        for row in sought:
+            entry = finder.find(row.file, split=row.split)
+            paths[row.file] = entry.path if entry else None
+        finder.has_found = any(paths.values())
+        finder.notes(folder)
+
+    listed = {path: Entry(path, "") for path in paths.values() if path}
+    start = Path(
+        os.path.commonpath([full_path(folder), *(full_path(path).parent for path in listed)])
+    )
+    for entry in listed.values():
+        entry.relative = full_path(entry.path).relative_to(start).as_posix()
+    found = Dataset((source,), start, list(listed.values()))
+    label_by_folders(found.entries, classes)
+    rows = [(listed[path], row) for row in table.rows if (path := paths[row.file])]
+    found.notes += give_labels(table, rows)
+    absent = NotFound(f"{source} lists it, and there is no such photo.")
+    found.unreadable = {folder / file: absent for file, path in paths.items() if path is None}
+    return found
+
+
+def full_path(path: Path) -> Path:
+    """Absolute, with links left as they are."""
+    return Path(os.path.normpath(path.absolute()))

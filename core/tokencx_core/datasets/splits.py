@@ -1,0 +1,43 @@
+"""Which names of folders, tables and cells stand for a data set's splits."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal
+
+from tokencx_core.text import fold
+
+Split = Literal["train", "valid", "test", "other"]  # "other": any further folder beside the splits
+
+_SPLITS: dict[Split, str] = {
+    "train": "train(?:val|ing)?",
+    "valid": "val(?:id(?:ation|ate)?)?|dev|eval(?:uation)?",
+    "test": "test(?:ing)?|hold ?out|pred|unlabell?ed",
+}
+_FILLERS = re.compile(r"(?:data|set|split|images?|imgs?|photos?|labels?|seg|v|[ .0-9])*")
+
+
+def split_of(name: str) -> Split | None:
+    """`train`, `Training_set`, `val2017` and `test_images` are splits. `bullet train` is none."""
+    split, rest = _parse(name)
+    return None if rest else split
+
+
+def splits_among(names: Iterable[str]) -> dict[str, Split]:
+    """As `split_of`, and also names that differ in nothing else: `signs_train`, `signs_test`."""
+    groups: dict[str, dict[str, Split]] = defaultdict(dict)
+    for name in names:
+        split, rest = _parse(name)
+        if split:
+            groups[rest][name] = split
+    kept = (group for rest, group in groups.items() if not rest or len({*group.values()}) > 1)
+    return {name: split for group in kept for name, split in group.items()}
+
+
+def _parse(name: str) -> tuple[Split | None, str]:
+    """The split that is a word of the name, and the other words unless they say nothing."""
+    for split, word in _SPLITS.items():
+        rest, count = re.subn(rf"(?<![a-z])(?:{word})(?=\b|\d|set|data|im|label)", "", fold(name))
+        if count:
+            return split, "" if _FILLERS.fullmatch(rest) else rest
+    return None, name
