@@ -1,11 +1,13 @@
 import os
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from hypothesis import settings as hypothesis_settings
 
 from tokencx_core.catalog import ModelSpec, model_folder
+from tokencx_core.errors import DownloadFailed
 from tokencx_core.settings import Settings
 
 # The test models are tiny, and threads that spin while they wait crawl on a busy machine.
@@ -41,6 +43,20 @@ def data():
     if not folder.is_dir():
         pytest.skip("the real photos in ../shared/data are absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def downloading():
+    """Around what fetches a model. With no network the test is skipped, and in CI it fails."""
+
+    @contextmanager
+    def around():
+        try:
+            yield
+        except DownloadFailed as error:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(error.detail)
+
+    return around
 
 
 @pytest.fixture(scope="session")

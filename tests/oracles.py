@@ -1,5 +1,7 @@
 """Token-CX as its description reads: whole timm model, full backward pass, scipy's NNLS."""
 
+import copy
+
 import numpy as np
 import torch
 from scipy.optimize import nnls
@@ -63,3 +65,47 @@ def plain_maps(evidence, basis):
         "saliency": minmax(scores @ heatmaps),
         "explained_variance": 1 - (residual**2).sum() / (evidence**2).sum(),
     }
+
+
+def under_libra(network):
+    """A copy of the whole timm model, with LibraGrad's three rules as hooks."""
+
+    def layer_norm(layer, inputs, output):
+        (x,) = inputs
+        deviation = (x.var(-1, correction=0, keepdim=True) + layer.eps).sqrt().detach()
+        return layer.weight * (x - x.mean(-1, keepdim=True)) / deviation + layer.bias
+
+    def gelu(layer, inputs, output):
+        return inputs[0] * torch.special.ndtr(inputs[0]).detach()
+
+    network = copy.deepcopy(network)
+    for module in network.modules():
+        if isinstance(module, torch.nn.LayerNorm):
+            module.register_forward_hook(layer_norm)
+        elif type(module).__name__ == "GELU":
+            module.register_forward_hook(gelu)
+    for block in network.blocks:
+        block.attn.fused_attn = False
+        block.attn.attn_drop.register_forward_hook(lambda layer, inputs, output: output.detach())
+    return network
+
+
+def exclusive_activations(evidence, basis, x):
+    """scipy on |e - B a|^2 + x ((sum a)^2 - |B a|^2), written as one least-squares problem."""
+    basis = unit_columns(basis)
+    stacked = np.vstack([(1 - x) ** 0.5 * basis, np.full(basis.shape[1], x**0.5)])
+    return np.array([nnls(stacked, np.append(row / (1 - x) ** 0.5, 0))[0] for row in evidence])
+
+
+def plain_parts(network, image, target, block):
+    """The recipe `parts`: the unscaled saliency [patches], and evidence [patches, channels]."""
+    balanced = plain_evidence(under_libra(network), image, target, block)[2].double().numpy()
+    strength = minmax(np.linalg.norm(balanced, axis=1))
+    median = np.sort(strength)[len(strength) // 2]
+    saliency = strength + np.sqrt(np.maximum(strength - median, 0))
+    tokens = network.blocks[:block](network._pos_embed(network.patch_embed(image)))
+    tokens = tokens[0, network.num_prefix_tokens :].double().numpy()
+    tokens = (tokens - tokens.mean(1, keepdims=True)) / tokens.std(1, keepdims=True)
+    direction = np.maximum(tokens - np.average(tokens, axis=0, weights=saliency), 0)
+    evidence = unit_columns(direction.T).T * saliency[:, None]
+    return saliency, evidence / evidence.max()

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from tokencx_worker.engine.solvers import nnls_triton
 from tokencx_worker.engine.tuned import cuda
+from tokencx_worker.engine.vit import SplitViT
 
 CARD, HOST = torch.device("cuda", 0), torch.device("cpu")
 ASSERT = "CUDA error: device-side assert triggered"
@@ -80,6 +81,8 @@ class _Devices(TorchFunctionMode):
             return args[0].clone()
         if name in ("device", "_parse_to") or name in _ANY_SIDE:
             return func(*args, **kwargs)
+        if name == "__setitem__" and not _tensors(args[1]):  # a plain slice is filled by `copy_`
+            return func(*args, **kwargs)
         tensors = _tensors((args, kwargs))
         on_card = any(map(_on_card, tensors))
         if on_card:
@@ -102,8 +105,7 @@ class _Devices(TorchFunctionMode):
         if name in ("numpy", "__array__"):
             self.card.fail("numpy reads a tensor on the card")
         if name in ("__getitem__", "__setitem__") and _on_card(args[0]):
-            # The host may hold the index, and a plain slice may be filled from there.
-            tensors = _tensors(args[2:]) if _tensors(args[1]) else []
+            tensors = _tensors(args[2:])  # the host may hold the index
         if any(tensor.ndim and not _on_card(tensor) for tensor in tensors):
             self.card.fail(f"{name} mixes the card and the host")
 
@@ -251,3 +253,12 @@ def pretend_cuda(capability=(9, 0)):
         yield card
     if card.faults:
         raise MixedDevices(card.faults[0])
+
+
+def ruin_the_card(monkeypatch):
+    """From now on, a pass indexes out of bounds."""
+
+    def out_of_bounds(self, pixels):
+        return pixels.flatten().gather(0, torch.tensor([10**9], device=pixels.device))
+
+    monkeypatch.setattr(SplitViT, "normalise", out_of_bounds)

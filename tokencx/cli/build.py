@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tokencx.cli.banks import coverage
+from tokencx.cli.precision import Precision
 from tokencx.cli.terminal import Bank, Device, Home, reporting, say
 from tokencx_core.recipes import BankKind, Objective, RecipeName, Scope
 
@@ -65,6 +66,7 @@ def build(
     seed: Annotated[int, typer.Option(help="Chooses the photos and starts the NMF.")] = 0,
     activate: Annotated[bool, typer.Option("--activate", help="Make it the active bank.")] = False,
     crops: Annotated[bool, typer.Option(help="Keep pictures of the exemplars.")] = True,
+    precision: Precision = None,
     device: Device = None,
     home: Home = None,
 ) -> None:
@@ -72,7 +74,7 @@ def build(
     from tokencx_core.settings import load_settings
     from tokencx_worker.building.build import BuildPlan, build_bank
 
-    settings = load_settings(device=device, home=home)
+    settings = load_settings(precision=precision, device=device, home=home)
     plan = BuildPlan(
         folder,
         model,

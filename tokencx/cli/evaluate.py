@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from tokencx.cli.build import PlaceScope
+from tokencx.cli.precision import Precision
 from tokencx.cli.terminal import Device, Home, reporting, say
 from tokencx_core.errors import InvalidOption
 from tokencx_core.recipes import BankKind
@@ -85,6 +86,7 @@ def evaluate(
     report_only: Annotated[
         bool, typer.Option("--report-only", help="Report what --out holds, and compute nothing.")
     ] = False,
+    precision: Precision = None,
     device: Device = None,
     home: Home = None,
 ) -> None:
@@ -98,7 +100,7 @@ def evaluate(
     from tokencx_worker.research.evaluation.reporting.files import write_report
     from tokencx_worker.research.evaluation.reporting.page import losses
 
-    settings = load_settings(device=device, home=home)
+    settings = load_settings(precision=precision, device=device, home=home)
     shown = ExitStack()
 
     def start(total: int) -> Callable[[], None]:

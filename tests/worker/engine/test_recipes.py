@@ -1,13 +1,19 @@
-import copy
-
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.optimize import nnls
 
-from tests.oracles import minmax, normalised, plain_evidence, plain_maps, unit_columns
+from tests.oracles import (
+    exclusive_activations,
+    minmax,
+    normalised,
+    plain_evidence,
+    plain_maps,
+    plain_parts,
+    under_libra,
+    unit_columns,
+)
 from tests.problems import problem, seeds
 from tokencx_worker.engine.bases import SeededBank
 from tokencx_worker.engine.evidence import compute_evidence
@@ -26,36 +32,6 @@ BLOCK, TARGET = 1, 7
 def vit(request):
     network = seeded_network(request.param, img_size=80, embed_dim=48, depth=4)
     return SplitViT(network, (0.5,) * 3, (0.5,) * 3)
-
-
-def under_libra(network):
-    """A copy of the whole timm model, with LibraGrad's three rules as hooks."""
-
-    def layer_norm(layer, inputs, output):
-        (x,) = inputs
-        deviation = (x.var(-1, correction=0, keepdim=True) + layer.eps).sqrt().detach()
-        return layer.weight * (x - x.mean(-1, keepdim=True)) / deviation + layer.bias
-
-    def gelu(layer, inputs, output):
-        return inputs[0] * torch.special.ndtr(inputs[0]).detach()
-
-    network = copy.deepcopy(network)
-    for module in network.modules():
-        if isinstance(module, torch.nn.LayerNorm):
-            module.register_forward_hook(layer_norm)
-        elif type(module).__name__ == "GELU":
-            module.register_forward_hook(gelu)
-    for block in network.blocks:
-        block.attn.fused_attn = False
-        block.attn.attn_drop.register_forward_hook(lambda layer, inputs, output: output.detach())
-    return network
-
-
-def exclusive_activations(evidence, basis, x):
-    """scipy on |e - B a|^2 + x ((sum a)^2 - |B a|^2), written as one least-squares problem."""
-    basis = unit_columns(basis)
-    stacked = np.vstack([(1 - x) ** 0.5 * basis, np.full(basis.shape[1], x**0.5)])
-    return np.array([nnls(stacked, np.append(row / (1 - x) ** 0.5, 0))[0] for row in evidence])
 
 
 def explain(vit, recipe):
@@ -85,14 +61,7 @@ def test_with_no_biases_tokens_times_libra_gradients_add_up_to_the_logit(vit):
 
 def test_parts_matches_its_formulas_in_numpy_and_scipy(vit):
     image, basis, maps = explain(vit, "parts")
-    balanced = plain_evidence(under_libra(vit.network), image, TARGET, BLOCK)[2].double().numpy()
-    strength = minmax(np.linalg.norm(balanced, axis=1))
-    saliency = strength + np.sqrt(np.maximum(strength - np.median(strength), 0))
-    tokens = vit.trunk(image, BLOCK)[0, vit.prefix :].double().numpy()
-    tokens = (tokens - tokens.mean(1, keepdims=True)) / tokens.std(1, keepdims=True)
-    direction = np.maximum(tokens - np.average(tokens, axis=0, weights=saliency), 0)
-    evidence = unit_columns(direction.T).T * saliency[:, None]
-    evidence /= evidence.max()
+    saliency, evidence = plain_parts(vit.network, image, TARGET, BLOCK)
     codes = exclusive_activations(evidence, basis, 0.5)
     residual = evidence - codes @ unit_columns(basis).T
 

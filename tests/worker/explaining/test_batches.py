@@ -3,11 +3,14 @@ import time
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch.nn.functional import interpolate
 
+from tests.api.support import encode, explain, picture, serving
 from tests.oracles import normalised, plain_evidence, plain_maps
 from tokencx_core.errors import DeadlinePassed, InvalidBank, NotReady, TokencxError, UnknownBank
 from tokencx_core.tasks import Outcome, Task
+from tokencx_worker.engine.networks import seeded_network
 from tokencx_worker.explaining.batches import BatchExplainer
 
 
@@ -117,3 +120,16 @@ def test_an_activation_is_picked_up_by_the_next_batch(explainer, make_bank):
         make_bank(name, rank=rank)
         concepts = explainer.run([task(targets=(0,))])[0].explanations[0].concepts
         assert (concepts.bank.name, len(concepts.scores)) == (name, rank)
+
+
+@pytest.mark.parametrize("method", ["token_cx", "grad_cam"])
+def test_a_top_k_above_the_number_of_classes_gives_them_all(home, settings, tiny, method):
+    arguments = tiny.architecture_args | {"num_classes": 2}
+    two = tiny.model_copy(update={"architecture_args": arguments, "labels": ("cat", "dog")})
+    (home / "models/tiny/model.json").write_text(two.model_dump_json())
+    weights = seeded_network(two.architecture, **arguments).state_dict()
+    save_file(weights, home / "models/tiny/model.safetensors")
+    with serving(settings) as client:
+        answer = explain(client, encode(picture()), top_k=3, method=method)
+    labels = [[each["label"] for each in answer[key]] for key in ("explanations", "predictions")]
+    assert labels[0] == labels[1] and sorted(labels[0]) == ["cat", "dog"]

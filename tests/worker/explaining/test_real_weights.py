@@ -8,7 +8,6 @@ from safetensors.torch import load_file
 
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import BUILT_IN
-from tokencx_core.errors import DownloadFailed
 from tokencx_core.images import model_input, read_photo
 from tokencx_worker.engine.concepts import concept_maps
 from tokencx_worker.engine.evidence import compute_evidence
@@ -21,11 +20,9 @@ SPEC = BUILT_IN["vit_b16_orig"]
 
 
 @pytest.fixture(scope="module")
-def vit(tmp_path_factory):
-    try:
+def vit(tmp_path_factory, downloading):
+    with downloading():
         return SplitViT(load_network(tmp_path_factory.mktemp("home"), SPEC), SPEC.mean, SPEC.std)
-    except DownloadFailed as error:
-        pytest.skip(error.detail)
 
 
 @pytest.mark.parametrize("synset", ["n01440764", "n02102040", "n03028079"])

@@ -74,7 +74,7 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
     per_class = plan.per_class or (place.PHOTOS_FOR_ALL if for_all else _PER_CLASS)
     sizes = [min(per_class, len(folder.listed)) for folder in folders]
 
-    model = load_model(settings, spec)
+    model = load_model(settings, spec, may_be_fast=True)
     reader = Reader(settings, spec, plan.folder, model.batch, plan.roots)
     fitter: place.PlaceFitter | TokenCxFitter
     if plan.kind == "place":
@@ -99,6 +99,8 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
             "crops": plan.crops,
             "listing_sha256": listing_digest(folders),
             **fitter.provenance,
+            # So that no build resumes in another precision. Drafts of 0.1.0 have none.
+            **({"precision": "fast"} if model.precision == "fast" else {}),
         },
     )
     store = BankStore(settings.home)
@@ -127,6 +129,7 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
             {
                 "source": plan.folder.resolve().name,
                 "built_at": datetime.now(UTC).isoformat(timespec="seconds"),
+                "precision": model.precision,
                 "device": model.vit.device.type,
                 "versions": {name: version(name) for name in ("tokencx", "torch", "timm")},
                 **({"job": plan.job} if plan.job else {}),

@@ -49,14 +49,14 @@ class Probe:
 
     def logits_of(self, images: Iterable[Tensor]) -> Tensor:
         """[images, classes]. The images are made as they are needed, so memory stays flat."""
-        return torch.cat([self.backbone.logits(batch) for batch in self._batches(images)])
+        return torch.cat([self.backbone.logits(batch) for batch in self.batches(images)])
 
     def gradients_of(self, images: Iterable[Tensor]) -> Iterator[Tensor]:
         """One [3, height, width] for each image."""
-        for batch in self._batches(images):
+        for batch in self.batches(images):
             yield from self.backbone.record(batch).gradient(self.target)
 
-    def _batches(self, images: Iterable[Tensor]) -> Iterator[Tensor]:
+    def batches(self, images: Iterable[Tensor]) -> Iterator[Tensor]:
         remaining = iter(images)
         while batch := list(islice(remaining, self.backbone.batch)):
             self.between_passes()

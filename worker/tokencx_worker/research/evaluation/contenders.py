@@ -18,6 +18,7 @@ from tokencx_worker.engine.methods import attribute
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.methods.probe import Probe
 from tokencx_worker.engine.plain import Engine
+from tokencx_worker.engine.vit import SplitViT
 
 BASELINES = ("random", "centre")
 _MOST_SAMPLES = 100_000
@@ -76,11 +77,18 @@ def _contender(text: str, spec: ModelSpec, store: BankStore) -> Contender:
 
 
 class Mapper:
-    """Makes any contender's map on one network."""
+    """Makes any contender's map on one network.
 
-    def __init__(self, spec: ModelSpec, backbone: Backbone, seed: int) -> None:
+    With `narrow`, Token-CX and the curves run on it. The other methods and metrics stay in
+    float32, since they read changes of a logit that are as small as its rounding there.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, backbone: Backbone, seed: int, narrow: SplitViT | None = None
+    ) -> None:
         self.spec, self.backbone, self._seed = spec, backbone, seed
-        self._engine = Engine(backbone.vit) if backbone.vit else None
+        self._engine = Engine(narrow or backbone.vit) if backbone.vit else None
+        self.curve_logits = (narrow or backbone).logits
 
     def map(self, contender: Contender, probe: Probe) -> Tensor:
         """[rows, columns], on the host."""

@@ -26,6 +26,7 @@ class Run(BaseModel):
     target: str
     seed: int
     device: str
+    precision: str = "exact"
     methods: dict[str, str | None] = {}  # each one's setup; None where it does not fit the model
     metrics: dict[str, str] = {}
 
@@ -68,7 +69,15 @@ class Ledger:
     def extend(cls, folder: Path, run: Run) -> "Ledger":
         """Start the folder, or add the methods and metrics of `run` to those that it holds."""
         ledger = cls.read(folder) if (folder / "run.json").exists() else cls(folder, run)
-        for name in ("model", "fingerprint", "preprocessing", "folder", "target", "seed"):
+        for name in (
+            "model",
+            "fingerprint",
+            "preprocessing",
+            "folder",
+            "target",
+            "seed",
+            "precision",
+        ):
             if (old := getattr(ledger.run, name)) != (new := getattr(run, name)):
                 raise InvalidOption(
                     f"{folder} holds scores for the {name} {old}, not {new}; give another --out."

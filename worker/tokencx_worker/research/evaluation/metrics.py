@@ -56,7 +56,8 @@ def _curves(case: Case, contender: Contender) -> Values:
 
     def curve(first: Tensor, last: Tensor, *, keep: bool) -> list[float]:
         tops = formulas.top_pixels(found, case.plan.steps)
-        between = case.probe().logits_of(case.image * (top == keep) for top in tops)
+        images = (case.image * (top == keep) for top in tops)
+        between = torch.cat([*map(case.mapper.curve_logits, case.probe().batches(images))])
         return torch.cat([first[None], between, last[None]]).softmax(dim=1)[:, case.target].tolist()
 
     deletion = curve(case.logits, case.blank_logits, keep=False)

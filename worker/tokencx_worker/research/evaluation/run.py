@@ -56,7 +56,7 @@ def evaluate(
     for line in warnings:
         warn(line)
 
-    model = load_model(settings, spec)
+    model = load_model(settings, spec, may_be_fast=True)
     run = Run(
         model=spec.name,
         fingerprint=model.fingerprint,
@@ -66,12 +66,13 @@ def evaluate(
         labels=spec.labels,
         seed=plan.seed,
         device=str(model.backbone.device),
+        precision=model.precision,
         methods={each.label: each.setup if each.fits else None for each in contenders},
         metrics={name: METRICS[name].setup(plan) for name in metrics},
     )
     for bank in filter(None, (contender.bank for contender in contenders)):
         model.check_bank(bank)
-    mapper = Mapper(spec, model.backbone, plan.seed)
+    mapper = Mapper(spec, model.backbone, plan.seed, model.narrow)
     with alone_in(plan.out):
         ledger = Ledger.extend(plan.out, run)
         todo = [list(_lacking(ledger, entry, contenders, metrics)) for entry in entries]

@@ -20,6 +20,7 @@ class Setup(BaseModel):
     rank: int
     block: int
     seed: int
+    precision: str = "exact"
 
 
 class Record(BaseModel):

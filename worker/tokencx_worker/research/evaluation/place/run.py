@@ -76,7 +76,7 @@ def evaluate_place(
     if max(sizes) < _LEAST_PHOTOS:
         raise too_few
 
-    model = load_model(settings, spec)
+    model = load_model(settings, spec, may_be_fast=True)
     setup = Setup(
         model=spec.name,
         fingerprint=model.fingerprint,
@@ -88,6 +88,7 @@ def evaluate_place(
         rank=plan.rank or default_rank(sizes[0] * (FOLDS - 1) // FOLDS, for_all=for_all),
         block=spec.block,
         seed=plan.seed,
+        precision=model.precision,
     )
     split = Split(model.vit, spec.block, GROUP)
     reader = Reader(settings, spec, plan.folder, model.batch)
@@ -156,7 +157,8 @@ class _KeptTokens:
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._model, self._reader, self._split = folder, model, reader, split
-        self._origin = setup.fingerprint, setup.preprocessing, setup.block, GROUP
+        fast = ["fast"] if setup.precision == "fast" else []
+        self._origin = setup.fingerprint, setup.preprocessing, setup.block, GROUP, *fast
 
     def files(self, photos: Sequence[Path], report: Report) -> Iterator[Path]:
         """One for each readable photo, made when it is asked for."""
