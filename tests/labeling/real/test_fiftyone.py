@@ -5,8 +5,9 @@ import pytest
 from PIL import Image
 
 from tests.api.support import picture
+from tests.deploy.cluster import free_port
 from tests.labeling import own
-from tests.labeling.real.tools import TOOLS, free_port, needs, run_in, running
+from tests.labeling.real.tools import TOOLS, needs, run_in, running
 from tests.labeling.support import answer_with, labeled, overlap
 
 pytestmark = needs("test-fiftyone")

@@ -13,8 +13,9 @@ from PIL import Image
 
 import tokencx
 from tests.api.support import encode, wait_until
+from tests.deploy.cluster import free_port
 from tests.labeling import own
-from tests.labeling.real.tools import TOOLS, free_port, needs, run_in, running
+from tests.labeling.real.tools import TOOLS, needs, run_in, running
 from tests.labeling.support import fill, overlap
 
 pytestmark = needs("test-label-studio")

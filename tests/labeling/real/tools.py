@@ -32,11 +32,6 @@ def run_in(tool, script, given, env=None):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 @contextmanager
 def running(command, port, log, env=None):
     with log.open("w") as output:
