@@ -18,6 +18,7 @@ from tokencx_worker.engine.place.importance import deletion_and_insertion, dimme
 from tokencx_worker.engine.place.tokens import Split, Tokens, join_signs, patches_of, split_signs
 from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.research.evaluation.place import formulas
+from tokencx_worker.research.statistics import gini
 
 
 @pytest.fixture(autouse=True)
@@ -163,7 +164,7 @@ def test_curves_follow_the_order_of_importance():
 
 
 def test_the_metrics_give_sums_done_by_hand():
-    assert formulas.mean_gini(torch.tensor([[0, 0, 0, 5], [2, 2, 2, 2], [0, 0, 0, 0]])) == 0.75 / 3
+    assert gini(torch.tensor([[0, 0, 0, 5], [2, 2, 2, 2], [0, 0, 0, 0]])) == 0.75 / 3
     axes, doubled = torch.eye(3), torch.eye(3)[[1, 0, 0]]
     assert formulas.stability([axes, 2 * axes.flip(0), doubled]) == pytest.approx((1 + 4 / 3) / 3)
     assert formulas.max_cosine(doubled, axes) == 1

@@ -7,9 +7,9 @@ from typing import Any
 
 import timm
 import torch
+from timm.layers.pos_embed import resample_abs_pos_embed
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from tokencx_core.catalog import IMAGENET
 from tokencx_core.errors import UnsupportedModel
@@ -57,10 +57,12 @@ class Layout:
         self.preprocessing = self.preprocessing.at(size)
 
     def _positions(self, old: Size, new: Size) -> Tensor:
-        table, count = self.weights["pos_embed"], math.prod(old)
-        patches = table[:, -count:].unflatten(1, old).permute(0, 3, 1, 2)
-        patches = interpolate(patches, new, mode="bicubic", antialias=self.antialias)
-        return torch.cat([table[:, :-count], patches.flatten(2).mT], dim=1)
+        table = self.weights["pos_embed"]
+        prefix = table.shape[1] - math.prod(old)
+        resampled: Tensor = resample_abs_pos_embed(
+            table, [*new], [*old], prefix, antialias=self.antialias
+        )
+        return resampled
 
 
 def read_layout(checkpoint: Checkpoint, architecture: str | None, heads: int | None) -> Layout:

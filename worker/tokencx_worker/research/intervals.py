@@ -1,13 +1,14 @@
 """Percentile bootstrap intervals, at 95 %. Photos are what is drawn again."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import stats
 
 LEAST_PHOTOS = 10  # under this, a bootstrap interval is far too narrow, and none is given
-_DRAWS, _AT_ONCE = 2000, 100
 
 ByPhoto = Mapping[str, float]
 Numbers = NDArray[np.float64]
@@ -25,11 +26,16 @@ def bootstrap(count: int, statistic: Callable[[NDArray[np.int64]], Numbers]) -> 
     value = float(statistic(np.arange(count)[None])[0])
     if count < LEAST_PHOTOS or np.isnan(value):
         return Estimate(count, value, None)
-    rng = np.random.default_rng(0)
-    draws = [
-        statistic(rng.integers(count, size=(_AT_ONCE, count))) for _ in range(_DRAWS // _AT_ONCE)
-    ]
-    low, high = np.nanquantile(np.concatenate(draws), (0.025, 0.975)).tolist()
+    with warnings.catch_warnings(action="ignore", category=stats.DegenerateDataWarning):
+        draws = stats.bootstrap(
+            [np.arange(count)],
+            lambda places, axis: statistic(places),
+            n_resamples=2000,
+            batch=100,
+            method="percentile",
+            random_state=np.random.default_rng(0),
+        ).bootstrap_distribution
+    low, high = np.nanquantile(draws, (0.025, 0.975)).tolist()  # scipy's are NaN if one draw is
     return Estimate(count, value, (low, high))
 
 

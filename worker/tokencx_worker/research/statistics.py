@@ -1,11 +1,13 @@
-"""Welch's t-test, and Holm's correction for running many."""
+"""Tests, correlations and effect sizes that the research commands share."""
 
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
-from scipy.stats import ttest_ind
+import torch
+from numpy.typing import ArrayLike, NDArray
+from scipy.stats import mannwhitneyu, rankdata, ttest_ind
+from torch import Tensor
 
 
 def welch(first: ArrayLike, second: ArrayLike) -> float:
@@ -23,3 +25,27 @@ def holm(p_values: Sequence[float]) -> list[float]:
     adjusted = np.empty(len(order))
     adjusted[order] = np.maximum.accumulate(scaled).clip(max=1)
     return [float(p) for p in adjusted]
+
+
+def pearson(first: ArrayLike, second: ArrayLike) -> float:
+    """NaN if either is constant."""
+    pair = np.array([first, second], np.float64)
+    return float(np.asarray(np.corrcoef(pair))[0, 1]) if np.ptp(pair, axis=1).all() else np.nan
+
+
+def spearman(first: ArrayLike, second: ArrayLike) -> float:
+    return pearson(*(rankdata(np.asarray(side, np.float64)) for side in (first, second)))
+
+
+def cliffs_delta(first: ArrayLike, second: ArrayLike) -> NDArray[np.float64]:
+    """(#{a > b} - #{a < b}) / (Na Nb), over all pairs along the last axis. From -1 to 1."""
+    pairs = np.shape(first)[-1] * np.shape(second)[-1]
+    wins = mannwhitneyu(first, second, axis=-1, method="asymptotic").statistic
+    return np.asarray((2 * wins - pairs) / pairs)
+
+
+def gini(values: Tensor) -> float:
+    """The Gini index along the last axis, averaged. All zeros count as 0."""
+    ordered, count = values.double().sort().values, values.shape[-1]
+    weights = 2 * torch.arange(1, count + 1).to(ordered) - count - 1
+    return float((ordered @ weights / (count * ordered.sum(dim=-1)).clamp_min(1e-300)).mean())

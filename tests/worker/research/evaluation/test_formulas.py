@@ -10,6 +10,7 @@ from scipy import stats
 from tokencx_worker.research.evaluation import formulas
 from tokencx_worker.research.evaluation.reporting.transfer import rank_transfer
 from tokencx_worker.research.intervals import average, difference
+from tokencx_worker.research.statistics import gini, spearman
 
 MAP = torch.tensor([[1.0, -5.0], [3.0, 1.0]])
 LEFT = torch.tensor([[True, False], [True, False]])
@@ -30,7 +31,7 @@ def test_the_tight_box_spans_separate_pieces():
 def test_gini_is_half_the_relative_mean_difference(values):
     sizes = np.abs(values)
     expected = np.abs(sizes[:, None] - sizes).mean() / (2 * sizes.mean())
-    assert formulas.gini(torch.tensor(values)) == pytest.approx(expected)
+    assert gini(torch.tensor(values).abs().flatten()) == pytest.approx(expected)
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=2, max_size=30))
@@ -38,7 +39,7 @@ def test_gini_is_half_the_relative_mean_difference(values):
 def test_spearman_with_ties_is_scipys(pairs):
     first, second = zip(*pairs, strict=True)
     expected = stats.spearmanr(first, second).statistic
-    assert formulas.spearman(first, second) == pytest.approx(expected, nan_ok=True, abs=1e-9)
+    assert spearman(first, second) == pytest.approx(expected, nan_ok=True, abs=1e-9)
 
 
 def by_photo(values):

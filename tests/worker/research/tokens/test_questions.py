@@ -6,14 +6,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from scipy.stats import bootstrap, mannwhitneyu
+from scipy.stats import bootstrap
 
 from tests.worker.research.tokens import planted
 from tokencx_core.errors import InvalidOption
+from tokencx_worker.research.statistics import cliffs_delta
 from tokencx_worker.research.tokens.inputs.file import TEST, digest_of, read_tokens
 from tokencx_worker.research.tokens.pictures import Pictures, masked
 from tokencx_worker.research.tokens.questions import masking
-from tokencx_worker.research.tokens.questions.bias import cliffs_delta, compare, measure_bias
+from tokencx_worker.research.tokens.questions.bias import compare, measure_bias
 from tokencx_worker.research.tokens.questions.importance import (
     Scoring,
     commonest,
@@ -105,9 +106,8 @@ COUNTS = st.lists(st.integers(0, 6), min_size=1, max_size=30)
 
 
 @given(COUNTS, COUNTS)
-def test_cliffs_delta_follows_from_the_mann_whitney_u(a, b):
-    u = mannwhitneyu(a, b).statistic
-    assert cliffs_delta(a, b) == pytest.approx(2 * u / (len(a) * len(b)) - 1, abs=1e-12)
+def test_cliffs_delta_is_the_mean_sign_over_all_pairs(a, b):
+    assert cliffs_delta(a, b) == pytest.approx(np.sign(np.subtract.outer(a, b)).mean(), abs=1e-12)
 
 
 def test_cliffs_delta_is_the_standard_one_and_not_its_half():

@@ -13,6 +13,7 @@ from tokencx_worker.research.evaluation.case import Case, NoScore
 from tokencx_worker.research.evaluation.contenders import Contender
 from tokencx_worker.research.evaluation.inputs.photos import Entry
 from tokencx_worker.research.evaluation.plan import Plan
+from tokencx_worker.research.statistics import gini, pearson, spearman
 
 Values = dict[str, Any]  # numbers, and lists for curves
 _DRAWS, _RADIUS = 3, 0.2
@@ -48,7 +49,7 @@ def _masks(case: Case, contender: Contender) -> Values:
 
 
 def _sparseness(case: Case, contender: Contender) -> Values:
-    return {"sparseness": formulas.gini(case.saliency(contender))}
+    return {"sparseness": gini(case.saliency(contender).abs().flatten())}
 
 
 def _curves(case: Case, contender: Contender) -> Values:
@@ -78,8 +79,8 @@ def _faithfulness(case: Case, contender: Contender) -> Values:
     groups = [groups[round(at)] for at in taken]
     sums = [float(by_feature[group].sum()) for group in groups]
     return {
-        "faithfulness_correlation": formulas.pearson(by_feature[subsets].sum(dim=1), drops),
-        "faithfulness_estimate": formulas.pearson(sums, case.drops(groups)),
+        "faithfulness_correlation": pearson(by_feature[subsets].sum(dim=1), drops),
+        "faithfulness_estimate": pearson(sums, case.drops(groups)),
     }
 
 
@@ -100,7 +101,7 @@ def _randomisation(case: Case, contender: Contender) -> Values:
         raise NoScore("The map on random weights is not finite.")
     if other.min() == other.max():  # nothing of the map is left
         return {"randomised_correlation": 0.0}
-    return {"randomised_correlation": abs(formulas.spearman(found, case.at_full_size(other)))}
+    return {"randomised_correlation": abs(spearman(found, case.at_full_size(other)))}
 
 
 # Cost comes first, so that the map that it times serves the others.

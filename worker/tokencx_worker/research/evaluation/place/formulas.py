@@ -13,13 +13,6 @@ from torch.nn.functional import normalize
 _ALPHA, _FOLDS = 0.1, 5
 
 
-def mean_gini(values: Tensor) -> float:
-    """The Gini index along the last axis, averaged. All zeros count as 0."""
-    ordered, count = values.double().sort().values, values.shape[-1]
-    weights = 2 * torch.arange(1, count + 1).to(ordered) - count - 1
-    return float((ordered @ weights / (count * ordered.sum(dim=-1)).clamp_min(1e-300)).mean())
-
-
 def stability(bases: Sequence[Tensor]) -> float:
     """W-Stab: the mean cosine of the best one-to-one matching, over all pairs of bases."""
     pairs = (_cosines(*pair).numpy() for pair in combinations(bases, 2))

@@ -15,6 +15,7 @@ from tokencx_worker.engine.place.factorise import Fit, divergence, fit_plain, re
 from tokencx_worker.engine.place.importance import deletion_and_insertion, dimmed
 from tokencx_worker.engine.place.tokens import Split, Tokens
 from tokencx_worker.research.evaluation.place import formulas
+from tokencx_worker.research.statistics import gini
 
 FOLDS = 5
 METHODS = ("plain", "gram", "kl", "sae", "gated_sae")
@@ -57,7 +58,7 @@ class Trial:
         return values
 
     def sparsity(self, method: str) -> Values:
-        return {"code_gini": formulas.mean_gini(self._codes(method, self._held))}
+        return {"code_gini": gini(self._codes(method, self._held))}
 
     def stability(self, method: str) -> Values:
         bases = [self._fitted(method, fold).concepts.rows for fold in range(FOLDS)]
@@ -83,8 +84,7 @@ class Trial:
         )
         indices = importance_of(*seen, self._rank, self._seed)
         deletion, insertion = deletion_and_insertion(*unseen, indices)
-        gini = formulas.mean_gini(indices)
-        return {"importance_gini": gini, "deletion": deletion, "insertion": insertion}
+        return {"importance_gini": gini(indices), "deletion": deletion, "insertion": insertion}
 
     def _codes(self, method: str, tokens: Tokens) -> Tensor:
         return self._fitted(method, 0).concepts.encode(tokens.groups)

@@ -1,18 +1,19 @@
 """Do neutral images use one group's tokens more than the other's?"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tokencx_core.errors import InvalidOption
-from tokencx_worker.research.intervals import Estimate, bootstrap
+from tokencx_worker.research.intervals import Numbers, bootstrap
+from tokencx_worker.research.statistics import cliffs_delta
 from tokencx_worker.research.tokens.extractor.run import Run
 from tokencx_worker.research.tokens.inputs.file import TEST, VALIDATION, read_tokens
 from tokencx_worker.research.tokens.questions.importance import (
@@ -28,23 +29,19 @@ _TELLING = 2  # times as common in its own group as in the other
 Counts = NDArray[np.int64]
 
 
-def cliffs_delta(first: ArrayLike, second: ArrayLike) -> float:
-    """(#{a > b} - #{a < b}) / (Na Nb), over all pairs. From -1 to 1."""
-    a, b = np.ravel(first), np.sort(np.ravel(second))
-    greater = np.searchsorted(b, a, side="left").sum()
-    smaller = (len(b) - np.searchsorted(b, a, side="right")).sum()
-    return float((greater - smaller) / (len(a) * len(b)))
-
-
 def compare(a: Counts, b: Counts) -> dict[str, Any]:
     """[units] or [units, images] each. A unit is drawn again whole, since a and b are paired."""
 
-    def drawn(statistic: Callable[[Counts, Counts], float]) -> Estimate:
-        return bootstrap(len(a), lambda draws: np.array([statistic(a[d], b[d]) for d in draws]))
+    def delta_of(first: Counts, second: Counts) -> Numbers:
+        return cliffs_delta(first.reshape(len(first), -1), second.reshape(len(second), -1))
 
-    delta = drawn(cliffs_delta)
-    # As a share, which stays finite where a draw has none of b's tokens.
-    share = drawn(lambda a, b: a.sum() / total if (total := a.sum() + b.sum()) else 0.5)
+    def share_of(first: Counts, second: Counts) -> Numbers:
+        """In place of the ratio, since it stays finite where a draw has none of b's tokens."""
+        own, total = (side.reshape(len(side), -1).sum(axis=1) for side in (first, first + second))
+        return np.where(total, own / total.clip(1), 0.5)
+
+    delta = bootstrap(len(a), lambda draws: delta_of(a[draws], b[draws]))
+    share = bootstrap(len(a), lambda draws: share_of(a[draws], b[draws]))
     return {
         "images": a.size,
         "means": [float(a.mean()), float(b.mean())],
