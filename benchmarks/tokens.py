@@ -1,4 +1,4 @@
-"""The figures of docs/tokens.md: on planted tokens, or on real photos in a ViT's codebook.
+"""The token figures of docs/results.md: on planted tokens, or on real photos in a ViT's codebook.
 
 DATA holds Imagenette's `train/<synset>/` and `val/<synset>/`. OUT keeps the token files and the
 reports, and a second run resumes from it.

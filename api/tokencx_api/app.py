@@ -20,6 +20,12 @@ from tokencx_core import VERSION
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Queue
 
+_INTRODUCTION = (
+    "Where the server has keys, send one as a Bearer token, or as the password of Basic "
+    "authentication with any user. Every answer carries an `X-Request-ID`, which is yours if you "
+    "sent one of up to 64 letters, digits, dots, dashes and underscores."
+)
+
 
 def create_app(settings: Settings, queue: Queue) -> FastAPI:
     service = Service(settings, queue)
@@ -40,6 +46,7 @@ def create_app(settings: Settings, queue: Queue) -> FastAPI:
         title="tokencx",
         version=VERSION,
         summary="Shows why a vision model gave an image its class.",
+        description=f"{_INTRODUCTION}\n\n{problems.reference()}",
         docs_url=None,  # its page has an inline script; ours uses the same offline files
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,

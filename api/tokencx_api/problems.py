@@ -24,6 +24,20 @@ RESPONSES: dict[int | str, dict[str, Any]] = {
 }
 
 
+def reference() -> str:
+    """Every code and its cause, in Markdown."""
+    rows = [(kind.status, kind.code, kind.__doc__) for kind in TokencxError.__subclasses__()]
+    rows += [
+        (405, "method_not_allowed", "The route does not take this HTTP method."),
+        (TokencxError.status, TokencxError.code, "tokencx failed; the server's log has the cause."),
+    ]
+    table = "".join(f"| {status} | `{code}` | {cause} |\n" for status, code, cause in sorted(rows))
+    return (
+        f"Every error is `{MEDIA_TYPE}` (RFC 9457). A 429 or a 503 comes with `Retry-After`.\n\n"
+        f"| status | `code` | cause |\n|---|---|---|\n{table}"
+    )
+
+
 def install(app: FastAPI) -> None:
     for kind in (TokencxError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _handle)

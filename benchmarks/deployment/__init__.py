@@ -1,1 +1,1 @@
-"""Trials of a deployment, with real processes and a real Redis. See docs/deployment.md."""
+"""Trials of a deployment, with real processes and a real Redis. See docs/results.md."""

@@ -158,6 +158,7 @@ def overhead(folder, count=1500):
 
 
 def scale(folder):
+    """A job of ten times the photos must take time in proportion, and no more memory."""
     sizes = {count: linked_photos(folder / "photos" / str(count), count) for count in (1000, 10000)}
     with deployment(folder) as cluster:
         worker = cluster.start("worker")
@@ -175,6 +176,7 @@ def scale(folder):
 
 
 def rest(folder):
+    """An API process's memory when idle, after requests, and after reading exemplars."""
     with deployment(folder) as cluster:
         cluster.start("worker")
         api = cluster.ready(cluster.api())

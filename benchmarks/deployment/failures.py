@@ -69,6 +69,7 @@ def kill_workers(folder, kills=20):
 
 
 def restart_redis(folder):
+    """Redis is killed under callers and a job. All must go on with no process restarted."""
     photos = linked_photos(folder / "photos" / "many", 1000)
     classes = class_photos(folder / "photos" / "classes", 2, 4)
     with deployment(folder) as cluster:
@@ -100,6 +101,7 @@ def restart_redis(folder):
 
 
 def poison(folder):
+    """A photo that kills its worker must fail alone, as a request and inside a job."""
     photos = linked_photos(folder / "photos", 40)
     (folder / "photos" / "00020-poison.png").write_bytes(POISON)
     with deployment(folder) as cluster, cluster.restarted_workers(2):
@@ -126,6 +128,7 @@ def _build(api, photos, name, **options):
 
 
 def kill_build(folder):
+    """A killed build must keep its finished classes, and end with an undisturbed one's bases."""
     photos = class_photos(folder / "photos", 30, 8)
     with deployment(folder) as cluster:
         cluster.start("worker", faults=True)

@@ -1,7 +1,8 @@
 """Every error that tokencx reports.
 
 `code` is stable. `detail` is one line that names the cause and the cure. The API turns these into
-problem documents, and the command line into one line and an exit code.
+problem documents, and the command line into one line and an exit code. Each class's docstring is
+its row in the API reference.
 """
 
 from typing import ClassVar
@@ -18,70 +19,104 @@ class TokencxError(Exception):
 
 
 class InvalidSetting(TokencxError):
+    """A `TOKENCX_*` variable has a value that cannot be used."""
+
     code = "invalid_setting"
 
 
 class MalformedRequest(TokencxError):
+    """The body's JSON or multipart is broken."""
+
     code, status = "malformed_request", 400
 
 
 class Unauthorized(TokencxError):
+    """The request has no known key."""
+
     code, status = "unauthorized", 401
 
 
 class Forbidden(TokencxError):
+    """The key may only explain and read, or the photo's host is not allowed."""
+
     code, status = "forbidden", 403
 
 
 class UnknownModel(TokencxError):
+    """The path names a model that does not exist."""
+
     code, status = "unknown_model", 404
 
 
 class UnknownBank(TokencxError):
+    """The path names a bank that does not exist."""
+
     code, status = "unknown_bank", 404
 
 
 class UnknownClass(TokencxError):
+    """The path names a class that the model does not have."""
+
     code, status = "unknown_class", 404
 
 
 class UnknownJob(TokencxError):
+    """The job does not exist, or has expired."""
+
     code, status = "unknown_job", 404
 
 
 class NotFound(TokencxError):
+    """There is no such route, file, exemplar or report."""
+
     code, status = "not_found", 404
 
 
 class UploadStalled(TokencxError):
+    """The body did not arrive within the request's time."""
+
     code, status = "upload_stalled", 408
 
 
 class BankExists(TokencxError):
+    """A bank of that name exists, or is being built."""
+
     code, status = "bank_exists", 409
 
 
 class TooLarge(TokencxError):
+    """There are too many bytes, pixels or photos."""
+
     code, status = "too_large", 413
 
 
 class NotAnImage(TokencxError):
+    """The file is empty, or is no JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC."""
+
     code, status = "not_an_image", 415
 
 
 class DamagedImage(TokencxError):
+    """The photo is cut off or corrupt, or is a kind of TIFF that is not read."""
+
     code, status = "damaged_image", 422
 
 
 class MissingImage(TokencxError):
+    """The request holds no photo."""
+
     code, status = "missing_image", 422
 
 
 class InvalidOption(TokencxError):
+    """An option is unknown or invalid, or names a model, bank or class that does not exist."""
+
     code, status = "invalid_option", 422
 
 
 class AmbiguousClass(TokencxError):
+    """The label fits several classes."""
+
     code, status = "ambiguous_class", 422
 
 
@@ -92,6 +127,8 @@ class InvalidBank(TokencxError):
 
 
 class UnsupportedModel(TokencxError):
+    """The model's files or architecture cannot be used."""
+
     code, status = "unsupported_model", 422
 
 
@@ -108,26 +145,38 @@ class WorkerDied(TokencxError):
 
 
 class QueueFull(TokencxError):
+    """Too many requests, upload bytes or jobs are waiting."""
+
     code, status, retry_after = "queue_full", 429, 1
 
 
 class DownloadFailed(TokencxError):
+    """Weights, a bank or a labeling task's photo could not be fetched."""
+
     code, status = "download_failed", 502
 
 
 class ServerUnreachable(TokencxError):
+    """The client got no answer from a tokencx server."""
+
     code, status = "server_unreachable", 502
 
 
 class NotReady(TokencxError):
+    """The model is loading or failed to load, or there is no worker or no Redis."""
+
     code, status, retry_after = "not_ready", 503, 5
 
 
 class DeadlinePassed(TokencxError):
+    """The request's time ran out before its answer was ready."""
+
     code, status = "deadline_passed", 504
 
 
 class DiskFull(TokencxError):
+    """The disk of `TOKENCX_HOME` is full."""
+
     code, status = "disk_full", 507
 
 

@@ -60,12 +60,24 @@ class ModelOptions(_Options):
         max_length=MAX_CLASSES,
         description="A class index, synset or label; may repeat. Default: the top prediction.",
     )
-    top_k: int = Field(1, ge=1, le=MAX_CLASSES, description="Explain the k most likely classes.")
+    top_k: int = Field(
+        1,
+        ge=1,
+        le=MAX_CLASSES,
+        description="Explain the k most likely classes, or all if the model has fewer. "
+        "It cannot be combined with `target`.",
+    )
     bank: str | None = Field(None, description="Default: the model's active bank.")
     method: str = Field("token_cx", description="One of `GET /methods`.")
-    interventions: bool = Field(False, description="Add each concept's `keep` and `drop`.")
+    interventions: bool = Field(
+        False,
+        description="Add each concept's `keep` and `drop`, at two more forward passes for each. "
+        "A method without concepts refuses it.",
+    )
     concepts: list[str] = Field(
-        [], description="Also map this saved concept of the model; may repeat, or list by commas."
+        [],
+        description="Also map this saved concept of the model, named in any letter case. "
+        f"Repeat it, or list up to {MAX_SAVED_CONCEPTS} by commas.",
     )
 
     @field_validator(*REPEATABLE, mode="before")
@@ -112,7 +124,8 @@ class RegionOptions(_Options):
         ge=0,
         le=1,
         description="Labeling formats: pieces under this fraction of the `view` are dropped. "
-        f"Default: {OBJECT_MIN_AREA} for an object, {CONCEPT_MIN_AREA} for a concept.",
+        f"Default: {OBJECT_MIN_AREA} for an object, {CONCEPT_MIN_AREA} for a concept, "
+        "or a fifth of a cell if that is less. A region with no piece left is left out.",
     )
     max_concepts: int | None = Field(
         None,
@@ -127,7 +140,8 @@ class ExplainOptions(RegionOptions, ModelOptions):
     file_name: str = Field(
         "image.jpg",
         max_length=2048,
-        description="Labeling formats: the name, path or URL by which the tool knows the photo.",
+        description="Labeling formats: the name, path or URL by which the tool knows the photo. "
+        "An uploaded file's name replaces the default.",
     )
 
 
@@ -174,23 +188,26 @@ class Prediction(ClassName):
 
 class BankUsed(_Answer):
     name: str
-    sha256: str
-    rank: int
-    block: int
+    sha256: str = Field(description="The checksum of its `bases.safetensors`.")
+    rank: int = Field(description="The number of concepts for each class.")
+    block: int = Field(description="The block whose tokens it reads, counted from 1.")
 
 
 class Peak(_Answer):
     """A concept's strongest patch, and its centre in pixels of the upright photo."""
 
-    patch_id: int
+    patch_id: int = Field(description="Patches are counted row by row, from 0.")
     x: float
     y: float
 
 
 class Concept(_Answer):
     id: int = Field(description="The column of the class's basis.")
-    name: str | None
-    score: float = Field(description="The concept's highest activation in any patch.")
+    name: str | None = Field(description="It is null until someone names the concept.")
+    score: float = Field(
+        description="The concept's highest activation in any patch. A concept that the photo "
+        "lacks has 0, a map of zeros, and a `peak` that means nothing."
+    )
     share: float = Field(description="The concept's part of all activation.")
     heatmap: Map
     peak: Peak
@@ -220,10 +237,15 @@ class Explanation(ClassName):
     probability: float | None
     logit: float | None
     concept_source: Literal["bank", "image"] | None = Field(
-        description="Null, with no `concepts`, for a method that gives only a saliency."
+        description="`image` where the bank lacks the class: the concepts are then fitted to this "
+        "photo alone, and do not compare across photos. "
+        "Null, with no `concepts`, for a method that gives only a saliency."
     )
     bank: BankUsed | None
-    explained_variance: float | None
+    explained_variance: float | None = Field(
+        description="The part of the class's evidence that its concepts reproduce. "
+        "It does not compare between recipes, since each has its own evidence."
+    )
     saliency: Map
     concepts: list[Concept] = Field(description="By falling score.")
 
@@ -256,7 +278,10 @@ class ExplainAnswer(_Answer):
     saved_concepts: list[SavedConcept] = Field(
         [], description="One for each value of the option `concepts`."
     )
-    warnings: list[str]
+    warnings: list[str] = Field(
+        description="What to know before trusting the answer. Where there is no evidence, the maps "
+        "are zero, with a warning; no number is ever NaN."
+    )
     timings_ms: Timings
 
 

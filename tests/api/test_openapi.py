@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import jsonschema_rs
@@ -6,12 +7,19 @@ import pytest
 
 from tests.api.support import encode, picture
 from tokencx_api.openapi import document
+from tokencx_core.errors import TokencxError
 
 COMMITTED = (Path(__file__).parents[2] / "openapi" / "openapi.json").read_text("utf-8")
 
 
 def test_the_committed_description_is_current():
     assert json.loads(COMMITTED) == json.loads(document()), "run: python -m tokencx_api.openapi"
+
+
+def test_the_reference_gives_the_cause_of_every_error():
+    description = json.loads(document())["info"]["description"]
+    causes = dict(re.findall(r"^\| \d{3} \| `(\w+)` \| (.+\.) \|$", description, re.M))
+    assert {kind.code for kind in TokencxError.__subclasses__()} <= set(causes)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,11 @@ from tokencx_core.schemas import (
 router = APIRouter(prefix="/banks", tags=["banks"])
 
 ClassName = Annotated[
-    str, Path(description="A class index, synset or label; -1 in a bank for all photos.")
+    str,
+    Path(
+        description="A class index, synset or label; -1 in a bank for all photos. "
+        "Give a class whose label holds a slash by its index."
+    ),
 ]
 
 
@@ -86,7 +90,7 @@ def list_model_banks(model: str, service: TheService) -> BankList:
 
 @router.put("/{model}/active", dependencies=[NEEDS_ADMIN])
 def activate_bank(model: str, body: Activation, service: TheService) -> BankList:
-    """Verify a bank, and make it the one that answers."""
+    """Verify a bank, and make it the one that answers. This needs an admin key."""
     spec = find_model(service.settings.home, model)
     with named_by_option():
         service.store.activate(spec, body.bank)
@@ -153,7 +157,7 @@ def name_concept(
     query: Annotated[BankQuery, Query()],
     service: TheService,
 ) -> ClassConcept:
-    """Name a concept of this bank. Answers and exports carry the name from then on."""
+    """Name a concept of this bank, with an admin key. Answers and exports then carry the name."""
     spec = find_model(service.settings.home, model)
     bank, class_id = bank_with_class(service.store, spec, query.bank, id)
     if not 0 <= k < bank.rank:

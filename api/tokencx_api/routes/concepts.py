@@ -55,7 +55,10 @@ async def submit_concept_test(
     service: TheService,
     runner: TheRunner,
 ) -> JobInfo:
-    """Test whether a class relies on concepts. It is a job, and ends in /jobs/{id}/report."""
+    """Test whether a class relies on concepts. This needs an admin key.
+
+    It is a job, and ends in /jobs/{id}/report.
+    """
     await service.queue.models()  # fails if Redis is away
     job = await asyncio.to_thread(_accept, model, body, service.settings, runner.jobs)
     return accepted(job, response, service, runner)

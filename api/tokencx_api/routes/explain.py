@@ -40,7 +40,8 @@ def _describe_request() -> dict[str, Any]:
         ],
         "requestBody": {
             "required": True,
-            "description": "The photo. Each query option may be a field of the form or JSON too.",
+            "description": "The photo, whose name and declared type do not matter. `image_base64` "
+            "may be a `data:` URL. Each query option may be a field of the form or JSON too.",
             "content": {
                 "multipart/form-data": {"schema": _object("image", file)},
                 "application/octet-stream": {"schema": file},

@@ -95,7 +95,7 @@ async def submit_build(
     service: TheService,
     runner: TheRunner,
 ) -> JobInfo:
-    """Build a bank from a folder on the server. It is watched and cancelled as a job."""
+    """Build a bank from a folder on the server. It is a job, and needs an admin key."""
     await service.queue.models()  # fails if Redis is away
     job = await asyncio.to_thread(accept_build, model, body, service, runner.jobs)
     return accepted(job, response, service, runner)
@@ -126,7 +126,8 @@ def get_results(
 ) -> Response:
     """One line for each photo done so far, in order: `index`, `path`, and its answer or `error`.
 
-    For a build or a concept test, one line for each photo that was skipped.
+    For a build or a concept test, one line for each photo that was skipped. The header
+    `X-Job-State` holds the job's state, and so says whether more lines will come.
     """
     job = runner.jobs.get(id)
     record, rows = job.read(), slice(query.offset, query.offset + query.limit)
@@ -187,7 +188,10 @@ async def cancel_job(
     service: TheService,
     runner: TheRunner,
 ) -> JobInfo:
-    """Stop it, and keep the results so far. One that has ended stays as it is."""
+    """Stop it, and keep the results so far. One that has ended stays as it is.
+
+    A build or a concept test needs an admin key.
+    """
     job = runner.jobs.get(id)
     if job.read().kind in PROGRAMS:
         await check_admin(is_admin)

@@ -1,6 +1,7 @@
 """Global concept activation vectors (He et al., arXiv 2508.21197): three stages, each then frozen.
 
-Embeddings are [layers, runs, size]. Every function draws from torch's global generator.
+Embeddings are [layers, runs, size]. They are small and the stages short, so that a test fits two
+CPU cores. Every function draws from torch's global generator.
 """
 
 from collections.abc import Callable, Iterable

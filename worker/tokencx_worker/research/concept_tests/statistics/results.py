@@ -23,8 +23,8 @@ class Across(_Part):
     deviations: list[float]  # over the runs
     mean: float
     std: float  # over the layers, as are the next two
-    cv: float
-    rr: float
+    cv: float  # `std` over the mean
+    rr: float  # the range over the mean
     fitted_std: float | None  # GCAV alone: on the photos that it was trained on, as published
     aucs: list[float]  # held-out examples against held-out random photos
     auc: float
@@ -60,10 +60,10 @@ class Concept(_Part):
     layer_tests: list[LayerTest]
     tcav: Across
     gcav: Across
-    plain_mean: Across
+    plain_mean: Across  # the mean of the CAVs over the layers of one width
     gcav_without_variance_loss: Across
-    mean_embedding: Across
-    default: Fusion
+    mean_embedding: Across  # GCAV without its third stage
+    default: Fusion  # which of them the heatmaps use
     nearest: list[Near] = []
     saved: bool = False
 
