@@ -1,23 +1,19 @@
-"""The docs' links lead somewhere, and their commands are ones that the command line takes."""
+"""The manual stays short, its links lead somewhere, and its commands and settings exist."""
 
 import re
 import shlex
 from itertools import takewhile
-from pathlib import Path
 
 import pytest
 import typer
 
+from tests.manual import PAGES, ROOT, blocks, prose
 from tokencx.cli import app
+from tokencx_api.label_studio.settings import LabelStudioSettings
+from tokencx_core.settings import Settings
 
-ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.M | re.S)
+MOST_WORDS = 20_000
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
-
-def prose(page):
-    return FENCED.sub("", page.read_text("utf-8"))
 
 
 def anchors(page):
@@ -26,11 +22,22 @@ def anchors(page):
 
 
 def commands(page):
-    for language, block in FENCED.findall(page.read_text("utf-8")):
-        for line in block.replace("\\\n", " ").splitlines() if language == "sh" else ():
+    for block in blocks(page, "sh"):
+        for line in block.replace("\\\n", " ").splitlines():
             if found := re.match(r"\s*(\w+=\S+ )*tokencx (.*)", line):
                 words = shlex.split(found[2], comments=True)
                 yield list(takewhile(lambda word: word not in (">", "|", "&"), words))
+
+
+def test_the_manual_stays_short():
+    """Counted as `wc -w` does. Reference belongs in `--help`, `/docs` and docstrings."""
+    words = {page.name: len(page.read_text("utf-8").split()) for page in PAGES}
+    assert sum(words.values()) < MOST_WORDS, words
+
+
+def test_the_readme_links_every_page():
+    linked = set(re.findall(r"\]\(([^)#]+)", prose(ROOT / "README.md")))
+    assert {page.relative_to(ROOT).as_posix() for page in PAGES[1:]} <= linked
 
 
 @each_page
@@ -50,3 +57,14 @@ def test_commands_parse():
         while hasattr(command, "commands"):
             command, rest = command.commands[rest[0]], rest[1:]
         command.make_context(shlex.join(words), rest)
+
+
+@pytest.mark.parametrize(
+    ("kind", "page"), [(Settings, "deployment.md"), (LabelStudioSettings, "labeling-tools.md")]
+)
+def test_the_tables_of_settings_are_complete(kind, page):
+    """No `--help` lists them."""
+    prefix = kind.model_config["env_prefix"]
+    rows = re.search(rf"^\| `{prefix}` .*\n((?:\|.*\n)+)", prose(ROOT / "docs" / page), re.M)[1]
+    listed = re.findall(r"`(\w+)`", " ".join(row.split("|")[1] for row in rows.splitlines()))
+    assert sorted(listed) == sorted(name.upper() for name in kind.model_fields)

@@ -9,6 +9,7 @@ from tests.deploy.cluster import free_port
 from tests.labeling import own
 from tests.labeling.real.tools import TOOLS, needs, run_in, running
 from tests.labeling.support import answer_with, labeled, overlap
+from tests.manual import PAGES, blocks, needs_fiftyone
 
 pytestmark = needs("test-fiftyone")
 
@@ -113,3 +114,12 @@ def test_fiftyone_stores_sorts_and_filters_our_fields(url, tmp_path, in_fiftyone
     np.testing.assert_allclose(np.divide(peak, heatmap.shape), (0.4, 0.3), atol=0.04)
     assert (found["with_fins"], found["sorted"]) == (paths[:1], [None, 2, 2])
     assert "tokencx_concepts.classifications.score" in found["fields"]
+
+
+def test_the_manuals_example_runs(url, tmp_path, in_fiftyone, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos").mkdir()
+    picture().save("photos/a.jpg")
+    examples = [each for page in PAGES for each in blocks(page, "python") if needs_fiftyone(each)]
+    script = "".join(examples) + 'found = [skipped, strongest.values("tokencx_class.label")]'
+    assert in_fiftyone(script, None, url) == [{}, ["tench"]]
