@@ -20,6 +20,7 @@ import torch
 from benchmarks.timing import report
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import find_model, model_names
+from tokencx_core.datasets import list_photos, shuffled
 from tokencx_core.images import model_input, read_photo
 from tokencx_core.recipes import Scope
 from tokencx_core.settings import Settings, load_settings
@@ -27,7 +28,6 @@ from tokencx_core.tasks import Task
 from tokencx_worker.building.build import BuildPlan, build_bank
 from tokencx_worker.explaining.batches import BatchExplainer
 from tokencx_worker.models.probing import probe_model
-from tokencx_worker.photos.folders import whole_folder
 from tokencx_worker.research.evaluation.place.report import write_place_report
 from tokencx_worker.research.evaluation.place.run import PlacePlan, evaluate_place
 from tokencx_worker.research.evaluation.place.summary import COLUMNS
@@ -41,9 +41,9 @@ def sample(data: Path, out: Path, part: str) -> Path:
     """A folder of links to the photos that are used."""
     for synset in SYNSETS:
         (folder := out / part / synset).mkdir(parents=True, exist_ok=True)
-        for photo in whole_folder(data / part / synset).photos(0)[: PHOTOS[part]]:
-            if not (folder / photo.name).exists():
-                (folder / photo.name).symlink_to(photo.resolve())
+        for photo in shuffled(list_photos(data / part / synset).entries, 0)[: PHOTOS[part]]:
+            if not (folder / photo.path.name).exists():
+                (folder / photo.path.name).symlink_to(photo.path.resolve())
     return out / part
 
 
@@ -103,7 +103,7 @@ def serving(settings: Settings, model: str, args: argparse.Namespace) -> None:
     """The worker's whole answer for one photo, against timm's own forward pass."""
     photos, store = sample(args.data, args.out, "train"), BankStore(settings.home)
     spec = find_model(settings.home, model)
-    path = whole_folder(args.data / "val" / SYNSETS[0]).photos(0)[0]
+    path = shuffled(list_photos(args.data / "val" / SYNSETS[0]).entries, 0)[0].path
     pixels = model_input(read_photo(path, max_pixels=10**8, max_bytes=2**26), spec)
     explainer = BatchExplainer(settings.model_copy(update={"models": (model,)}))
     explainer.models.load()

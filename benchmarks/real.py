@@ -16,11 +16,11 @@ from torch import Tensor
 
 from tokencx_bank_store import Bank, BankStore
 from tokencx_core.catalog import BUILT_IN
+from tokencx_core.datasets.boxes import Box, draw_boxes, read_boxes
 from tokencx_core.images import model_input, read_photo
 from tokencx_core.settings import load_settings
 from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.models.loading import load_network
-from tokencx_worker.research.evaluation.inputs.boxes import Box, draw_boxes, read_boxes
 
 SPEC = BUILT_IN["vit_b16_orig"]
 

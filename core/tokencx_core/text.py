@@ -12,14 +12,16 @@ from tokencx_core.errors import InvalidOption
 log = logging.getLogger(__name__)
 
 # A list of labels is too short to tell a hundred encodings apart, so only these are considered.
-_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_32"]
-_CODE_PAGES = ["cp1252", "cp1251", "cp932", "gb2312"]
+_UNICODE = ["ascii", "utf_8", "utf_16", "utf_32"]
+_OTHERS = ["utf_16_le", "cp1252", "cp1251", "cp932", "gb2312"]
+_ALWAYS_UNICODE = (".json", ".jsonl", ".ndjson", ".yaml", ".yml")  # by their standards
 _CURE = 'save it as "UTF-8 with BOM", which Excel calls "CSV UTF-8"'
 
 
 def to_text(data: bytes, path: Path) -> str:
     """The content of a user's file."""
-    match = charset_normalizer.from_bytes(data, cp_isolation=_UNICODE + _CODE_PAGES).best()
+    encodings = _UNICODE if path.suffix.lower() in _ALWAYS_UNICODE else _UNICODE + _OTHERS
+    match = charset_normalizer.from_bytes(data, cp_isolation=encodings).best()
     if match is None:
         raise InvalidOption(f"{path} is not text, or its encoding is mixed or unknown; {_CURE}.")
     if match.encoding != "utf_8" and not match.bom and not str(match).isascii():

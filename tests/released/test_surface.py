@@ -29,6 +29,8 @@ def lost_inputs(old, new):
             continue
         if now.get("required") and not was.get("required"):
             yield f"{place} is now required"
+        if (was.get("words"), now.get("words")) == (1, -1):  # any number, and so still one
+            now = now | {"words": 1}
         for key in ("default", "switch", "words", "repeats"):
             if key in was and was[key] != now.get(key):
                 yield f"{place} had the {key} {was[key]}, and has {now.get(key)}"

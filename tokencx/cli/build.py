@@ -23,9 +23,10 @@ PlaceScope = Annotated[
 
 def build(
     folder: Annotated[
-        Path,
+        list[Path],
         typer.Argument(
-            help="Class folders, named by synset, index or label; for PLACE, any photos."
+            help="Photos in class folders or with a table of labels; for PLACE, any photos. "
+            "Several folders or tables make one data set."
         ),
     ],
     model: Annotated[str, typer.Option(help="The model to build the bank for.")],
@@ -103,7 +104,7 @@ def build(
 
 
 def index(
-    folder: Annotated[Path, typer.Argument(help="Photos, loose or in folders named by class.")],
+    folder: Annotated[list[Path], typer.Argument(help="Photos, with or without labels.")],
     model: Annotated[str, typer.Option(help="The model whose bank gets the exemplars.")],
     bank: Bank = None,
     predict: Annotated[

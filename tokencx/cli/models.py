@@ -62,8 +62,8 @@ def add(
         raise InvalidOption(f"--std is {std!r}; use numbers above 0.")
     if crop and not 0.25 <= crop <= 1:
         raise InvalidOption(f"--crop is {crop}; use 0.25 to 1, or 0 for no crop.")
+    from tokencx_core.datasets.class_names import read_labels
     from tokencx_worker.models.adding import Choices, add_model
-    from tokencx_worker.models.labels import read_labels
 
     given = read_labels(labels) if labels else None
     choices = Choices(revision, architecture, heads, given, size, means, stds, crop, pooling, block)

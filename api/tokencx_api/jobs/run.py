@@ -12,8 +12,9 @@ import orjson
 from tokencx_api.jobs.results import photo_bytes
 from tokencx_api.service import Service
 from tokencx_core.errors import NotReady, TokencxError, WorkerDied
-from tokencx_core.jobs import MAX_STARTS, Failure, Job, JobRecord, printable
+from tokencx_core.jobs import MAX_STARTS, Failure, Job, JobRecord
 from tokencx_core.schemas import ExplainAnswer, ModelOptions
+from tokencx_core.text import printable
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,9 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from tokencx_core.catalog import NAME_PATTERN
-from tokencx_core.jobs import Failure, JobRecord, Kind, State, printable
+from tokencx_core.jobs import Failure, JobRecord, Kind, State
 from tokencx_core.recipes import BankKind, Objective, RecipeName, Scope
+from tokencx_core.text import printable
 
 
 class BuildRequest(BaseModel):

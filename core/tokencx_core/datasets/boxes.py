@@ -124,7 +124,7 @@ def _voc(path: Path, folder: Path = Path()) -> Iterator[Box]:
     """
     beside = (folder / path.stem).as_posix(), path.stem
     try:
-        root = ElementTree.fromstring(read_text(path).strip())
+        root = ElementTree.parse(path).getroot()
         name = (root.findtext("filename") or "").strip()
         # ImageNet's own files hold a few names such as "%s".
         name = name if name and "%" not in name else path.stem

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from tokencx_core.datasets.tables import PHOTO, Table, as_label, columns_of, read_text
+from tokencx_core.datasets.tables import PHOTO, Table, as_label, columns_of, heading_key, read_text
 from tokencx_core.errors import InvalidOption
 from tokencx_core.text import tidy
 
@@ -26,6 +26,8 @@ _SPACED = (f"{_NUMBER}[.)]?\\s+(?P<label>\\S.*)", f"(?P<label>.*\\S)\\s+{_NUMBER
 def read_labels(path: Path) -> list[str]:
     """One label a line, perhaps with its index; a table of both; or a list or mapping of them."""
     text, suffix = read_text(path).strip(), path.suffix.lower()
+    if not text:
+        raise InvalidOption(f"{path} is empty; write one label a line.")
     is_literal = text.startswith("{") or (text.startswith("[") and text.endswith("]"))
     if is_literal or suffix in (".json", ".yaml", ".yml") or re.search("^names:", text, re.M):
         return _structured(path, text)
@@ -49,6 +51,11 @@ def read_labels(path: Path) -> list[str]:
         if counts_up and len({label.rstrip("s") for _, label in numbered}) == len(lines) > 1:
             return [label for _, label in numbered]
     return [_unquoted(line) for line in lines]
+
+
+def is_heading(label: str) -> bool:
+    """Whether a first line that is one too many may be the header of a single column."""
+    return heading_key(label) in (*_HEADINGS["label"], "0")  # pandas numbers a nameless column
 
 
 def listed_labels(labels: Any) -> list[str]:
@@ -109,6 +116,8 @@ def _numbered(lines: list[str], pattern: str) -> list[tuple[int, str]]:
 
 
 def _in_order(path: Path, numbered: list[tuple[int, str]]) -> list[str]:
+    if blank := [index for index, label in numbered if not label]:
+        raise InvalidOption(f"{path} has no label for the index {blank[0]}; fill it in.")
     if sorted(index for index, _ in numbered) != list(range(len(numbered))):
         raise InvalidOption(
             f"{path} must number its lines from 0 to {len(numbered) - 1}, once each."

@@ -29,6 +29,9 @@ class ClassPhotos:
     place: Path  # its folder, or where a folder of that name would be
     entries: list[Entry]
 
+    def __str__(self) -> str:
+        return str(self.entries[0].class_folder or f"the label {self.label!r}")
+
     def photos(self, seed: int) -> list[Entry]:
         return shuffled(self.entries, seed, self.name_of)
 
@@ -134,7 +137,7 @@ def by_label(dataset: Dataset, *, numbers_by_size: bool = True) -> list[ClassPho
 def scoped(
     sources: Sources, classes: ClassList, scope: Scope | None, roots: Roots = None
 ) -> tuple[Dataset, list[ClassPhotos]]:
-    """With no scope given, by class if a folder right inside a source is named after one."""
+    """For a bank. With no scope, by class if a folder right inside a source is named after one."""
     if scope != "classes":
         named = [sources] if isinstance(sources, Path) else sources
         parts = [list_photos(source, roots) for source in named]

@@ -136,8 +136,12 @@ def heading_key(cell: str) -> str:
 
 
 def as_label(cell: str) -> str:
-    """pandas writes a column of numbers that has a gap as `2.0` and `nan`."""
-    label = re.sub(r"^([0-9]+)[.,]0+$", r"\1", tidy(cell))
+    """pandas writes numbers with a gap among them as `2.0` and `nan`; Excel, `2.00E+00`."""
+    label = tidy(cell)
+    if re.fullmatch(r"\d+([.,]0+|(\.\d+)?[eE][+]\d\d?)?", label) and not re.fullmatch(
+        "[0-9]+", label
+    ):
+        label = f"{float(label.replace(',', '.')):.15g}"
     return "" if label in ("nan", "NaN", "NA", "N/A", "#N/A", "null", "NULL") else label
 
 

@@ -70,6 +70,8 @@ def test_a_number_may_be_part_of_a_label(read, text):
         ("1,a\n2,b", "from 0 to 1"),
         ("a,0\nb,0", "from 0 to 1"),
         ('{"0": "a", "2": "b"}', "'1'"),
+        ("index,label\n0,a\n1,", "no label for the index 1"),
+        (" \n", "is empty"),
         ("names: [a", "cannot be read"),
     ],
 )
@@ -92,6 +94,11 @@ def test_a_code_page_is_read_and_the_guess_is_told(read, caplog, text, encoding)
     assert not caplog.text
     assert read(text.encode(encoding)) == text.split()
     assert f"If {text.split()[0]!r} is garbled" in caplog.text
+
+
+@pytest.mark.parametrize("labels", [["maçã", "leão", "pão"], ["©logo", "±2", "👩‍🔧"]])
+def test_json_is_never_taken_for_a_code_page(read, labels):
+    assert read(json.dumps(labels, ensure_ascii=False), "labels.json") == labels
 
 
 def test_one_stray_byte_in_utf_8_does_not_garble_the_rest(read):

@@ -263,7 +263,7 @@ def test_a_table_that_cannot_be_used_is_named_in_the_error(lay_out):
 @pytest.mark.parametrize("as_table", [False, True])
 def test_a_number_is_a_label_before_it_is_an_index(lay_out, as_table):
     classes = named_classes(tuple(sorted(map(str, range(12)))))  # 0, 1, 10, 11, 2, ...
-    table = {"labels.csv": "id,label\na,2.0\nb,10\nc,03"}
+    table = {"labels.csv": "id,label\na,2.0\nb,10\nc,3.00E+00"}
     root = lay_out(*(("a.jpg b.jpg c.jpg", table) if as_table else ("2/a.jpg 10/b.jpg 03/c.jpg",)))
     dataset = read_dataset(root, classes)
     assert {e.path.stem: e.class_id for e in dataset.entries} == {"a": 4, "b": 2, "c": 5}

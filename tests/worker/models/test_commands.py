@@ -12,12 +12,10 @@ from tests.api.support import encode, serving
 from tests.worker.models.support import add, bare_file, images, run, served, timm_folder
 from tokencx.cli import main
 from tokencx_core.catalog import BUILT_IN, model_names
-from tokencx_core.errors import InvalidOption
 from tokencx_core.settings import Settings
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.models import sources
-from tokencx_worker.models.labels import read_labels
 from tokencx_worker.models.probing import fit_head
 
 COLOURS = {"1": (200, 30, 30), "2": (30, 200, 30), "10": (30, 30, 200)}
@@ -152,45 +150,14 @@ def test_names_lead_to_their_repository(tmp_path, monkeypatch, source, repositor
     assert add(tmp_path, source)[0].source == f"{repository}@abc123"
 
 
-@pytest.mark.parametrize(
-    ("name", "data"),
-    [
-        ("a.txt", "café\ndog, large\n3\n".encode()),
-        ("a.txt", "café \r\n\r\ndog, large\r\n3".encode("utf-16")),
-        ("a.csv", 'café\r\n"dog, large"\r\n3\r\n'.encode("cp1252")),
-        ("a.csv", '1,"dog, large"\n0,café\n2,3\n'.encode("utf-8-sig")),
-        ("a.json", json.dumps(["café", "dog, large", 3]).encode()),
-        ("a.json", json.dumps({"2": "3", "0": "café", "1": "dog, large"}).encode()),
-        ("a.json", json.dumps({"3": 2, "café": 0, "dog, large": 1}).encode()),
-    ],
-)
-def test_labels_read_alike_however_they_were_saved(tmp_path, name, data):
-    (tmp_path / name).write_bytes(data)
-
-    assert read_labels(tmp_path / name) == ["café", "dog, large", "3"]
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("id,name\n0,a\n1,b", "'id,name'"),
-        ("1,a\n2,b", "from 0 to 1"),
-        ('{"0": "a", "2": "b"}', "'1'"),
-    ],
-)
-def test_labels_whose_order_is_in_doubt_are_refused(tmp_path, text, cause):
-    (tmp_path / "labels.txt").write_text(text)
-
-    with pytest.raises(InvalidOption, match=cause):
-        read_labels(tmp_path / "labels.txt")
-
-
 def test_labels_must_match_the_head(tmp_path, capsys):
     bare_file(path := tmp_path / "w.safetensors")
-    (tmp_path / "labels.txt").write_text("label\na\nb\nc\n")
+    (tmp_path / "labels.txt").write_text("z\na\nb\nc\n")
 
     flags = "--from", path, "--labels", tmp_path / "labels.txt"
     assert "4 labels, and the model's head has 3" in refusal(capsys, tmp_path, "add", "own", *flags)
+    (tmp_path / "labels.txt").write_text("label\na\nb\nc\n")  # the header is not a label
+    assert add(tmp_path, *flags[1:])[0].labels == ("a", "b", "c")
 
 
 def test_list_and_remove(tmp_path, capsys):

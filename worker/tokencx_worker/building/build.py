@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,24 +12,19 @@ from torch import Tensor
 from tokencx_bank_store import Bank, BankConfig, BankStore
 from tokencx_core.catalog import find_model
 from tokencx_core.classes import EVERY_CLASS
+from tokencx_core.datasets import ClassPhotos, Sources, listing_digest, scoped
 from tokencx_core.errors import InvalidOption
 from tokencx_core.methods import require_concepts
 from tokencx_core.recipes import DEFAULT_RECIPE, BankKind, Objective, RecipeName, Scope, check_kind
+from tokencx_core.roots import Roots
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
 from tokencx_worker.building import place
 from tokencx_worker.building.fitting import TokenCxFitter
 from tokencx_worker.engine.solvers.nnls import MAX_RANK
 from tokencx_worker.models.loaded import load_model
-from tokencx_worker.photos.folders import (
-    ClassFolder,
-    Roots,
-    class_folders,
-    listing_digest,
-    scoped_folders,
-)
 from tokencx_worker.photos.progress import Progress, Report, Skipped
-from tokencx_worker.photos.reading import Reader, Sample
+from tokencx_worker.photos.reading import Reader, Sample, announce
 
 _RANK, _PER_CLASS = 4, 100
 
@@ -39,7 +33,7 @@ _RANK, _PER_CLASS = 4, 100
 class BuildPlan:
     """None stands for the default of the kind."""
 
-    folder: Path
+    folder: Sources  # several make one data set
     model: str
     name: str
     rank: int | None = None
@@ -66,21 +60,20 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
     spec = find_model(settings.home, plan.model)
     check_kind(spec, vars(plan))
     require_concepts(spec)
-    if plan.kind == "place":
-        folders = scoped_folders(plan.folder, spec.classes, plan.scope, plan.roots)
-    else:
-        folders = class_folders(plan.folder, spec.classes, plan.roots)
-    for_all = folders[0].info == EVERY_CLASS
+    scope = plan.scope if plan.kind == "place" else "classes"
+    dataset, groups = scoped(plan.folder, spec.classes, scope, plan.roots)
+    announce(dataset, report)
+    for_all = groups[0].info == EVERY_CLASS
     per_class = plan.per_class or (place.PHOTOS_FOR_ALL if for_all else _PER_CLASS)
-    sizes = [min(per_class, len(folder.listed)) for folder in folders]
+    sizes = [min(per_class, len(group.entries)) for group in groups]
 
     model = load_model(settings, spec, may_be_fast=True)
-    reader = Reader(settings, spec, plan.folder, model.batch, plan.roots)
+    reader = Reader(settings, spec, model.batch, plan.roots)
     fitter: place.PlaceFitter | TokenCxFitter
     if plan.kind == "place":
         rank = plan.rank or place.default_rank(sizes[0], for_all=for_all)
         fitter = place.PlaceFitter(
-            model, reader, folders, rank, plan.seed, plan.objective, plan.group, plan.importance
+            model, reader, groups, rank, plan.seed, plan.objective, plan.group, plan.importance
         )
     else:
         fitter = TokenCxFitter(model, plan.rank or _RANK, plan.seed, plan.recipe or DEFAULT_RECIPE)
@@ -97,7 +90,7 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
             "per_class": per_class,
             "seed": plan.seed,
             "crops": plan.crops,
-            "listing_sha256": listing_digest(folders),
+            "listing_sha256": listing_digest(groups),
             **fitter.provenance,
             # So that no build resumes in another precision. Drafts of 0.1.0 have none.
             **({"precision": "fast"} if model.precision == "fast" else {}),
@@ -106,28 +99,28 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
     store = BankStore(settings.home)
 
     def advance(at: int, count: int, stage: str = "") -> None:
-        label = ": ".join(filter(None, (folders[at].info.label, stage)))
+        label = ": ".join(filter(None, (groups[at].info.label, stage)))
         report(Progress(label, sum(sizes[:at]) + count, sum(sizes)))
 
     with store.draft(spec, plan.name, config) as draft:
-        for at, folder in enumerate(folders):
-            class_id = folder.info.class_id
+        for at, group in enumerate(groups):
+            class_id = group.info.class_id
             if class_id not in draft.done:
                 read, step = partial(fitter.read, class_id), partial(advance, at)
-                samples, rows = _gather(reader, folder, plan.seed, sizes[at], read, step, report)
+                samples, rows = _gather(reader, group, plan.seed, sizes[at], read, step, report)
                 if rows.any():
                     fit = fitter.fit(class_id, rows, samples, partial(step, len(samples)))
                     if plan.crops:
                         draft.crops.write(class_id, fit.strongest.shots(reader.photo), spec)
                     draft.add_class(class_id, fit.basis, fit.strongest.exemplars(), fit.diagnostics)
                 else:
-                    report(Skipped(folder.path, "No photo is readable and shows evidence."))
+                    report(Skipped(group.place, "No photo is readable and shows evidence."))
             advance(at, sizes[at])
         if not draft.done:
-            raise InvalidOption(f"{plan.folder} has no usable photo; add some.")
+            raise InvalidOption(f"{dataset} has no usable photo; add some.")
         bank = draft.finish(
             {
-                "source": plan.folder.resolve().name,
+                "source": ", ".join(source.resolve().name for source in dataset.sources),
                 "built_at": datetime.now(UTC).isoformat(timespec="seconds"),
                 "precision": model.precision,
                 "device": model.vit.device.type,
@@ -155,7 +148,7 @@ def _check_numbers(plan: BuildPlan) -> None:
 
 def _gather(
     reader: Reader,
-    folder: ClassFolder,
+    group: ClassPhotos,
     seed: int,
     most: int,
     read: Callable[[Sequence[Pixels]], Tensor],
@@ -165,7 +158,7 @@ def _gather(
     """A class's readable photos, and what `read` makes of each, on the host."""
     samples: list[Sample] = []
     rows = torch.empty(0)
-    for part, pixels in reader.batches(folder.photos(seed), report, most):
+    for part, pixels in reader.batches(group.photos(seed), report, most):
         found = read(pixels)
         if not samples:
             rows = torch.empty(most, *found.shape[1:])

@@ -1,6 +1,5 @@
 """The photos where a class's concepts fire most, and their pictures."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
@@ -48,12 +47,11 @@ class Strongest:
     def _ranked(self) -> Iterator[tuple[Exemplar, Sample]]:
         for concept, best in sorted(self._best.items()):
             for place, (activation, patch, sample) in enumerate(best, start=1):
-                path = os.fsencode(sample.rel_path).decode(errors="replace")  # stored as UTF-8
                 exemplar = Exemplar(
                     concept=concept,
                     rank=place,
-                    image_id=PurePosixPath(path).stem,
-                    rel_path=path,
+                    image_id=PurePosixPath(sample.rel_path).stem,
+                    rel_path=sample.rel_path,
                     width=sample.width,
                     height=sample.height,
                     patch_id=patch,

@@ -3,16 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 
 from torch import Tensor
 
 from tokencx_bank_store import Bank, BankStore
 from tokencx_core.catalog import find_model
 from tokencx_core.classes import EVERY_CLASS
-from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
-from tokencx_core.images import find_photos
+from tokencx_core.datasets import Entry, Sources, read_dataset
+from tokencx_core.errors import AmbiguousClass, InvalidOption
 from tokencx_core.methods import require_concepts
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
@@ -23,7 +21,7 @@ from tokencx_worker.engine.solvers.nnls import solve
 from tokencx_worker.explaining.label_free import stored_concepts
 from tokencx_worker.models.loaded import LoadedModel, load_model
 from tokencx_worker.photos.progress import Progress, Report
-from tokencx_worker.photos.reading import Reader
+from tokencx_worker.photos.reading import Reader, announce
 
 _TABLE_BYTES = 64 * 2**20
 
@@ -43,7 +41,7 @@ class Indexed:
 
 def index_folder(
     settings: Settings,
-    folder: Path,
+    folder: Sources,
     model: str,
     name: str | None = None,
     *,
@@ -52,38 +50,37 @@ def index_folder(
 ) -> Indexed:
     """Store the best patches of each class that the folder shows. Other classes keep theirs.
 
-    A photo's class is the one that its top folder names, or else the model's prediction.
+    A photo's class is the one that its folder or a table names, or else the model's prediction.
     """
     spec, store = find_model(settings.home, model), BankStore(settings.home)
     require_concepts(spec)
     bank = store.open(spec, name)
-    if not (paths := find_photos(folder)):
-        raise InvalidOption(f"{folder} holds no photos; name a folder that does.")
+    dataset = read_dataset(folder, spec.classes)
+    announce(dataset, report)
 
-    @cache
-    def class_of(top_folder: str) -> int | None:
-        try:
-            return spec.classes.of_folder(top_folder).class_id
-        except UnknownClass:
-            return None
-        except AmbiguousClass as error:
-            raise InvalidOption(f"Rename {folder / top_folder}. {error.detail}") from None
+    def target(entry: Entry) -> int | None:
+        for label in () if predict or bank.for_all else entry.labels:
+            try:
+                if spec.classes.knows(label):
+                    return spec.classes.of_folder(label).class_id
+            except AmbiguousClass as error:
+                what = entry.class_folder or f"the label of {entry.name}"
+                raise InvalidOption(f"Rename {what}. {error.detail}") from None
+        return None
 
-    def target(path: Path) -> int | None:
-        top, *below = path.relative_to(folder).parts
-        return class_of(top) if below and not (predict or bank.for_all) else None
-
-    wanted = {None, *bank.class_ids}
-    places = {path: at for at, path in enumerate((p for p in paths if target(p) in wanted), 1)}
+    held = {None, *bank.class_ids}
+    wanted = [entry for entry in dataset.entries if target(entry) in held]
+    targets = {entry.path: target(entry) for entry in wanted}
+    places = {path: at for at, path in enumerate(targets, 1)}
     loaded = load_model(settings, spec)
     loaded.check_bank(bank)
-    reader = Reader(settings, spec, folder, loaded.batch)
+    reader = Reader(settings, spec, loaded.batch)
     activations = (_place if bank.kind == "place" else _token_cx)(loaded, bank)
     strongest: dict[int, Strongest] = defaultdict(Strongest)
     seen: Counter[int] = Counter()
 
-    for samples, pixels in reader.batches(places, report):
-        found = activations(pixels, [target(sample.path) for sample in samples])
+    for samples, pixels in reader.batches(wanted, report):
+        found = activations(pixels, [targets[sample.path] for sample in samples])
         for sample, (class_id, codes) in zip(samples, found, strict=True):
             seen[class_id] += 1
             if codes is not None:
@@ -91,17 +88,17 @@ def index_folder(
         report(Progress(spec.classes[class_id].label, places[samples[-1].path], len(places)))
 
     if not strongest and bank.for_all:
-        raise InvalidOption(f"No photo in {folder} is readable; name a folder of photos.")
+        raise InvalidOption(f"No photo in {dataset} is readable; name a folder of photos.")
     if not strongest:
         raise InvalidOption(
-            f"No readable photo in {folder} shows a class of the bank {bank.name!r}; add some, "
+            f"No readable photo in {dataset} shows a class of the bank {bank.name!r}; add some, "
             "or put photos into folders named by class."
         )
     crops = store.crops(bank, "index")
     for class_id, best in strongest.items():
         crops.write(class_id, best.shots(reader.photo), spec)
     used = sum(seen[class_id] for class_id in strongest)
-    outside = len(paths) - len(places) + seen.total() - used
+    outside = len(dataset.entries) - len(places) + seen.total() - used
     return Indexed(bank.name, 0 if bank.for_all else len(strongest), used, outside)
 
 

@@ -10,6 +10,7 @@ from scipy.stats.qmc import Halton
 from torch import Tensor
 
 from tokencx_core.classes import EVERY_CLASS
+from tokencx_core.datasets import ClassPhotos
 from tokencx_core.recipes import Objective
 from tokencx_core.tasks import Pixels
 from tokencx_worker.building.exemplars import Strongest
@@ -19,7 +20,6 @@ from tokencx_worker.engine.place.factorise import fit_plain, refine
 from tokencx_worker.engine.place.importance import Dimmed, dimmed, total_sobol
 from tokencx_worker.engine.place.tokens import Split, Tokens, patches_of
 from tokencx_worker.models.loaded import LoadedModel
-from tokencx_worker.photos.folders import ClassFolder
 from tokencx_worker.photos.reading import Reader, Sample
 
 GROUP = 2
@@ -53,14 +53,14 @@ class PlaceFitter:
         self,
         model: LoadedModel,
         reader: Reader,
-        folders: Sequence[ClassFolder],
+        groups: Sequence[ClassPhotos],
         rank: int,
         seed: int,
         objective: Objective | None,
         group: int | None,
         importance: int | None,
     ) -> None:
-        self._model, self._reader, self._folders, self._seed = model, reader, folders, seed
+        self._model, self._reader, self._groups, self._seed = model, reader, groups, seed
         self.rank, self.recipe = rank, objective or "gram"
         self._split = Split(model.vit, model.spec.block, group or GROUP)
         wanted = IMPORTANCE_PHOTOS if importance is None else importance
@@ -104,9 +104,9 @@ class PlaceFitter:
     @cached_property
     def _neutral_prefix(self) -> Tensor:
         """The mean class and register tokens, over photos that the classes give in turn."""
-        turns = zip_longest(*(folder.photos(self._seed) for folder in self._folders))
-        paths = filter(None, chain.from_iterable(turns))
-        parts = self._reader.batches(paths, lambda skipped: None, _NEUTRAL_PHOTOS)
+        turns = zip_longest(*(group.photos(self._seed) for group in self._groups))
+        entries = filter(None, chain.from_iterable(turns))
+        parts = self._reader.batches(entries, lambda skipped: None, _NEUTRAL_PHOTOS)
         split = self._split
         found = [split.pool(self._model.tokens(pixels, split.block)).prefix for _, pixels in parts]
         return torch.cat(found).mean(dim=0)

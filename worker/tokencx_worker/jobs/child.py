@@ -15,9 +15,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tokencx_core.errors import TokencxError, WorkerDied
-from tokencx_core.jobs import MAX_STARTS, Job, Jobs, Record, printable
+from tokencx_core.jobs import MAX_STARTS, Job, Jobs, Record
 from tokencx_core.logs import request_id, start_logging
 from tokencx_core.settings import Settings
+from tokencx_core.text import printable
 from tokencx_worker.photos.progress import Progress, Report, Skipped
 
 log = logging.getLogger(__name__)

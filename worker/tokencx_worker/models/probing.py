@@ -1,7 +1,5 @@
-"""`models probe`: a linear head on a frozen ViT, fitted to a folder of class folders."""
+"""`models probe`: a linear head on a frozen ViT, fitted to labelled photos."""
 
-import re
-import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,10 +10,8 @@ from sklearn.model_selection import StratifiedKFold
 from torch import Tensor
 
 from tokencx_core.catalog import ModelSpec, find_model, model_folder
-from tokencx_core.classes import named_classes
+from tokencx_core.datasets import ClassPhotos, by_label, read_dataset
 from tokencx_core.errors import InvalidOption
-from tokencx_core.images import find_photos
-from tokencx_core.jobs import printable
 from tokencx_core.models import check_name, storing, write_spec
 from tokencx_core.settings import Settings
 from tokencx_core.writes import writing
@@ -28,9 +24,8 @@ from tokencx_worker.models.loading import (
     read_weights,
     save_weights,
 )
-from tokencx_worker.photos.folders import ClassFolder, subfolders
 from tokencx_worker.photos.progress import Progress, Report
-from tokencx_worker.photos.reading import Reader
+from tokencx_worker.photos.reading import Reader, announce
 
 FOLDS = 5  # and so the fewest photos of a class
 
@@ -56,19 +51,22 @@ def probe_model(
     """Give a bare backbone its head; or, with `name`, make a new model of any ViT and a head."""
     source = find_model(settings.home, model)
     _check(settings.home, source, name, per_class)
-    folders = _class_folders(folder)
+    groups = by_label(dataset := read_dataset(folder))
+    announce(dataset, report)
+    for group in groups:
+        _require_photos(group, len(group.entries))
     weights = read_weights(settings.home, source)
     weights = {key: tensor for key, tensor in weights.items() if not key.startswith("head")}
     bare = _with_labels(source, (), name=name or model, repository=None, layout="timm")
     loaded = load_model(settings, bare, weights=weights)
-    reader = Reader(settings, bare, folder, loaded.batch)
-    features, classes = _features(loaded, reader, folders, per_class, seed, report)
+    reader = Reader(settings, bare, loaded.batch)
+    features, classes = _features(loaded, reader, groups, per_class, seed, report)
 
     weight, bias = fit_head(features, classes)
     heads = ("head", "head_dist") if hasattr(loaded.vit.network, "head_dist") else ("head",)
     parts = {"weight": weight, "bias": bias}
     head = {f"{layer}.{kind}": part.clone() for layer in heads for kind, part in parts.items()}
-    spec = _with_labels(bare, tuple(_label(each.path) for each in folders))
+    spec = _with_labels(bare, tuple(group.label for group in groups))
     whole = fingerprint(network_of(spec, weights | head))
     spec = spec.model_copy(update={"fingerprint": whole, "bare_fingerprint": loaded.fingerprint})
     if name:
@@ -126,36 +124,12 @@ def _with_labels(spec: ModelSpec, labels: tuple[str, ...], **more: object) -> Mo
     return spec.model_copy(update=changes | more)
 
 
-def _class_folders(folder: Path) -> list[ClassFolder]:
-    """By name, and numbers by size, so that a folder "10" among 0 to 10 is class 10."""
-
-    def order(path: Path) -> list[str | int]:
-        parts = re.split("([0-9]{1,18})", path.name)
-        return [int(part) if at % 2 else part for at, part in enumerate(parts)]
-
-    listed = {child: find_photos(child) for child in sorted(subfolders(folder), key=order)}
-    paths = [child for child, photos in listed.items() if photos]
-    if len(paths) < 2:
-        raise InvalidOption(
-            f"{folder} needs two or more subfolders with photos, each named after its class."
-        )
-    for path in paths:
-        _require_photos(path, len(listed[path]))
-    classes = named_classes(tuple(map(_label, paths)))
-    return [
-        ClassFolder(info, path, listed[path]) for info, path in zip(classes, paths, strict=True)
-    ]
-
-
-def _label(folder: Path) -> str:
-    return unicodedata.normalize("NFC", printable(folder.name))
-
-
-def _require_photos(folder: Path, count: int) -> None:
+def _require_photos(group: ClassPhotos, count: int) -> None:
     if count < FOLDS:
+        cure = "move that folder away" if group.entries[0].class_folder else "delete its rows"
         raise InvalidOption(
-            f"A class needs {FOLDS} readable photos or more, and {folder} has {count}; "
-            "add some, or move that folder away."
+            f"A class needs {FOLDS} readable photos or more, and {group} has {count}; "
+            f"add some, or {cure}."
         )
 
 
@@ -163,18 +137,18 @@ def _require_photos(folder: Path, count: int) -> None:
 def _features(
     model: LoadedModel,
     reader: Reader,
-    folders: list[ClassFolder],
+    groups: list[ClassPhotos],
     per_class: int,
     seed: int,
     report: Report,
 ) -> tuple[Tensor, Tensor]:
     """What the head will read, and each photo's class."""
-    total = sum(min(per_class, len(folder.listed)) for folder in folders)
+    total = sum(min(per_class, len(group.entries)) for group in groups)
     features, classes, last = [], list[int](), model.vit.depth - 1
-    for folder in folders:
-        for _, pixels in reader.batches(folder.photos(seed), report, per_class):
+    for group in groups:
+        for _, pixels in reader.batches(group.photos(seed), report, per_class):
             features.append(model.vit.tail(model.tokens(pixels, last), last)[0].cpu())
-            classes += [folder.info.class_id] * len(pixels)
-            report(Progress(folder.info.label, len(classes), total))
-        _require_photos(folder.path, classes.count(folder.info.class_id))
+            classes += [group.info.class_id] * len(pixels)
+            report(Progress(group.info.label, len(classes), total))
+        _require_photos(group, classes.count(group.info.class_id))
     return torch.cat(features), torch.tensor(classes)

@@ -151,7 +151,7 @@ def test_a_photo_on_both_sides_is_found_under_another_name_size_and_format(
         (["=."], {}, "cannot name a concept"),
         (["a,b=."], {}, "no comma"),
         (["a=.", "A=."], {}, "Two concepts are named"),
-        (["a=nowhere"], {}, "is not a folder"),
+        (["a=nowhere"], {}, "No such file or folder"),
         (["a=."], {"target": "tensh"}, "Did you mean 'tench'"),
     ],
 )

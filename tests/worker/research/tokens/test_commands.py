@@ -186,7 +186,7 @@ def test_a_mistake_is_one_line_with_its_cause(tokens, tmp_path):
     shutil.copytree(tmp_path / "photos" / "n01440764", tmp_path / "loose")
     for line, cause in {
         "from-vit photos --model tiny --out t": "exists already",
-        "from-vit loose --model tiny --out u": "two or more folders",
+        "from-vit loose --model tiny --out u": "two or more subfolders",
         "from-vit photos --model tiny --out u": "lower --entries",
         "from-vit photos --model tiny --block 4 --out u": "use 1 to 3",
         "from-vit photos --model resnet18 --out u": "no plain ViT",

@@ -1,7 +1,6 @@
 """The folders of a test: which photos it takes, and whether they can carry one."""
 
 import hashlib
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,13 +10,14 @@ import numpy as np
 from PIL import Image
 
 from tokencx_core.catalog import ModelSpec
+from tokencx_core.datasets import list_photos, photo_seed, shuffled
 from tokencx_core.errors import InvalidOption, TokencxError
 from tokencx_core.images import model_input
+from tokencx_core.roots import Roots
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
-from tokencx_worker.photos.folders import Roots, photos_in
 from tokencx_worker.photos.progress import Report, Skipped
-from tokencx_worker.photos.reading import load_photo
+from tokencx_worker.photos.reading import announce, load_photo
 
 # The fewest photos that a test needs, and the most that it takes.
 IMAGES, EXAMPLES, RANDOM = (10, 100), (10, 100), (20, 500)
@@ -81,10 +81,12 @@ class Shelf:
 
     def take(self, folder: Path, subject: str, least: int, most: int) -> list[Example]:
         """A seeded sample of different, readable photos, in an order that ignores their names."""
-        if not folder.is_dir():
-            raise InvalidOption(f"{folder}, given for {subject}, is not a folder.")
-        paths = photos_in(folder, self.roots)
-        paths.sort(key=lambda path: self._lot(os.fsencode(path.relative_to(folder).as_posix())))
+        try:
+            dataset = list_photos(folder, self.roots)
+        except InvalidOption as error:
+            raise InvalidOption(f"There are no examples for {subject}. {error.detail}") from None
+        announce(dataset, self.report)
+        paths = [entry.path for entry in shuffled(dataset.entries, self.seed)]
         taken: list[Example] = []
         for path in paths:
             if len(taken) == most:
@@ -105,10 +107,7 @@ class Shelf:
                 f"Too few examples for {subject}: {folder} has {len(taken)} different, readable "
                 f"photos{files}, and a test needs at least {least}; add more."
             )
-        return sorted(taken, key=lambda example: self._lot(example.digest.encode()))
-
-    def _lot(self, name: bytes) -> bytes:
-        return hashlib.sha256(f"{self.seed}/".encode() + name).digest()
+        return sorted(taken, key=lambda example: photo_seed(self.seed, example.digest))
 
     def _example(self, path: Path) -> Example:
         pixels = self._pixels(path)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tokencx_bank_store.saved import SavedConcept, SavedConcepts, SavedInfo
 from tokencx_core.catalog import find_model
+from tokencx_core.roots import Roots
 from tokencx_core.settings import Settings
 from tokencx_worker.explaining.layers import Layers
 from tokencx_worker.models.loaded import load_model
-from tokencx_worker.photos.folders import Roots
 from tokencx_worker.photos.progress import Progress, Report
 from tokencx_worker.research.concept_tests.activations import Cache, Seen
 from tokencx_worker.research.concept_tests.detector import Detector

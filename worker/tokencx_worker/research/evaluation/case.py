@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokencx_core.datasets import Entry, photo_seed
+from tokencx_core.datasets.boxes import draw_boxes
+from tokencx_core.datasets.masks import draw_mask
 from tokencx_core.images import Photo, model_input
 from tokencx_core.writes import write_atomically
 from tokencx_worker.engine.maps import upsample
 from tokencx_worker.engine.methods.probe import Probe
 from tokencx_worker.research.evaluation.contenders import Contender, Mapper
 from tokencx_worker.research.evaluation.formulas import without
-from tokencx_worker.research.evaluation.inputs.boxes import draw_boxes
-from tokencx_worker.research.evaluation.inputs.masks import draw_mask
-from tokencx_worker.research.evaluation.inputs.photos import Entry, photo_seed
 from tokencx_worker.research.evaluation.ledger import map_file
 from tokencx_worker.research.evaluation.plan import Plan
 

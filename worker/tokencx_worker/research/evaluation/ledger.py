@@ -6,6 +6,7 @@ maps/          the maps of the first photos, for the report and for metrics that
 """
 
 import hashlib
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -100,6 +101,8 @@ class Ledger:
         self._remember(score)
 
     def saw(self, photo: str, stamp: str) -> None:
+        # 0.1.0 wrote one mark for any byte of a name that is not UTF-8. No photo counts twice.
+        self._stamps.pop(re.sub(r"\\x[0-9a-f]{2}", "\ufffd", photo), None)
         self._stamps[photo] = stamp
 
     def scores(self) -> list[Score]:
@@ -107,7 +110,7 @@ class Ledger:
         return [
             score
             for score in self._scores.values()
-            if score.stamp == self._stamps[score.photo]
+            if score.stamp == self._stamps.get(score.photo)
             and score.setups
             == (self.run.methods.get(score.method), self.run.metrics.get(score.metric))
         ]

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokencx_core.datasets import Entry
 from tokencx_worker.research.evaluation import formulas
 from tokencx_worker.research.evaluation.case import Case, NoScore
 from tokencx_worker.research.evaluation.contenders import Contender
-from tokencx_worker.research.evaluation.inputs.photos import Entry
 from tokencx_worker.research.evaluation.plan import Plan
 from tokencx_worker.research.statistics import gini, pearson, spearman
 

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import BUILT_IN, ModelSpec, find_model
+from tokencx_core.datasets import Entry, in_turns, read_dataset
 from tokencx_core.errors import InvalidOption, TokencxError
 from tokencx_core.methods import TOKEN_CX
 from tokencx_core.settings import Settings
@@ -18,7 +19,6 @@ from tokencx_worker.models.loaded import load_model
 from tokencx_worker.photos.reading import load_photo
 from tokencx_worker.research.evaluation.case import Case, NoScore
 from tokencx_worker.research.evaluation.contenders import Contender, Mapper, choose_contenders
-from tokencx_worker.research.evaluation.inputs.photos import Entry, list_photos
 from tokencx_worker.research.evaluation.ledger import Ledger, Run, Score, digest
 from tokencx_worker.research.evaluation.metrics import METRICS
 from tokencx_worker.research.evaluation.plan import Plan
@@ -42,13 +42,20 @@ def evaluate(
         )
     metrics = _choose_metrics(plan)
     contenders = choose_contenders(plan.methods, spec, BankStore(settings.home))
-    entries, warnings = list_photos(plan, spec.classes)
-    entries = entries[: plan.photos]
+    dataset = read_dataset(
+        plan.folder, spec.classes, listing=plan.listing, boxes=plan.boxes, masks=plan.masks
+    )
+    entries = in_turns(dataset.entries, plan.seed)[: plan.photos]
     if plan.target == "true" and (unknown := [e.name for e in entries if e.class_id is None]):
-        raise InvalidOption(
-            f"The true class of {len(unknown)} photos is unknown, such as {unknown[0]}; put them "
-            "into folders named by synset, index or label, or use --target predicted."
+        raise dataset.refusal(
+            f"The true class of {len(unknown)} photos is unknown, such as {unknown[0]}; label them "
+            "by synset, index or label, in folders or a table, or use --target predicted."
         )
+    warnings = dataset.remarks()
+    if len(splits := {entry.split: None for entry in dataset.entries if entry.split}) > 1:
+        warnings.append(f"The splits {', '.join(splits)} are scored together; you may name one.")
+    if plan.target == "true" and (several := sum(len(e.class_ids) > 1 for e in entries)):
+        warnings.append(f"{several} photos have several classes, and are scored on the first.")
     for name in metrics:
         if lacking := sum(not METRICS[name].applies(entry) for entry in entries):
             warnings.append(f"{lacking} of {len(entries)} photos have no {name} to be scored on.")

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save
 
 from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.classes import EVERY_CLASS
+from tokencx_core.datasets import ClassPhotos, Entry, listing_digest, scoped
 from tokencx_core.errors import InvalidOption
 from tokencx_core.methods import require_concepts
 from tokencx_core.recipes import Scope, check_kind
@@ -19,9 +20,8 @@ from tokencx_core.writes import write_atomically
 from tokencx_worker.building.place import GROUP, PHOTOS_FOR_ALL, default_rank
 from tokencx_worker.engine.place.tokens import Split, Tokens
 from tokencx_worker.models.loaded import LoadedModel, load_model
-from tokencx_worker.photos.folders import ClassFolder, listing_digest, scoped_folders
 from tokencx_worker.photos.progress import Progress, Report, Skipped
-from tokencx_worker.photos.reading import Reader
+from tokencx_worker.photos.reading import Reader, announce
 from tokencx_worker.research.evaluation.ledger import digest
 from tokencx_worker.research.evaluation.place.records import Record, Records, Setup
 from tokencx_worker.research.evaluation.place.trial import FOLDS, METHODS, METRICS, Trial
@@ -68,10 +68,11 @@ def evaluate_place(
     ]
     if not pairs:
         raise InvalidOption("kl gets no score for stability or agreement; add another method.")
-    folders = scoped_folders(plan.folder, spec.classes, plan.scope)
-    for_all = folders[0].info == EVERY_CLASS
+    dataset, groups = scoped(plan.folder, spec.classes, plan.scope)
+    announce(dataset, report)
+    for_all = groups[0].info == EVERY_CLASS
     most = plan.photos or (PHOTOS_FOR_ALL * FOLDS // (FOLDS - 1) if for_all else 100)
-    sizes = [min(most, len(folder.listed)) for folder in folders]
+    sizes = [min(most, len(group.entries)) for group in groups]
     too_few = InvalidOption(f"PLACE is scored on {_LEAST_PHOTOS} readable photos a class, or more.")
     if max(sizes) < _LEAST_PHOTOS:
         raise too_few
@@ -82,7 +83,7 @@ def evaluate_place(
         fingerprint=model.fingerprint,
         preprocessing=preprocessing_digest(spec),
         folder=plan.folder.resolve().name,
-        listing=listing_digest(folders)[:16],
+        listing=listing_digest(groups)[:16],
         scope="all" if for_all else "classes",
         photos=most,
         rank=plan.rank or default_rank(sizes[0] * (FOLDS - 1) // FOLDS, for_all=for_all),
@@ -91,28 +92,28 @@ def evaluate_place(
         precision=model.precision,
     )
     split = Split(model.vit, spec.block, GROUP)
-    reader = Reader(settings, spec, plan.folder, model.batch)
+    reader = Reader(settings, spec, model.batch)
     with alone_in(plan.out), torch.no_grad():
         found = Records.resume(plan.out, setup)
         kept = _KeptTokens(plan.tokens or plan.out / "tokens", setup, model, reader, split)
-        usable: list[tuple[ClassFolder, list[Path]]] = []
-        for at, folder in enumerate(folders):
+        usable: list[tuple[ClassPhotos, list[Path]]] = []
+        for at, group in enumerate(groups):
             files = []
-            for file in islice(kept.files(folder.photos(plan.seed), report), most):
+            for file in islice(kept.files(group.photos(plan.seed), report), most):
                 files.append(file)
-                report(Progress(folder.info.label, sum(sizes[:at]) + len(files), sum(sizes)))
+                report(Progress(group.info.label, sum(sizes[:at]) + len(files), sum(sizes)))
             if len(files) < _LEAST_PHOTOS:
-                report(Skipped(folder.path, too_few.detail))
+                report(Skipped(group.place, too_few.detail))
             else:
-                usable.append((folder, files))
+                usable.append((group, files))
         if not usable:
             raise too_few
 
         known = {(r.class_id, r.seed, r.method, r.metric) for r in found.records}
         todo = {
-            (at, seed): [p for p in pairs if (folder.info.class_id, seed, *p) not in known]
+            (at, seed): [p for p in pairs if (group.info.class_id, seed, *p) not in known]
             for seed in range(plan.seed, plan.seed + plan.seeds)
-            for at, (folder, _) in enumerate(usable)
+            for at, (group, _) in enumerate(usable)
         }
         neutral = torch.stack([kept.load(files).prefix.mean(dim=0) for _, files in usable]).mean(0)
         advance = start(sum(map(len, todo.values())))
@@ -160,10 +161,11 @@ class _KeptTokens:
         fast = ["fast"] if setup.precision == "fast" else []
         self._origin = setup.fingerprint, setup.preprocessing, setup.block, GROUP, *fast
 
-    def files(self, photos: Sequence[Path], report: Report) -> Iterator[Path]:
+    def files(self, photos: Sequence[Entry], report: Report) -> Iterator[Path]:
         """One for each readable photo, made when it is asked for."""
         for photo in photos:
-            file = self._folder / f"{digest(1, content_digest(photo), self._origin)}.safetensors"
+            name = digest(1, content_digest(photo.path), self._origin)
+            file = self._folder / f"{name}.safetensors"
             try:
                 load_file(file)
             except (OSError, SafetensorError):

@@ -13,11 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokencx_core.classes import ClassInfo
+from tokencx_core.datasets import ClassPhotos, Dataset, Entry, by_label, list_photos, read_dataset
 from tokencx_core.errors import InvalidOption, TokencxError
-from tokencx_core.images import find_photos
 from tokencx_core.tasks import Pixels
-from tokencx_worker.photos.folders import ClassFolder
 from tokencx_worker.photos.reading import load_photo
 from tokencx_worker.research.intervals import average
 from tokencx_worker.research.tokens.inputs.file import (
@@ -43,7 +41,7 @@ Encoder = Vit | Vq
 
 @dataclass(frozen=True)
 class _Item:
-    path: Path
+    entry: Entry
     label: int
     identity: str  # a digest of the pixels
 
@@ -52,39 +50,41 @@ class _Item:
 class _Encoding:
     work: Work
     encoder: Encoder
-    folder: Path
+    dataset: Dataset
     stash: Stash
 
-    def pixels(self, path: Path) -> Pixels:
-        return self.encoder.pixels(load_photo(self.work.settings, path, self.encoder.side))
+    def pixels(self, entry: Entry) -> Pixels:
+        return self.encoder.pixels(load_photo(self.work.settings, entry.path, self.encoder.side))
 
-    def readable(self, groups: dict[int, list[Path]], most: int | None) -> list[_Item]:
+    def readable(self, groups: dict[int, list[Entry]], most: int | None) -> list[_Item]:
         """Up to `most` of each label. The next photo takes the place of an unreadable one."""
         items: list[_Item] = []
-        total = sum(len(paths[:most]) for paths in groups.values())
+        total = sum(len(entries[:most]) for entries in groups.values())
+        for line in self.dataset.remarks():
+            self.work.say(line)
         with self.work.progress(total, "photos read") as advance:
-            for label, paths in groups.items():
+            for label, entries in groups.items():
                 start = len(items)
-                for path in paths:
+                for entry in entries:
                     if len(items) - start == most:
                         break
                     try:
-                        identity = digest_of(torch.from_numpy(self.pixels(path)))
+                        identity = digest_of(torch.from_numpy(self.pixels(entry)))
                     except TokencxError as error:
-                        self.work.say(f"Skipped {path}: {error.detail}")
+                        self.work.say(f"Skipped {entry.path}: {error.detail}")
                         continue
-                    items.append(_Item(path, label, identity))
+                    items.append(_Item(entry, label, identity))
                     advance()
         return items
 
     def labelled(
-        self, groups: dict[str, list[Path]], per_class: int | None, seed: int
+        self, groups: list[ClassPhotos], per_class: int | None, seed: int
     ) -> tuple[list[_Item], Tensor]:
-        items = self.readable(dict(enumerate(groups.values())), per_class)
-        for label, name in enumerate(groups):
+        items = self.readable(dict(enumerate(group.photos(seed) for group in groups)), per_class)
+        for label, group in enumerate(groups):
             if len({item.identity for item in items if item.label == label}) < LEAST_IMAGES:
                 raise InvalidOption(
-                    f"{self.folder / name} gives under {LEAST_IMAGES} different, readable photos; "
+                    f"{group} gives under {LEAST_IMAGES} different, readable photos; "
                     "add some, or move it away."
                 )
         labels = torch.tensor([item.label for item in items])
@@ -92,7 +92,7 @@ class _Encoding:
 
     def features(self, item: _Item, *, keep: bool = False) -> Tensor:
         def compute() -> Tensors:
-            return {"features": self.encoder.features(self.pixels(item.path)).cpu()}
+            return {"features": self.encoder.features(self.pixels(item.entry)).cpu()}
 
         key = "features", self.encoder.source.model_dump_json(), item.identity
         found = self.stash.get(key, compute) if keep else self.stash.find(key) or compute()
@@ -125,8 +125,8 @@ class _Encoding:
             torch.tensor([item.label for item in items]),
             split=split,
             distances=torch.stack([each["distances"] for each in found]),
-            photos=tuple(item.path.relative_to(self.folder).as_posix() for item in items),
-            folder=self.folder.resolve(),
+            photos=tuple(item.entry.relative for item in items),
+            folder=self.dataset.folder.resolve(),
             source=self.encoder.source,
         ), found
 
@@ -143,10 +143,10 @@ def from_vit(
     seed: int = 0,
 ) -> TokenFile:
     """The codebook is fitted to training photos alone, and its cost measured on the test photos."""
-    groups = _concept_folders(folder, seed)
+    dataset, groups = _concepts(folder)
     with _resumable(out) as stash:
         vit = Vit(work, model, block)
-        job = _Encoding(work, vit, folder, stash)
+        job = _Encoding(work, vit, dataset, stash)
         items, split = job.labelled(groups, per_class, seed)
         training = (split == TRAIN).nonzero()[:, 0]
         positions = math.prod(vit.grid)
@@ -185,7 +185,7 @@ def from_vit(
         file, found = job.file(items, means["codebook"], predict, split)
         costs = {name: _mean(found, name) for name in ("changed", "changed_without_prefix")}
         measured = costs if vit.spec.has_head else None
-        file = replace(file, concepts=tuple(groups), quantisation=measured)
+        file = replace(file, concepts=tuple(group.label for group in groups), quantisation=measured)
         file.write(out)
     return file
 
@@ -201,31 +201,35 @@ def from_vq(
     per_class: int | None = None,
     seed: int = 0,
 ) -> TokenFile:
-    groups = _concept_folders(folder, seed)
+    dataset, groups = _concepts(folder)
     with _resumable(out) as stash:
         vq = Vq(model, work.device, size, pixel_range)
-        job = _Encoding(work, vq, folder, stash)
+        job = _Encoding(work, vq, dataset, stash)
         items, split = job.labelled(groups, per_class, seed)
         redrawn = torch.randperm(len(items), generator=draws_from(seed))[:REDRAWN].tolist()
 
         def redraw(at: int, features: Tensor, grid: Tensor) -> Tensors:
             if at not in redrawn:
                 return {}
-            error = np.asarray(vq.decode(grid), np.float64) - job.pixels(items[at].path)
+            error = np.asarray(vq.decode(grid), np.float64) - job.pixels(items[at].entry)
             return {"psnr": torch.tensor(10 * math.log10(255**2 / max((error**2).mean(), 1e-3)))}
 
         file, found = job.file(items, vq.codebook, redraw, split)
-        file = replace(file, concepts=tuple(groups), quantisation={"psnr": _mean(found, "psnr")})
+        file = replace(
+            file,
+            concepts=tuple(group.label for group in groups),
+            quantisation={"psnr": _mean(found, "psnr")},
+        )
         file.write(out)
     return file
 
 
 def encode_like(work: Work, folder: Path, out: Path, like: Path) -> TokenFile:
     """Every photo under `folder`, with no concept, in the codebook of another token file."""
-    known, paths = read_tokens(like), find_photos(folder)
+    known, dataset = read_tokens(like), list_photos(folder)
     with _resumable(out) as stash:
-        job = _Encoding(work, encoder_of(work, known), folder, stash)
-        if not (items := job.readable({NO_CONCEPT: paths}, None)):
+        job = _Encoding(work, encoder_of(work, known), dataset, stash)
+        if not (items := job.readable({NO_CONCEPT: dataset.entries}, None)):
             raise InvalidOption(f"{folder} holds no readable photo.")
         file, _ = job.file(items, known.codebook)
         file.write(out)
@@ -257,21 +261,13 @@ def quantise(encoder: Encoder, features: Tensor, codebook: Tensor) -> tuple[Tens
     return nearest.view(encoder.grid), distances.view(encoder.grid)
 
 
-def _concept_folders(folder: Path, seed: int) -> dict[str, list[Path]]:
-    """Each subfolder's photos, shuffled as a bank's build shuffles them."""
-    listed: dict[str, list[Path]] = {}
-    for photo in find_photos(folder):
-        if len(parts := photo.relative_to(folder).parts) > 1:
-            listed.setdefault(parts[0], []).append(photo)
-    if len(listed) < 2:
-        raise InvalidOption(
-            f"{folder} needs two or more folders of photos, each named for its concept. "
-            "`tokencx tokens encode` takes photos that have no concept."
-        )
-    return {
-        name: ClassFolder(ClassInfo(label, "", name), folder / name, listed[name]).photos(seed)
-        for label, name in enumerate(sorted(listed))
-    }
+def _concepts(folder: Path) -> tuple[Dataset, list[ClassPhotos]]:
+    dataset = read_dataset(folder)
+    try:
+        return dataset, by_label(dataset, numbers_by_size=False)
+    except InvalidOption as error:
+        cure = "`tokencx tokens encode` takes photos that have no concept."
+        raise InvalidOption(f"{error.detail} {cure}") from None
 
 
 @contextmanager

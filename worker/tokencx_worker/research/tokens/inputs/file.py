@@ -5,7 +5,6 @@ import hashlib
 import json
 import math
 import re
-import unicodedata
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,6 +19,7 @@ from torch import Tensor
 
 from tokencx_core.classes import ClassInfo, ClassList, imagenet_classes
 from tokencx_core.errors import InvalidOption, NotFound, TokencxError, UnknownClass
+from tokencx_core.text import tidy
 from tokencx_worker.research.tokens.work import Tensors, draws_from, write_tensors
 
 FORMAT_VERSION = 1
@@ -80,7 +80,7 @@ class TokenFile:
 
     def concept(self, name: str) -> int:
         """By name alone: a number is a name here, and never a place in the list."""
-        if (text := _tidy(name)) in self.concepts:
+        if (text := tidy(name)) in self.concepts:
             return self.concepts.index(text)
         if not re.fullmatch(r"[+-]?[0-9]*", text):
             with suppress(UnknownClass):
@@ -215,7 +215,7 @@ def _checked(tensors: Tensors, metadata: dict[str, str], beside: Path) -> TokenF
             f"'concepts' has {len(names)} names, and none for label {unnamed[0]} (a list starts "
             "at label 0)"
         )
-    concepts = tuple(_tidy(names.get(label, str(label))) for label in used.tolist())
+    concepts = tuple(tidy(names.get(label, str(label))) for label in used.tolist())
     if len(set(concepts)) < len(concepts) or "" in concepts:
         raise InvalidOption("two labels have the same name in 'concepts', or one has none")
 
@@ -290,11 +290,6 @@ def _as_grids(tokens: Tensor, grid: str | None) -> Tensor:
             f"{sides[0]} x {sides[-1]}; save it as [images, rows, columns]"
         )
     return tokens.reshape(-1, sides[0], sides[-1])
-
-
-def _tidy(name: str) -> str:
-    """macOS stores a folder's accents apart from their letters, and keyboards do not."""
-    return unicodedata.normalize("NFC", name).strip()
 
 
 def _literal(text: str) -> object:

@@ -8,11 +8,10 @@ from PIL import Image
 
 from tokencx_core.catalog import BUILT_IN, Crop
 from tokencx_core.classes import imagenet_classes
+from tokencx_core.datasets import in_turns, read_dataset
+from tokencx_core.datasets.boxes import Box, draw_boxes, read_boxes
+from tokencx_core.datasets.masks import draw_mask
 from tokencx_core.errors import InvalidOption
-from tokencx_worker.research.evaluation.inputs.boxes import Box, draw_boxes, read_boxes
-from tokencx_worker.research.evaluation.inputs.masks import draw_mask
-from tokencx_worker.research.evaluation.inputs.photos import list_photos
-from tokencx_worker.research.evaluation.plan import Plan
 
 CLEAN = "file,label,x0,y0,x1,y1\r\nété.jpg,tench,10,20.5,30,40\r\n"
 VOC = """<annotation><filename>été.jpg</filename><size><width>80</width><height>60</height></size>
@@ -56,6 +55,9 @@ def test_a_box_is_the_same_however_it_was_saved(tmp_path, name):
         ("a.csv", "file,x0,y0,x1,y1\na.jpg,1,2,5,3,4", "more cells"),
         ("a.csv", "file,x0,y0,x1,y1\na.jpg,9,2,3,4", "is empty"),
         ("a.csv", "file,x0,y0,x1,y1\na.jpg,.1,.2,.3,.4", "in fractions"),
+        ("a.csv", "file,x0,y0,x1,y1\na.jpg,.1,.2,1.02,.9", "in fractions"),
+        ("a.csv", "file,x,y,w,h\na.jpg,.6,.5,.8,.9", "in fractions"),
+        ("a.csv", "file,x0,y0,x1,y1\na.jpg,0,0,1,1", "in fractions"),
         ("a.csv", 'file,x0,y0,x1,y1\na.jpg,1,2,"1,300",4', "thousands or decimals"),
         ("a.xlsx", "PK\x03\x04", "workbook"),
         ("a.xml", "<annotation>", "not Pascal VOC"),
@@ -116,7 +118,8 @@ def listed(folder, names, **files):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
-    return list_photos(Plan(folder, "tiny", folder / "out", **files), imagenet_classes())
+    dataset = read_dataset(folder, imagenet_classes(), **files)
+    return in_turns(dataset.entries, 0), dataset.notes
 
 
 def test_the_first_photos_are_balanced_over_the_classes(tmp_path):
@@ -158,6 +161,17 @@ def test_a_manifest_picks_photos_from_imagenets_own_layout(tmp_path):
     files = {"boxes": tmp_path / "boxes", "listing": tmp_path / "list.parquet"}
     (entry,), warnings = listed(tmp_path / "val", ["a.JPEG", "b.JPEG"], **files)
     assert (entry.name, entry.class_id, len(entry.boxes), warnings) == ("a.JPEG", 0, 1, [])
+
+
+def test_a_voc_file_goes_with_the_photo_of_its_own_name_before_the_one_inside(tmp_path):
+    inside = {"tench/1": "2.jpg", "church/1": "old.jpg", "tench/2": "1.jpg", "export_7": "3.jpg"}
+    for number, (name, photo) in enumerate(inside.items()):
+        (file := tmp_path / f"voc/{name}.xml").parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(VOC.replace("été.jpg", photo).replace(">30<", f">{30 + number}<"))
+    photos = ["tench/1.jpg", "church/1.jpg", "tench/2.jpg", "tench/3.jpg"]
+    entries, notes = listed(tmp_path / "photos", photos, boxes=tmp_path / "voc")
+    rights = {entry.name: [box.corners[2] for box in entry.boxes] for entry in entries}
+    assert (rights, notes) == ({name: [30 + at] for at, name in enumerate(photos)}, [])
 
 
 def seeing(height, **rest):

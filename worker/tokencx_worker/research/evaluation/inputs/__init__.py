@@ -1,1 +1,0 @@
-"""The photos of an evaluation, and what people marked in them."""
