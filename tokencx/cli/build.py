@@ -92,8 +92,8 @@ def build(
         group=group,
         importance=importance,
     )
-    with reporting() as report:
-        bank = build_bank(settings, plan, report)
+    with reporting() as on_progress:
+        bank = build_bank(settings, plan, on_progress)
     typer.echo(f"Built {name} for {model}: {coverage(bank)} at rank {bank.rank}.")
     if kind == "place":
         fewest = min(bank.diagnostics(class_id)["photos"] for class_id in bank.class_ids)
@@ -118,8 +118,8 @@ def index(
     from tokencx_worker.building.index import index_folder
 
     settings = load_settings(device=device, home=home)
-    with reporting() as report:
-        done = index_folder(settings, folder, model, bank, predict=predict, report=report)
+    with reporting() as on_progress:
+        done = index_folder(settings, folder, model, bank, predict=predict, on_progress=on_progress)
     classes = f" Classes: {done.classes}." if done.classes else ""
     typer.echo(f"Indexed {model}/{done.bank}. Photos: {done.photos}.{classes}")
     if done.outside:

@@ -44,9 +44,9 @@ def test(
     from tokencx_worker.research.concept_tests.report import write_report
     from tokencx_worker.research.concept_tests.run import Plan, run_test
 
-    with reporting() as report:
+    with reporting() as on_progress:
         tested = run_test(
-            settings, Plan(model, target, images, concepts, random, save, seed), report
+            settings, Plan(model, target, images, concepts, random, save, seed), on_progress
         )
     write_report(tested, out)
     for warning in tested.results.warnings:

@@ -1,7 +1,5 @@
 """`tokencx evaluate`."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -92,7 +90,6 @@ def evaluate(
 ) -> None:
     """Score explanation methods on your photos. Run it again to resume, or to add to a run."""
     _check_flags(context, kind)
-    from tokencx.batch.progress import progress
     from tokencx_core.settings import load_settings
     from tokencx_worker.research.evaluation import run
     from tokencx_worker.research.evaluation.ledger import Ledger
@@ -101,12 +98,6 @@ def evaluate(
     from tokencx_worker.research.evaluation.reporting.page import losses
 
     settings = load_settings(precision=precision, device=device, home=home)
-    shown = ExitStack()
-
-    def start(total: int) -> Callable[[], None]:
-        shown.close()  # the bar of the photos, if there was one
-        return shown.enter_context(progress(total, "scores"))
-
     if kind == "place":
         from tokencx_worker.research.evaluation.place.records import Records
         from tokencx_worker.research.evaluation.place.report import write_place_report
@@ -115,8 +106,8 @@ def evaluate(
         chosen = tuple(method or ()), tuple(metric or ())
         wanted = PlacePlan(folder, model, out, *chosen, scope, rank, photos, seeds, seed)
         if not report_only:
-            with shown:
-                evaluate_place(settings, wanted, shown.enter_context(reporting()), start)
+            with reporting() as on_progress:
+                evaluate_place(settings, wanted, on_progress)
         write_place_report(Records.read(out), out)
         typer.echo(out / "report.html")
         return
@@ -138,8 +129,8 @@ def evaluate(
         seed=seed,
     )
     others = [Ledger.read(other) for other in compare or ()]
-    with shown:
-        ledger = Ledger.read(out) if report_only else run.evaluate(settings, plan, start, say)
+    with reporting() as on_progress:
+        ledger = Ledger.read(out) if report_only else run.evaluate(settings, plan, on_progress)
     results = write_report(ledger, others)
     for line in losses(results):
         say(line)

@@ -125,9 +125,15 @@ def probe(
     from tokencx_worker.models.probing import FOLDS, probe_model
 
     settings = load_settings(device=device, home=home)
-    with reporting() as report:
+    with reporting() as on_progress:
         done = probe_model(
-            settings, model, folder, name=name, per_class=per_class, seed=seed, report=report
+            settings,
+            model,
+            folder,
+            name=name,
+            per_class=per_class,
+            seed=seed,
+            on_progress=on_progress,
         )
     typer.echo(f"{done.spec.name} has {_head(done.spec)} now, from {done.photos} photos.")
     typer.echo(

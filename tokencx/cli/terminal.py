@@ -12,7 +12,7 @@ import typer
 from tokencx_core.text import one_line
 
 if TYPE_CHECKING:
-    from tokencx_worker.photos.progress import Report
+    from tokencx_worker.photos.progress import OnProgress
 
 
 class RegionsKind(StrEnum):
@@ -47,32 +47,37 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 
 
 @contextmanager
-def reporting() -> Iterator["Report"]:
+def reporting() -> Iterator["OnProgress"]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn
     from rich.progress import Progress as Bar
 
-    from tokencx_worker.photos.progress import Progress, Skipped
+    from tokencx_worker.photos.progress import Event, Notice, Skipped
 
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     columns = (*Bar.get_default_columns(), MofNCompleteColumn())
-    skipped, logged = 0, -1
+    skipped, logged = 0, ("", -1)
 
     with Bar(*columns, console=console, disable=not console.is_terminal, transient=True) as bar:
         row = bar.add_task("Loading the model", total=None)
 
-        def report(event: Progress | Skipped) -> None:
+        def on_progress(event: Event) -> None:
             nonlocal skipped, logged
+            if isinstance(event, Notice):
+                say(event.text)
+                return
             if isinstance(event, Skipped):
                 skipped += 1
                 say(f"Skipped {event.path}: {event.reason}")
                 return
-            bar.update(row, description=event.label, completed=event.done, total=event.total)
-            if not console.is_terminal and (percent := 100 * event.done // event.total) > logged:
-                logged = percent
-                console.print(f"{event.done}/{event.total} photos ({event.label})")
+            title = event.label or event.unit.capitalize()
+            bar.update(row, description=title, completed=event.done, total=event.total)
+            reached = event.unit, 100 * event.done // event.total
+            if not console.is_terminal and reached != logged:
+                logged, label = reached, event.label and f" ({event.label})"
+                console.print(f"{event.done}/{event.total} {event.unit}{label}")
 
-        yield report
+        yield on_progress
 
     if skipped:
         say(f"Skipped {skipped}, as listed above.")

@@ -1,13 +1,14 @@
 """`tokencx tokens`: which discrete tokens carry a concept."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tokencx.cli.terminal import Device, Home, print_table, say
+from tokencx.cli.terminal import Device, Home, print_table, reporting, say
 
 if TYPE_CHECKING:
     from tokencx_worker.research.tokens.extractor.run import Run
@@ -84,7 +85,9 @@ def from_vit(
     from tokencx_worker.research.tokens.inputs import encoding
 
     options: dict[str, Any] = {"entries": entries, "per_class": per_class, "seed": seed}
-    _made(encoding.from_vit(_work(device, home), folder, out, model, block=block, **options), out)
+    with _work(device, home) as work:
+        file = encoding.from_vit(work, folder, out, model, block=block, **options)
+    _made(file, out)
 
 
 @app.command()
@@ -107,7 +110,9 @@ def from_vq(
 
     options: dict[str, Any] = {"size": size, "per_class": per_class, "seed": seed}
     options["pixel_range"] = pixel_range and pixel_range.value
-    _made(encoding.from_vq(_work(device, home), folder, out, vq, **options), out)
+    with _work(device, home) as work:
+        file = encoding.from_vq(work, folder, out, vq, **options)
+    _made(file, out)
 
 
 @app.command()
@@ -121,7 +126,9 @@ def encode(
     """Encode more photos, such as neutral ones, with the same codebook. It resumes."""
     from tokencx_worker.research.tokens.inputs.encoding import encode_like
 
-    _made(encode_like(_work(device, home), folder, out, like), out)
+    with _work(device, home) as work:
+        file = encode_like(work, folder, out, like)
+    _made(file, out)
 
 
 @app.command()
@@ -148,7 +155,8 @@ def train(
     plan = Plan.of(
         extractor=extractor.value, size=size.value, epochs=epochs, batch=batch, rate=rate, seed=seed
     )
-    run = training.train(_work(device, home), tokens, out, plan, concept or ())
+    with _work(device, home) as work:
+        run = training.train(work, tokens, out, plan, concept or ())
     _report("train", run, training.describe(run), None, None)
 
 
@@ -175,9 +183,9 @@ def image(
     from tokencx_worker.research.tokens.questions.images import explain_images
     from tokencx_worker.research.tokens.questions.importance import Scoring
 
-    run, pictures = _open(folder, photos, vq, device, home)
     scoring = Scoring(top, samples=samples, noise=noise, seed=seed)
-    results = explain_images(run, images, concept, scoring)
+    with _open(folder, photos, vq, device, home) as (run, pictures):
+        results = explain_images(run, images, concept, scoring)
     rows = [(each["name"], each["concept"], _first(each["top"])) for each in results["images"]]
     print_table(("image", "concept", "first tokens"), rows)
     _report("image", run, results, pictures, out)
@@ -201,8 +209,8 @@ def concepts(
     """Find each concept's token set, beside its most frequent tokens."""
     from tokencx_worker.research.tokens.questions.importance import Scoring, explain_concepts
 
-    run, pictures = _open(folder, photos, vq, device, home)
-    results = explain_concepts(run, concept or (), Scoring(top, keep, samples, noise, seed))
+    with _open(folder, photos, vq, device, home) as (run, pictures):
+        results = explain_concepts(run, concept or (), Scoring(top, keep, samples, noise, seed))
     print_table(
         ("concept", "first tokens", "most frequent"),
         [(c["concept"], _first(c["tokens"]), _first(c["frequent"])) for c in results["concepts"]],
@@ -223,8 +231,9 @@ def show(
     """Show tokens, decoded and by their nearest real patches."""
     from tokencx_worker.research.tokens.questions.images import describe_tokens
 
-    run, pictures = _open(folder, photos, vq, device, home)
-    _report("show", run, describe_tokens(run, pictures, tokens), pictures, out)
+    with _open(folder, photos, vq, device, home) as (run, pictures):
+        results = describe_tokens(run, pictures, tokens)
+    _report("show", run, results, pictures, out)
 
 
 @app.command()
@@ -257,9 +266,9 @@ def search(
     """Search the codebook for a concept with Gumbel-softmax, and with the continuous baseline."""
     from tokencx_worker.research.tokens.questions.search import Search, search_codebook
 
-    run, pictures = _open(folder, photos, vq, device, home)
     plan = Search(region, steps, rate, temperature, penalty, seed)
-    results = search_codebook(run, pictures, concept, plan, image or images, judge, pairs or ())
+    with _open(folder, photos, vq, device, home) as (run, pictures):
+        results = search_codebook(run, pictures, concept, plan, image or images, judge, pairs or ())
     print_table(
         ("change in probability", "gumbel", "continuous"),
         [
@@ -296,17 +305,17 @@ def check(
     from tokencx_worker.research.tokens.questions import masking
     from tokencx_worker.research.tokens.questions.importance import Scoring
 
-    run, pictures = _open(folder, photos, vq, device, home)
-    results = masking.check(
-        run,
-        pictures,
-        judge,
-        Scoring(top, keep, samples, noise, seed),
-        sizes=mask or (),
-        concepts=concept or (),
-        per_concept=per_class,
-        pairs=pairs or (),
-    )
+    with _open(folder, photos, vq, device, home) as (run, pictures):
+        results = masking.check(
+            run,
+            pictures,
+            judge,
+            Scoring(top, keep, samples, noise, seed),
+            sizes=mask or (),
+            concepts=concept or (),
+            per_concept=per_class,
+            pairs=pairs or (),
+        )
 
     def rows() -> Iterator[tuple[object, ...]]:
         for level in results["levels"]:
@@ -341,9 +350,9 @@ def bias(
     from tokencx_worker.research.tokens.questions.bias import measure_bias
     from tokencx_worker.research.tokens.questions.importance import Scoring
 
-    run, pictures = _open(folder, photos, vq, device, home)
     scoring = Scoring(top, keep, samples, noise, seed)
-    results = measure_bias(run, neutral, null, group or (), scoring)
+    with _open(folder, photos, vq, device, home) as (run, pictures):
+        results = measure_bias(run, neutral, null, group or (), scoring)
     print_table(
         ("images", "n", " : ".join(each["concept"] for each in results["groups"]), "delta"),
         [
@@ -355,22 +364,26 @@ def bias(
     _report("bias", run, results, pictures, out)
 
 
-def _work(device: str | None, home: Path | None) -> "Work":
-    from tokencx.batch.progress import progress
+@contextmanager
+def _work(device: str | None, home: Path | None) -> Iterator["Work"]:
     from tokencx_core.settings import load_settings
     from tokencx_worker.research.tokens.work import Work
 
-    return Work(load_settings(device=device, home=home), progress, say)
+    settings = load_settings(device=device, home=home)
+    with reporting() as on_progress:
+        yield Work(settings, on_progress)
 
 
+@contextmanager
 def _open(
     folder: Path, photos: Path | None, vq: str | None, device: str | None, home: Path | None
-) -> tuple["Run", "Pictures"]:
+) -> Iterator[tuple["Run", "Pictures"]]:
     from tokencx_worker.research.tokens.extractor.run import Run
     from tokencx_worker.research.tokens.pictures import Pictures
 
-    run = Run.open(_work(device, home), folder)
-    return run, Pictures(run.work, run.file, photos, vq)
+    with _work(device, home) as work:
+        run = Run.open(work, folder)
+        yield run, Pictures(work, run.file, photos, vq)
 
 
 def _made(file: "TokenFile", out: Path) -> None:

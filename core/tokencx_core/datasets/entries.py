@@ -42,11 +42,6 @@ class Dataset:
     def __str__(self) -> str:
         return ", ".join(map(str, self.sources))
 
-    def remarks(self) -> list[str]:
-        """The notes, and what could not be read, as lines to show."""
-        skipped = (f"Skipped {path}: {error.detail}" for path, error in self.unreadable.items())
-        return [*self.notes, *skipped]
-
     def refusal(self, cause: str) -> InvalidOption:
         """The notes come along, since they often tell why."""
         return InvalidOption(" ".join([cause, *self.notes]))

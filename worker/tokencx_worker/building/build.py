@@ -23,7 +23,7 @@ from tokencx_worker.building import place
 from tokencx_worker.building.fitting import TokenCxFitter
 from tokencx_worker.engine.solvers.nnls import MAX_RANK
 from tokencx_worker.models.loaded import load_model
-from tokencx_worker.photos.progress import Progress, Report, Skipped
+from tokencx_worker.photos.progress import OnProgress, Progress, Skipped, ignore
 from tokencx_worker.photos.reading import Reader, Sample, announce
 
 _RANK, _PER_CLASS = 4, 100
@@ -51,18 +51,15 @@ class BuildPlan:
     importance: int | None = None  # photos for the Sobol indices
 
 
-def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda event: None) -> Bank:
-    """Build, verify and perhaps activate a bank. Run again, it resumes after the last whole class.
-
-    An exception from `report` stops the build and keeps what is done.
-    """
+def build_bank(settings: Settings, plan: BuildPlan, on_progress: OnProgress = ignore) -> Bank:
+    """Build, verify and perhaps activate a bank. Run again, it resumes after the last class."""
     _check_numbers(plan)
     spec = find_model(settings.home, plan.model)
     check_kind(spec, vars(plan))
     require_concepts(spec)
     scope = plan.scope if plan.kind == "place" else "classes"
     dataset, groups = scoped(plan.folder, spec.classes, scope, plan.roots)
-    announce(dataset, report)
+    announce(dataset, on_progress)
     for_all = groups[0].info == EVERY_CLASS
     per_class = plan.per_class or (place.PHOTOS_FOR_ALL if for_all else _PER_CLASS)
     sizes = [min(per_class, len(group.entries)) for group in groups]
@@ -100,21 +97,23 @@ def build_bank(settings: Settings, plan: BuildPlan, report: Report = lambda even
 
     def advance(at: int, count: int, stage: str = "") -> None:
         label = ": ".join(filter(None, (groups[at].info.label, stage)))
-        report(Progress(label, sum(sizes[:at]) + count, sum(sizes)))
+        on_progress(Progress(label, sum(sizes[:at]) + count, sum(sizes)))
 
     with store.draft(spec, plan.name, config) as draft:
         for at, group in enumerate(groups):
             class_id = group.info.class_id
             if class_id not in draft.done:
                 read, step = partial(fitter.read, class_id), partial(advance, at)
-                samples, rows = _gather(reader, group, plan.seed, sizes[at], read, step, report)
+                samples, rows = _gather(
+                    reader, group, plan.seed, sizes[at], read, step, on_progress
+                )
                 if rows.any():
                     fit = fitter.fit(class_id, rows, samples, partial(step, len(samples)))
                     if plan.crops:
                         draft.crops.write(class_id, fit.strongest.shots(reader.photo), spec)
                     draft.add_class(class_id, fit.basis, fit.strongest.exemplars(), fit.diagnostics)
                 else:
-                    report(Skipped(group.place, "No photo is readable and shows evidence."))
+                    on_progress(Skipped(group.place, "No photo is readable and shows evidence."))
             advance(at, sizes[at])
         if not draft.done:
             raise InvalidOption(f"{dataset} has no usable photo; add some.")
@@ -153,12 +152,12 @@ def _gather(
     most: int,
     read: Callable[[Sequence[Pixels]], Tensor],
     advance: Callable[[int], None],
-    report: Report,
+    on_progress: OnProgress,
 ) -> tuple[list[Sample], Tensor]:
     """A class's readable photos, and what `read` makes of each, on the host."""
     samples: list[Sample] = []
     rows = torch.empty(0)
-    for part, pixels in reader.batches(group.photos(seed), report, most):
+    for part, pixels in reader.batches(group.photos(seed), on_progress, most):
         found = read(pixels)
         if not samples:
             rows = torch.empty(most, *found.shape[1:])

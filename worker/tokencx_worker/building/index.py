@@ -20,7 +20,7 @@ from tokencx_worker.engine.place.tokens import patches_of
 from tokencx_worker.engine.solvers.nnls import solve
 from tokencx_worker.explaining.label_free import stored_concepts
 from tokencx_worker.models.loaded import LoadedModel, load_model
-from tokencx_worker.photos.progress import Progress, Report
+from tokencx_worker.photos.progress import OnProgress, Progress, ignore
 from tokencx_worker.photos.reading import Reader, announce
 
 _TABLE_BYTES = 64 * 2**20
@@ -46,7 +46,7 @@ def index_folder(
     name: str | None = None,
     *,
     predict: bool = False,
-    report: Report = lambda event: None,
+    on_progress: OnProgress = ignore,
 ) -> Indexed:
     """Store the best patches of each class that the folder shows. Other classes keep theirs.
 
@@ -56,7 +56,7 @@ def index_folder(
     require_concepts(spec)
     bank = store.open(spec, name)
     dataset = read_dataset(folder, spec.classes)
-    announce(dataset, report)
+    announce(dataset, on_progress)
 
     def target(entry: Entry) -> int | None:
         for label in () if predict or bank.for_all else entry.labels:
@@ -79,13 +79,13 @@ def index_folder(
     strongest: dict[int, Strongest] = defaultdict(Strongest)
     seen: Counter[int] = Counter()
 
-    for samples, pixels in reader.batches(wanted, report):
+    for samples, pixels in reader.batches(wanted, on_progress):
         found = activations(pixels, [targets[sample.path] for sample in samples])
         for sample, (class_id, codes) in zip(samples, found, strict=True):
             seen[class_id] += 1
             if codes is not None:
                 strongest[class_id].add(sample, codes)
-        report(Progress(spec.classes[class_id].label, places[samples[-1].path], len(places)))
+        on_progress(Progress(spec.classes[class_id].label, places[samples[-1].path], len(places)))
 
     if not strongest and bank.for_all:
         raise InvalidOption(f"No photo in {dataset} is readable; name a folder of photos.")

@@ -20,6 +20,7 @@ from tokencx_worker.engine.place.factorise import fit_plain, refine
 from tokencx_worker.engine.place.importance import Dimmed, dimmed, total_sobol
 from tokencx_worker.engine.place.tokens import Split, Tokens, patches_of
 from tokencx_worker.models.loaded import LoadedModel
+from tokencx_worker.photos.progress import ignore
 from tokencx_worker.photos.reading import Reader, Sample
 
 GROUP = 2
@@ -106,7 +107,7 @@ class PlaceFitter:
         """The mean class and register tokens, over photos that the classes give in turn."""
         turns = zip_longest(*(group.photos(self._seed) for group in self._groups))
         entries = filter(None, chain.from_iterable(turns))
-        parts = self._reader.batches(entries, lambda skipped: None, _NEUTRAL_PHOTOS)
+        parts = self._reader.batches(entries, ignore, _NEUTRAL_PHOTOS)
         split = self._split
         found = [split.pool(self._model.tokens(pixels, split.block)).prefix for _, pixels in parts]
         return torch.cat(found).mean(dim=0)

@@ -6,10 +6,10 @@ from tokencx_core.jobs import Job, Record
 from tokencx_core.roots import folder_under
 from tokencx_core.settings import Settings
 from tokencx_worker.jobs.child import run
-from tokencx_worker.photos.progress import Report
+from tokencx_worker.photos.progress import OnProgress
 
 
-def work(settings: Settings, job: Job, record: Record, report: Report) -> None:
+def work(settings: Settings, job: Job, record: Record, on_progress: OnProgress) -> None:
     assert record.bank and record.folder
     store, spec = BankStore(settings.home), find_model(settings.home, record.model)
     is_built = record.bank in store.names(spec.name)
@@ -23,7 +23,7 @@ def work(settings: Settings, job: Job, record: Record, report: Report) -> None:
     roots = settings.image_roots
     folder = folder_under(roots, record.folder)
     plan = BuildPlan(folder, spec.name, record.bank, **record.options, roots=roots, job=job.id)
-    build_bank(settings, plan, report)
+    build_bank(settings, plan, on_progress)
 
 
 if __name__ == "__main__":

@@ -19,15 +19,15 @@ from tokencx_core.jobs import MAX_STARTS, Job, Jobs, Record
 from tokencx_core.logs import request_id, start_logging
 from tokencx_core.settings import Settings
 from tokencx_core.text import printable
-from tokencx_worker.photos.progress import Progress, Report, Skipped
+from tokencx_worker.photos.progress import Event, Notice, OnProgress, Skipped
 
 log = logging.getLogger(__name__)
 
 # It may be killed anywhere, and is then called again. It imports what is heavy when it runs.
-Work = Callable[[Settings, Job, Record, Report], None]
+JobFunction = Callable[[Settings, Job, Record, OnProgress], None]
 
 
-def run(work: Work) -> None:
+def run(work: JobFunction) -> None:
     job_id = sys.argv[1]
     settings = Settings.model_validate_json(sys.stdin.readline())
     start_logging(settings.log_format)
@@ -70,13 +70,16 @@ def _start(job: Job, record: Record, saving: threading.Lock) -> None:
         job.save(record)
 
 
-def _recorder(job: Job, record: Record, saving: threading.Lock) -> Report:
+def _recorder(job: Job, record: Record, saving: threading.Lock) -> OnProgress:
     """Stores progress, and one result line for each photo that is skipped."""
     skipped = {json.loads(line)["path"] for line in job.results(record)}
     start, saved_at = f"{Path(record.folder).as_posix()}/" if record.folder else "", 0.0
 
-    def report(event: Progress | Skipped) -> None:
+    def on_progress(event: Event) -> None:
         nonlocal saved_at
+        if isinstance(event, Notice):
+            log.warning("%s", event.text)
+            return
         lines = []
         if isinstance(event, Skipped):
             path = printable(event.path.as_posix().removeprefix(start))
@@ -96,7 +99,7 @@ def _recorder(job: Job, record: Record, saving: threading.Lock) -> Report:
             job.save(record, lines)
         saved_at = time.monotonic()
 
-    return report
+    return on_progress
 
 
 def _watch(job: Job, saving: threading.Lock) -> None:

@@ -24,7 +24,7 @@ from tokencx_worker.models.loading import (
     read_weights,
     save_weights,
 )
-from tokencx_worker.photos.progress import Progress, Report
+from tokencx_worker.photos.progress import OnProgress, Progress, ignore
 from tokencx_worker.photos.reading import Reader, announce
 
 FOLDS = 5  # and so the fewest photos of a class
@@ -46,13 +46,13 @@ def probe_model(
     name: str | None = None,
     per_class: int = 100,
     seed: int = 0,
-    report: Report = lambda event: None,
+    on_progress: OnProgress = ignore,
 ) -> ProbedModel:
     """Give a bare backbone its head; or, with `name`, make a new model of any ViT and a head."""
     source = find_model(settings.home, model)
     _check(settings.home, source, name, per_class)
     groups = by_label(dataset := read_dataset(folder))
-    announce(dataset, report)
+    announce(dataset, on_progress)
     for group in groups:
         _require_photos(group, len(group.entries))
     weights = read_weights(settings.home, source)
@@ -60,7 +60,7 @@ def probe_model(
     bare = _with_labels(source, (), name=name or model, repository=None, layout="timm")
     loaded = load_model(settings, bare, weights=weights)
     reader = Reader(settings, bare, loaded.batch)
-    features, classes = _features(loaded, reader, groups, per_class, seed, report)
+    features, classes = _features(loaded, reader, groups, per_class, seed, on_progress)
 
     weight, bias = fit_head(features, classes)
     heads = ("head", "head_dist") if hasattr(loaded.vit.network, "head_dist") else ("head",)
@@ -140,15 +140,15 @@ def _features(
     groups: list[ClassPhotos],
     per_class: int,
     seed: int,
-    report: Report,
+    on_progress: OnProgress,
 ) -> tuple[Tensor, Tensor]:
     """What the head will read, and each photo's class."""
     total = sum(min(per_class, len(group.entries)) for group in groups)
     features, classes, last = [], list[int](), model.vit.depth - 1
     for group in groups:
-        for _, pixels in reader.batches(group.photos(seed), report, per_class):
+        for _, pixels in reader.batches(group.photos(seed), on_progress, per_class):
             features.append(model.vit.tail(model.tokens(pixels, last), last)[0].cpu())
             classes += [group.info.class_id] * len(pixels)
-            report(Progress(group.info.label, len(classes), total))
+            on_progress(Progress(group.info.label, len(classes), total))
         _require_photos(group, classes.count(group.info.class_id))
     return torch.cat(features), torch.tensor(classes)

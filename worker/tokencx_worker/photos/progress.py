@@ -1,4 +1,4 @@
-"""What long work tells its caller on the way."""
+"""What long work tells its caller on the way. A command draws it, and a job stores it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,9 +9,10 @@ from tokencx_core.errors import MissingImage
 
 @dataclass(frozen=True)
 class Progress:
-    label: str  # of the class in hand
-    done: int  # photos, with those of classes that an earlier run finished
+    label: str  # of the class or the step in hand; it may be empty
+    done: int  # in a build, with what an earlier run finished
     total: int
+    unit: str = "photos"  # a new one starts a new count
 
 
 @dataclass(frozen=True)
@@ -21,4 +22,29 @@ class Skipped:
     code: str = MissingImage.code
 
 
-Report = Callable[[Progress | Skipped], None]
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+Event = Progress | Skipped | Notice
+OnProgress = Callable[[Event], None]  # an exception from it stops the work, and keeps what is done
+
+
+def ignore(event: Event) -> None:
+    pass
+
+
+@dataclass
+class Steps:
+    """Counts up to `total`, and reports each step."""
+
+    on_progress: OnProgress
+    total: int
+    unit: str = "photos"
+    label: str = ""
+    done: int = 0
+
+    def advance(self, count: int = 1) -> None:
+        self.done += count
+        self.on_progress(Progress(self.label, self.done, self.total, self.unit))

@@ -223,7 +223,7 @@ def test_a_folder_takes_one_kind_of_run_and_one_at_a_time(run, capsys, tmp_path)
     assert "the target predicted, not true" in capsys.readouterr().err
     with FileLock(tmp_path / "out/.lock"):
         run(options, code=1)
-    assert "Another evaluation" in capsys.readouterr().err
+    assert "Another run" in capsys.readouterr().err
 
 
 def test_the_random_maps_peak_favours_no_place(home, tiny):

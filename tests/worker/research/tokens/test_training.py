@@ -1,4 +1,3 @@
-from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -6,6 +5,7 @@ import torch
 
 from tests.worker.research.tokens import planted
 from tokencx_core.errors import InvalidOption
+from tokencx_worker.photos.progress import Progress
 from tokencx_worker.research.tokens.extractor.networks import EXTRACTORS, Shape
 from tokencx_worker.research.tokens.extractor.run import Plan, Run
 from tokencx_worker.research.tokens.extractor.training import train
@@ -30,12 +30,13 @@ def test_the_accuracy_is_that_on_new_images(run):
 def test_a_resumed_run_ends_as_a_whole_one(work, few, tmp_path, extractor):
     plan, steps = Plan(extractor=extractor, epochs=4), []
 
-    def advance():
-        steps.append(None)
-        if len(steps) == 5:  # inside the third epoch, of two batches each
+    def on_progress(event):
+        if isinstance(event, Progress):
+            steps.append(event)
+        if len(steps) == 5 and event is steps[-1]:  # inside the third epoch, of two batches each
             raise KeyboardInterrupt
 
-    counting = replace(work, progress=lambda total, unit: nullcontext(advance))
+    counting = replace(work, on_progress=on_progress)
     with pytest.raises(KeyboardInterrupt):
         train(counting, few, tmp_path / "cut", plan)
     with pytest.raises(InvalidOption, match="again to finish it"):

@@ -4,10 +4,10 @@ from tokencx_core.jobs import Job, Record
 from tokencx_core.roots import folder_under
 from tokencx_core.settings import Settings
 from tokencx_worker.jobs.child import run
-from tokencx_worker.photos.progress import Report
+from tokencx_worker.photos.progress import OnProgress
 
 
-def work(settings: Settings, job: Job, record: Record, report: Report) -> None:
+def work(settings: Settings, job: Job, record: Record, on_progress: OnProgress) -> None:
     from tokencx_worker.research.concept_tests.report import write_report
     from tokencx_worker.research.concept_tests.run import Plan, run_test
 
@@ -23,7 +23,7 @@ def work(settings: Settings, job: Job, record: Record, report: Report) -> None:
         asked["seed"],
         roots,
     )
-    write_report(run_test(settings, plan, report), job.out)
+    write_report(run_test(settings, plan, on_progress), job.out)
 
 
 if __name__ == "__main__":

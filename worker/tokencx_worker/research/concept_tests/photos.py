@@ -10,14 +10,14 @@ import numpy as np
 from PIL import Image
 
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.datasets import list_photos, photo_seed, shuffled
-from tokencx_core.errors import InvalidOption, TokencxError
+from tokencx_core.datasets import Entry, list_photos, photo_seed, shuffled
+from tokencx_core.errors import InvalidOption
 from tokencx_core.images import model_input
 from tokencx_core.roots import Roots
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
-from tokencx_worker.photos.progress import Report, Skipped
-from tokencx_worker.photos.reading import announce, load_photo
+from tokencx_worker.photos.progress import OnProgress, Skipped
+from tokencx_worker.photos.reading import announce, load_photo, readable
 
 # The fewest photos that a test needs, and the most that it takes.
 IMAGES, EXAMPLES, RANDOM = (10, 100), (10, 100), (20, 500)
@@ -52,7 +52,7 @@ class Shelf:
     spec: ModelSpec
     roots: Roots
     seed: int
-    report: Report
+    on_progress: OnProgress
 
     def gather(self, images: Path, concepts: Mapping[str, Path], random: Path) -> Photos:
         examples = {
@@ -85,31 +85,27 @@ class Shelf:
             dataset = list_photos(folder, self.roots)
         except InvalidOption as error:
             raise InvalidOption(f"There are no examples for {subject}. {error.detail}") from None
-        announce(dataset, self.report)
-        paths = [entry.path for entry in shuffled(dataset.entries, self.seed)]
+        announce(dataset, self.on_progress)
+        entries = shuffled(dataset.entries, self.seed)
         taken: list[Example] = []
-        for path in paths:
-            if len(taken) == most:
-                break
-            try:
-                example = self._example(path)
-            except TokencxError as error:
-                self.report(Skipped(path, error.detail, error.code))
-                continue
+        for example in readable(entries, self._example, self.on_progress):
             if twin := find_twin(example, taken):
                 reason = f"It shows the same picture as {twin.path.name}."
-                self.report(Skipped(path, reason, InvalidOption.code))
+                self.on_progress(Skipped(example.path, reason, InvalidOption.code))
             else:
                 taken.append(example)
+            if len(taken) == most:
+                break
         if len(taken) < least:
-            files = f" among its {len(paths)} files" if len(paths) > len(taken) else ""
+            files = f" among its {len(entries)} files" if len(entries) > len(taken) else ""
             raise InvalidOption(
                 f"Too few examples for {subject}: {folder} has {len(taken)} different, readable "
                 f"photos{files}, and a test needs at least {least}; add more."
             )
         return sorted(taken, key=lambda example: photo_seed(self.seed, example.digest))
 
-    def _example(self, path: Path) -> Example:
+    def _example(self, entry: Entry) -> Example:
+        path = entry.path
         pixels = self._pixels(path)
         small = Image.fromarray(pixels).resize(_THUMBNAIL, Image.Resampling.BOX)
         digest = hashlib.sha256(pixels.tobytes()).hexdigest()

@@ -12,8 +12,8 @@ from tokencx_core.roots import Roots
 from tokencx_core.settings import Settings
 from tokencx_worker.explaining.layers import Layers
 from tokencx_worker.models.loaded import load_model
-from tokencx_worker.photos.progress import Progress, Report
-from tokencx_worker.research.concept_tests.activations import Cache, Seen
+from tokencx_worker.photos.progress import OnProgress, Steps, ignore
+from tokencx_worker.research.concept_tests.activations import CachedPasses, Seen
 from tokencx_worker.research.concept_tests.detector import Detector
 from tokencx_worker.research.concept_tests.mapping import Mapper, Picture
 from tokencx_worker.research.concept_tests.photos import Example, Shelf
@@ -21,6 +21,9 @@ from tokencx_worker.research.concept_tests.statistics.cavs import auc
 from tokencx_worker.research.concept_tests.statistics.reliance import class_gap
 from tokencx_worker.research.concept_tests.statistics.results import Results, Target
 from tokencx_worker.research.concept_tests.statistics.study import RUNS, Split, set_aside, study
+from tokencx_worker.research.resuming import (
+    TensorCache,
+)
 
 _TELLS_APART = 0.7  # an AUC
 
@@ -43,26 +46,27 @@ class Tested:
     pictures: dict[str, list[Picture]]  # by concept
 
 
-def run_test(settings: Settings, plan: Plan, report: Report = lambda event: None) -> Tested:
+def run_test(settings: Settings, plan: Plan, on_progress: OnProgress = ignore) -> Tested:
     """Run again after an interruption, it goes on from the photos that it has seen."""
     spec = find_model(settings.home, plan.model)
     info = spec.classes.resolve(plan.target)
-    shelf = Shelf(settings, spec, plan.roots, plan.seed, report)
+    shelf = Shelf(settings, spec, plan.roots, plan.seed, on_progress)
     photos = shelf.gather(plan.images, plan.concepts, plan.random)
-    steps = _Steps(report, photos.count + 2 * len(photos.concepts) + 2)
+    steps = Steps(on_progress, photos.count + 2 * len(photos.concepts) + 2)
 
     model = load_model(settings, spec)
     layers, store = Layers(model.backbone, spec), SavedConcepts(settings.home)
     names = layers.choose()
     setup = model.fingerprint, spec.mean, spec.std, names, spec.architecture_args
-    cache = Cache(store.folder(spec.name) / "cache", setup, model.backbone.batch, steps.advance)
+    cache = TensorCache(store.folder(spec.name) / "cache")
+    passes = CachedPasses(cache, setup, model.backbone.batch, steps.advance)
 
     def seen(label: str, examples: list[Example]) -> Seen:
         steps.label, run = label, partial(layers.activations, names=names)
-        return Seen.of(cache.rows("activations", examples, run), names, info.class_id)
+        return Seen.of(passes.rows("activations", examples, run), names, info.class_id)
 
     steps.label, slopes = info.label, partial(layers.gradients, names=names, target=info.class_id)
-    found = cache.rows(f"gradients of {info.class_id}", photos.images, slopes)
+    found = passes.rows(f"gradients of {info.class_id}", photos.images, slopes)
     images = Seen.of(found, names, info.class_id)
     concepts = {name: seen(name, examples) for name, examples in photos.concepts.items()}
     control, random = set_aside(seen("random photos", photos.random), concepts)
@@ -111,18 +115,6 @@ def run_test(settings: Settings, plan: Plan, report: Report = lambda event: None
     for concept in kept if plan.save else ():
         store.save(spec.name, concept)
     return Tested(results, pictures)
-
-
-@dataclass
-class _Steps:
-    report: Report
-    total: int
-    done: int = 0
-    label: str = ""
-
-    def advance(self) -> None:
-        self.done += 1
-        self.report(Progress(self.label, self.done, self.total))
 
 
 def _doubts(results: Results, images: Seen, random: Seen) -> Iterator[str]:

@@ -5,7 +5,6 @@ scores.jsonl   one line for each photo, method and metric; a later line replaces
 maps/          the maps of the first photos, for the report and for metrics that are added later
 """
 
-import hashlib
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from tokencx_core.errors import InvalidOption
 from tokencx_core.writes import write_atomically
+from tokencx_worker.research.resuming import digest, require_same
 
 
 class Run(BaseModel):
@@ -70,19 +70,8 @@ class Ledger:
     def extend(cls, folder: Path, run: Run) -> "Ledger":
         """Start the folder, or add the methods and metrics of `run` to those that it holds."""
         ledger = cls.read(folder) if (folder / "run.json").exists() else cls(folder, run)
-        for name in (
-            "model",
-            "fingerprint",
-            "preprocessing",
-            "folder",
-            "target",
-            "seed",
-            "precision",
-        ):
-            if (old := getattr(ledger.run, name)) != (new := getattr(run, name)):
-                raise InvalidOption(
-                    f"{folder} holds scores for the {name} {old}, not {new}; give another --out."
-                )
+        fixed = "model", "fingerprint", "preprocessing", "folder", "target", "seed", "precision"
+        require_same(folder, ledger.run, run, fixed)
         ledger.run.labels = run.labels
         ledger.run.methods |= run.methods
         ledger.run.metrics |= run.metrics
@@ -125,10 +114,6 @@ class Ledger:
 
 def map_file(folder: Path, method: str, setup: str) -> Path:
     return folder / f"{digest(method, setup)}.npy"
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def _key(score: Score) -> tuple[str, ...]:

@@ -1,13 +1,10 @@
 """A whole evaluation: photo by photo, computing only the scores that its folder lacks."""
 
-import hashlib
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import BUILT_IN, ModelSpec, find_model
@@ -16,24 +13,20 @@ from tokencx_core.errors import InvalidOption, TokencxError
 from tokencx_core.methods import TOKEN_CX
 from tokencx_core.settings import Settings
 from tokencx_worker.models.loaded import load_model
-from tokencx_worker.photos.reading import load_photo
+from tokencx_worker.photos.progress import Notice, OnProgress, Steps, ignore
+from tokencx_worker.photos.reading import announce, load_photo
 from tokencx_worker.research.evaluation.case import Case, NoScore
 from tokencx_worker.research.evaluation.contenders import Contender, Mapper, choose_contenders
-from tokencx_worker.research.evaluation.ledger import Ledger, Run, Score, digest
+from tokencx_worker.research.evaluation.ledger import Ledger, Run, Score
 from tokencx_worker.research.evaluation.metrics import METRICS
 from tokencx_worker.research.evaluation.plan import Plan
+from tokencx_worker.research.resuming import alone_in, content_digest, digest
 
 _PHOTOS_WITH_KEPT_MAPS = 64
-Work = list[tuple[Contender, Score]]
+LackingScores = list[tuple[Contender, Score]]
 
 
-def evaluate(
-    settings: Settings,
-    plan: Plan,
-    start: Callable[[int], Callable[[], None]] = lambda total: lambda: None,
-    warn: Callable[[str], None] = lambda line: None,
-) -> Ledger:
-    """`start` gets the count of lacking scores, and returns what to call after each."""
+def evaluate(settings: Settings, plan: Plan, on_progress: OnProgress = ignore) -> Ledger:
     spec = find_model(settings.home, plan.model)
     if not spec.has_head:
         raise InvalidOption(
@@ -51,17 +44,18 @@ def evaluate(
             f"The true class of {len(unknown)} photos is unknown, such as {unknown[0]}; label them "
             "by synset, index or label, in folders or a table, or use --target predicted."
         )
-    warnings = dataset.remarks()
+    announce(dataset, on_progress)
+    warnings = []
     if len(splits := {entry.split: None for entry in dataset.entries if entry.split}) > 1:
         warnings.append(f"The splits {', '.join(splits)} are scored together; you may name one.")
     if plan.target == "true" and (several := sum(len(e.class_ids) > 1 for e in entries)):
         warnings.append(f"{several} photos have several classes, and are scored on the first.")
     for name in metrics:
-        if lacking := sum(not METRICS[name].applies(entry) for entry in entries):
-            warnings.append(f"{lacking} of {len(entries)} photos have no {name} to be scored on.")
+        if without := sum(not METRICS[name].applies(entry) for entry in entries):
+            warnings.append(f"{without} of {len(entries)} photos have no {name} to be scored on.")
     warnings += [f"{c.label} does not fit {spec.name}: n/a." for c in contenders if not c.fits]
     for line in warnings:
-        warn(line)
+        on_progress(Notice(line))
 
     model = load_model(settings, spec, may_be_fast=True)
     run = Run(
@@ -83,14 +77,16 @@ def evaluate(
     with alone_in(plan.out):
         ledger = Ledger.extend(plan.out, run)
         todo = [list(_lacking(ledger, entry, contenders, metrics)) for entry in entries]
-        advance = start(sum(map(len, todo)))
-        for at, (entry, work) in enumerate(zip(entries, todo, strict=True)):
+        steps = Steps(on_progress, sum(map(len, todo)), "scores")
+        for at, (entry, lacking) in enumerate(zip(entries, todo, strict=True)):
             kept = None
-            if work and at < _PHOTOS_WITH_KEPT_MAPS:
-                kept = ledger.maps(entry.name, work[0][1].stamp)
-            for score in _score_photo(settings, plan, mapper, entry, work, kept) if work else ():
+            if lacking and at < _PHOTOS_WITH_KEPT_MAPS:
+                kept = ledger.maps(entry.name, lacking[0][1].stamp)
+            for score in (
+                _score_photo(settings, plan, mapper, entry, lacking, kept) if lacking else ()
+            ):
                 ledger.add(score)
-                advance()
+                steps.advance()
     return ledger
 
 
@@ -111,16 +107,6 @@ def _choose_metrics(plan: Plan) -> list[str]:
             raise InvalidOption(f"There is no metric {name[:80]!r}; use {', '.join(METRICS)}.")
     wanted = plan.metrics or ("cost", "boxes", "masks", "sparseness", "curves")
     return [name for name in possible if name in wanted or "all" in wanted]
-
-
-@contextmanager
-def alone_in(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / ".lock", timeout=0):
-            yield
-    except Timeout:
-        raise InvalidOption(f"Another evaluation is writing to {folder}; wait for it.") from None
 
 
 def _lacking(
@@ -148,27 +134,24 @@ def _lacking(
                 yield contender, score
 
 
-def content_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    except OSError:
-        return ""  # reading it as a picture says why
-
-
 def _score_photo(
-    settings: Settings, plan: Plan, mapper: Mapper, entry: Entry, work: Work, kept: Path | None
+    settings: Settings,
+    plan: Plan,
+    mapper: Mapper,
+    entry: Entry,
+    lacking: LackingScores,
+    kept: Path | None,
 ) -> Iterator[Score]:
     try:
         photo = load_photo(settings, entry.path, mapper.spec.photo_side)
     except TokencxError as error:
-        yield from (score.model_copy(update={"failure": error.detail}) for _, score in work)
+        yield from (score.model_copy(update={"failure": error.detail}) for _, score in lacking)
         return
     case = Case(plan, mapper, entry, photo, kept)
     if kept:
         kept.mkdir(parents=True, exist_ok=True)
         np.save(kept / "pixels.npy", case.pixels)
-    for contender, score in work:
+    for contender, score in lacking:
         score.target = case.target
         if contender.method == TOKEN_CX:
             score.in_bank = bool(contender.bank and contender.bank.basis(case.target) is not None)

@@ -7,6 +7,9 @@ from pydantic import BaseModel, ValidationError
 
 from tokencx_core.errors import InvalidOption
 from tokencx_core.writes import write_atomically
+from tokencx_worker.research.resuming import (
+    require_same,
+)
 
 
 class Setup(BaseModel):
@@ -52,11 +55,7 @@ class Records(BaseModel):
     @classmethod
     def resume(cls, folder: Path, setup: Setup) -> Self:
         found = cls.read(folder) if (folder / "run.json").exists() else cls(setup=setup)
-        for name, new in setup:
-            if (old := getattr(found.setup, name)) != new:
-                raise InvalidOption(
-                    f"{folder} holds scores for the {name} {old}, not {new}; give another --out."
-                )
+        require_same(folder, found.setup, setup, Setup.model_fields)
         return found
 
     def save(self, folder: Path) -> None:

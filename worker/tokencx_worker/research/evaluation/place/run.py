@@ -1,13 +1,11 @@
 """A whole PLACE evaluation: class by class and seed by seed, computing only what is lacking."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
 
 from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.classes import EVERY_CLASS
@@ -16,16 +14,16 @@ from tokencx_core.errors import InvalidOption
 from tokencx_core.methods import require_concepts
 from tokencx_core.recipes import Scope, check_kind
 from tokencx_core.settings import Settings
-from tokencx_core.writes import write_atomically
+from tokencx_core.tasks import Pixels
 from tokencx_worker.building.place import GROUP, PHOTOS_FOR_ALL, default_rank
 from tokencx_worker.engine.place.tokens import Split, Tokens
 from tokencx_worker.models.loaded import LoadedModel, load_model
-from tokencx_worker.photos.progress import Progress, Report, Skipped
-from tokencx_worker.photos.reading import Reader, announce
-from tokencx_worker.research.evaluation.ledger import digest
+from tokencx_worker.photos.progress import OnProgress, Progress, Skipped, Steps, ignore
+from tokencx_worker.photos.reading import Reader, announce, readable
 from tokencx_worker.research.evaluation.place.records import Record, Records, Setup
 from tokencx_worker.research.evaluation.place.trial import FOLDS, METHODS, METRICS, Trial
-from tokencx_worker.research.evaluation.run import alone_in, content_digest, preprocessing_digest
+from tokencx_worker.research.evaluation.run import preprocessing_digest
+from tokencx_worker.research.resuming import TensorCache, alone_in, content_digest, digest
 
 SEEDS = 3
 _LEAST_PHOTOS = 2 * FOLDS
@@ -48,15 +46,8 @@ class PlacePlan:
 
 
 def evaluate_place(
-    settings: Settings,
-    plan: PlacePlan,
-    report: Report = lambda event: None,
-    start: Callable[[int], Callable[[], None]] = lambda total: lambda: None,
+    settings: Settings, plan: PlacePlan, on_progress: OnProgress = ignore
 ) -> Records:
-    """`report` hears of the photos as they are read.
-
-    `start` then gets the count of lacking scores, and returns what to call after each.
-    """
     spec = find_model(settings.home, plan.model)
     require_concepts(spec)
     check_kind(spec, {"kind": "place", "scope": plan.scope})
@@ -69,7 +60,7 @@ def evaluate_place(
     if not pairs:
         raise InvalidOption("kl gets no score for stability or agreement; add another method.")
     dataset, groups = scoped(plan.folder, spec.classes, plan.scope)
-    announce(dataset, report)
+    announce(dataset, on_progress)
     for_all = groups[0].info == EVERY_CLASS
     most = plan.photos or (PHOTOS_FOR_ALL * FOLDS // (FOLDS - 1) if for_all else 100)
     sizes = [min(most, len(group.entries)) for group in groups]
@@ -96,16 +87,16 @@ def evaluate_place(
     with alone_in(plan.out), torch.no_grad():
         found = Records.resume(plan.out, setup)
         kept = _KeptTokens(plan.tokens or plan.out / "tokens", setup, model, reader, split)
-        usable: list[tuple[ClassPhotos, list[Path]]] = []
+        usable: list[tuple[ClassPhotos, list[str]]] = []
         for at, group in enumerate(groups):
-            files = []
-            for file in islice(kept.files(group.photos(plan.seed), report), most):
-                files.append(file)
-                report(Progress(group.info.label, sum(sizes[:at]) + len(files), sum(sizes)))
-            if len(files) < _LEAST_PHOTOS:
-                report(Skipped(group.place, too_few.detail))
+            keys = []
+            for key in islice(kept.keys(group.photos(plan.seed), on_progress), most):
+                keys.append(key)
+                on_progress(Progress(group.info.label, sum(sizes[:at]) + len(keys), sum(sizes)))
+            if len(keys) < _LEAST_PHOTOS:
+                on_progress(Skipped(group.place, too_few.detail))
             else:
-                usable.append((group, files))
+                usable.append((group, keys))
         if not usable:
             raise too_few
 
@@ -115,16 +106,16 @@ def evaluate_place(
             for seed in range(plan.seed, plan.seed + plan.seeds)
             for at, (group, _) in enumerate(usable)
         }
-        neutral = torch.stack([kept.load(files).prefix.mean(dim=0) for _, files in usable]).mean(0)
-        advance = start(sum(map(len, todo.values())))
+        neutral = torch.stack([kept.load(keys).prefix.mean(dim=0) for _, keys in usable]).mean(0)
+        steps = Steps(on_progress, sum(map(len, todo.values())), "scores")
         for (at, seed), lacking in filter(lambda item: item[1], todo.items()):
-            info, files = usable[at][0].info, usable[at][1]
-            trial = Trial(split, kept.load(files), neutral, info.class_id, setup.rank, seed)
+            info, keys = usable[at][0].info, usable[at][1]
+            trial = Trial(split, kept.load(keys), neutral, info.class_id, setup.rank, seed)
             for method, metric in lacking:
                 record = Record(
                     class_id=info.class_id,
                     label=info.label,
-                    photos=len(files),
+                    photos=len(keys),
                     seed=seed,
                     method=method,
                     metric=metric,
@@ -132,7 +123,7 @@ def evaluate_place(
                 )
                 found.records.append(record)
                 found.save(plan.out)
-                advance()
+                steps.advance()
     return found
 
 
@@ -156,25 +147,24 @@ class _KeptTokens:
     def __init__(
         self, folder: Path, setup: Setup, model: LoadedModel, reader: Reader, split: Split
     ) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._model, self._reader, self._split = folder, model, reader, split
+        self._cache, self._model = TensorCache(folder), model
+        self._reader, self._split = reader, split
         fast = ["fast"] if setup.precision == "fast" else []
         self._origin = setup.fingerprint, setup.preprocessing, setup.block, GROUP, *fast
 
-    def files(self, photos: Sequence[Entry], report: Report) -> Iterator[Path]:
-        """One for each readable photo, made when it is asked for."""
-        for photo in photos:
-            name = digest(1, content_digest(photo.path), self._origin)
-            file = self._folder / f"{name}.safetensors"
-            try:
-                load_file(file)
-            except (OSError, SafetensorError):
-                if not (read := list(self._reader.readable([photo], report))):
-                    continue
-                tokens = self._split.pool(self._model.tokens([read[0][1]], self._split.block))
-                write_atomically(file, save(tokens._asdict()))
-            yield file
+    def keys(self, photos: Sequence[Entry], on_progress: OnProgress) -> Iterator[str]:
+        """One for each readable photo, whose tokens are made when it is asked for."""
+        for key, pixels in readable(photos, self._read, on_progress):
+            if pixels is not None:
+                tokens = self._split.pool(self._model.tokens([pixels], self._split.block))
+                self._cache.put(key, tokens._asdict())
+            yield key
 
-    def load(self, files: Sequence[Path]) -> Tokens:
-        parts, device = [load_file(file) for file in files], self._split.vit.device
+    def load(self, keys: Sequence[str]) -> Tokens:
+        parts, device = [self._cache.find(key) or {} for key in keys], self._split.vit.device
         return Tokens(*(torch.cat([p[name] for p in parts]).to(device) for name in Tokens._fields))
+
+    def _read(self, photo: Entry) -> tuple[str, Pixels | None]:
+        """The pixels, unless the tokens are there already."""
+        key = digest(1, content_digest(photo.path), self._origin)
+        return key, None if self._cache.find(key) else self._reader.sample(photo)[1]

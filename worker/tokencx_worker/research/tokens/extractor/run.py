@@ -19,9 +19,13 @@ from torch import Tensor, nn
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.research.intervals import Estimate
+from tokencx_worker.research.resuming import (
+    TensorCache,
+    Tensors,
+)
 from tokencx_worker.research.tokens.extractor.networks import EXTRACTORS, Shape
 from tokencx_worker.research.tokens.inputs.file import TRAIN, TokenFile, read_tensors, read_tokens
-from tokencx_worker.research.tokens.work import Stash, Tensors, Work
+from tokencx_worker.research.tokens.work import Work
 
 TOKENS, CHECKPOINT, WEIGHTS = (f"{n}.safetensors" for n in ("tokens", "checkpoint", "extractor"))
 
@@ -120,8 +124,8 @@ class Run:
         return self.record.tokens, fingerprint(self.network)
 
     @property
-    def stash(self) -> Stash:
-        return Stash(self.folder / "cache")
+    def cache(self) -> TensorCache:
+        return TensorCache(self.folder / "cache")
 
     def untrained(self) -> "Run":
         return replace(

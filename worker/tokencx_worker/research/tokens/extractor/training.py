@@ -1,19 +1,23 @@
 """Cross-entropy with Adam. Each epoch is seeded anew, so a resumed run ends as a whole one does."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from tokencx_core.errors import InvalidOption
+from tokencx_worker.photos.progress import Steps
 from tokencx_worker.research.intervals import average
+from tokencx_worker.research.resuming import (
+    Tensors,
+    alone_in,
+    write_tensors,
+)
 from tokencx_worker.research.tokens.extractor.run import (
     CHECKPOINT,
     TOKENS,
@@ -35,7 +39,7 @@ from tokencx_worker.research.tokens.inputs.file import (
     read_tokens,
     split_of,
 )
-from tokencx_worker.research.tokens.work import Tensors, Work, seed_from, write_tensors
+from tokencx_worker.research.tokens.work import Work, seed_from
 
 WEIGHT_DECAY = 1e-4
 
@@ -46,7 +50,7 @@ def train(work: Work, tokens: Path, out: Path, plan: Plan, concepts: Sequence[st
         raise InvalidOption(f"The run would write over {tokens}; give --out a folder of its own.")
     file = _prepared(read_tokens(tokens), concepts, plan.seed)
     record = Record(plan=plan, tokens=file.digest())
-    with _alone(out):
+    with alone_in(out):
         state: Tensors = {}
         if earlier := next((p for p in (out / WEIGHTS, out / CHECKPOINT) if p.exists()), None):
             state, known = read_state(earlier)
@@ -100,16 +104,6 @@ def _prepared(file: TokenFile, concepts: Sequence[str], seed: int) -> TokenFile:
     return file
 
 
-@contextmanager
-def _alone(out: Path) -> Iterator[None]:
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(out / ".lock", timeout=0):
-            yield
-    except Timeout:
-        raise InvalidOption(f"Another process is training in {out}; wait for it.") from None
-
-
 def _fit(run: Run, state: Tensors) -> None:
     record, network, plan = run.record, run.network.requires_grad_(True), run.record.plan
     adam = torch.optim.Adam(network.parameters(), plan.rate, weight_decay=WEIGHT_DECAY)
@@ -121,27 +115,27 @@ def _fit(run: Run, state: Tensors) -> None:
         run.work.say(f"Resuming after epoch {len(record.history)} of {plan.epochs}.")
     count = len(run.file.images(TRAIN))
     batches = min(math.ceil(count / plan.batch), count // 2)  # BatchNorm needs two images
-    with run.work.progress((plan.epochs - len(record.history)) * batches, "batches") as advance:
-        for epoch in range(len(record.history), plan.epochs):
-            adam.param_groups[0]["lr"] = plan.rate_in(epoch)
-            with torch.random.fork_rng([run.work.device] if run.work.device.type == "cuda" else []):
-                torch.manual_seed(seed_from(plan.seed, epoch))
-                loss = _epoch(run, adam, batches, advance)
-            logits, labels = _answers(run, VALIDATION)
-            checked = float(cross_entropy(logits, labels))
-            if not math.isfinite(loss + checked):
-                raise InvalidOption("Training diverged; lower --rate, and give another --out.")
-            if all(checked < earlier.validation_loss for earlier in record.history):
-                kept = {name: value.clone() for name, value in network.state_dict().items()}
-                record.kept_epoch = epoch + 1
-            right = float((logits.argmax(dim=1) == labels).float().mean())
-            record.history.append(
-                Epoch(train_loss=loss, validation_loss=checked, validation_accuracy=right)
-            )
-            groups = {"network": network.state_dict(), "kept": kept}
-            groups |= {f"adam.{at}": each for at, each in adam.state_dict()["state"].items()}
-            flat = {f"{g}.{name}": t for g, group in groups.items() for name, t in group.items()}
-            write_tensors(run.folder / CHECKPOINT, flat, {"record": record.model_dump_json()})
+    steps = Steps(run.work.on_progress, (plan.epochs - len(record.history)) * batches, "batches")
+    for epoch in range(len(record.history), plan.epochs):
+        adam.param_groups[0]["lr"] = plan.rate_in(epoch)
+        with torch.random.fork_rng([run.work.device] if run.work.device.type == "cuda" else []):
+            torch.manual_seed(seed_from(plan.seed, epoch))
+            loss = _epoch(run, adam, batches, steps.advance)
+        logits, labels = _answers(run, VALIDATION)
+        checked = float(cross_entropy(logits, labels))
+        if not math.isfinite(loss + checked):
+            raise InvalidOption("Training diverged; lower --rate, and give another --out.")
+        if all(checked < earlier.validation_loss for earlier in record.history):
+            kept = {name: value.clone() for name, value in network.state_dict().items()}
+            record.kept_epoch = epoch + 1
+        right = float((logits.argmax(dim=1) == labels).float().mean())
+        record.history.append(
+            Epoch(train_loss=loss, validation_loss=checked, validation_accuracy=right)
+        )
+        groups = {"network": network.state_dict(), "kept": kept}
+        groups |= {f"adam.{at}": each for at, each in adam.state_dict()["state"].items()}
+        flat = {f"{g}.{name}": t for g, group in groups.items() for name, t in group.items()}
+        write_tensors(run.folder / CHECKPOINT, flat, {"record": record.model_dump_json()})
 
     network.load_state_dict(kept)
     logits, labels = _answers(run, TEST)

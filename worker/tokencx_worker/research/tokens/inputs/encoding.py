@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,16 @@ import torch
 from torch import Tensor
 
 from tokencx_core.datasets import ClassPhotos, Dataset, Entry, by_label, list_photos, read_dataset
-from tokencx_core.errors import InvalidOption, TokencxError
+from tokencx_core.errors import InvalidOption
 from tokencx_core.tasks import Pixels
-from tokencx_worker.photos.reading import load_photo
+from tokencx_worker.photos.progress import Steps
+from tokencx_worker.photos.reading import announce, load_photo, readable
 from tokencx_worker.research.intervals import average
+from tokencx_worker.research.resuming import (
+    TensorCache,
+    Tensors,
+    digest,
+)
 from tokencx_worker.research.tokens.inputs.file import (
     LEAST_IMAGES,
     NO_CONCEPT,
@@ -31,7 +38,7 @@ from tokencx_worker.research.tokens.inputs.file import (
 )
 from tokencx_worker.research.tokens.inputs.vit import Vit, k_means
 from tokencx_worker.research.tokens.inputs.vq import Vq
-from tokencx_worker.research.tokens.work import Stash, Tensors, Work, draws_from
+from tokencx_worker.research.tokens.work import Work, draws_from
 
 FIT_PATCHES = 100_000  # that k-means sees
 REDRAWN = 16  # photos that a VQModel decodes again, to show what its tokens lose
@@ -51,7 +58,7 @@ class _Encoding:
     work: Work
     encoder: Encoder
     dataset: Dataset
-    stash: Stash
+    cache: TensorCache
 
     def pixels(self, entry: Entry) -> Pixels:
         return self.encoder.pixels(load_photo(self.work.settings, entry.path, self.encoder.side))
@@ -60,22 +67,17 @@ class _Encoding:
         """Up to `most` of each label. The next photo takes the place of an unreadable one."""
         items: list[_Item] = []
         total = sum(len(entries[:most]) for entries in groups.values())
-        for line in self.dataset.remarks():
-            self.work.say(line)
-        with self.work.progress(total, "photos read") as advance:
-            for label, entries in groups.items():
-                start = len(items)
-                for entry in entries:
-                    if len(items) - start == most:
-                        break
-                    try:
-                        identity = digest_of(torch.from_numpy(self.pixels(entry)))
-                    except TokencxError as error:
-                        self.work.say(f"Skipped {entry.path}: {error.detail}")
-                        continue
-                    items.append(_Item(entry, label, identity))
-                    advance()
+        announce(self.dataset, self.work.on_progress)
+        steps = Steps(self.work.on_progress, total, "photos read")
+        for label, entries in groups.items():
+            found = readable(entries, partial(self._item, label), self.work.on_progress)
+            for item in islice(found, most):
+                items.append(item)
+                steps.advance()
         return items
+
+    def _item(self, label: int, entry: Entry) -> _Item:
+        return _Item(entry, label, digest_of(torch.from_numpy(self.pixels(entry))))
 
     def labelled(
         self, groups: list[ClassPhotos], per_class: int | None, seed: int
@@ -94,8 +96,8 @@ class _Encoding:
         def compute() -> Tensors:
             return {"features": self.encoder.features(self.pixels(item.entry)).cpu()}
 
-        key = "features", self.encoder.source.model_dump_json(), item.identity
-        found = self.stash.get(key, compute) if keep else self.stash.find(key) or compute()
+        key = digest(("features", self.encoder.source.model_dump_json(), item.identity))
+        found = self.cache.get(key, compute) if keep else self.cache.find(key) or compute()
         return found["features"]
 
     def file(
@@ -114,11 +116,11 @@ class _Encoding:
 
         setup = self.encoder.source.model_dump_json(), digest_of(codebook)
         found = []
-        with self.work.progress(len(items), "photos encoded") as advance:
-            for at, item in enumerate(items):
-                part = None if split is None else int(split[at])
-                found.append(self.stash.get((setup, item.identity, part), partial(encode, at)))
-                advance()
+        steps = Steps(self.work.on_progress, len(items), "photos encoded")
+        for at, item in enumerate(items):
+            part = None if split is None else int(split[at])
+            found.append(self.cache.get(digest((setup, item.identity, part)), partial(encode, at)))
+            steps.advance()
         return TokenFile(
             torch.stack([each["grid"] for each in found]),
             codebook,
@@ -144,9 +146,9 @@ def from_vit(
 ) -> TokenFile:
     """The codebook is fitted to training photos alone, and its cost measured on the test photos."""
     dataset, groups = _concepts(folder)
-    with _resumable(out) as stash:
+    with _resumable(out) as cache:
         vit = Vit(work, model, block)
-        job = _Encoding(work, vit, dataset, stash)
+        job = _Encoding(work, vit, dataset, cache)
         items, split = job.labelled(groups, per_class, seed)
         training = (split == TRAIN).nonzero()[:, 0]
         positions = math.prod(vit.grid)
@@ -161,18 +163,18 @@ def from_vit(
 
         def fit() -> Tensors:
             patches, prefix = torch.empty(len(fitted), positions, vit.spec.channels), []
-            with work.progress(len(fitted), "photos for the codebook") as advance:
-                for at, item in enumerate(fitted):
-                    features = job.features(item, keep=True)
-                    patches[at] = features[vit.prefix :]
-                    prefix.append(features[: vit.prefix].clone())
-                    advance()
+            steps = Steps(work.on_progress, len(fitted), "photos for the codebook")
+            for at, item in enumerate(fitted):
+                features = job.features(item, keep=True)
+                patches[at] = features[vit.prefix :]
+                prefix.append(features[: vit.prefix].clone())
+                steps.advance()
             work.say(f"Fitting {entries} entries to {len(fitted) * positions} patches.")
             centres = k_means(patches.flatten(0, 1), entries, seed)
             return {"codebook": centres, "prefix": torch.stack(prefix).mean(dim=0)}
 
         setup = vit.source.model_dump_json(), entries, seed
-        means = stash.get((setup, [item.identity for item in fitted]), fit)
+        means = cache.get(digest((setup, [item.identity for item in fitted])), fit)
 
         def predict(at: int, features: Tensor, grid: Tensor) -> Tensors:
             if split[at] != TEST or not vit.spec.has_head:
@@ -202,9 +204,9 @@ def from_vq(
     seed: int = 0,
 ) -> TokenFile:
     dataset, groups = _concepts(folder)
-    with _resumable(out) as stash:
+    with _resumable(out) as cache:
         vq = Vq(model, work.device, size, pixel_range)
-        job = _Encoding(work, vq, dataset, stash)
+        job = _Encoding(work, vq, dataset, cache)
         items, split = job.labelled(groups, per_class, seed)
         redrawn = torch.randperm(len(items), generator=draws_from(seed))[:REDRAWN].tolist()
 
@@ -227,8 +229,8 @@ def from_vq(
 def encode_like(work: Work, folder: Path, out: Path, like: Path) -> TokenFile:
     """Every photo under `folder`, with no concept, in the codebook of another token file."""
     known, dataset = read_tokens(like), list_photos(folder)
-    with _resumable(out) as stash:
-        job = _Encoding(work, encoder_of(work, known), dataset, stash)
+    with _resumable(out) as cache:
+        job = _Encoding(work, encoder_of(work, known), dataset, cache)
         if not (items := job.readable({NO_CONCEPT: dataset.entries}, None)):
             raise InvalidOption(f"{folder} holds no readable photo.")
         file, _ = job.file(items, known.codebook)
@@ -271,13 +273,13 @@ def _concepts(folder: Path) -> tuple[Dataset, list[ClassPhotos]]:
 
 
 @contextmanager
-def _resumable(out: Path) -> Iterator[Stash]:
+def _resumable(out: Path) -> Iterator[TensorCache]:
     if out.exists():
         raise InvalidOption(f"{out} exists already; delete it, or give another --out.")
     out.parent.mkdir(parents=True, exist_ok=True)
-    stash = Stash(out.with_name(f"{out.name}.partial"))
-    yield stash
-    shutil.rmtree(stash.folder, ignore_errors=True)
+    cache = TensorCache(out.with_name(f"{out.name}.partial"))
+    yield cache
+    shutil.rmtree(cache.folder, ignore_errors=True)
 
 
 def _mean(found: list[Tensors], name: str) -> dict[str, Any] | None:

@@ -20,7 +20,8 @@ from torch import Tensor
 from tokencx_core.classes import ClassInfo, ClassList, imagenet_classes
 from tokencx_core.errors import InvalidOption, NotFound, TokencxError, UnknownClass
 from tokencx_core.text import tidy
-from tokencx_worker.research.tokens.work import Tensors, draws_from, write_tensors
+from tokencx_worker.research.resuming import Tensors, write_tensors
+from tokencx_worker.research.tokens.work import draws_from
 
 FORMAT_VERSION = 1
 NO_CONCEPT = -1

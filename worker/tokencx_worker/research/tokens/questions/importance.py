@@ -12,9 +12,13 @@ from torch import Tensor
 
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.engine.methods.gradients.noise import under_noise
+from tokencx_worker.photos.progress import Steps
+from tokencx_worker.research.resuming import (
+    digest,
+)
 from tokencx_worker.research.tokens.extractor.run import Run
 from tokencx_worker.research.tokens.inputs.file import TRAIN, digest_of
-from tokencx_worker.research.tokens.work import Tensors, draws_from
+from tokencx_worker.research.tokens.work import draws_from
 
 _AT_ONCE = 10  # noisy grids in a pass
 _KEPT_TOGETHER = 64  # images whose scores share a file
@@ -67,28 +71,23 @@ def importance(run: Run, grid: Tensor, concept: int, scoring: Scoring) -> Tensor
 def scores_of(run: Run, groups: Sequence[Tensor], scoring: Scoring) -> list[Tensor]:
     """For each group of image numbers, [images, positions], each image for its own concept."""
     file = run.file
-    with run.work.progress(sum(map(len, groups)), "images scored") as advance:
+    steps = Steps(run.work.on_progress, sum(map(len, groups)), "images scored")
 
-        def compute(images: list[int]) -> Tensors:
-            maps = []
-            for image in images:
-                maps.append(importance(run, file.tokens[image], int(file.labels[image]), scoring))
-                fresh.add(image)
-                advance()
-            return {"scores": torch.stack(maps).flatten(1)}
-
-        def of_part(images: list[int]) -> Tensor:
-            key = run.identity, scoring.samples, scoring.noise, scoring.seed, images
-            found = run.stash.get(key, partial(compute, images))
-            for _ in set(images) - fresh:
-                advance()
+    def of_part(images: list[int]) -> Tensor:
+        key = digest((run.identity, scoring.samples, scoring.noise, scoring.seed, images))
+        if found := run.cache.find(key):
+            steps.advance(len(images))
             return found["scores"]
+        maps = []
+        for image in images:
+            maps.append(importance(run, file.tokens[image], int(file.labels[image]), scoring))
+            steps.advance()
+        return run.cache.put(key, {"scores": torch.stack(maps).flatten(1)})["scores"]
 
-        fresh: set[int] = set()
-        return [
-            torch.cat([of_part(part.tolist()) for part in group.split(_KEPT_TOGETHER)])
-            for group in groups
-        ]
+    return [
+        torch.cat([of_part(part.tolist()) for part in group.split(_KEPT_TOGETHER)])
+        for group in groups
+    ]
 
 
 def token_sets(run: Run, concepts: Sequence[int], scoring: Scoring) -> list[TokenSet]:

@@ -3,13 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from tokencx_core.errors import InvalidOption, TokencxError
+from tokencx_worker.photos.progress import Skipped, Steps
 from tokencx_worker.research.intervals import average, difference
+from tokencx_worker.research.resuming import (
+    Tensors,
+    digest,
+)
 from tokencx_worker.research.tokens.extractor.run import Run
 from tokencx_worker.research.tokens.inputs.file import TEST, digest_of
 from tokencx_worker.research.tokens.pictures import Pictures, masked
@@ -22,7 +29,7 @@ from tokencx_worker.research.tokens.questions.importance import (
     token_sets,
 )
 from tokencx_worker.research.tokens.questions.judge import Judge
-from tokencx_worker.research.tokens.work import Tensors, draws_from
+from tokencx_worker.research.tokens.work import draws_from
 
 CHOSEN = "chosen"
 SIZES = 5, 20, 50
@@ -54,10 +61,9 @@ def check(
     sets = token_sets(run, wanted, scoring)
     scores, controls = (scores_of(each, groups, scoring) for each in (run, run.untrained()))
 
-    def judged(image: int, concept: int, masks: Masks) -> Tensor:
+    def judged(picture: Image, concept: int, masks: Masks) -> Tensor:
         """[1 + masks, 2]: the probability and the logit, first of the whole image."""
-        picture, cells = pictures.image(image), torch.stack(list(masks.values()))
-        target = judge.classes[concept]
+        cells, target = torch.stack(list(masks.values())), judge.classes[concept]
 
         def compute() -> Tensors:
             logits = judge.logits([picture, *(masked(picture, c.view(file.grid)) for c in cells)])
@@ -65,18 +71,20 @@ def check(
 
         pixels = torch.frombuffer(bytearray(picture.tobytes()), dtype=torch.uint8)
         key = judge.fingerprint, judge.spec.model_dump_json(), target, digest_of(pixels, cells)
-        return run.stash.get(key, compute)["seen"]
+        return run.cache.get(digest(key), compute)["seen"]
 
     found: list[_Judged] = []
-    with run.work.progress(sum(map(len, groups)), "images judged") as advance:
-        for tokens, group, own, control in zip(sets, groups, scores, controls, strict=True):
-            for at, image in enumerate(group.tolist()):
-                masks = masks_of(file.tokens[image], own[at], control[at], tokens, sizes, scoring)
-                try:
-                    found.append((image, masks, judged(image, tokens.concept, masks)))
-                except TokencxError as error:
-                    run.work.say(f"Skipped {file.name(image)}: {error.detail}")
-                advance()
+    steps = Steps(run.work.on_progress, sum(map(len, groups)), "images judged")
+    for tokens, group, own, control in zip(sets, groups, scores, controls, strict=True):
+        for at, image in enumerate(group.tolist()):
+            masks = masks_of(file.tokens[image], own[at], control[at], tokens, sizes, scoring)
+            try:
+                picture = pictures.image(image)
+            except TokencxError as error:
+                run.work.on_progress(Skipped(Path(file.name(image)), error.detail, error.code))
+            else:
+                found.append((image, masks, judged(picture, tokens.concept, masks)))
+            steps.advance()
     if not found:
         raise InvalidOption("No test image of these concepts can be read.")
     probability = sum(float(seen[0, 0]) for *_, seen in found) / len(found)

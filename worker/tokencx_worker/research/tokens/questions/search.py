@@ -9,12 +9,17 @@ import torch
 from torch import Tensor
 
 from tokencx_core.errors import InvalidOption
+from tokencx_worker.photos.progress import Steps
 from tokencx_worker.research.intervals import average, difference
+from tokencx_worker.research.resuming import (
+    Tensors,
+    digest,
+)
 from tokencx_worker.research.tokens.extractor.run import Run
 from tokencx_worker.research.tokens.inputs.file import NO_CONCEPT, TEST
 from tokencx_worker.research.tokens.pictures import Pictures
 from tokencx_worker.research.tokens.questions.judge import Judge
-from tokencx_worker.research.tokens.work import Tensors, draws_from
+from tokencx_worker.research.tokens.work import draws_from
 
 Region = tuple[int, int, int, int]  # first row, first column, rows, columns
 
@@ -139,12 +144,12 @@ def search_codebook(
         return {name: way(run, grid, concept, search, advance) for name, way in METHODS.items()}
 
     edits = []
-    with run.work.progress(len(starts) * len(METHODS) * search.steps, "steps") as advance:
-        for image in starts:
-            key = run.identity, search, concept, image
-            found = run.stash.get(key, partial(edit, image, advance))
-            grids = {"start": file.tokens[image]} | {name: found[name] for name in METHODS}
-            edits.append(_describe(run, image, concept, grids, search, pictures, judge))
+    steps = Steps(run.work.on_progress, len(starts) * len(METHODS) * search.steps, "steps")
+    for image in starts:
+        key = run.identity, search, concept, image
+        found = run.cache.get(digest(key), partial(edit, image, steps.advance))
+        grids = {"start": file.tokens[image]} | {name: found[name] for name in METHODS}
+        edits.append(_describe(run, image, concept, grids, search, pictures, judge))
 
     def changes(method: str, reader: str, side: str) -> dict[str, float]:
         return {
