@@ -22,6 +22,7 @@ PlaceScope = Annotated[
 
 
 def build(
+    context: typer.Context,
     folder: Annotated[
         list[Path],
         typer.Argument(
@@ -72,26 +73,13 @@ def build(
     home: Home = None,
 ) -> None:
     """Build a bank from photos. Run it again to resume after an interruption."""
+    from tokencx_core.builds import BuildOptions
     from tokencx_core.settings import load_settings
     from tokencx_worker.building.build import BuildPlan, build_bank
 
     settings = load_settings(precision=precision, device=device, home=home)
-    plan = BuildPlan(
-        folder,
-        model,
-        name,
-        rank=rank,
-        per_class=per_class,
-        seed=seed,
-        activate=activate,
-        recipe=recipe,
-        crops=crops,
-        kind=kind,
-        objective=objective,
-        scope=scope,
-        group=group,
-        importance=importance,
-    )
+    options = {option: context.params[option] for option in BuildOptions.model_fields}
+    plan = BuildPlan(folder, model, name, crops=crops, **options)
     with reporting() as on_progress:
         bank = build_bank(settings, plan, on_progress)
     typer.echo(f"Built {name} for {model}: {coverage(bank)} at rank {bank.rank}.")

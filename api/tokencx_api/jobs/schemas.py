@@ -3,53 +3,21 @@
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
+from tokencx_core.builds import BuildOptions
 from tokencx_core.catalog import NAME_PATTERN
 from tokencx_core.jobs import Failure, JobRecord, Kind, State
-from tokencx_core.recipes import BankKind, Objective, RecipeName, Scope
 from tokencx_core.text import printable
 
 
-class BuildRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class BuildRequest(BuildOptions):
     folder: str = Field(
         min_length=1,
         description="Under TOKENCX_IMAGE_ROOTS on the server: class folders, or any photos for a "
         "PLACE bank for all.",
     )
     name: str = Field(pattern=f"^{NAME_PATTERN}$", description="The new bank's name.")
-    kind: BankKind = Field("token_cx", description="`place` needs no label and no head.")
-    rank: int | None = Field(
-        None,
-        ge=1,
-        le=128,
-        description="Concepts for each class. Default: 4; for PLACE 25, or up to 100 for all.",
-    )
-    per_class: int | None = Field(
-        None,
-        ge=1,
-        le=10**6,
-        description="The most photos from one class. Default: 100, or 200 for a bank for all.",
-    )
-    recipe: RecipeName | None = Field(
-        None, description="Token-CX: how evidence becomes concepts. Default: `parts`."
-    )
-    objective: Objective | None = Field(None, description="PLACE: the loss. Default: `gram`.")
-    scope: Scope | None = Field(
-        None,
-        description="PLACE: a basis for each class, or one for all photos. Default: `classes` "
-        "where a folder names a class.",
-    )
-    group: int | None = Field(
-        None, ge=1, le=8, description="PLACE: the side of a pooled square of patches. Default: 2."
-    )
-    importance: int | None = Field(
-        None, ge=0, le=1000, description="PLACE: photos for the Sobol indices. Default: 8."
-    )
-    seed: int = Field(0, ge=0, lt=2**32)
-    activate: bool = Field(False, description="Make it the active bank once it is verified.")
 
 
 class JobInfo(BaseModel):

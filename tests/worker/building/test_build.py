@@ -10,6 +10,7 @@ from tests.oracles import normalised, plain_evidence, scipy_activations, unit_co
 from tokencx_bank_store import BankStore
 from tokencx_core.errors import BankExists, InvalidOption
 from tokencx_worker.building.build import BuildPlan, build_bank
+from tokencx_worker.engine.solvers.nnls import MAX_RANK
 from tokencx_worker.models.loading import load_network
 from tokencx_worker.photos.progress import Progress, Skipped
 
@@ -115,3 +116,13 @@ def test_a_folder_that_names_no_single_class_stops_the_build_at_once(settings, p
 def test_a_flat_folder_is_refused_with_the_layout_that_is_wanted(settings, photos):
     with pytest.raises(InvalidOption, match="folder of its own"):
         build_bank(settings, BuildPlan(photos / "217", "tiny", "mine"))
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "limits"),
+    [("rank", MAX_RANK + 1, f"1 to {MAX_RANK}"), ("seed", -1, "0 to 4294967295")],
+)
+def test_an_option_outside_its_limits_is_named_with_them(tmp_path, option, value, limits):
+    BuildPlan(tmp_path, "tiny", "mine", rank=MAX_RANK, per_class=10**10, seed=2**32 - 1)
+    with pytest.raises(InvalidOption, match=f"'{option}' is {value}; use {limits}"):
+        BuildPlan(tmp_path, "tiny", "mine", **{option: value})

@@ -1,27 +1,28 @@
 """A whole build: one class at a time, each saved before the next begins."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 
 from tokencx_bank_store import Bank, BankConfig, BankStore
+from tokencx_core.builds import BuildOptions, limits_of
 from tokencx_core.catalog import find_model
 from tokencx_core.classes import EVERY_CLASS
 from tokencx_core.datasets import ClassPhotos, Sources, listing_digest, scoped
 from tokencx_core.errors import InvalidOption
 from tokencx_core.methods import require_concepts
-from tokencx_core.recipes import DEFAULT_RECIPE, BankKind, Objective, RecipeName, Scope, check_kind
+from tokencx_core.recipes import DEFAULT_RECIPE, check_kind
 from tokencx_core.roots import Roots
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
 from tokencx_worker.building import place
 from tokencx_worker.building.fitting import TokenCxFitter
-from tokencx_worker.engine.solvers.nnls import MAX_RANK
 from tokencx_worker.models.loaded import load_model
 from tokencx_worker.photos.progress import OnProgress, Progress, Skipped, ignore
 from tokencx_worker.photos.reading import Reader, Sample, announce
@@ -29,31 +30,27 @@ from tokencx_worker.photos.reading import Reader, Sample, announce
 _RANK, _PER_CLASS = 4, 100
 
 
-@dataclass(frozen=True)
-class BuildPlan:
-    """None stands for the default of the kind."""
-
+class BuildPlan(BuildOptions):
     folder: Sources  # several make one data set
     model: str
     name: str
-    rank: int | None = None
-    per_class: int | None = None
-    seed: int = 0
-    activate: bool = False
-    recipe: RecipeName | None = None
     crops: bool = True
     roots: Roots = None
     job: str | None = None  # recorded in the bank, so that a job knows its own work
-    kind: BankKind = "token_cx"
-    objective: Objective | None = None
-    scope: Scope | None = None
-    group: int | None = None
-    importance: int | None = None  # photos for the Sobol indices
+
+    def __init__(self, folder: Sources, model: str, name: str, **options: Any) -> None:
+        try:
+            super().__init__(**options | {"folder": folder, "model": model, "name": name})
+        except ValidationError as error:
+            first = error.errors()[0]
+            option, cure = str(first["loc"][0]), first["msg"]
+            if first["type"].startswith(("greater", "less")):
+                cure = f"use {limits_of(option)}"
+            raise InvalidOption(f"The option {option!r} is {first['input']!r}; {cure}.") from None
 
 
 def build_bank(settings: Settings, plan: BuildPlan, on_progress: OnProgress = ignore) -> Bank:
     """Build, verify and perhaps activate a bank. Run again, it resumes after the last class."""
-    _check_numbers(plan)
     spec = find_model(settings.home, plan.model)
     check_kind(spec, vars(plan))
     require_concepts(spec)
@@ -130,19 +127,6 @@ def build_bank(settings: Settings, plan: BuildPlan, on_progress: OnProgress = ig
     if plan.activate:
         store.activate(spec, plan.name)
     return bank
-
-
-def _check_numbers(plan: BuildPlan) -> None:
-    if plan.per_class is not None and plan.per_class < 1:
-        raise InvalidOption(f"The photos per class are {plan.per_class}; use 1 or more.")
-    for name, value, least, most in (
-        ("rank", plan.rank, 1, MAX_RANK),
-        ("seed", plan.seed, 0, 2**32 - 1),
-        ("group", plan.group, 1, 8),
-        ("number of photos for importance", plan.importance, 0, 1000),
-    ):
-        if value is not None and not least <= value <= most:
-            raise InvalidOption(f"The {name} is {value}; use {least} to {most}.")
 
 
 def _gather(

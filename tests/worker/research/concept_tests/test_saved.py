@@ -98,7 +98,9 @@ def test_the_nearest_bank_concept_is_the_one_with_the_same_map(home, tiny, backb
 
 
 def test_hints_read_a_label_free_bank_for_all_photos(settings, folders, backbone):
-    plan = BuildPlan(folders / "used", "tiny", "all", 4, kind="place", scope="all", crops=False)
+    plan = BuildPlan(
+        folders / "used", "tiny", "all", rank=4, kind="place", scope="all", crops=False
+    )
     bank = build_bank(settings, plan)
     entry = hints.entry_for(bank, 574)
     maps = hints.bank_maps(backbone.vit, bank, entry, torch.tensor(PIXELS)[None])
