@@ -22,9 +22,9 @@ from tokencx_core.catalog import find_model
 from tokencx_core.settings import load_settings
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.explaining.layers import Layers
-from tokencx_worker.research.concept_tests.activations import Seen
-from tokencx_worker.research.concept_tests.photos import Shelf
-from tokencx_worker.research.concept_tests.run import Plan, run_test
+from tokencx_worker.research.concept_tests.activations import LayerReadings
+from tokencx_worker.research.concept_tests.photos import ExampleReader
+from tokencx_worker.research.concept_tests.run import ConceptTestPlan, run_test
 from tokencx_worker.research.concept_tests.statistics.cavs import fit_cavs, tcav_scores
 from tokencx_worker.research.concept_tests.statistics.reliance import LEVEL, weigh
 from tokencx_worker.research.concept_tests.statistics.study import Split, random_sets
@@ -35,23 +35,25 @@ TEXTURES = "dotted", "striped", "zigzagged"
 WAYS = "tcav", "gcav", "plain_mean", "gcav_without_variance_loss", "mean_embedding"
 
 
-def golf_ball(options: argparse.Namespace, scratch: Path) -> Plan:
+def golf_ball(options: argparse.Namespace, scratch: Path) -> ConceptTestPlan:
     settings = load_settings()
-    shelf = Shelf(settings, find_model(settings.home, options.model), None, 0, lambda event: None)
+    reader = ExampleReader(
+        settings, find_model(settings.home, options.model), None, 0, lambda event: None
+    )
 
     def sample(folder: Path, count: int) -> Path:
         (links := scratch / folder.name).mkdir()
-        for photo in shelf.take(folder, "the benchmark", 1, count):
+        for photo in reader.take(folder, "the benchmark", 1, count):
             (links / photo.path.name).symlink_to(photo.path.resolve())
         return links
 
     images = sample(options.data / "train" / GOLF_BALL, options.images)
     concepts = {name: options.data / "textures" / name for name in TEXTURES}
     random = sample(options.data / "one_per_class", options.random)
-    return Plan(options.model, GOLF_BALL, images, concepts, random)
+    return ConceptTestPlan(options.model, GOLF_BALL, images, concepts, random)
 
 
-def spread(plan: Plan) -> None:
+def spread(plan: ConceptTestPlan) -> None:
     results = run_test(load_settings(), plan).results
     for concept in (*results.concepts, results.random_concept):
         print(f"\n{concept.verdict}\n  lift: {concept.lift}; slope: {concept.slope}")
@@ -69,7 +71,7 @@ class _Captured(Exception):
     pass
 
 
-def alarms(plan: Plan, draws: int) -> None:
+def alarms(plan: ConceptTestPlan, draws: int) -> None:
     """Each draw takes 30 of the random photos as a concept."""
     with patch("tokencx_worker.research.concept_tests.run.study", side_effect=_Captured) as spy:
         try:
@@ -77,7 +79,7 @@ def alarms(plan: Plan, draws: int) -> None:
         except _Captured:
             _, _, images, _, *parts = spy.call_args.args[:6]
     rows = [torch.cat(layer) for layer in zip(*(part.rows for part in parts), strict=True)]
-    pool, counts = Seen(rows, torch.cat([part.logit for part in parts])), np.zeros(4, int)
+    pool, counts = LayerReadings(rows, torch.cat([part.logit for part in parts])), np.zeros(4, int)
     for seed in range(draws):
         order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed))
         concept, random = pool[order[:30]], pool[order[30:]]
@@ -93,7 +95,9 @@ def alarms(plan: Plan, draws: int) -> None:
         print(f"{test}: {count} false alarms in {draws}")
 
 
-def textbook(images: Seen, concept: Seen, random: Seen, seed: int) -> bool:
+def textbook(
+    images: LayerReadings, concept: LayerReadings, random: LayerReadings, seed: int
+) -> bool:
     """Whether some layer passes Welch's test against random pairs, at 0.05 after Holm."""
     sets, examples = random_sets(Split.of(random).fitted, seed), Split.of(concept).fitted
     runs = fit_cavs([(examples.rows, other.rows) for other in sets])
@@ -112,8 +116,10 @@ def planted(models: int) -> None:
                 backbone = Backbone(network, spec.mean, spec.std, plain_vit=spec.plain_vit)
                 layers, rng = Layers(backbone, spec), np.random.default_rng(1000 + seed)
                 names, sets = layers.choose(), map(torch.from_numpy, marks.photo_sets(rng).values())
-                images = Seen.of(layers.gradients(next(sets), names, 1), names, 1)
-                *concepts, random = (Seen.of(layers.activations(s, names), names, 1) for s in sets)
+                images = LayerReadings.of(layers.gradients(next(sets), names, 1), names, 1)
+                *concepts, random = (
+                    LayerReadings.of(layers.activations(s, names), names, 1) for s in sets
+                )
                 weighed = weigh(images, concepts, random, seed)
                 counts[0] += [found.decisive is not None for found in weighed]
                 counts[1] += [textbook(images, concept, random, seed) for concept in concepts]
@@ -126,7 +132,7 @@ def planted(models: int) -> None:
             )
 
 
-def cost(plan: Plan, out: Path) -> None:
+def cost(plan: ConceptTestPlan, out: Path) -> None:
     """The whole command for one concept. Run `spread` first, which leaves the activations."""
     flags = {"model": plan.model, "target": plan.target, "images": plan.images, "out": out}
     flags |= {"concept": f"dotted={plan.concepts['dotted']}", "random": plan.random}

@@ -16,27 +16,29 @@ import numpy as np
 from tests.worker.research.tokens import planted
 from tokencx.cli import main as tokencx
 from tokencx_core.settings import load_settings
+from tokencx_worker.research.tokens.context import RunContext
 from tokencx_worker.research.tokens.extractor.networks import EXTRACTORS
-from tokencx_worker.research.tokens.extractor.run import Plan
+from tokencx_worker.research.tokens.extractor.run import TrainingPlan
 from tokencx_worker.research.tokens.extractor.training import train
 from tokencx_worker.research.tokens.inputs.file import read_tokens
 from tokencx_worker.research.tokens.questions.bias import measure_bias
 from tokencx_worker.research.tokens.questions.importance import Scoring, token_sets
-from tokencx_worker.research.tokens.work import Work
 
 SEEDS, DRAWS, NEUTRAL = 3, 40, 200
 TENCH, SPRINGER, CHURCH = "n01440764", "n02102040", "n03028079"
 
 
 def on_planted(out: Path) -> None:
-    work, scoring = Work(load_settings()), Scoring(top=planted.CELLS, keep=planted.PLANTED)
+    context, scoring = RunContext(load_settings()), Scoring(top=planted.CELLS, keep=planted.PLANTED)
     # The default comes last, since the bias below is measured with its last run.
     for extractor, mixed in (("convolutional", True), *((e, False) for e in reversed(EXTRACTORS))):
         name = f"{extractor}, mixed" if mixed else extractor
         found, accuracies = Counter(), []
         for seed in range(SEEDS):
             file = planted.write_labelled(out / "planted", seed=seed, mixed=mixed)
-            run = train(work, file, out / f"{name}{seed}", Plan(extractor=extractor, seed=seed))
+            run = train(
+                context, file, out / f"{name}{seed}", TrainingPlan(extractor=extractor, seed=seed)
+            )
             accuracies.append(run.record.accuracy.value)
             for each in token_sets(run, range(len(planted.CONCEPTS)), scoring):
                 own = set(planted.own(each.concept))

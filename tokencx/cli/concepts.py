@@ -42,17 +42,19 @@ def test(
         raise InvalidOption(f"--out {out} is a file; name a folder.")
 
     from tokencx_worker.research.concept_tests.report import write_report
-    from tokencx_worker.research.concept_tests.run import Plan, run_test
+    from tokencx_worker.research.concept_tests.run import ConceptTestPlan, run_test
 
     with reporting() as on_progress:
         tested = run_test(
-            settings, Plan(model, target, images, concepts, random, save, seed), on_progress
+            settings,
+            ConceptTestPlan(model, target, images, concepts, random, save, seed),
+            on_progress,
         )
     write_report(tested, out)
     for warning in tested.results.warnings:
         say(f"warning: {warning}")
-    for figures in tested.results.concepts:
-        typer.echo(figures.verdict)
+    for findings in tested.results.concepts:
+        typer.echo(findings.verdict)
     if save:
         say(f"Saved with {model}: {', '.join(concepts)}. Ask for one with concepts=NAME.")
     typer.echo(out / "report.html")

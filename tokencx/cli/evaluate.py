@@ -93,13 +93,13 @@ def evaluate(
     from tokencx_core.settings import load_settings
     from tokencx_worker.research.evaluation import run
     from tokencx_worker.research.evaluation.ledger import Ledger
-    from tokencx_worker.research.evaluation.plan import Plan
+    from tokencx_worker.research.evaluation.plan import EvaluationPlan
     from tokencx_worker.research.evaluation.reporting.files import write_report
     from tokencx_worker.research.evaluation.reporting.page import losses
 
     settings = load_settings(precision=precision, device=device, home=home)
     if kind == "place":
-        from tokencx_worker.research.evaluation.place.records import Records
+        from tokencx_worker.research.evaluation.place.ledger import PlaceLedger
         from tokencx_worker.research.evaluation.place.report import write_place_report
         from tokencx_worker.research.evaluation.place.run import PlacePlan, evaluate_place
 
@@ -108,11 +108,11 @@ def evaluate(
         if not report_only:
             with reporting() as on_progress:
                 evaluate_place(settings, wanted, on_progress)
-        write_place_report(Records.read(out), out)
+        write_place_report(PlaceLedger.read(out), out)
         typer.echo(out / "report.html")
         return
 
-    plan = Plan(
+    plan = EvaluationPlan(
         folder,
         model,
         out,

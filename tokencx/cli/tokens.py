@@ -11,10 +11,10 @@ import typer
 from tokencx.cli.terminal import Device, Home, print_table, reporting, say
 
 if TYPE_CHECKING:
-    from tokencx_worker.research.tokens.extractor.run import Run
+    from tokencx_worker.research.tokens.context import RunContext
+    from tokencx_worker.research.tokens.extractor.run import ExtractorRun
     from tokencx_worker.research.tokens.inputs.file import TokenFile
     from tokencx_worker.research.tokens.pictures import Pictures
-    from tokencx_worker.research.tokens.work import Work
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -62,7 +62,7 @@ Photos = Annotated[
 Decoder = Annotated[
     str | None, typer.Option(help="The VQModel that decodes.", show_default="as in the token file")
 ]
-Report = Annotated[
+ReportFolder = Annotated[
     Path | None, typer.Option(help="A folder for the JSON and the report.", show_default="RUN")
 ]
 
@@ -85,8 +85,8 @@ def from_vit(
     from tokencx_worker.research.tokens.inputs import encoding
 
     options: dict[str, Any] = {"entries": entries, "per_class": per_class, "seed": seed}
-    with _work(device, home) as work:
-        file = encoding.from_vit(work, folder, out, model, block=block, **options)
+    with _context(device, home) as context:
+        file = encoding.from_vit(context, folder, out, model, block=block, **options)
     _made(file, out)
 
 
@@ -110,8 +110,8 @@ def from_vq(
 
     options: dict[str, Any] = {"size": size, "per_class": per_class, "seed": seed}
     options["pixel_range"] = pixel_range and pixel_range.value
-    with _work(device, home) as work:
-        file = encoding.from_vq(work, folder, out, vq, **options)
+    with _context(device, home) as context:
+        file = encoding.from_vq(context, folder, out, vq, **options)
     _made(file, out)
 
 
@@ -126,8 +126,8 @@ def encode(
     """Encode more photos, such as neutral ones, with the same codebook. It resumes."""
     from tokencx_worker.research.tokens.inputs.encoding import encode_like
 
-    with _work(device, home) as work:
-        file = encode_like(work, folder, out, like)
+    with _context(device, home) as context:
+        file = encode_like(context, folder, out, like)
     _made(file, out)
 
 
@@ -150,13 +150,13 @@ def train(
 ) -> None:
     """Train the extractor that tells concepts from tokens. Run it again to resume."""
     from tokencx_worker.research.tokens.extractor import training
-    from tokencx_worker.research.tokens.extractor.run import Plan
+    from tokencx_worker.research.tokens.extractor.run import TrainingPlan
 
-    plan = Plan.of(
+    plan = TrainingPlan.of(
         extractor=extractor.value, size=size.value, epochs=epochs, batch=batch, rate=rate, seed=seed
     )
-    with _work(device, home) as work:
-        run = training.train(work, tokens, out, plan, concept or ())
+    with _context(device, home) as context:
+        run = training.train(context, tokens, out, plan, concept or ())
     _report("train", run, training.describe(run), None, None)
 
 
@@ -175,7 +175,7 @@ def image(
     seed: Seed = 0,
     photos: Photos = None,
     vq: Decoder = None,
-    out: Report = None,
+    out: ReportFolder = None,
     device: Device = None,
     home: Home = None,
 ) -> None:
@@ -202,7 +202,7 @@ def concepts(
     seed: Seed = 0,
     photos: Photos = None,
     vq: Decoder = None,
-    out: Report = None,
+    out: ReportFolder = None,
     device: Device = None,
     home: Home = None,
 ) -> None:
@@ -224,7 +224,7 @@ def show(
     tokens: Annotated[list[int], typer.Argument(help="Indices into the codebook.")],
     photos: Photos = None,
     vq: Decoder = None,
-    out: Report = None,
+    out: ReportFolder = None,
     device: Device = None,
     home: Home = None,
 ) -> None:
@@ -259,7 +259,7 @@ def search(
     seed: Seed = 0,
     photos: Photos = None,
     vq: Decoder = None,
-    out: Report = None,
+    out: ReportFolder = None,
     device: Device = None,
     home: Home = None,
 ) -> None:
@@ -297,7 +297,7 @@ def check(
     seed: Seed = 0,
     photos: Photos = None,
     vq: Decoder = None,
-    out: Report = None,
+    out: ReportFolder = None,
     device: Device = None,
     home: Home = None,
 ) -> None:
@@ -342,7 +342,7 @@ def bias(
     seed: Seed = 0,
     photos: Photos = None,
     vq: Decoder = None,
-    out: Report = None,
+    out: ReportFolder = None,
     device: Device = None,
     home: Home = None,
 ) -> None:
@@ -365,25 +365,25 @@ def bias(
 
 
 @contextmanager
-def _work(device: str | None, home: Path | None) -> Iterator["Work"]:
+def _context(device: str | None, home: Path | None) -> Iterator["RunContext"]:
     from tokencx_core.settings import load_settings
-    from tokencx_worker.research.tokens.work import Work
+    from tokencx_worker.research.tokens.context import RunContext
 
     settings = load_settings(device=device, home=home)
     with reporting() as on_progress:
-        yield Work(settings, on_progress)
+        yield RunContext(settings, on_progress)
 
 
 @contextmanager
 def _open(
     folder: Path, photos: Path | None, vq: str | None, device: str | None, home: Path | None
-) -> Iterator[tuple["Run", "Pictures"]]:
-    from tokencx_worker.research.tokens.extractor.run import Run
+) -> Iterator[tuple["ExtractorRun", "Pictures"]]:
+    from tokencx_worker.research.tokens.extractor.run import ExtractorRun
     from tokencx_worker.research.tokens.pictures import Pictures
 
-    with _work(device, home) as work:
-        run = Run.open(work, folder)
-        yield run, Pictures(work, run.file, photos, vq)
+    with _context(device, home) as context:
+        run = ExtractorRun.open(context, folder)
+        yield run, Pictures(context, run.file, photos, vq)
 
 
 def _made(file: "TokenFile", out: Path) -> None:
@@ -397,7 +397,11 @@ def _made(file: "TokenFile", out: Path) -> None:
 
 
 def _report(
-    kind: str, run: "Run", results: dict[str, Any], pictures: "Pictures | None", out: Path | None
+    kind: str,
+    run: "ExtractorRun",
+    results: dict[str, Any],
+    pictures: "Pictures | None",
+    out: Path | None,
 ) -> None:
     from tokencx_worker.research.tokens.report import trust, write_report
 

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from tokencx_bank_store.saved import SavedConcepts
-from tokencx_core.tasks import Named, Task
+from tokencx_core.tasks import SavedConceptMap, Task
 from tokencx_worker.engine.maps import EPSILON, upsample
 from tokencx_worker.explaining.layers import Layers
 from tokencx_worker.models.loaded import LoadedModel
 
 
-def map_saved_concepts(model: LoadedModel, saved: SavedConcepts, task: Task) -> tuple[Named, ...]:
+def map_saved_concepts(
+    model: LoadedModel, saved: SavedConcepts, task: Task
+) -> tuple[SavedConceptMap, ...]:
     """One forward pass, up to the last layer that a concept reads. Hold the device's lock."""
     concepts = [saved.get(model.spec.name, name) for name in task.concepts]
     for concept in concepts:
@@ -24,7 +26,7 @@ def map_saved_concepts(model: LoadedModel, saved: SavedConcepts, task: Task) -> 
         weights = {layer: torch.from_numpy(row) for layer, row in concept.weights.items()}
         (cells,) = cell_values(maps, weights, concept.info.bias)
         heatmap = heat(cells, concept.info.heat_range).numpy()
-        named.append(Named(concept.info.name, float(cells.mean().sigmoid()), heatmap))
+        named.append(SavedConceptMap(concept.info.name, float(cells.mean().sigmoid()), heatmap))
     return tuple(named)
 
 

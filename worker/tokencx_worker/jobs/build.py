@@ -2,14 +2,14 @@
 
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import find_model
-from tokencx_core.jobs import Job, Record
+from tokencx_core.jobs import Job, JobRecord
 from tokencx_core.roots import folder_under
 from tokencx_core.settings import Settings
 from tokencx_worker.jobs.child import run
 from tokencx_worker.photos.progress import OnProgress
 
 
-def work(settings: Settings, job: Job, record: Record, on_progress: OnProgress) -> None:
+def work(settings: Settings, job: Job, record: JobRecord, on_progress: OnProgress) -> None:
     assert record.bank and record.folder
     store, spec = BankStore(settings.home), find_model(settings.home, record.model)
     is_built = record.bank in store.names(spec.name)

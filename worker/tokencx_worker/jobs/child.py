@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tokencx_core.errors import TokencxError, WorkerDied
-from tokencx_core.jobs import MAX_STARTS, Job, Jobs, Record
+from tokencx_core.jobs import MAX_STARTS, Job, JobRecord, Jobs
 from tokencx_core.logs import request_id, start_logging
 from tokencx_core.settings import Settings
 from tokencx_core.text import printable
@@ -24,7 +24,7 @@ from tokencx_worker.photos.progress import Event, Notice, OnProgress, Skipped
 log = logging.getLogger(__name__)
 
 # It may be killed anywhere, and is then called again. It imports what is heavy when it runs.
-JobFunction = Callable[[Settings, Job, Record, OnProgress], None]
+JobFunction = Callable[[Settings, Job, JobRecord, OnProgress], None]
 
 
 def run(work: JobFunction) -> None:
@@ -58,7 +58,7 @@ def run(work: JobFunction) -> None:
             job.end("finished")
 
 
-def _start(job: Job, record: Record, saving: threading.Lock) -> None:
+def _start(job: Job, record: JobRecord, saving: threading.Lock) -> None:
     if record.starts >= MAX_STARTS:
         cure = "lower 'per_class'" if record.kind == "build" else "give it more"
         raise WorkerDied(
@@ -70,7 +70,7 @@ def _start(job: Job, record: Record, saving: threading.Lock) -> None:
         job.save(record)
 
 
-def _recorder(job: Job, record: Record, saving: threading.Lock) -> OnProgress:
+def _recorder(job: Job, record: JobRecord, saving: threading.Lock) -> OnProgress:
     """Stores progress, and one result line for each photo that is skipped."""
     skipped = {json.loads(line)["path"] for line in job.results(record)}
     start, saved_at = f"{Path(record.folder).as_posix()}/" if record.folder else "", 0.0

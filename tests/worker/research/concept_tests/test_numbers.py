@@ -14,7 +14,7 @@ from tokencx_core.catalog import ModelSpec
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import seeded_network
 from tokencx_worker.explaining.layers import LOGITS, Layers
-from tokencx_worker.research.concept_tests.activations import Seen
+from tokencx_worker.research.concept_tests.activations import LayerReadings
 from tokencx_worker.research.concept_tests.statistics import cavs, gcav
 from tokencx_worker.research.concept_tests.statistics.reliance import weigh
 from tokencx_worker.research.concept_tests.statistics.study import random_sets
@@ -194,7 +194,7 @@ def test_the_auc_is_scikit_learns_with_ties():
 
 @pytest.mark.parametrize("count", [10, 45, 300])
 def test_the_random_sets_differ_and_are_disjoint_where_there_is_room(count):
-    sets = random_sets(Seen([], torch.arange(count)), seed=0)
+    sets = random_sets(LayerReadings([], torch.arange(count)), seed=0)
     members = [frozenset(one.logit.tolist()) for one in sets]
     assert len(set(members)) == 10
     assert count < 200 or len(frozenset().union(*members)) == count
@@ -207,9 +207,9 @@ def linear_model(seed):
     def photos(count, shift=0.0, channel=0):
         rows = torch.randn(count, 30, generator=generator)
         rows[:, channel] += shift
-        return Seen([rows], rows[:, 0])
+        return LayerReadings([rows], rows[:, 0])
 
-    return photos, Seen([torch.eye(30)[:1].expand(20, -1)], photos(20, 4).logit)
+    return photos, LayerReadings([torch.eye(30)[:1].expand(20, -1)], photos(20, 4).logit)
 
 
 def test_false_alarms_are_rare_and_a_used_concept_is_found():
@@ -226,13 +226,13 @@ def test_false_alarms_are_rare_and_a_used_concept_is_found():
 def test_a_concept_that_counts_only_in_the_class_photos_is_found_by_its_slope():
     photos, images = linear_model(0)
     concept, random = photos(30, -3), photos(60)
-    (weighed,) = weigh(images, [Seen(concept.rows, photos(30).logit)], random, 0)
+    (weighed,) = weigh(images, [LayerReadings(concept.rows, photos(30).logit)], random, 0)
     assert weighed.decisive is weighed.slope
     assert weighed.slope.share == pytest.approx(-3 / 4, abs=0.25)
 
 
 def test_a_sure_but_tiny_effect_is_not_reliance():
     photos, images = linear_model(0)
-    far = Seen(images.rows, images.logit + 100)
+    far = LayerReadings(images.rows, images.logit + 100)
     (weighed,) = weigh(far, [photos(30, 3)], photos(60), 0)
     assert weighed.lift.p < 0.001 and weighed.decisive is None

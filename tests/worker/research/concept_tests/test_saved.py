@@ -17,7 +17,7 @@ from tokencx_worker.explaining.saved_concepts import map_saved_concepts
 from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.models.loading import load_network
 from tokencx_worker.research.concept_tests import hints
-from tokencx_worker.research.concept_tests.photos import Shelf
+from tokencx_worker.research.concept_tests.photos import ExampleReader
 
 WEIGHTS = np.random.default_rng(0).normal(0, 0.1, 48).astype(np.float32)
 PIXELS = np.array(picture(size=(80, 80)))
@@ -115,4 +115,4 @@ def test_a_photo_and_its_copy_with_a_faint_mark_are_two_examples(settings, tiny,
     (folder := tmp_path / "pair").mkdir()
     for name, pixels in {"plain": PIXELS, "marked": marked}.items():
         Image.fromarray(pixels).save(folder / f"{name}.png")
-    assert len(Shelf(settings, tiny, None, 0, print).take(folder, "them", 1, 9)) == 2
+    assert len(ExampleReader(settings, tiny, None, 0, print).take(folder, "them", 1, 9)) == 2

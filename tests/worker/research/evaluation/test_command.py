@@ -19,7 +19,7 @@ from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.methods.probe import Probe
 from tokencx_worker.engine.networks import seeded_network
 from tokencx_worker.models.loading import load_network
-from tokencx_worker.research.evaluation.contenders import Contender, Mapper
+from tokencx_worker.research.evaluation.contenders import Contender, ContenderMapper
 
 NAMES = [f"{('tench', 'goldfish')[n % 2]}/{n}.png" for n in range(12)]
 
@@ -51,13 +51,13 @@ def run(photos, home, tmp_path):
 
 @pytest.fixture
 def maps_made(monkeypatch):
-    made, real = Counter(), Mapper.map
+    made, real = Counter(), ContenderMapper.map
 
     def counted(self, contender, probe):
         made[contender.label] += 1
         return real(self, contender, probe)
 
-    monkeypatch.setattr(Mapper, "map", counted)
+    monkeypatch.setattr(ContenderMapper, "map", counted)
     return made
 
 
@@ -228,7 +228,7 @@ def test_a_folder_takes_one_kind_of_run_and_one_at_a_time(run, capsys, tmp_path)
 
 def test_the_random_maps_peak_favours_no_place(home, tiny):
     backbone = Backbone(load_network(home, tiny), tiny.mean, tiny.std, plain_vit=True)
-    mapper, hits = Mapper(tiny, backbone, 0), []
+    mapper, hits = ContenderMapper(tiny, backbone, 0), []
     for seed in range(2000):
         found = mapper.map(Contender("random", "random"), Probe(backbone, torch.zeros(0), 0, seed))
         found = torch.nn.functional.interpolate(found[None, None], 80, mode="bilinear")[0, 0]

@@ -14,11 +14,11 @@ from tokencx.cli import main
 from tokencx_core.catalog import model_folder
 from tokencx_core.images import model_input, read_photo
 from tokencx_worker.engine.networks import seeded_network
+from tokencx_worker.research.tokens.context import RunContext
 from tokencx_worker.research.tokens.inputs.encoding import from_vit
 from tokencx_worker.research.tokens.inputs.file import TEST, read_tokens
 from tokencx_worker.research.tokens.inputs.vq import Vq
 from tokencx_worker.research.tokens.pictures import Pictures
-from tokencx_worker.research.tokens.work import Work
 
 ODD = "<i>red & round"
 
@@ -158,7 +158,7 @@ def test_encoding_resumes_without_the_photos_that_are_done(tokens, settings, tmp
     monkeypatch.setattr(Vit, "features", counted)
     for ends in (False, False, True):
         with nullcontext() if ends else pytest.raises(KeyboardInterrupt):
-            from_vit(Work(settings), tmp_path / "photos", tmp_path / "t", "tiny", entries=8)
+            from_vit(RunContext(settings), tmp_path / "photos", tmp_path / "t", "tiny", entries=8)
     assert len(passes) == 16 + 2
     assert not (tmp_path / "t.partial").exists()
 
@@ -166,7 +166,7 @@ def test_encoding_resumes_without_the_photos_that_are_done(tokens, settings, tmp
 def test_a_tokens_patches_are_its_nearest_and_are_pasted_where_it_goes(tokens, settings, tmp_path):
     tokens("from-vit photos --model tiny --entries 8 --out t")
     file = read_tokens(tmp_path / "t")
-    pictures, token = Pictures(Work(settings), file), (int(file.tokens[0, 1, 2]) + 1) % 8
+    pictures, token = Pictures(RunContext(settings), file), (int(file.tokens[0, 1, 2]) + 1) % 8
     (image, row, column), *others = pictures.nearest(token, 3)
     assert file.distances[image, row, column] == file.distances[file.tokens == token].min()
     assert all(file.tokens[place] == token and place[0] != image for place in others)

@@ -11,6 +11,7 @@ from scipy.stats import bootstrap
 from tests.worker.research.tokens import planted
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.research.statistics import cliffs_delta
+from tokencx_worker.research.tokens.context import draws_from
 from tokencx_worker.research.tokens.inputs.file import TEST, digest_of, read_tokens
 from tokencx_worker.research.tokens.pictures import Pictures, masked
 from tokencx_worker.research.tokens.questions import masking
@@ -22,7 +23,6 @@ from tokencx_worker.research.tokens.questions.importance import (
     token_sets,
 )
 from tokencx_worker.research.tokens.questions.search import Search, search_codebook
-from tokencx_worker.research.tokens.work import draws_from
 
 # An extractor can know an image by the absence of all other tokens, so a concept's weakest token
 # turns on rounding. Its three strongest do not.
@@ -54,7 +54,7 @@ def test_the_lower_index_wins_a_tie_and_a_token_never_chosen_is_left_out():
 
 def test_the_search_finds_planted_tokens_and_leaves_the_rest_of_the_grid(run):
     search = Search(region=(1, 2, 4, 3), steps=150)
-    found = search_codebook(run, Pictures(run.work, run.file), "church", search, 2)
+    found = search_codebook(run, Pictures(run.context, run.file), "church", search, 2)
     for edit in found["edits"]:
         assert (
             edit["start"]["tokens"] == run.file.tokens[edit["image"], 1:5, 2:5].flatten().tolist()
@@ -68,7 +68,7 @@ def test_masking_hurts_a_judge_that_knows_the_planted_cells(run, tmp_path, monke
     """The pictures are white where a token is planted, and the judge counts white pixels."""
 
     class Counter:
-        def __init__(self, work, name, *rest):
+        def __init__(self, context, name, *rest):
             self.fingerprint, self.spec, self.classes = name, run.record, [0, 0, 0]
             self.label = str
 
@@ -84,7 +84,9 @@ def test_masking_hurts_a_judge_that_knows_the_planted_cells(run, tmp_path, monke
         )
     file = replace(run.file, photos=tuple(f"{at}.png" for at in range(450)), folder=tmp_path)
     monkeypatch.setattr(masking, "Judge", Counter)
-    found = masking.check(run, Pictures(run.work, file), "count", SCORING, sizes=[5], per_concept=8)
+    found = masking.check(
+        run, Pictures(run.context, file), "count", SCORING, sizes=[5], per_concept=8
+    )
     top, whole = (level["methods"] for level in found["levels"])
     assert found["images"] == 24
     assert {row["area"] for row in top.values()} == {5}

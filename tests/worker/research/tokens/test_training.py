@@ -7,7 +7,7 @@ from tests.worker.research.tokens import planted
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.photos.progress import Progress
 from tokencx_worker.research.tokens.extractor.networks import EXTRACTORS, Shape
-from tokencx_worker.research.tokens.extractor.run import Plan, Run
+from tokencx_worker.research.tokens.extractor.run import ExtractorRun, TrainingPlan
 from tokencx_worker.research.tokens.extractor.training import train
 
 
@@ -27,8 +27,8 @@ def test_the_accuracy_is_that_on_new_images(run):
 
 
 @pytest.mark.parametrize("extractor", EXTRACTORS)
-def test_a_resumed_run_ends_as_a_whole_one(work, few, tmp_path, extractor):
-    plan, steps = Plan(extractor=extractor, epochs=4), []
+def test_a_resumed_run_ends_as_a_whole_one(context, few, tmp_path, extractor):
+    plan, steps = TrainingPlan(extractor=extractor, epochs=4), []
 
     def on_progress(event):
         if isinstance(event, Progress):
@@ -36,25 +36,28 @@ def test_a_resumed_run_ends_as_a_whole_one(work, few, tmp_path, extractor):
         if len(steps) == 5 and event is steps[-1]:  # inside the third epoch, of two batches each
             raise KeyboardInterrupt
 
-    counting = replace(work, on_progress=on_progress)
+    counting = replace(context, on_progress=on_progress)
     with pytest.raises(KeyboardInterrupt):
         train(counting, few, tmp_path / "cut", plan)
     with pytest.raises(InvalidOption, match="again to finish it"):
-        Run.open(work, tmp_path / "cut")
-    resumed, whole = train(counting, few, tmp_path / "cut", plan), train(work, few, tmp_path, plan)
+        ExtractorRun.open(context, tmp_path / "cut")
+    resumed, whole = (
+        train(counting, few, tmp_path / "cut", plan),
+        train(context, few, tmp_path, plan),
+    )
     assert len(steps) == 5 + 4
     losses = ([epoch.train_loss for epoch in run.record.history] for run in (resumed, whole))
     assert next(losses) == pytest.approx(next(losses), rel=1e-3)
     assert resumed.record.history[-1].train_loss < resumed.record.history[0].train_loss
 
 
-def test_a_run_is_never_written_over(work, few, tmp_path):
-    first = train(work, few, tmp_path / "run", Plan(epochs=1))
+def test_a_run_is_never_written_over(context, few, tmp_path):
+    first = train(context, few, tmp_path / "run", TrainingPlan(epochs=1))
     with pytest.raises(InvalidOption, match="epochs=1"):
-        train(work, few, tmp_path / "run", Plan(epochs=2))
+        train(context, few, tmp_path / "run", TrainingPlan(epochs=2))
     with pytest.raises(InvalidOption, match="other tokens or concepts"):
-        train(work, few, tmp_path / "run", Plan(epochs=1), ["tench", "church"])
-    assert Run.open(work, tmp_path / "run").identity == first.identity
+        train(context, few, tmp_path / "run", TrainingPlan(epochs=1), ["tench", "church"])
+    assert ExtractorRun.open(context, tmp_path / "run").identity == first.identity
 
 
 @pytest.mark.parametrize("extractor", EXTRACTORS)
@@ -67,6 +70,6 @@ def test_every_extractor_takes_any_grid(extractor, grid, published):
 
 
 def test_the_published_size_takes_the_published_schedule():
-    plan = Plan.of(size="published", epochs=None, batch=64)
+    plan = TrainingPlan.of(size="published", epochs=None, batch=64)
     assert (plan.epochs, plan.batch) == (80, 64)
     assert [plan.rate_in(at) for at in (0, 19, 20, 79)] == pytest.approx([1e-3, 1e-3, 1e-4, 1e-6])

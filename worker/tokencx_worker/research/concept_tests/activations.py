@@ -22,14 +22,14 @@ ByLayer = list[Tensor]  # one tensor for each layer, whose last axis is that lay
 
 
 @dataclass(frozen=True)
-class Seen:
+class LayerReadings:
     """A set of photos."""
 
     rows: ByLayer  # activations, or gradients: [photos, channels]
     logit: Tensor  # [photos]: the target's, less the mean of all classes', which decides nothing
 
     @classmethod
-    def of(cls, found: Tensors, layers: Sequence[str], target: int) -> "Seen":
+    def of(cls, found: Tensors, layers: Sequence[str], target: int) -> "LayerReadings":
         logits = found[LOGITS]
         shared = logits.mean(dim=1) if logits.shape[1] > 1 else 0
         return cls([found[layer] for layer in layers], logits[:, target] - shared)
@@ -37,8 +37,8 @@ class Seen:
     def __len__(self) -> int:
         return len(self.logit)
 
-    def __getitem__(self, photos: slice | Tensor) -> "Seen":
-        return Seen([layer[photos] for layer in self.rows], self.logit[photos])
+    def __getitem__(self, photos: slice | Tensor) -> "LayerReadings":
+        return LayerReadings([layer[photos] for layer in self.rows], self.logit[photos])
 
 
 @dataclass(frozen=True)

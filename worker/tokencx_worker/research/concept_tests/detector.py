@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tokencx_worker.research.concept_tests.activations import Seen
+from tokencx_worker.research.concept_tests.activations import LayerReadings
 from tokencx_worker.research.concept_tests.statistics.cavs import auc
-from tokencx_worker.research.concept_tests.statistics.study import Split, Studied
+from tokencx_worker.research.concept_tests.statistics.study import Split, StudiedConcept
 
 _SURE = 3.0  # the log-odds of the mean example; the mean random photo gets its negative
 
@@ -20,10 +20,10 @@ class Detector:
     auc: float  # of the score, on held-out photos
 
     @classmethod
-    def of(cls, layers: Sequence[str], studied: Studied, random: Split) -> "Detector":
+    def of(cls, layers: Sequence[str], studied: StudiedConcept, random: Split) -> "Detector":
         """Each layer counts by how well it separates, as in a diagonal discriminant."""
 
-        def along(photos: Seen) -> Tensor:
+        def along(photos: LayerReadings) -> Tensor:
             pairs = zip(photos.rows, studied.directions, strict=True)
             return torch.stack([rows @ direction for rows, direction in pairs], dim=1)
 

@@ -15,7 +15,7 @@ from tokencx_worker.engine.maps import correlation
 from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.explaining.label_free import stored_concepts
-from tokencx_worker.research.concept_tests.statistics.results import Near
+from tokencx_worker.research.concept_tests.statistics.results import NearbyConcept
 
 _NEAREST = 3
 
@@ -39,12 +39,14 @@ def bank_maps(vit: SplitViT, bank: Bank, entry: int, pixels: Tensor) -> Tensor:
     return torch.stack([one.scores[:, None] * one.heatmaps for one in found]).cpu()
 
 
-def nearest(cells: Tensor, maps: Tensor, entry: int, names: Mapping[int, str]) -> list[Near]:
+def nearest(
+    cells: Tensor, maps: Tensor, entry: int, names: Mapping[int, str]
+) -> list[NearbyConcept]:
     """cells: [images, rows, columns]; maps: [images, rank, patches]. Over all cells at once."""
     alike = correlation(maps.transpose(0, 1).flatten(1), cells.flatten()[None])
     best = alike.topk(min(_NEAREST, len(alike)))
     return [
-        Near(class_id=entry, concept=k, name=names.get(k), correlation=r)
+        NearbyConcept(class_id=entry, concept=k, name=names.get(k), correlation=r)
         for k, r in zip(best.indices.tolist(), best.values.tolist(), strict=True)
         if r > 0
     ]

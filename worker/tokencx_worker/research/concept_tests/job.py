@@ -1,19 +1,19 @@
 """The program that the build worker runs for a concept test."""
 
-from tokencx_core.jobs import Job, Record
+from tokencx_core.jobs import Job, JobRecord
 from tokencx_core.roots import folder_under
 from tokencx_core.settings import Settings
 from tokencx_worker.jobs.child import run
 from tokencx_worker.photos.progress import OnProgress
 
 
-def work(settings: Settings, job: Job, record: Record, on_progress: OnProgress) -> None:
+def work(settings: Settings, job: Job, record: JobRecord, on_progress: OnProgress) -> None:
     from tokencx_worker.research.concept_tests.report import write_report
-    from tokencx_worker.research.concept_tests.run import Plan, run_test
+    from tokencx_worker.research.concept_tests.run import ConceptTestPlan, run_test
 
     assert record.folder
     roots, asked = settings.image_roots, record.options
-    plan = Plan(
+    plan = ConceptTestPlan(
         record.model,
         asked["target"],
         folder_under(roots, record.folder),

@@ -31,7 +31,7 @@ class Picture:
     score: float | None = None
 
 
-class Mapper:
+class ConceptMapper:
     """Fills in the `bank` of the results, and each concept's `nearest`."""
 
     def __init__(
@@ -47,10 +47,10 @@ class Mapper:
             results.warnings.append(f"There are no hints from the bank. {error.detail}")
 
     def map(
-        self, figures: Concept, detector: Detector
+        self, findings: Concept, detector: Detector
     ) -> tuple[tuple[float, float], list[Picture]]:
         """The heatmap's range, and pictures."""
-        examples = self._read(self._photos.concepts[figures.name])
+        examples = self._read(self._photos.concepts[findings.name])
         sides = {"example": examples, "class photo": self._images, "random photo": self._random}
         cells = {
             caption: cell_values(maps, detector.weights, detector.bias)
@@ -68,8 +68,8 @@ class Mapper:
                 pixels = torch.cat([pixels, examples[0]])
                 ours = torch.cat([ours, cells["example"]])
                 theirs = torch.cat([theirs, self._bank_maps(examples[0])])
-            figures.nearest = hints.nearest(ours, theirs, self._entry, self._given_names)
-            for near in figures.nearest:
+            findings.nearest = hints.nearest(ours, theirs, self._entry, self._given_names)
+            for near in findings.nearest:
                 at = theirs[:, near.concept].sum(dim=1).argmax()
                 heatmap = minmax(theirs[at, near.concept]).view_as(ours[at]).numpy()
                 pictures.append(

@@ -45,7 +45,7 @@ class Photos:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class ExampleReader:
     """Reads folders for one model."""
 
     settings: Settings

@@ -8,13 +8,13 @@ from tokencx_core.exports import pictures
 from tokencx_core.writes import write_atomically, writing
 from tokencx_worker.reports.frame import fill, inline
 from tokencx_worker.research.concept_tests.mapping import Picture
-from tokencx_worker.research.concept_tests.run import Tested
+from tokencx_worker.research.concept_tests.run import TestedConcepts
 from tokencx_worker.research.concept_tests.statistics.reliance import LEAST_SHARE, LEVEL
 
 _SIDE = 224
 
 
-def write_report(tested: Tested, folder: Path) -> None:
+def write_report(tested: TestedConcepts, folder: Path) -> None:
     tiles = {name: [*map(_tile, shown)] for name, shown in tested.pictures.items()}
     page = fill(
         Path(__file__).with_suffix(".html"),

@@ -1,4 +1,4 @@
-"""A whole test: photos, activations, figures, maps, and what is saved."""
+"""A whole test: photos, activations, statistics, maps, and what is saved."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ from tokencx_core.settings import Settings
 from tokencx_worker.explaining.layers import Layers
 from tokencx_worker.models.loaded import load_model
 from tokencx_worker.photos.progress import OnProgress, Steps, ignore
-from tokencx_worker.research.concept_tests.activations import CachedPasses, Seen
+from tokencx_worker.research.concept_tests.activations import CachedPasses, LayerReadings
 from tokencx_worker.research.concept_tests.detector import Detector
-from tokencx_worker.research.concept_tests.mapping import Mapper, Picture
-from tokencx_worker.research.concept_tests.photos import Example, Shelf
+from tokencx_worker.research.concept_tests.mapping import ConceptMapper, Picture
+from tokencx_worker.research.concept_tests.photos import Example, ExampleReader
 from tokencx_worker.research.concept_tests.statistics.cavs import auc
 from tokencx_worker.research.concept_tests.statistics.reliance import class_gap
 from tokencx_worker.research.concept_tests.statistics.results import Results, Target
@@ -29,7 +29,7 @@ _TELLS_APART = 0.7  # an AUC
 
 
 @dataclass(frozen=True)
-class Plan:
+class ConceptTestPlan:
     model: str
     target: str | int
     images: Path
@@ -41,17 +41,19 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Tested:
+class TestedConcepts:
     results: Results
     pictures: dict[str, list[Picture]]  # by concept
 
 
-def run_test(settings: Settings, plan: Plan, on_progress: OnProgress = ignore) -> Tested:
+def run_test(
+    settings: Settings, plan: ConceptTestPlan, on_progress: OnProgress = ignore
+) -> TestedConcepts:
     """Run again after an interruption, it goes on from the photos that it has seen."""
     spec = find_model(settings.home, plan.model)
     info = spec.classes.resolve(plan.target)
-    shelf = Shelf(settings, spec, plan.roots, plan.seed, on_progress)
-    photos = shelf.gather(plan.images, plan.concepts, plan.random)
+    reader = ExampleReader(settings, spec, plan.roots, plan.seed, on_progress)
+    photos = reader.gather(plan.images, plan.concepts, plan.random)
     steps = Steps(on_progress, photos.count + 2 * len(photos.concepts) + 2)
 
     model = load_model(settings, spec)
@@ -61,15 +63,15 @@ def run_test(settings: Settings, plan: Plan, on_progress: OnProgress = ignore) -
     cache = TensorCache(store.folder(spec.name) / "cache")
     passes = CachedPasses(cache, setup, model.backbone.batch, steps.advance)
 
-    def seen(label: str, examples: list[Example]) -> Seen:
+    def readings(label: str, examples: list[Example]) -> LayerReadings:
         steps.label, run = label, partial(layers.activations, names=names)
-        return Seen.of(passes.rows("activations", examples, run), names, info.class_id)
+        return LayerReadings.of(passes.rows("activations", examples, run), names, info.class_id)
 
     steps.label, slopes = info.label, partial(layers.gradients, names=names, target=info.class_id)
     found = passes.rows(f"gradients of {info.class_id}", photos.images, slopes)
-    images = Seen.of(found, names, info.class_id)
-    concepts = {name: seen(name, examples) for name, examples in photos.concepts.items()}
-    control, random = set_aside(seen("random photos", photos.random), concepts)
+    images = LayerReadings.of(found, names, info.class_id)
+    concepts = {name: readings(name, examples) for name, examples in photos.concepts.items()}
+    control, random = set_aside(readings("random photos", photos.random), concepts)
     cache.expire(settings.job_retention)
 
     steps.label = "fitting"
@@ -88,19 +90,19 @@ def run_test(settings: Settings, plan: Plan, on_progress: OnProgress = ignore) -
         gap=class_gap(images, random),
         bank=None,
         warnings=photos.warnings,
-        concepts=[one.figures for one in studied],
-        random_concept=by_chance.figures,
+        concepts=[one.findings for one in studied],
+        random_concept=by_chance.findings,
     )
     results.warnings += _doubts(results, images, random)
 
     steps.label = "mapping"
     detectors = [Detector.of(names, one, Split.of(random)) for one in studied]
-    mapper = Mapper(settings, model, photos, results)
+    mapper = ConceptMapper(settings, model, photos, results)
     pictures, kept = {}, []
-    for figures, detector in zip(results.concepts, detectors, strict=True):
-        scale, pictures[figures.name] = mapper.map(figures, detector)
+    for findings, detector in zip(results.concepts, detectors, strict=True):
+        scale, pictures[findings.name] = mapper.map(findings, detector)
         saved = SavedInfo(
-            **figures.model_dump(include={"name", "examples", "significant", "verdict"}),
+            **findings.model_dump(include={"name", "examples", "significant", "verdict"}),
             fingerprint=model.fingerprint,
             layers=names,
             bias=detector.bias,
@@ -110,14 +112,14 @@ def run_test(settings: Settings, plan: Plan, on_progress: OnProgress = ignore) -
             saved_at=datetime.now(UTC),
         )
         kept.append(SavedConcept(saved, {n: row.numpy() for n, row in detector.weights.items()}))
-        figures.saved = plan.save
+        findings.saved = plan.save
         steps.advance()
     for concept in kept if plan.save else ():
         store.save(spec.name, concept)
-    return Tested(results, pictures)
+    return TestedConcepts(results, pictures)
 
 
-def _doubts(results: Results, images: Seen, random: Seen) -> Iterator[str]:
+def _doubts(results: Results, images: LayerReadings, random: LayerReadings) -> Iterator[str]:
     if auc(images.logit, random.logit) < _TELLS_APART:
         yield (
             f"The model hardly scores the class's photos higher for “{results.target.label}” than "

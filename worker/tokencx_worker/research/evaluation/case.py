@@ -16,10 +16,10 @@ from tokencx_core.images import Photo, model_input
 from tokencx_core.writes import write_atomically
 from tokencx_worker.engine.maps import upsample
 from tokencx_worker.engine.methods.probe import Probe
-from tokencx_worker.research.evaluation.contenders import Contender, Mapper
+from tokencx_worker.research.evaluation.contenders import Contender, ContenderMapper
 from tokencx_worker.research.evaluation.formulas import without
 from tokencx_worker.research.evaluation.ledger import map_file
-from tokencx_worker.research.evaluation.plan import Plan
+from tokencx_worker.research.evaluation.plan import EvaluationPlan
 
 _SUBSETS = 20
 
@@ -30,7 +30,12 @@ class NoScore(Exception):
 
 class Case:
     def __init__(
-        self, plan: Plan, mapper: Mapper, entry: Entry, photo: Photo, kept_maps: Path | None
+        self,
+        plan: EvaluationPlan,
+        mapper: ContenderMapper,
+        entry: Entry,
+        photo: Photo,
+        kept_maps: Path | None,
     ) -> None:
         self.plan, self.mapper, self.entry = plan, mapper, entry
         self.size = mapper.spec.size
@@ -78,7 +83,7 @@ class Case:
         return (self.logits - logits)[:, self.target].cpu()
 
     def probe(
-        self, key: object = None, image: Tensor | None = None, mapper: Mapper | None = None
+        self, key: object = None, image: Tensor | None = None, mapper: ContenderMapper | None = None
     ) -> Probe:
         """The photo's probe, or under a key of its own that of a changed image or network."""
         if key not in self._probes:

@@ -76,7 +76,7 @@ def _contender(text: str, spec: ModelSpec, store: BankStore) -> Contender:
     return Contender(name if samples == method.samples else f"{name}:{samples}", name, samples)
 
 
-class Mapper:
+class ContenderMapper:
     """Makes any contender's map on one network.
 
     With `narrow`, Token-CX and the curves run on it. The other methods and metrics stay in
@@ -115,7 +115,7 @@ class Mapper:
         return found.maps.saliency.view(self._engine.vit.grid)
 
     @cached_property
-    def randomised(self) -> "Mapper":
+    def randomised(self) -> "ContenderMapper":
         """On a copy with every weight matrix shuffled: the same values, and nothing learned."""
         network = copy.deepcopy(self.backbone.network)
         draws = torch.Generator().manual_seed(self._seed)
@@ -125,4 +125,4 @@ class Mapper:
                 weight.copy_(weight.flatten()[order].view_as(weight))
         spec = self.spec
         backbone = Backbone(network, spec.mean, spec.std, plain_vit=spec.plain_vit)
-        return Mapper(spec, backbone, self._seed)
+        return ContenderMapper(spec, backbone, self._seed)

@@ -17,7 +17,7 @@ from tokencx_core.writes import write_atomically
 from tokencx_worker.research.resuming import digest, require_same
 
 
-class Run(BaseModel):
+class EvaluationSetup(BaseModel):
     format_version: Literal[1] = 1
     model: str
     fingerprint: str
@@ -46,8 +46,8 @@ class Score(BaseModel):
 
 
 class Ledger:
-    def __init__(self, folder: Path, run: Run) -> None:
-        self.folder, self.run = folder, run
+    def __init__(self, folder: Path, setup: EvaluationSetup) -> None:
+        self.folder, self.setup = folder, setup
         self._scores: dict[tuple[str, ...], Score] = {}
         self._stamps: dict[str, str] = {}
         self._file = folder / "scores.jsonl"
@@ -60,22 +60,24 @@ class Ledger:
     @classmethod
     def read(cls, folder: Path) -> "Ledger":
         try:
-            return cls(folder, Run.model_validate_json((folder / "run.json").read_bytes()))
+            return cls(
+                folder, EvaluationSetup.model_validate_json((folder / "run.json").read_bytes())
+            )
         except (FileNotFoundError, NotADirectoryError, ValidationError):
             raise InvalidOption(
                 f"{folder} holds no evaluation that this version of tokencx can read."
             ) from None
 
     @classmethod
-    def extend(cls, folder: Path, run: Run) -> "Ledger":
-        """Start the folder, or add the methods and metrics of `run` to those that it holds."""
-        ledger = cls.read(folder) if (folder / "run.json").exists() else cls(folder, run)
+    def extend(cls, folder: Path, setup: EvaluationSetup) -> "Ledger":
+        """Start the folder, or add the methods and metrics of `setup` to those that it holds."""
+        ledger = cls.read(folder) if (folder / "run.json").exists() else cls(folder, setup)
         fixed = "model", "fingerprint", "preprocessing", "folder", "target", "seed", "precision"
-        require_same(folder, ledger.run, run, fixed)
-        ledger.run.labels = run.labels
-        ledger.run.methods |= run.methods
-        ledger.run.metrics |= run.metrics
-        write_atomically(folder / "run.json", ledger.run.model_dump_json(indent=2).encode())
+        require_same(folder, ledger.setup, setup, fixed)
+        ledger.setup.labels = setup.labels
+        ledger.setup.methods |= setup.methods
+        ledger.setup.metrics |= setup.metrics
+        write_atomically(folder / "run.json", ledger.setup.model_dump_json(indent=2).encode())
         return ledger
 
     def has(self, wanted: Score) -> bool:
@@ -101,7 +103,7 @@ class Ledger:
             for score in self._scores.values()
             if score.stamp == self._stamps.get(score.photo)
             and score.setups
-            == (self.run.methods.get(score.method), self.run.metrics.get(score.metric))
+            == (self.setup.methods.get(score.method), self.setup.metrics.get(score.metric))
         ]
 
     def maps(self, photo: str, stamp: str) -> Path:

@@ -12,7 +12,7 @@ from tokencx_core.datasets import Entry
 from tokencx_worker.research.evaluation import formulas
 from tokencx_worker.research.evaluation.case import Case, NoScore
 from tokencx_worker.research.evaluation.contenders import Contender
-from tokencx_worker.research.evaluation.plan import Plan
+from tokencx_worker.research.evaluation.plan import EvaluationPlan
 from tokencx_worker.research.statistics import gini, pearson, spearman
 
 Values = dict[str, Any]  # numbers, and lists for curves
@@ -22,7 +22,7 @@ _DRAWS, _RADIUS = 3, 0.2
 @dataclass(frozen=True)
 class Metric:
     measure: Callable[[Case, Contender], Values]
-    setup: Callable[[Plan], str] = lambda plan: ""  # the options that change its scores
+    setup: Callable[[EvaluationPlan], str] = lambda plan: ""  # the options that change its scores
     applies: Callable[[Entry], bool] = lambda entry: True
 
 

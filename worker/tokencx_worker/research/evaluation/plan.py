@@ -6,7 +6,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Plan:
+class EvaluationPlan:
     folder: Path
     model: str
     out: Path

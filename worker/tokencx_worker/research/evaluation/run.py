@@ -16,17 +16,21 @@ from tokencx_worker.models.loaded import load_model
 from tokencx_worker.photos.progress import Notice, OnProgress, Steps, ignore
 from tokencx_worker.photos.reading import announce, load_photo
 from tokencx_worker.research.evaluation.case import Case, NoScore
-from tokencx_worker.research.evaluation.contenders import Contender, Mapper, choose_contenders
-from tokencx_worker.research.evaluation.ledger import Ledger, Run, Score
+from tokencx_worker.research.evaluation.contenders import (
+    Contender,
+    ContenderMapper,
+    choose_contenders,
+)
+from tokencx_worker.research.evaluation.ledger import EvaluationSetup, Ledger, Score
 from tokencx_worker.research.evaluation.metrics import METRICS
-from tokencx_worker.research.evaluation.plan import Plan
+from tokencx_worker.research.evaluation.plan import EvaluationPlan
 from tokencx_worker.research.resuming import alone_in, content_digest, digest
 
 _PHOTOS_WITH_KEPT_MAPS = 64
 LackingScores = list[tuple[Contender, Score]]
 
 
-def evaluate(settings: Settings, plan: Plan, on_progress: OnProgress = ignore) -> Ledger:
+def evaluate(settings: Settings, plan: EvaluationPlan, on_progress: OnProgress = ignore) -> Ledger:
     spec = find_model(settings.home, plan.model)
     if not spec.has_head:
         raise InvalidOption(
@@ -58,7 +62,7 @@ def evaluate(settings: Settings, plan: Plan, on_progress: OnProgress = ignore) -
         on_progress(Notice(line))
 
     model = load_model(settings, spec, may_be_fast=True)
-    run = Run(
+    setup = EvaluationSetup(
         model=spec.name,
         fingerprint=model.fingerprint,
         preprocessing=preprocessing_digest(spec),
@@ -73,9 +77,9 @@ def evaluate(settings: Settings, plan: Plan, on_progress: OnProgress = ignore) -
     )
     for bank in filter(None, (contender.bank for contender in contenders)):
         model.check_bank(bank)
-    mapper = Mapper(spec, model.backbone, plan.seed, model.narrow)
+    mapper = ContenderMapper(spec, model.backbone, plan.seed, model.narrow)
     with alone_in(plan.out):
-        ledger = Ledger.extend(plan.out, run)
+        ledger = Ledger.extend(plan.out, setup)
         todo = [list(_lacking(ledger, entry, contenders, metrics)) for entry in entries]
         steps = Steps(on_progress, sum(map(len, todo)), "scores")
         for at, (entry, lacking) in enumerate(zip(entries, todo, strict=True)):
@@ -97,7 +101,7 @@ def preprocessing_digest(spec: ModelSpec) -> str:
     return digest(spec.size, spec.crop, spec.resample, spec.mean, spec.std)
 
 
-def _choose_metrics(plan: Plan) -> list[str]:
+def _choose_metrics(plan: EvaluationPlan) -> list[str]:
     files = {"boxes": plan.boxes, "masks": plan.masks}
     possible = [name for name in METRICS if files.get(name, True)]
     for name in plan.metrics:
@@ -113,7 +117,7 @@ def _lacking(
     ledger: Ledger, entry: Entry, contenders: list[Contender], metrics: list[str]
 ) -> Iterator[tuple[Contender, Score]]:
     stamp = digest(
-        content_digest(entry.path), entry.class_id if ledger.run.target == "true" else None
+        content_digest(entry.path), entry.class_id if ledger.setup.target == "true" else None
     )
     ledger.saw(entry.name, stamp)
     marks = {
@@ -127,7 +131,7 @@ def _lacking(
                 stamp=stamp,
                 method=contender.label,
                 metric=metric,
-                setups=(contender.setup, ledger.run.metrics[metric]),
+                setups=(contender.setup, ledger.setup.metrics[metric]),
                 marks=marks.get(metric, ""),
             )
             if not ledger.has(score):
@@ -136,8 +140,8 @@ def _lacking(
 
 def _score_photo(
     settings: Settings,
-    plan: Plan,
-    mapper: Mapper,
+    plan: EvaluationPlan,
+    mapper: ContenderMapper,
     entry: Entry,
     lacking: LackingScores,
     kept: Path | None,

@@ -12,9 +12,9 @@ from tokencx_core.catalog import find_model
 from tokencx_core.errors import InvalidOption, TokencxError
 from tokencx_core.images import model_input
 from tokencx_worker.photos.reading import load_photo
+from tokencx_worker.research.tokens.context import RunContext
 from tokencx_worker.research.tokens.inputs.file import TokenFile
 from tokencx_worker.research.tokens.inputs.vq import Vq, middle_square
-from tokencx_worker.research.tokens.work import Work
 
 _SIDE = 256  # about, of a generator's own pictures
 _TILE = 4  # cells each way, of the grid that shows one token
@@ -24,7 +24,7 @@ Place = tuple[int, int, int]  # image, row, column
 
 @dataclass(eq=False)
 class Pictures:
-    work: Work
+    context: RunContext
     file: TokenFile
     folder: Path | None = None  # in place of the file's own
     vq: str | None = None  # likewise
@@ -39,7 +39,7 @@ class Pictures:
             lost = f"{self.folder} lacks the photos, such as {self.file.photos[0]}"
             if is_given:
                 raise InvalidOption(f"{lost}; give --photos the folder where those names start.")
-            self.work.say(f"{lost}; if they have moved, give --photos.")
+            self.context.say(f"{lost}; if they have moved, give --photos.")
             self.folder = None
         source = self.file.source
         if self.vq:
@@ -48,7 +48,7 @@ class Pictures:
             try:
                 self.decoder = self._load(source.model)
             except TokencxError as error:
-                self.work.say(f"Nothing is decoded without --vq. {error.detail}")
+                self.context.say(f"Nothing is decoded without --vq. {error.detail}")
 
     @property
     def available(self) -> bool:
@@ -56,7 +56,7 @@ class Pictures:
 
     def _load(self, name: str) -> Vq:
         source = self.file.source
-        found = Vq(name, self.work.device, pixel_range=source.pixel_range if source else None)
+        found = Vq(name, self.context.device, pixel_range=source.pixel_range if source else None)
         if not self.file.has_codebook(found.codebook):
             raise InvalidOption(f"{name} has another codebook than the token file; check --vq.")
         return found
@@ -72,11 +72,11 @@ class Pictures:
         """The part of it that the grid covers."""
         source = self.file.source
         if source and source.kind == "vit":
-            spec = find_model(self.work.settings.home, source.model)
+            spec = find_model(self.context.settings.home, source.model)
             return Image.fromarray(
-                model_input(load_photo(self.work.settings, path, spec.photo_side), spec)
+                model_input(load_photo(self.context.settings, path, spec.photo_side), spec)
             )
-        photo = load_photo(self.work.settings, path, source.size if source else _SIDE)
+        photo = load_photo(self.context.settings, path, source.size if source else _SIDE)
         if source:
             return Image.fromarray(middle_square(photo, source.size))
         rows, columns = self.file.grid

@@ -1,1 +1,1 @@
-"""From activations and gradients to figures and a verdict. No model runs here."""
+"""From activations and gradients to scores and a verdict. No model runs here."""

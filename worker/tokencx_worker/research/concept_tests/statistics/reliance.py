@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from tokencx_worker.research.concept_tests.activations import ByLayer, Seen
+from tokencx_worker.research.concept_tests.activations import ByLayer, LayerReadings
 from tokencx_worker.research.concept_tests.statistics.results import Effect
 from tokencx_worker.research.statistics import holm
 
@@ -37,13 +37,15 @@ class Reliance:
         return next((e for e in effects if e.p < LEVEL and abs(e.share) >= LEAST_SHARE), None)
 
 
-def class_gap(images: Seen, random: Seen) -> float:
+def class_gap(images: LayerReadings, random: LayerReadings) -> float:
     """At least the random photos' own scatter, in case the class does not stand out."""
     gap = images.logit.mean() - random.logit.mean()
     return max(float(gap), float(random.logit.std()), 1e-12)
 
 
-def weigh(images: Seen, concepts: list[Seen], random: Seen, seed: int) -> list[Reliance]:
+def weigh(
+    images: LayerReadings, concepts: list[LayerReadings], random: LayerReadings, seed: int
+) -> list[Reliance]:
     """`images.rows` are gradients. The p-values are corrected for all that are tested here."""
     gap, lifts, slopes, by_layer = class_gap(images, random), [], [], []
     for concept in concepts:

@@ -16,7 +16,7 @@ class Effect(_Part):
     p: float  # corrected for both effects and all concepts
 
 
-class Across(_Part):
+class ScoresByLayer(_Part):
     """One way to get a direction in every layer, and its TCAV scores."""
 
     scores: list[float]  # the mean over the runs
@@ -39,7 +39,7 @@ class LayerTest(_Part):
     textbook_p: float  # Welch's test against random pairs, with Holm's correction
 
 
-class Near(_Part):
+class NearbyConcept(_Part):
     """A bank's concept whose maps are like the tested concept's."""
 
     class_id: int
@@ -58,13 +58,13 @@ class Concept(_Part):
     lift: Effect
     slope: Effect
     layer_tests: list[LayerTest]
-    tcav: Across
-    gcav: Across
-    plain_mean: Across  # the mean of the CAVs over the layers of one width
-    gcav_without_variance_loss: Across
-    mean_embedding: Across  # GCAV without its third stage
+    tcav: ScoresByLayer
+    gcav: ScoresByLayer
+    plain_mean: ScoresByLayer  # the mean of the CAVs over the layers of one width
+    gcav_without_variance_loss: ScoresByLayer
+    mean_embedding: ScoresByLayer  # GCAV without its third stage
     default: Fusion  # which of them the heatmaps use
-    nearest: list[Near] = []
+    nearest: list[NearbyConcept] = []
     saved: bool = False
 
 

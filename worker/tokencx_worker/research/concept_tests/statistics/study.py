@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from tokencx_worker.research.concept_tests.activations import ByLayer, Seen
+from tokencx_worker.research.concept_tests.activations import ByLayer, LayerReadings
 from tokencx_worker.research.concept_tests.statistics import gcav
 from tokencx_worker.research.concept_tests.statistics.cavs import (
     auc,
@@ -18,10 +18,10 @@ from tokencx_worker.research.concept_tests.statistics.cavs import (
 )
 from tokencx_worker.research.concept_tests.statistics.reliance import LEVEL, weigh
 from tokencx_worker.research.concept_tests.statistics.results import (
-    Across,
     Concept,
     Fusion,
     LayerTest,
+    ScoresByLayer,
 )
 from tokencx_worker.research.concept_tests.statistics.verdicts import verdict
 from tokencx_worker.research.statistics import holm, welch
@@ -36,17 +36,17 @@ _SPREAD_MARGIN = 0.01  # one photo in a hundred
 class Split:
     """A third of the photos is held out of every fit."""
 
-    fitted: Seen
-    held_out: Seen
+    fitted: LayerReadings
+    held_out: LayerReadings
 
     @classmethod
-    def of(cls, photos: Seen) -> "Split":
+    def of(cls, photos: LayerReadings) -> "Split":
         return cls(photos[len(photos) // 3 :], photos[: len(photos) // 3])
 
 
 @dataclass(frozen=True)
-class Studied:
-    figures: Concept
+class StudiedConcept:
+    findings: Concept
     examples: Split
     directions: ByLayer  # the default's, as the mean of its runs: [channels] for each layer
 
@@ -58,13 +58,15 @@ class _Way:
     fitted_std: float | None = None
 
 
-def set_aside(random: Seen, concepts: Mapping[str, Seen]) -> tuple[Seen, Seen]:
+def set_aside(
+    random: LayerReadings, concepts: Mapping[str, LayerReadings]
+) -> tuple[LayerReadings, LayerReadings]:
     """The random concept, as large as the largest real one if there is room, and the rest."""
     kept = len(random) - min(max(map(len, concepts.values())), len(random) // 4)
     return random[kept:], random[:kept]
 
 
-def random_sets(photos: Seen, seed: int) -> list[Seen]:
+def random_sets(photos: LayerReadings, seed: int) -> list[LayerReadings]:
     """One for each run, all different. They overlap only if there are under 20 photos for each."""
     size = min(max(len(photos) // RUNS, 20), len(photos) // 2)
     generator = torch.Generator().manual_seed(seed)
@@ -78,13 +80,13 @@ def random_sets(photos: Seen, seed: int) -> list[Seen]:
 def study(
     layers: Sequence[str],
     label: str,
-    images: Seen,
-    concepts: Mapping[str, Seen],
-    control: Seen,
-    random: Seen,
+    images: LayerReadings,
+    concepts: Mapping[str, LayerReadings],
+    control: LayerReadings,
+    random: LayerReadings,
     seed: int,
     advance: Callable[[], None] = lambda: None,
-) -> list[Studied]:
+) -> list[StudiedConcept]:
     """The concepts, then the random one. `images` holds gradients; all sets come shuffled.
 
     `advance` is called once for the work that they share, then once for each.
@@ -111,9 +113,9 @@ def study(
         [*concepts, RANDOM_CONCEPT], splits, ways, weighed, strict=True
     ):
         by_chance = None if way is ways[-1] else ways[-1]
-        across = _measure(layers, way, by_chance, split, others)
-        default, effect = _default(across), reliance.decisive
-        figures = Concept(
+        by_layer = _measure(layers, way, by_chance, split, others)
+        default, effect = _default(by_layer), reliance.decisive
+        findings = Concept(
             name=name,
             significant=effect is not None,
             direction=effect and ("for" if effect.share > 0 else "against"),
@@ -127,10 +129,10 @@ def study(
                 for layer, p in zip(layers, reliance.layer_p, strict=True)
             ],
             default=default,
-            **across,
+            **by_layer,
         )
         directions = [normalize(layer.mean(dim=0), dim=0) for layer in way[default].directions]
-        studied.append(Studied(figures, split, directions))
+        studied.append(StudiedConcept(findings, split, directions))
     return studied
 
 
@@ -177,7 +179,7 @@ def _measure(
     by_chance: Mapping[str, _Way] | None,
     examples: Split,
     others: Split,
-) -> dict[str, Across]:
+) -> dict[str, ScoresByLayer]:
     sides = zip(examples.fitted.rows, others.fitted.rows, strict=True)
     centres = [(first.mean(dim=0) + second.mean(dim=0)) / 2 for first, second in sides]
 
@@ -187,7 +189,7 @@ def _measure(
 
     aucs = {name: held_out_aucs(way) for name, way in ways.items()}
     return {
-        name: Across(
+        name: ScoresByLayer(
             scores=way.scores.mean(dim=1).tolist(),
             deviations=way.scores.std(dim=1).tolist(),
             **spread(way.scores.mean(dim=1)),
@@ -209,8 +211,12 @@ def _measure(
     }
 
 
-def _default(across: Mapping[str, Across]) -> Fusion:
+def _default(by_layer: Mapping[str, ScoresByLayer]) -> Fusion:
     """The plain mean, unless GCAV keeps the concept and is steadier, or alone keeps it."""
-    fused, plain, least = across["gcav"], across["plain_mean"], across["tcav"].auc - AUC_MARGIN
+    fused, plain, least = (
+        by_layer["gcav"],
+        by_layer["plain_mean"],
+        by_layer["tcav"].auc - AUC_MARGIN,
+    )
     is_better = plain.auc < least or fused.std < plain.std - _SPREAD_MARGIN
     return "gcav" if fused.auc >= least and is_better else "plain_mean"

@@ -7,14 +7,14 @@ from typing import Any
 from tokencx_core.exports.spreadsheets import table
 from tokencx_core.writes import write_atomically
 from tokencx_worker.reports.frame import fill
-from tokencx_worker.research.evaluation.place.records import Records
+from tokencx_worker.research.evaluation.place.ledger import PlaceLedger
 from tokencx_worker.research.evaluation.place.summary import COLUMNS, LEVEL, summarise
 
 _RESULTS = "method", "score", "value", "deviation", "seeds", "p_holm_against_it"
 _TRIALS = "class_id", "label", "seed", "method", "score", "value"
 
 
-def write_place_report(found: Records, folder: Path) -> dict[str, Any]:
+def write_place_report(found: PlaceLedger, folder: Path) -> dict[str, Any]:
     results = summarise(found)
     tests = {(test["rival"], test["score"]): test for test in results["tests"]}
     averages = [

@@ -20,7 +20,7 @@ from tokencx_worker.engine.place.tokens import Split, Tokens
 from tokencx_worker.models.loaded import LoadedModel, load_model
 from tokencx_worker.photos.progress import OnProgress, Progress, Skipped, Steps, ignore
 from tokencx_worker.photos.reading import Reader, announce, readable
-from tokencx_worker.research.evaluation.place.records import Record, Records, Setup
+from tokencx_worker.research.evaluation.place.ledger import PlaceLedger, PlaceScore, PlaceSetup
 from tokencx_worker.research.evaluation.place.trial import FOLDS, METHODS, METRICS, Trial
 from tokencx_worker.research.evaluation.run import preprocessing_digest
 from tokencx_worker.research.resuming import TensorCache, alone_in, content_digest, digest
@@ -47,7 +47,7 @@ class PlacePlan:
 
 def evaluate_place(
     settings: Settings, plan: PlacePlan, on_progress: OnProgress = ignore
-) -> Records:
+) -> PlaceLedger:
     spec = find_model(settings.home, plan.model)
     require_concepts(spec)
     check_kind(spec, {"kind": "place", "scope": plan.scope})
@@ -69,7 +69,7 @@ def evaluate_place(
         raise too_few
 
     model = load_model(settings, spec, may_be_fast=True)
-    setup = Setup(
+    setup = PlaceSetup(
         model=spec.name,
         fingerprint=model.fingerprint,
         preprocessing=preprocessing_digest(spec),
@@ -85,7 +85,7 @@ def evaluate_place(
     split = Split(model.vit, spec.block, GROUP)
     reader = Reader(settings, spec, model.batch)
     with alone_in(plan.out), torch.no_grad():
-        found = Records.resume(plan.out, setup)
+        found = PlaceLedger.resume(plan.out, setup)
         kept = _KeptTokens(plan.tokens or plan.out / "tokens", setup, model, reader, split)
         usable: list[tuple[ClassPhotos, list[str]]] = []
         for at, group in enumerate(groups):
@@ -112,7 +112,7 @@ def evaluate_place(
             info, keys = usable[at][0].info, usable[at][1]
             trial = Trial(split, kept.load(keys), neutral, info.class_id, setup.rank, seed)
             for method, metric in lacking:
-                record = Record(
+                record = PlaceScore(
                     class_id=info.class_id,
                     label=info.label,
                     photos=len(keys),
@@ -145,7 +145,7 @@ class _KeptTokens:
     """Each photo's pooled tokens in a file, named by all that they depend on."""
 
     def __init__(
-        self, folder: Path, setup: Setup, model: LoadedModel, reader: Reader, split: Split
+        self, folder: Path, setup: PlaceSetup, model: LoadedModel, reader: Reader, split: Split
     ) -> None:
         self._cache, self._model = TensorCache(folder), model
         self._reader, self._split = reader, split

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tokencx_worker.research.evaluation.place.records import Records
+from tokencx_worker.research.evaluation.place.ledger import PlaceLedger
 from tokencx_worker.research.evaluation.place.trial import METHODS
 from tokencx_worker.research.evaluation.reporting.columns import Column
 from tokencx_worker.research.statistics import holm, welch
@@ -44,7 +44,7 @@ COLUMNS = {
 ByTrial = dict[tuple[int, int], float]  # class and seed -> value
 
 
-def summarise(found: Records) -> dict[str, Any]:
+def summarise(found: PlaceLedger) -> dict[str, Any]:
     """A seed's score is its mean over the classes. Gram is tested against each other method."""
     table: dict[str, dict[str, ByTrial]] = defaultdict(lambda: defaultdict(dict))
     for record in found.records:

@@ -54,7 +54,7 @@ def losses(results: dict[str, Any]) -> Iterator[str]:
 
 def _examples(results: dict[str, Any], ledger: Ledger) -> Iterator[dict[str, Any]]:
     """The first photos of the sample, so none is picked for its looks."""
-    labels = ledger.run.labels
+    labels = ledger.setup.labels
     classes = imagenet_classes() if labels is None else named_classes(labels)
     firsts = {score.photo: score for score in ledger.scores() if score.target is not None}
     for score in list(firsts.values())[:_EXAMPLES]:

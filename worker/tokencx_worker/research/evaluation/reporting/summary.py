@@ -19,9 +19,9 @@ Table = dict[str, dict[str, dict[str, Any]]]  # score -> method -> photo -> valu
 
 def summarise(ledger: Ledger, others: Sequence[Ledger] = ()) -> dict[str, Any]:
     """Each method is set against the baselines and the Token-CX banks, or else the first method."""
-    run, scores = ledger.run, ledger.scores()
+    setup, scores = ledger.setup, ledger.scores()
     order = [*METHODS, *BASELINES]
-    labels = sorted(run.methods, key=lambda label: order.index(label.partition(":")[0]))
+    labels = sorted(setup.methods, key=lambda label: order.index(label.partition(":")[0]))
     scored = list(dict.fromkeys(score.method for score in scores))
     banks = [label for label in scored if label.startswith(TOKEN_CX)]
     rivals = [*BASELINES, *(banks or scored[:1])]
@@ -37,8 +37,8 @@ def summarise(ledger: Ledger, others: Sequence[Ledger] = ()) -> dict[str, Any]:
                 cells[name] = _cell(column, table[name], label, rivals) | {"failures": failures}
         unbanked = {s.photo for s in scores if s.method == label and s.in_bank is False}
         return {
-            "fits": run.methods[label] is not None,
-            "setup": run.methods[label] or None,
+            "fits": setup.methods[label] is not None,
+            "setup": setup.methods[label] or None,
             "photos_outside_bank": len(unbanked),
             "scores": cells,
             "curves": {
@@ -48,9 +48,9 @@ def summarise(ledger: Ledger, others: Sequence[Ledger] = ()) -> dict[str, Any]:
             },
         }
 
-    runs = [(each.run.model, _table(each.scores())) for each in others]
+    runs = [(each.setup.model, _table(each.scores())) for each in others]
     return {
-        **run.model_dump(exclude={"methods", "labels"}),
+        **setup.model_dump(exclude={"methods", "labels"}),
         "photos": len({score.photo for score in scores}),
         "methods": {label: describe(label) for label in labels},
         "failures": [
@@ -58,7 +58,7 @@ def summarise(ledger: Ledger, others: Sequence[Ledger] = ()) -> dict[str, Any]:
             | {"count": count, "example": examples[key]}
             for key, count in failed.items()
         ],
-        "transfer": rank_transfer([(run.model, table), *runs]),
+        "transfer": rank_transfer([(setup.model, table), *runs]),
     }
 
 

@@ -23,14 +23,14 @@ from tokencx_worker.research.resuming import (
     TensorCache,
     Tensors,
 )
+from tokencx_worker.research.tokens.context import RunContext
 from tokencx_worker.research.tokens.extractor.networks import EXTRACTORS, Shape
 from tokencx_worker.research.tokens.inputs.file import TRAIN, TokenFile, read_tensors, read_tokens
-from tokencx_worker.research.tokens.work import Work
 
 TOKENS, CHECKPOINT, WEIGHTS = (f"{n}.safetensors" for n in ("tokens", "checkpoint", "extractor"))
 
 
-class Plan(BaseModel):
+class TrainingPlan(BaseModel):
     extractor: Literal["convolutional", "residual", "transformer"] = "convolutional"
     size: Literal["small", "published"] = "small"
     epochs: int = 20
@@ -39,7 +39,7 @@ class Plan(BaseModel):
     seed: int = 0
 
     @classmethod
-    def of(cls, **flags: Any) -> "Plan":
+    def of(cls, **flags: Any) -> "TrainingPlan":
         """A flag that is None takes its size's default."""
         published = {"epochs": 80, "batch": 512, "rate": 1e-3}
         given = {name: value for name, value in flags.items() if value is not None}
@@ -58,11 +58,11 @@ class Epoch(BaseModel):
     validation_accuracy: float
 
 
-class Record(BaseModel):
+class TrainingRecord(BaseModel):
     """The metadata of the checkpoint and of the weights. Its version is that of the folder."""
 
     format_version: Literal[1] = 1
-    plan: Plan
+    plan: TrainingPlan
     tokens: str  # the token file's digest
     history: list[Epoch] = []
     kept_epoch: int = 0  # counted from 1
@@ -71,24 +71,28 @@ class Record(BaseModel):
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
-    work: Work
+class ExtractorRun:
+    context: RunContext
     folder: Path
     file: TokenFile
-    record: Record
+    record: TrainingRecord
     network: nn.Module
 
     @classmethod
-    def fresh(cls, work: Work, folder: Path, file: TokenFile, record: Record) -> "Run":
+    def fresh(
+        cls, context: RunContext, folder: Path, file: TokenFile, record: TrainingRecord
+    ) -> "ExtractorRun":
         """With the weights that training starts from."""
         shape, plan = Shape(file.codebook.shape[1], file.grid, len(file.concepts)), record.plan
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(plan.seed)
             network = EXTRACTORS[plan.extractor](shape, plan.size == "published")
-        return cls(work, folder, file, record, network.to(work.device).eval().requires_grad_(False))
+        return cls(
+            context, folder, file, record, network.to(context.device).eval().requires_grad_(False)
+        )
 
     @classmethod
-    def open(cls, work: Work, folder: Path) -> "Run":
+    def open(cls, context: RunContext, folder: Path) -> "ExtractorRun":
         if not (folder / WEIGHTS).is_file():
             cure = "again to finish it" if (folder / CHECKPOINT).is_file() else "with it as --out"
             raise InvalidOption(
@@ -98,7 +102,7 @@ class Run:
         file = read_tokens(folder / TOKENS)
         if file.digest() != record.tokens:
             raise InvalidOption(f"{folder / TOKENS} has changed since training; train again.")
-        run = cls.fresh(work, folder, file, record)
+        run = cls.fresh(context, folder, file, record)
         run.network.load_state_dict(weights)
         return run
 
@@ -111,7 +115,9 @@ class Run:
         entries, used = self.file.codebook, self.counts / self.counts.sum()
         centred = entries - used @ entries
         spread = (used @ centred.square()).sqrt()
-        return (centred / torch.where(spread > 1e-6 * spread.max(), spread, 1)).to(self.work.device)
+        return (centred / torch.where(spread > 1e-6 * spread.max(), spread, 1)).to(
+            self.context.device
+        )
 
     @cached_property
     def counts(self) -> Tensor:
@@ -127,14 +133,14 @@ class Run:
     def cache(self) -> TensorCache:
         return TensorCache(self.folder / "cache")
 
-    def untrained(self) -> "Run":
+    def untrained(self) -> "ExtractorRun":
         return replace(
-            self, network=self.fresh(self.work, self.folder, self.file, self.record).network
+            self, network=self.fresh(self.context, self.folder, self.file, self.record).network
         )
 
     def embed(self, grids: Tensor) -> Tensor:
         """E = B[t]: [images, rows, columns] -> [images, channels, rows, columns]."""
-        return self.codebook[grids.to(self.work.device)].permute(0, 3, 1, 2)
+        return self.codebook[grids.to(self.context.device)].permute(0, 3, 1, 2)
 
     @torch.no_grad()
     def logits(self, grids: Tensor) -> Tensor:
@@ -142,9 +148,9 @@ class Run:
         return torch.cat([self.network(self.embed(part)).cpu() for part in grids.split(32)])
 
 
-def read_state(path: Path) -> tuple[Tensors, Record]:
+def read_state(path: Path) -> tuple[Tensors, TrainingRecord]:
     tensors, metadata = read_tensors(path)
     try:
-        return tensors, Record.model_validate_json(metadata.get("record", ""))
+        return tensors, TrainingRecord.model_validate_json(metadata.get("record", ""))
     except ValidationError:
         raise InvalidOption(f"{path} is damaged, or needs a newer tokencx.") from None

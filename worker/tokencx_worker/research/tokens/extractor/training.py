@@ -18,14 +18,15 @@ from tokencx_worker.research.resuming import (
     alone_in,
     write_tensors,
 )
+from tokencx_worker.research.tokens.context import RunContext, seed_from
 from tokencx_worker.research.tokens.extractor.run import (
     CHECKPOINT,
     TOKENS,
     WEIGHTS,
     Epoch,
-    Plan,
-    Record,
-    Run,
+    ExtractorRun,
+    TrainingPlan,
+    TrainingRecord,
     read_state,
 )
 from tokencx_worker.research.tokens.inputs.file import (
@@ -39,17 +40,18 @@ from tokencx_worker.research.tokens.inputs.file import (
     read_tokens,
     split_of,
 )
-from tokencx_worker.research.tokens.work import Work, seed_from
 
 WEIGHT_DECAY = 1e-4
 
 
-def train(work: Work, tokens: Path, out: Path, plan: Plan, concepts: Sequence[str] = ()) -> Run:
+def train(
+    context: RunContext, tokens: Path, out: Path, plan: TrainingPlan, concepts: Sequence[str] = ()
+) -> ExtractorRun:
     """Run again, it goes on after the last whole epoch."""
     if (out / TOKENS).resolve() == tokens.resolve():
         raise InvalidOption(f"The run would write over {tokens}; give --out a folder of its own.")
     file = _prepared(read_tokens(tokens), concepts, plan.seed)
-    record = Record(plan=plan, tokens=file.digest())
+    record = TrainingRecord(plan=plan, tokens=file.digest())
     with alone_in(out):
         state: Tensors = {}
         if earlier := next((p for p in (out / WEIGHTS, out / CHECKPOINT) if p.exists()), None):
@@ -62,12 +64,12 @@ def train(work: Work, tokens: Path, out: Path, plan: Plan, concepts: Sequence[st
             raise InvalidOption(f"{out} holds another {TOKENS}; give --out a folder of its own.")
         file.write(out / TOKENS)
         if not (out / WEIGHTS).exists():
-            _fit(Run.fresh(work, out, file, record), state)
+            _fit(ExtractorRun.fresh(context, out, file, record), state)
         (out / CHECKPOINT).unlink(missing_ok=True)
-    return Run.open(work, out)
+    return ExtractorRun.open(context, out)
 
 
-def describe(run: Run) -> dict[str, Any]:
+def describe(run: ExtractorRun) -> dict[str, Any]:
     file = run.file
     return {
         "history": [epoch.model_dump() for epoch in run.record.history],
@@ -104,7 +106,7 @@ def _prepared(file: TokenFile, concepts: Sequence[str], seed: int) -> TokenFile:
     return file
 
 
-def _fit(run: Run, state: Tensors) -> None:
+def _fit(run: ExtractorRun, state: Tensors) -> None:
     record, network, plan = run.record, run.network.requires_grad_(True), run.record.plan
     adam = torch.optim.Adam(network.parameters(), plan.rate, weight_decay=WEIGHT_DECAY)
     kept = _under(state, "kept")
@@ -112,13 +114,15 @@ def _fit(run: Run, state: Tensors) -> None:
         network.load_state_dict(_under(state, "network"))
         moments = {at: _under(state, f"adam.{at}") for at, _ in enumerate(network.parameters())}
         adam.load_state_dict(adam.state_dict() | {"state": moments})
-        run.work.say(f"Resuming after epoch {len(record.history)} of {plan.epochs}.")
+        run.context.say(f"Resuming after epoch {len(record.history)} of {plan.epochs}.")
     count = len(run.file.images(TRAIN))
     batches = min(math.ceil(count / plan.batch), count // 2)  # BatchNorm needs two images
-    steps = Steps(run.work.on_progress, (plan.epochs - len(record.history)) * batches, "batches")
+    steps = Steps(run.context.on_progress, (plan.epochs - len(record.history)) * batches, "batches")
     for epoch in range(len(record.history), plan.epochs):
         adam.param_groups[0]["lr"] = plan.rate_in(epoch)
-        with torch.random.fork_rng([run.work.device] if run.work.device.type == "cuda" else []):
+        with torch.random.fork_rng(
+            [run.context.device] if run.context.device.type == "cuda" else []
+        ):
             torch.manual_seed(seed_from(plan.seed, epoch))
             loss = _epoch(run, adam, batches, steps.advance)
         logits, labels = _answers(run, VALIDATION)
@@ -147,7 +151,7 @@ def _fit(run: Run, state: Tensors) -> None:
 
 
 def _epoch(
-    run: Run, adam: torch.optim.Optimizer, batches: int, advance: Callable[[], None]
+    run: ExtractorRun, adam: torch.optim.Optimizer, batches: int, advance: Callable[[], None]
 ) -> float:
     images, total = run.file.images(TRAIN), 0.0
     run.network.train()
@@ -163,7 +167,7 @@ def _epoch(
     return total / len(images)
 
 
-def _answers(run: Run, part: int) -> tuple[Tensor, Tensor]:
+def _answers(run: ExtractorRun, part: int) -> tuple[Tensor, Tensor]:
     images = run.file.images(part)
     return run.logits(run.file.tokens[images]), run.file.labels[images]
 

@@ -25,6 +25,7 @@ from tokencx_worker.research.resuming import (
     Tensors,
     digest,
 )
+from tokencx_worker.research.tokens.context import RunContext, draws_from
 from tokencx_worker.research.tokens.inputs.file import (
     LEAST_IMAGES,
     NO_CONCEPT,
@@ -38,7 +39,6 @@ from tokencx_worker.research.tokens.inputs.file import (
 )
 from tokencx_worker.research.tokens.inputs.vit import Vit, k_means
 from tokencx_worker.research.tokens.inputs.vq import Vq
-from tokencx_worker.research.tokens.work import Work, draws_from
 
 FIT_PATCHES = 100_000  # that k-means sees
 REDRAWN = 16  # photos that a VQModel decodes again, to show what its tokens lose
@@ -55,22 +55,22 @@ class _Item:
 
 @dataclass(frozen=True)
 class _Encoding:
-    work: Work
+    context: RunContext
     encoder: Encoder
     dataset: Dataset
     cache: TensorCache
 
     def pixels(self, entry: Entry) -> Pixels:
-        return self.encoder.pixels(load_photo(self.work.settings, entry.path, self.encoder.side))
+        return self.encoder.pixels(load_photo(self.context.settings, entry.path, self.encoder.side))
 
     def readable(self, groups: dict[int, list[Entry]], most: int | None) -> list[_Item]:
         """Up to `most` of each label. The next photo takes the place of an unreadable one."""
         items: list[_Item] = []
         total = sum(len(entries[:most]) for entries in groups.values())
-        announce(self.dataset, self.work.on_progress)
-        steps = Steps(self.work.on_progress, total, "photos read")
+        announce(self.dataset, self.context.on_progress)
+        steps = Steps(self.context.on_progress, total, "photos read")
         for label, entries in groups.items():
-            found = readable(entries, partial(self._item, label), self.work.on_progress)
+            found = readable(entries, partial(self._item, label), self.context.on_progress)
             for item in islice(found, most):
                 items.append(item)
                 steps.advance()
@@ -116,7 +116,7 @@ class _Encoding:
 
         setup = self.encoder.source.model_dump_json(), digest_of(codebook)
         found = []
-        steps = Steps(self.work.on_progress, len(items), "photos encoded")
+        steps = Steps(self.context.on_progress, len(items), "photos encoded")
         for at, item in enumerate(items):
             part = None if split is None else int(split[at])
             found.append(self.cache.get(digest((setup, item.identity, part)), partial(encode, at)))
@@ -134,7 +134,7 @@ class _Encoding:
 
 
 def from_vit(
-    work: Work,
+    context: RunContext,
     folder: Path,
     out: Path,
     model: str,
@@ -147,8 +147,8 @@ def from_vit(
     """The codebook is fitted to training photos alone, and its cost measured on the test photos."""
     dataset, groups = _concepts(folder)
     with _resumable(out) as cache:
-        vit = Vit(work, model, block)
-        job = _Encoding(work, vit, dataset, cache)
+        vit = Vit(context, model, block)
+        job = _Encoding(context, vit, dataset, cache)
         items, split = job.labelled(groups, per_class, seed)
         training = (split == TRAIN).nonzero()[:, 0]
         positions = math.prod(vit.grid)
@@ -163,13 +163,13 @@ def from_vit(
 
         def fit() -> Tensors:
             patches, prefix = torch.empty(len(fitted), positions, vit.spec.channels), []
-            steps = Steps(work.on_progress, len(fitted), "photos for the codebook")
+            steps = Steps(context.on_progress, len(fitted), "photos for the codebook")
             for at, item in enumerate(fitted):
                 features = job.features(item, keep=True)
                 patches[at] = features[vit.prefix :]
                 prefix.append(features[: vit.prefix].clone())
                 steps.advance()
-            work.say(f"Fitting {entries} entries to {len(fitted) * positions} patches.")
+            context.say(f"Fitting {entries} entries to {len(fitted) * positions} patches.")
             centres = k_means(patches.flatten(0, 1), entries, seed)
             return {"codebook": centres, "prefix": torch.stack(prefix).mean(dim=0)}
 
@@ -193,7 +193,7 @@ def from_vit(
 
 
 def from_vq(
-    work: Work,
+    context: RunContext,
     folder: Path,
     out: Path,
     model: str,
@@ -205,8 +205,8 @@ def from_vq(
 ) -> TokenFile:
     dataset, groups = _concepts(folder)
     with _resumable(out) as cache:
-        vq = Vq(model, work.device, size, pixel_range)
-        job = _Encoding(work, vq, dataset, cache)
+        vq = Vq(model, context.device, size, pixel_range)
+        job = _Encoding(context, vq, dataset, cache)
         items, split = job.labelled(groups, per_class, seed)
         redrawn = torch.randperm(len(items), generator=draws_from(seed))[:REDRAWN].tolist()
 
@@ -226,11 +226,11 @@ def from_vq(
     return file
 
 
-def encode_like(work: Work, folder: Path, out: Path, like: Path) -> TokenFile:
+def encode_like(context: RunContext, folder: Path, out: Path, like: Path) -> TokenFile:
     """Every photo under `folder`, with no concept, in the codebook of another token file."""
     known, dataset = read_tokens(like), list_photos(folder)
     with _resumable(out) as cache:
-        job = _Encoding(work, encoder_of(work, known), dataset, cache)
+        job = _Encoding(context, encoder_of(context, known), dataset, cache)
         if not (items := job.readable({NO_CONCEPT: dataset.entries}, None)):
             raise InvalidOption(f"{folder} holds no readable photo.")
         file, _ = job.file(items, known.codebook)
@@ -238,16 +238,16 @@ def encode_like(work: Work, folder: Path, out: Path, like: Path) -> TokenFile:
     return file
 
 
-def encoder_of(work: Work, file: TokenFile) -> Encoder:
+def encoder_of(context: RunContext, file: TokenFile) -> Encoder:
     if (source := file.source) is None:
         raise InvalidOption(
             "The token file was not made by from-vit or from-vq, so tokencx cannot encode photos "
             "for it; have the generator write another token file."
         )
     encoder = (
-        Vit(work, source.model, source.block)
+        Vit(context, source.model, source.block)
         if source.kind == "vit"
-        else Vq(source.model, work.device, source.size, source.pixel_range)
+        else Vq(source.model, context.device, source.size, source.pixel_range)
     )
     if encoder.source.fingerprint != source.fingerprint:
         raise InvalidOption(

@@ -21,7 +21,7 @@ from tokencx_core.classes import ClassInfo, ClassList, imagenet_classes
 from tokencx_core.errors import InvalidOption, NotFound, TokencxError, UnknownClass
 from tokencx_core.text import tidy
 from tokencx_worker.research.resuming import Tensors, write_tensors
-from tokencx_worker.research.tokens.work import draws_from
+from tokencx_worker.research.tokens.context import draws_from
 
 FORMAT_VERSION = 1
 NO_CONCEPT = -1
@@ -190,7 +190,7 @@ def read_tokens(path: Path) -> TokenFile:
         raise InvalidOption(f"{path} is not a usable token file: {error.detail}.") from None
 
 
-def _checked(tensors: Tensors, metadata: dict[str, str], beside: Path) -> TokenFile:
+def _checked(tensors: Tensors, metadata: dict[str, str], parent: Path) -> TokenFile:
     version = metadata.get("format_version", str(FORMAT_VERSION)).strip()
     if version not in (f"{FORMAT_VERSION}", f"{FORMAT_VERSION}.0"):
         raise InvalidOption(f"its format_version is {version[:20]!r}, and this tokencx reads 1")
@@ -242,7 +242,7 @@ def _checked(tensors: Tensors, metadata: dict[str, str], beside: Path) -> TokenF
         else None,
         None if distances is None else distances.float().reshape(tokens.shape),
         photos,
-        beside / Path(folder if isinstance(folder, str) else metadata["folder"]).expanduser()
+        parent / Path(folder if isinstance(folder, str) else metadata["folder"]).expanduser()
         if photos
         else None,
         source,

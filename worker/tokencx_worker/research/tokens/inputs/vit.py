@@ -8,16 +8,16 @@ from tokencx_core.errors import InvalidOption
 from tokencx_core.images import Photo, model_input
 from tokencx_core.tasks import Pixels
 from tokencx_worker.models.loaded import load_model
+from tokencx_worker.research.tokens.context import RunContext
 from tokencx_worker.research.tokens.inputs.file import Source
-from tokencx_worker.research.tokens.work import Work
 
 
 class Vit:
-    def __init__(self, work: Work, name: str, block: int | None) -> None:
-        self.spec = spec = find_model(work.settings.home, name)
+    def __init__(self, context: RunContext, name: str, block: int | None) -> None:
+        self.spec = spec = find_model(context.settings.home, name)
         if not spec.plain_vit:
             raise InvalidOption(f"{name} is no plain ViT, and has no patch tokens; use a ViT.")
-        self._model = load_model(work.settings, spec)
+        self._model = load_model(context.settings, spec)
         self.block = spec.block if block is None else block
         # A head that `models probe` added leaves the patch tokens as they were.
         weights = spec.bare_fingerprint or self._model.fingerprint

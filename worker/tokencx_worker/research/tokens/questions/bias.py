@@ -14,7 +14,7 @@ from torch import Tensor
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.research.intervals import Numbers, bootstrap
 from tokencx_worker.research.statistics import cliffs_delta
-from tokencx_worker.research.tokens.extractor.run import Run
+from tokencx_worker.research.tokens.extractor.run import ExtractorRun
 from tokencx_worker.research.tokens.inputs.file import TEST, VALIDATION, read_tokens
 from tokencx_worker.research.tokens.questions.importance import (
     Scoring,
@@ -55,7 +55,11 @@ def compare(a: Counts, b: Counts) -> dict[str, Any]:
 
 
 def measure_bias(
-    run: Run, neutral: Path, unrelated: Path | None, groups: Sequence[str], scoring: Scoring
+    run: ExtractorRun,
+    neutral: Path,
+    unrelated: Path | None,
+    groups: Sequence[str],
+    scoring: Scoring,
 ) -> dict[str, Any]:
     """A lean counts only if it stands out from every null."""
     file = run.file
@@ -104,7 +108,7 @@ def _telling(pair: list[TokenSet]) -> list[Tensor]:
     ]
 
 
-def _grids(run: Run, path: Path) -> Tensor:
+def _grids(run: ExtractorRun, path: Path) -> Tensor:
     other = read_tokens(path)
     if not run.file.has_codebook(other.codebook) or other.grid != run.file.grid:
         raise InvalidOption(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.photos.reading import load_photo
-from tokencx_worker.research.tokens.extractor.run import Run
+from tokencx_worker.research.tokens.extractor.run import ExtractorRun
 from tokencx_worker.research.tokens.inputs.encoding import encoder_of, quantise
 from tokencx_worker.research.tokens.inputs.file import NO_CONCEPT
 from tokencx_worker.research.tokens.pictures import Pictures
@@ -26,16 +26,16 @@ NEAREST = 12  # patches that show a token
 
 
 def explain_images(
-    run: Run, names: Sequence[str], concept: str | None, scoring: Scoring
+    run: ExtractorRun, names: Sequence[str], concept: str | None, scoring: Scoring
 ) -> dict[str, Any]:
     """Each name is an image of the token file, or else the path of a photo to encode."""
     file, found = run.file, []
     require_positions(run, scoring.top)
     asked = None if concept is None else file.concept(concept)
-    encoder, untrained = cache(lambda: encoder_of(run.work, file)), run.untrained()
+    encoder, untrained = cache(lambda: encoder_of(run.context, file)), run.untrained()
     for name in names:
         if name not in file.photos and Path(name).is_file():
-            pixels = encoder().pixels(load_photo(run.work.settings, Path(name), encoder().side))
+            pixels = encoder().pixels(load_photo(run.context.settings, Path(name), encoder().side))
             grid, _ = quantise(encoder(), encoder().features(pixels), file.codebook)
             image, own = None, NO_CONCEPT
         else:
@@ -46,7 +46,7 @@ def explain_images(
     return {"scoring": asdict(scoring), "images": found}
 
 
-def describe_tokens(run: Run, pictures: Pictures, tokens: Sequence[int]) -> dict[str, Any]:
+def describe_tokens(run: ExtractorRun, pictures: Pictures, tokens: Sequence[int]) -> dict[str, Any]:
     file = run.file
     pictures.require()
     if outside := [token for token in tokens if not 0 <= token < len(file.codebook)]:
@@ -70,7 +70,7 @@ def describe_tokens(run: Run, pictures: Pictures, tokens: Sequence[int]) -> dict
 
 
 def _explain(
-    run: Run, untrained: Run, grid: Tensor, concept: int, scoring: Scoring
+    run: ExtractorRun, untrained: ExtractorRun, grid: Tensor, concept: int, scoring: Scoring
 ) -> dict[str, Any]:
     probabilities = run.logits(grid[None])[0].softmax(dim=0)
     predicted = int(probabilities.argmax())

@@ -16,9 +16,9 @@ from tokencx_worker.photos.progress import Steps
 from tokencx_worker.research.resuming import (
     digest,
 )
-from tokencx_worker.research.tokens.extractor.run import Run
+from tokencx_worker.research.tokens.context import draws_from
+from tokencx_worker.research.tokens.extractor.run import ExtractorRun
 from tokencx_worker.research.tokens.inputs.file import TRAIN, digest_of
-from tokencx_worker.research.tokens.work import draws_from
 
 _AT_ONCE = 10  # noisy grids in a pass
 _KEPT_TOGETHER = 64  # images whose scores share a file
@@ -50,7 +50,7 @@ class TokenSet:
         return commonest(self.seen, self.keep)
 
 
-def importance(run: Run, grid: Tensor, concept: int, scoring: Scoring) -> Tensor:
+def importance(run: ExtractorRun, grid: Tensor, concept: int, scoring: Scoring) -> Tensor:
     """TIS: the largest channel of the concept logit's smoothed gradient. [rows, columns]."""
 
     def gradients_of(points: Iterator[Tensor]) -> Iterator[Tensor]:
@@ -61,17 +61,17 @@ def importance(run: Run, grid: Tensor, concept: int, scoring: Scoring) -> Tensor
                 gradients = torch.autograd.grad(logits[:, concept].sum(), noisy)[0]
             yield from gradients
 
-    point = run.codebook[grid.to(run.work.device)]
+    point = run.codebook[grid.to(run.context.device)]
     sigma = scoring.noise * float(point.max() - point.min())
     draws = draws_from(scoring.seed, digest_of(grid))
     found = under_noise(gradients_of, point, scoring.samples, draws, sigma)
     return found.mean.amax(dim=-1).float().cpu()
 
 
-def scores_of(run: Run, groups: Sequence[Tensor], scoring: Scoring) -> list[Tensor]:
+def scores_of(run: ExtractorRun, groups: Sequence[Tensor], scoring: Scoring) -> list[Tensor]:
     """For each group of image numbers, [images, positions], each image for its own concept."""
     file = run.file
-    steps = Steps(run.work.on_progress, sum(map(len, groups)), "images scored")
+    steps = Steps(run.context.on_progress, sum(map(len, groups)), "images scored")
 
     def of_part(images: list[int]) -> Tensor:
         key = digest((run.identity, scoring.samples, scoring.noise, scoring.seed, images))
@@ -90,7 +90,7 @@ def scores_of(run: Run, groups: Sequence[Tensor], scoring: Scoring) -> list[Tens
     ]
 
 
-def token_sets(run: Run, concepts: Sequence[int], scoring: Scoring) -> list[TokenSet]:
+def token_sets(run: ExtractorRun, concepts: Sequence[int], scoring: Scoring) -> list[TokenSet]:
     """From training images alone."""
     require_positions(run, scoring.top)
     file = run.file
@@ -118,14 +118,14 @@ def commonest(counts: Tensor, keep: int) -> Tensor:
     return order[counts[order] > 0]
 
 
-def require_positions(run: Run, count: int) -> None:
+def require_positions(run: ExtractorRun, count: int) -> None:
     if count >= (positions := math.prod(run.file.grid)):
         raise InvalidOption(
             f"An image has {positions} positions, so {count} of them choose nothing; ask for fewer."
         )
 
 
-def explain_concepts(run: Run, names: Sequence[str], scoring: Scoring) -> dict[str, Any]:
+def explain_concepts(run: ExtractorRun, names: Sequence[str], scoring: Scoring) -> dict[str, Any]:
     file = run.file
     concepts = list(dict.fromkeys(map(file.concept, names))) or range(len(file.concepts))
 

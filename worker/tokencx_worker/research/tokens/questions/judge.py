@@ -10,21 +10,21 @@ from torch import Tensor
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
 from tokencx_worker.models.loaded import load_model
+from tokencx_worker.research.tokens.context import RunContext
 from tokencx_worker.research.tokens.inputs.file import TokenFile
-from tokencx_worker.research.tokens.work import Work
 
 
 class Judge:
     def __init__(
         self,
-        work: Work,
+        context: RunContext,
         name: str,
         file: TokenFile,
         concepts: Iterable[int],
         pairs: Sequence[str] = (),
     ) -> None:
         """A concept is the judge's class of the same name, unless a CONCEPT=CLASS pair says."""
-        self.spec = spec = find_model(work.settings.home, name)
+        self.spec = spec = find_model(context.settings.home, name)
         given = {}
         for pair in pairs:
             concept, sign, meant = pair.rpartition("=")
@@ -32,7 +32,7 @@ class Judge:
                 raise InvalidOption(f"--as is {pair[:80]!r}; write CONCEPT=CLASS.")
             given[file.concept(concept)] = spec.classes.of_folder(meant.strip()).class_id
         self.classes = {at: given[at] if at in given else self._class(file, at) for at in concepts}
-        model = load_model(work.settings, spec)
+        model = load_model(context.settings, spec)
         self.fingerprint, self._backbone = model.fingerprint, model.backbone
         if file.source and file.source.fingerprint in (self.fingerprint, spec.bare_fingerprint):
             raise InvalidOption(

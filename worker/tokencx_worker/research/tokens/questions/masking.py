@@ -17,7 +17,8 @@ from tokencx_worker.research.resuming import (
     Tensors,
     digest,
 )
-from tokencx_worker.research.tokens.extractor.run import Run
+from tokencx_worker.research.tokens.context import draws_from
+from tokencx_worker.research.tokens.extractor.run import ExtractorRun
 from tokencx_worker.research.tokens.inputs.file import TEST, digest_of
 from tokencx_worker.research.tokens.pictures import Pictures, masked
 from tokencx_worker.research.tokens.questions.importance import (
@@ -29,7 +30,6 @@ from tokencx_worker.research.tokens.questions.importance import (
     token_sets,
 )
 from tokencx_worker.research.tokens.questions.judge import Judge
-from tokencx_worker.research.tokens.work import draws_from
 
 CHOSEN = "chosen"
 SIZES = 5, 20, 50
@@ -39,7 +39,7 @@ ByImage = dict[str, float]
 
 
 def check(
-    run: Run,
+    run: ExtractorRun,
     pictures: Pictures,
     judge_name: str,
     scoring: Scoring,
@@ -56,7 +56,7 @@ def check(
     require_positions(run, max(sizes, default=0))
     wanted = list(dict.fromkeys(map(file.concept, concepts))) or range(len(file.concepts))
     wanted = [concept for concept in wanted if len(file.images(TEST, concept=concept))]
-    judge = Judge(run.work, judge_name, file, wanted, pairs)
+    judge = Judge(run.context, judge_name, file, wanted, pairs)
     groups = [file.images(TEST, concept=concept)[:per_concept] for concept in wanted]
     sets = token_sets(run, wanted, scoring)
     scores, controls = (scores_of(each, groups, scoring) for each in (run, run.untrained()))
@@ -74,14 +74,14 @@ def check(
         return run.cache.get(digest(key), compute)["seen"]
 
     found: list[_Judged] = []
-    steps = Steps(run.work.on_progress, sum(map(len, groups)), "images judged")
+    steps = Steps(run.context.on_progress, sum(map(len, groups)), "images judged")
     for tokens, group, own, control in zip(sets, groups, scores, controls, strict=True):
         for at, image in enumerate(group.tolist()):
             masks = masks_of(file.tokens[image], own[at], control[at], tokens, sizes, scoring)
             try:
                 picture = pictures.image(image)
             except TokencxError as error:
-                run.work.on_progress(Skipped(Path(file.name(image)), error.detail, error.code))
+                run.context.on_progress(Skipped(Path(file.name(image)), error.detail, error.code))
             else:
                 found.append((image, masks, judged(picture, tokens.concept, masks)))
             steps.advance()
@@ -89,7 +89,7 @@ def check(
         raise InvalidOption("No test image of these concepts can be read.")
     probability = sum(float(seen[0, 0]) for *_, seen in found) / len(found)
     if probability < 0.1:
-        run.work.say(
+        run.context.say(
             f"{judge_name} gives the unmasked images their class at {probability:.3f}, so it has "
             "little to lose; check its classes, and --as."
         )

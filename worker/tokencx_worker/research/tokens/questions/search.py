@@ -15,11 +15,11 @@ from tokencx_worker.research.resuming import (
     Tensors,
     digest,
 )
-from tokencx_worker.research.tokens.extractor.run import Run
+from tokencx_worker.research.tokens.context import draws_from
+from tokencx_worker.research.tokens.extractor.run import ExtractorRun
 from tokencx_worker.research.tokens.inputs.file import NO_CONCEPT, TEST
 from tokencx_worker.research.tokens.pictures import Pictures
 from tokencx_worker.research.tokens.questions.judge import Judge
-from tokencx_worker.research.tokens.work import draws_from
 
 Region = tuple[int, int, int, int]  # first row, first column, rows, columns
 
@@ -46,10 +46,10 @@ class Search:
 
 
 def select_tokens(
-    run: Run, grid: Tensor, concept: int, search: Search, advance: Callable[[], None]
+    run: ExtractorRun, grid: Tensor, concept: int, search: Search, advance: Callable[[], None]
 ) -> Tensor:
     """Straight-through Gumbel-softmax: one-hot forward, soft backward. Gives the edited grid."""
-    places, device = _places(grid, search), run.work.device
+    places, device = _places(grid, search), run.context.device
     draws, shape = draws_from(search.seed), (len(places), len(run.codebook))
     logits = torch.randn(shape, generator=draws).to(device).requires_grad_()
 
@@ -64,11 +64,11 @@ def select_tokens(
 
 
 def snap_embeddings(
-    run: Run, grid: Tensor, concept: int, search: Search, advance: Callable[[], None]
+    run: ExtractorRun, grid: Tensor, concept: int, search: Search, advance: Callable[[], None]
 ) -> Tensor:
     """The baseline: move the embeddings freely, then take each one's nearest entry."""
     places = _places(grid, search)
-    free = run.codebook[grid.flatten()[places].to(run.work.device)].requires_grad_()
+    free = run.codebook[grid.flatten()[places].to(run.context.device)].requires_grad_()
     _minimise(run, grid, concept, search, free, lambda: free, advance)
     nearest = torch.cdist(free.detach(), run.codebook).argmin(dim=1).cpu()
     return grid.flatten().index_copy(0, places, nearest).view_as(grid)
@@ -85,7 +85,7 @@ def _places(grid: Tensor, search: Search) -> Tensor:
 
 @torch.enable_grad()
 def _minimise(
-    run: Run,
+    run: ExtractorRun,
     grid: Tensor,
     concept: int,
     search: Search,
@@ -94,8 +94,8 @@ def _minimise(
     advance: Callable[[], None],
 ) -> None:
     """-F_c(E) + penalty * mean(E^2), by Adam on `free`."""
-    places = _places(grid, search).to(run.work.device)
-    fixed = run.codebook[grid.flatten().to(run.work.device)]
+    places = _places(grid, search).to(run.context.device)
+    fixed = run.codebook[grid.flatten().to(run.context.device)]
     adam = torch.optim.Adam([free], search.rate)
     for _ in range(search.steps):
         whole = fixed.index_copy(0, places, embeddings())
@@ -108,7 +108,7 @@ def _minimise(
         advance()
 
 
-def _starts(run: Run, concept: int, count: int) -> list[int]:
+def _starts(run: ExtractorRun, concept: int, count: int) -> list[int]:
     """Test images of the other concepts, which take turns."""
     others = (other for other in range(len(run.file.concepts)) if other != concept)
     groups = [run.file.images(TEST, concept=other).tolist() for other in others]
@@ -117,7 +117,7 @@ def _starts(run: Run, concept: int, count: int) -> list[int]:
 
 
 def search_codebook(
-    run: Run,
+    run: ExtractorRun,
     pictures: Pictures,
     target: str,
     search: Search,
@@ -137,14 +137,14 @@ def search_codebook(
     if judge_name:
         pictures.require()
         needed = {concept, *file.labels[starts].tolist()} - {NO_CONCEPT}
-        judge = Judge(run.work, judge_name, file, needed, pairs)
+        judge = Judge(run.context, judge_name, file, needed, pairs)
 
     def edit(image: int, advance: Callable[[], None]) -> Tensors:
         grid = file.tokens[image]
         return {name: way(run, grid, concept, search, advance) for name, way in METHODS.items()}
 
     edits = []
-    steps = Steps(run.work.on_progress, len(starts) * len(METHODS) * search.steps, "steps")
+    steps = Steps(run.context.on_progress, len(starts) * len(METHODS) * search.steps, "steps")
     for image in starts:
         key = run.identity, search, concept, image
         found = run.cache.get(digest(key), partial(edit, image, steps.advance))
@@ -175,7 +175,7 @@ def search_codebook(
 
 
 def _describe(
-    run: Run,
+    run: ExtractorRun,
     image: int,
     concept: int,
     grids: Tensors,

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokencx_core.writes import write_atomically
 from tokencx_worker.reports.frame import fill
-from tokencx_worker.research.tokens.extractor.run import Run
+from tokencx_worker.research.tokens.extractor.run import ExtractorRun
 from tokencx_worker.research.tokens.inputs.file import TEST
 from tokencx_worker.research.tokens.pictures import Pictures
 from tokencx_worker.research.tokens.report.drawing import Drawing
@@ -21,7 +21,7 @@ _COSTS = {
 
 
 def write_report(
-    kind: str, run: Run, answer: dict[str, Any], pictures: Pictures | None, folder: Path
+    kind: str, run: ExtractorRun, answer: dict[str, Any], pictures: Pictures | None, folder: Path
 ) -> Path:
     record, file = run.record, run.file
     results = {
@@ -50,7 +50,7 @@ def write_report(
     return folder / f"{kind}.html"
 
 
-def trust(run: Run) -> str:
+def trust(run: ExtractorRun) -> str:
     """What stands beside every explanation."""
     accuracy = run.record.accuracy
     assert accuracy

@@ -12,7 +12,7 @@ from tokencx_worker.research.resuming import (
 )
 
 
-class Setup(BaseModel):
+class PlaceSetup(BaseModel):
     model: str
     fingerprint: str
     preprocessing: str
@@ -26,7 +26,7 @@ class Setup(BaseModel):
     precision: str = "exact"
 
 
-class Record(BaseModel):
+class PlaceScore(BaseModel):
     class_id: int
     label: str
     photos: int
@@ -36,11 +36,11 @@ class Record(BaseModel):
     values: dict[str, float]
 
 
-class Records(BaseModel):
+class PlaceLedger(BaseModel):
     format_version: Literal[1] = 1
     kind: Literal["place"] = "place"
-    setup: Setup
-    records: list[Record] = []
+    setup: PlaceSetup
+    records: list[PlaceScore] = []
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -53,9 +53,9 @@ class Records(BaseModel):
             ) from None
 
     @classmethod
-    def resume(cls, folder: Path, setup: Setup) -> Self:
+    def resume(cls, folder: Path, setup: PlaceSetup) -> Self:
         found = cls.read(folder) if (folder / "run.json").exists() else cls(setup=setup)
-        require_same(folder, found.setup, setup, Setup.model_fields)
+        require_same(folder, found.setup, setup, PlaceSetup.model_fields)
         return found
 
     def save(self, folder: Path) -> None:

@@ -12,7 +12,7 @@ from tokencx_worker.research.resuming import digest
 
 
 @dataclass(frozen=True)
-class Work:
+class RunContext:
     settings: Settings
     on_progress: OnProgress = ignore
 
