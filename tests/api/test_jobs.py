@@ -101,6 +101,17 @@ def test_nothing_outside_the_roots_is_listed_or_read(client, photos, tmp_path):
     assert_problem(client.get(f"{url}/images/7"), 404, "not_found", "outside")
 
 
+def test_a_job_takes_a_list_of_photos_and_names_an_archive(client, photos):
+    (photos / "some.txt").write_text("1/0.jpg\n../../elsewhere.jpg\n0/1.jpg")
+    url = submitted(client.post("/jobs", json={"folder": "photos/some.txt"}))
+    job_when(client, url)
+    found = [(line["path"], "error" in line) for line in results(client, url)]
+    assert found == [("1/0.jpg", False), ("0/1.jpg", False), ("../../elsewhere.jpg", True)]
+    (photos / "set.zip").write_bytes(b"PK\x03\x04")
+    response = client.post("/jobs", json={"folder": "photos/set.zip"})
+    assert_problem(response, 422, "missing_image", "unpack")
+
+
 def test_a_refused_job_leaves_nothing_behind(settings, home):
     one = ("a.png", encode(picture()))
     with serving(settings, StuckQueue(), max_job_images=2, max_job_bytes=200_000) as client:

@@ -31,6 +31,7 @@ from tokencx_core.recipes import check_kind
 from tokencx_core.roots import folder_under
 from tokencx_core.schemas import ModelOptions
 from tokencx_core.settings import Settings
+from tokencx_core.text import printable
 from tokencx_core.writes import writing
 
 _HOW = (
@@ -80,7 +81,7 @@ def _photos_in(given: str, settings: Settings) -> tuple[Path, list[str]]:
     try:
         found = list_photos(source, settings.image_roots, most=settings.max_job_images + 1)
     except InvalidOption as error:
-        raise MissingImage(error.detail) from None
+        raise MissingImage(printable(error.detail)) from None
     paths = [entry.relative for entry in found.entries]
     paths += [Path(os.path.relpath(path, found.folder)).as_posix() for path in found.unreadable]
     return found.folder, sorted(paths, key=Path) if source.is_dir() else paths

@@ -44,11 +44,10 @@ def read_labels(path: Path) -> list[str]:
             return _in_order(path, numbered)
     for pattern in _SPACED:  # `0 cat` has an index; `2 stars` and `class 0` are labels
         numbered = sorted(_numbered(lines, pattern))
-        counts_up = [index for index, _ in numbered] in (
-            [*range(len(lines))],
-            [*range(1, len(lines) + 1)],
-        )
-        if counts_up and len({label.rstrip("s") for _, label in numbered}) == len(lines) > 1:
+        indices = [index for index, _ in numbered]
+        counts_up = indices in ([*range(len(lines))], [*range(1, len(lines) + 1)])
+        distinct = len({label.rstrip("s") for _, label in numbered})  # ImageNet has two cranes
+        if counts_up and distinct > max(1, 0.9 * len(lines)):
             return [label for _, label in numbered]
     return [_unquoted(line) for line in lines]
 

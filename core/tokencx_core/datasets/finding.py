@@ -64,12 +64,12 @@ class Finder:
             entry
             for entry in named
             if all(a == b for a, b in zip(own[entry][::-1], folders[::-1], strict=False))
-            and {entry.split, split} != {"train", "test"}
+            and (entry.split, split) != ("test", "train")
         ]
         preferences: list[Callable[[Entry], bool]] = [
             lambda entry: own[entry] == folders,
             lambda entry: entry.split == (split or "train"),
-            lambda entry: text.endswith((entry.path.name, entry.path.stem)),
+            lambda entry: re.split(r"[/\\]", text)[-1] in (entry.path.name, entry.path.stem),
             lambda entry: not _MASK_FOLDER.search(entry.relative.casefold()),
         ]
         for is_preferred in preferences:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from tokencx_core.classes import ClassList
 from tokencx_core.datasets.entries import Entry
 from tokencx_core.datasets.splits import Split, splits_among
+from tokencx_core.datasets.tables import is_unlabelled
 from tokencx_core.text import fold, printable, tidy
 
 # A large set's photos often come in numbered heaps.
@@ -28,30 +29,34 @@ def label_by_folders(
             entry.labels = synset_of(entry, classes)
         if len(below) > 1:
             nested.add(top)
-    splits = {} if split else splits_among(folders)
-    is_class = {name: bool(classes and classes.find(name)) for name in folders}
-    # One split's name may be a class's, as in bus/, car/, train/ or in valid/, invalid/.
-    is_split = len({*splits.values()}) > 1 or (
-        {*splits} in ({*folders}, nested) and not any(is_class.values())
-    )
+    known = {name for name in folders if classes and classes.find(name)}
+    splits = {} if split or known == {*folders} else _splits({*folders}, nested, known)
     for name, own in folders.items():
-        is_wrapper = len(folders) == 1 and nested and not (is_class[name] or name.isdigit())
-        if splits and is_split:
-            label_by_folders(own, classes, depth + 1, splits.get(name, "other"))
-        elif is_wrapper:
-            label_by_folders(own, classes, depth + 1, split)
-        else:
+        is_wrapper = len(folders) == 1 and nested and not (known or name.isdigit())
+        if splits or is_wrapper:
+            label_by_folders(own, classes, depth + 1, splits.get(name, split))
+        elif name in known or not is_unlabelled(name):
             label = (tidy(printable(name)),)
-            says_little = not is_class[name] and (len(folders) == 1 or classes)
+            says_little = name not in known and (len(folders) == 1 or classes)
             for entry in own:
                 if says_little and (synset := synset_of(entry, classes)):
                     entry.labels = synset
                 else:
                     steps = entry.relative.count("/") - depth - 1
-                    entry.labels, entry.class_folder = (
-                        label,
-                        entry.path.parents[min(steps, len(entry.path.parents) - 1)],
-                    )
+                    entry.labels, entry.class_folder = label, entry.path.parents[steps]
+
+
+def _splits(names: set[str], nested: set[str], known: set[str]) -> dict[str, Split]:
+    """Each folder's split, or none. A class may be called as one: bus/, car/, train/.
+
+    `nested` have subfolders, and `known` name a model's classes.
+    """
+    found = splits_among(names)
+    if len({*found.values()}) > 1:
+        are_splits = bool(nested & {*found}) or len(names) < 2 * len(found)
+    else:
+        are_splits = bool(found) and {*found} in (names, nested) and not known
+    return {name: found.get(name, "other") for name in names} if are_splits else {}
 
 
 def in_class_folders(entries: Iterable[Entry], classes: ClassList | None) -> bool:
@@ -59,7 +64,8 @@ def in_class_folders(entries: Iterable[Entry], classes: ClassList | None) -> boo
     names = {entry.labels[0] for entry in entries if entry.class_folder}
     if classes:
         return any(map(classes.find, names))
-    return len(names) > 1 and not all(_HEAP.fullmatch(fold(name)) for name in names)
+    are_heaps = all(_HEAP.fullmatch(fold(name)) for name in names)
+    return len(names) > 1 and not are_heaps and "images" not in map(fold, names)
 
 
 def synset_of(entry: Entry, classes: ClassList | None) -> tuple[str, ...]:

@@ -9,7 +9,14 @@ from pathlib import Path
 
 from tokencx_core.classes import ClassList
 from tokencx_core.datasets.splits import Split, split_of
-from tokencx_core.datasets.tables import PHOTO, Table, as_label, columns_of, heading_key
+from tokencx_core.datasets.tables import (
+    PHOTO,
+    Table,
+    as_label,
+    columns_of,
+    heading_key,
+    is_unlabelled,
+)
 from tokencx_core.errors import InvalidOption
 from tokencx_core.images.files import PHOTO_SUFFIXES
 from tokencx_core.roots import Roots
@@ -27,6 +34,7 @@ _HEADINGS = {
 }
 _NEVER_LABELS = {"", "index", "unnamed0", "fold", "kfold", "width", "height", "text", "caption"}
 _PHOTO_NAME = rf"(?i:.+?(?:{'|'.join(map(re.escape, sorted(PHOTO_SUFFIXES)))}))"
+_MARKS = "columns of 0 and 1"
 _YES, _NO = {"1", "true"}, {"0", "false", "-1", ""}
 
 
@@ -74,8 +82,11 @@ def read_label_table(path: Path, classes: ClassList | None, roots: Roots = None)
         if at not in (files, known.get("split"), known.get("is_valid"))
     }
     # Roboflow's file has a column for each class, whatever those are called.
-    named = header[known["class"]] if "class" in known and path.name != "_classes.csv" else None
-    labels, source, is_guess = _labels(others, named if named in others else None, classes)
+    if path.name == "_classes.csv" and (marked := _marked(others, least=1)):
+        labels, source, is_guess = marked, _MARKS, False
+    else:
+        named = header[known["class"]] if "class" in known else None
+        labels, source, is_guess = _labels(others, named if named in others else None, classes)
     rows = map(Listed, columns[files], labels or [()] * len(lines), splits)
     return LabelTable(path, list(rows), source, is_guess, "box" in known)
 
@@ -94,10 +105,16 @@ def _is_header(cells: list[str]) -> bool:
 
 
 def _without_header(table: Table) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """`cat/1.jpg`, `1.jpg,cat` or `1.jpg 0`; or just ids. Lines of another shape are titles."""
-    lines = [(at, line.strip()) for at, line in enumerate(table.text.splitlines(), start=1)]
+    """`cat/1.jpg`, `1.jpg,cat` or `1.jpg 0`, below any titles; or just ids."""
     shape = rf'(?:[0-9]+[,;\t])?"?({_PHOTO_NAME})"?(?:[\s,;|]+"?(.*?)"?)?[\s,;]*'
-    rows = [(at, [m[1], m[2] or ""]) for at, line in lines if (m := re.fullmatch(shape, line))]
+    rows: list[tuple[int, list[str]]] = []
+    for number, raw in enumerate(table.text.splitlines(), start=1):
+        if (line := raw.strip()).startswith("#") and not re.fullmatch(r"\S+", line):
+            continue
+        if match := re.fullmatch(shape, line):
+            rows.append((number, [match[1], match[2] or ""]))
+        elif rows and line.strip(",;"):
+            rows.append((number, [line, ""]))
     if not rows:
         plain = next(table.readings())
         rows = [(at, [cells[0], ""]) for at, cells in plain if len(cells) == 1 and cells[0]]
@@ -114,17 +131,8 @@ def _labels(
         columns = {
             h: c for h, c in columns.items() if heading_key(h) not in _NEVER_LABELS and any(c)
         }
-        flags = {h: c for h, c in columns.items() if {cell.lower() for cell in c} <= _YES | _NO}
-        if len(flags) > 1:
-            names = [() if heading_key(h) == "unlabeled" else (as_label(h),) for h in flags]
-            marked: list[tuple[str, ...]] = [
-                sum(
-                    (name for name, cell in zip(names, row, strict=True) if cell.lower() in _YES),
-                    (),
-                )
-                for row in zip(*flags.values(), strict=True)
-            ]
-            return marked, "columns of 0 and 1", False
+        if marked := _marked(columns, least=2):
+            return marked, _MARKS, False
         if len(columns) != 1:
             return [], "", False
         (named,) = columns
@@ -133,6 +141,17 @@ def _labels(
     parts = {cell: _parts(cell, separator, classes) for cell in distinct}
     labels = [parts.get(cell, ()) for cell in columns[named]]
     return labels, f"column {named!r}" if distinct else "", is_guess
+
+
+def _marked(columns: dict[str, list[str]], least: int) -> list[tuple[str, ...]]:
+    """For each row, the headings of the columns that hold a 1, if so many hold only 0 and 1."""
+    flags = {h: c for h, c in columns.items() if h and {cell.lower() for cell in c} <= _YES | _NO}
+    names = ["" if is_unlabelled(heading) else as_label(heading) for heading in flags]
+    return [
+        tuple(name for name, cell in zip(names, row, strict=True) if name and cell.lower() in _YES)
+        for row in zip(*flags.values(), strict=True)
+        if len(flags) >= least
+    ]
 
 
 def _separator(cells: Collection[str], heading: str, classes: ClassList | None) -> str:

@@ -120,11 +120,7 @@ def _why(found: Dataset, others: Counter[str], examples: dict[str, Path], roots:
 def _in_list(source: Path, roots: Roots, classes: ClassList | None) -> Dataset:
     """A path starts at the list's folder. One that leads nowhere is sought anywhere below that."""
     table, folder = read_label_table(source, classes, roots), source.parent
-    bases = [folder] if roots is not None else [folder, Path()]
-    paths: dict[str, Path | None] = {}
-    for row in table.rows:
-        places = (Path(os.path.normpath(base / row.file.replace("\\", "/"))) for base in bases)
-        paths[row.file] = next((p for p in places if inside(p, roots) and os.path.isfile(p)), None)  # noqa: PTH113
+    paths = {row.file: _at(row.file.replace("\\", "/"), folder, roots) for row in table.rows}
     if sought := [row for row in table.rows if paths[row.file] is None]:
         near: list[Entry] = []
         with suppress(InvalidOption):
@@ -136,19 +132,28 @@ def _in_list(source: Path, roots: Roots, classes: ClassList | None) -> Dataset:
         finder.has_found = any(paths.values())
         finder.notes(folder)
 
-    listed = {path: Entry(path, "") for path in paths.values() if path}
-    start = Path(
-        os.path.commonpath([full_path(folder), *(full_path(path).parent for path in listed)])
-    )
-    for entry in listed.values():
-        entry.relative = full_path(entry.path).relative_to(start).as_posix()
-    found = Dataset((source,), start, list(listed.values()))
+    places = {path: full_path(path) for path in paths.values() if path}
+    start = Path(os.path.commonpath([full_path(folder), *(p.parent for p in places.values())]))
+    base = folder if start == full_path(folder) else start
+    names = {path: place.relative_to(start).as_posix() for path, place in places.items()}
+    entries = {name: Entry(base / name, name) for name in names.values()}
+    found = Dataset((source,), base, list(entries.values()))
     label_by_folders(found.entries, classes)
-    rows = [(listed[path], row) for row in table.rows if (path := paths[row.file])]
+    rows = [(entries[names[path]], row) for row in table.rows if (path := paths[row.file])]
     found.notes += give_labels(table, rows)
+    if len({entry.split for entry in found.entries}) == 1:  # the user chose it, whichever it is
+        for entry in found.entries:
+            entry.split = None
     absent = NotFound(f"{source} lists it, and there is no such photo.")
     found.unreadable = {folder / file: absent for file, path in paths.items() if path is None}
     return found
+
+
+def _at(name: str, folder: Path, roots: Roots) -> Path | None:
+    """`find` writes paths from the working folder, wherever its list goes."""
+    bases = [folder, Path()] if roots is None and "/" in name else [folder]
+    paths = (Path(os.path.normpath(base / name)) for base in bases)
+    return next((p for p in paths if inside(p, roots) and os.path.isfile(p)), None)  # noqa: PTH113
 
 
 def full_path(path: Path) -> Path:

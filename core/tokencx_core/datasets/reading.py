@@ -13,7 +13,7 @@ from tokencx_core.datasets.label_tables import read_label_table
 from tokencx_core.datasets.labelling import give_labels, has_usual_name, label_by_tables
 from tokencx_core.datasets.listing import TABLES, full_path, join, list_photos
 from tokencx_core.datasets.masks import read_masks
-from tokencx_core.datasets.splits import splits_among
+from tokencx_core.datasets.splits import says_nothing, split_of, splits_among
 from tokencx_core.datasets.tables import as_label
 from tokencx_core.errors import InvalidOption
 from tokencx_core.roots import Roots, inside
@@ -75,6 +75,8 @@ def _labelled(
 def _label_from_above(dataset: Dataset, classes: ClassList | None, roots: Roots) -> None:
     """Kaggle keeps `train.csv` beside `train/`, and the user may have named that folder."""
     folder = full_path(dataset.folder)
+    if not (split_of(folder.name) or says_nothing(folder.name)):
+        return
     beside = []
     with suppress(OSError):
         beside = sorted(folder.parent.iterdir()) if inside(folder.parent, roots) else []

@@ -23,6 +23,11 @@ def split_of(name: str) -> Split | None:
     return None if rest else split
 
 
+def says_nothing(name: str) -> bool:
+    """`images` and `data` are neither a split nor a class."""
+    return bool(_FILLERS.fullmatch(fold(name))) and not name.isdigit()
+
+
 def splits_among(names: Iterable[str]) -> dict[str, Split]:
     """As `split_of`, and also names that differ in nothing else: `signs_train`, `signs_test`."""
     groups: dict[str, dict[str, Split]] = defaultdict(dict)

@@ -145,6 +145,11 @@ def as_label(cell: str) -> str:
     return "" if label in ("nan", "NaN", "NA", "N/A", "#N/A", "null", "NULL") else label
 
 
+def is_unlabelled(name: str) -> bool:
+    """Roboflow gives such photos a folder or a column, as if they were a class."""
+    return fold(name) in ("unlabeled", "unlabelled")
+
+
 def read_text(path: Path, roots: Roots = None) -> str:
     """A text file that a user names."""
     data = _read_bytes(path, roots)

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tokencx_core.classes import imagenet_classes
 from tokencx_core.datasets.class_names import read_labels
 from tokencx_core.errors import InvalidOption
 
@@ -99,6 +100,12 @@ def test_a_code_page_is_read_and_the_guess_is_told(read, caplog, text, encoding)
 @pytest.mark.parametrize("labels", [["maçã", "leão", "pão"], ["©logo", "±2", "👩‍🔧"]])
 def test_json_is_never_taken_for_a_code_page(read, labels):
     assert read(json.dumps(labels, ensure_ascii=False), "labels.json") == labels
+
+
+@pytest.mark.parametrize("line", ["{0} {1}", "{1} {0}", "{0}: {1}", "{1},{0}", "{1}"])
+def test_imagenets_words_keep_their_order_though_some_repeat(read, line):
+    words = [info.label for info in imagenet_classes()]
+    assert read("\n".join(line.format(*pair) for pair in enumerate(words))) == words
 
 
 def test_one_stray_byte_in_utf_8_does_not_garble_the_rest(read):

@@ -35,6 +35,7 @@ HELD = "cat/x.jpg dog/y.jpg"
 # The photos, then the tables. Each has c1 and c2 as its training cats, and d1 and d2 as its dogs.
 LAYOUTS = {
     "class folders": (f"{FOLDERS} @eaDir/t.jpg cat/@eaDir/t.jpg #recycle/t.jpg", {}),
+    "unlabelled": (f"{FOLDERS} Unlabeled/u.jpg", {}),
     "wrapped": (under("archive/images", FOLDERS), {}),
     "splits": (f"{under('train', FOLDERS)} {under('valid', HELD)} test/z.jpg extra/w.jpg", {}),
     "only train": (under("Training", FOLDERS), {}),
@@ -88,6 +89,10 @@ LAYOUTS = {
         f"{under('images')} {under('masks')}",
         {"train.csv": f"id,label\n{IDS}"},
     ),
+    "photos and their masks": (
+        f"{under('images')} {under('trimaps', 'a.png b.png')}",
+        {"pets.csv": f"file,breed\n{ROWS}"},
+    ),
     "a column of splits": (
         f"{FLAT} v.jpg",
         {"data.csv": "file,class,split\n" + ROWS.replace("\n", ",train\n") + "v.jpg,cat,val"},
@@ -102,7 +107,7 @@ LAYOUTS = {
         f"{under('train')} train/u.jpg valid/v.jpg test/t.jpg",
         {
             "train/_classes.csv": f"filename, cat, dog, Unlabeled\n{ONE_HOT}u.jpg, 0, 0, 1",
-            "valid/_classes.csv": "filename, cat, dog\nv.jpg, 1, 0",
+            "valid/_classes.csv": "filename, cat\nv.jpg, 1",
             "test/_classes.csv": "filename, cat, dog\nt.jpg, 0, 1",
         },
     ),
@@ -184,7 +189,13 @@ def test_with_no_train_split_the_error_says_to_name_one(lay_out):
 
 
 @pytest.mark.parametrize(
-    "names", [("bus", "train"), ("invalid", "valid"), ("freight_train", "passenger_train")]
+    "names",
+    [
+        ("bus", "train"),
+        ("bus", "car", "test", "train"),
+        ("invalid", "valid"),
+        ("freight_train", "passenger_train"),
+    ],
 )
 def test_a_class_may_be_called_as_a_split_is(lay_out, names):
     dataset = read_dataset(lay_out(" ".join(f"{name}/a.jpg" for name in names)))
@@ -208,9 +219,41 @@ def test_a_list_of_files_stands_for_those_photos(lay_out, text):
     assert grouped(by_label(read_dataset(root / "list.txt"))) == {"cat": [C1, C2], "dog": [D1, D2]}
 
 
+def test_a_list_may_lie_elsewhere_with_paths_from_the_working_folder(lay_out, monkeypatch):
+    monkeypatch.chdir(
+        lay_out(under("data", FOLDERS), {"lists/a.txt": under("data", FOLDERS).replace(" ", "\n")})
+    )
+    assert grouped(by_label(read_dataset(Path("lists/a.txt")))) == {
+        "cat": [C1, C2],
+        "dog": [D1, D2],
+    }
+
+
+def test_tables_that_are_named_are_all_used_whatever_their_split(lay_out):
+    root = lay_out(*LAYOUTS["kaggle, one folder and a table a split"])
+    dataset = read_dataset([root / "train.csv", root / "val.csv"])
+    assert grouped(by_label(dataset))["cat"] == [C1, C2, "v.jpg"]
+
+
+def test_a_table_beside_a_folder_of_other_photos_does_not_label_them(lay_out):
+    root = lay_out(f"{under('images')} {under('production')}", {"train.csv": f"id,label\n{IDS}"})
+    assert set(labels(read_dataset(root / "production")).values()) == {()}
+
+
+def test_ids_that_differ_in_zeros_or_case_find_their_own_photos(lay_out):
+    names = ["01", "1", "A", "a"]
+    text = "id,label\n" + "".join(f"{name},of {name}\n" for name in names)
+    root = lay_out(" ".join(f"{name}.jpg" for name in names), {"train.csv": text})
+    if len(os.listdir(root)) < 5:  # noqa: PTH208
+        pytest.skip("this file system ignores letter case")
+    assert labels(read_dataset(root)) == {f"{name}.jpg": (f"of {name}",) for name in names}
+
+
 def test_a_listed_photo_that_is_absent_is_reported(lay_out):
-    root = lay_out(FLAT, {"some.txt": f"{C1}\ngone.jpg", "none.txt": "gone.jpg"})
-    assert list(list_photos(root / "some.txt").unreadable) == [root / "gone.jpg"]
+    root = lay_out(
+        FLAT, {"some.txt": f"{C1}\n# a remark\ngone.jpg\nscan.dcm", "none.txt": "gone.jpg"}
+    )
+    assert list(list_photos(root / "some.txt").unreadable) == [root / "gone.jpg", root / "scan.dcm"]
     with pytest.raises(InvalidOption, match=r"No photo of .*'gone\.jpg'"):
         list_photos(root / "none.txt")
 
