@@ -1,9 +1,13 @@
 """What people would run without tokencx, each as its own documentation uses it."""
 
 import copy
+import tempfile
+from functools import partial
 
 import numpy as np
+import onnxruntime
 import torch
+from onnxruntime.quantization import quantize_dynamic
 from scipy.linalg import solve_triangular
 from scipy.optimize import nnls
 from torch import Tensor, nn
@@ -91,3 +95,25 @@ def overcomplete_encode(evidence: Tensor, basis: Tensor) -> Call:
     model = NMF(basis.shape[1])
     model.D, model.fitted = basis.T.contiguous(), True
     return lambda: model.encode(evidence.flatten(0, 1)).numpy()
+
+
+def bfloat16_forward(vit: SplitViT, images: Tensor) -> Call:
+    network = torch.inference_mode()(copy.deepcopy(vit.network).bfloat16())
+    return partial(network, images.bfloat16())
+
+
+def onnx_forwards(vit: SplitViT, images: Tensor) -> dict[str, Call]:
+    """ONNX Runtime's forward pass, in float32 and with its own dynamic int8."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its threads would otherwise go on spinning in the next contender's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    with tempfile.TemporaryDirectory() as folder:
+        files = {name: f"{folder}/{name}.onnx" for name in ("float32", "int8")}
+        torch.onnx.export(vit.network, (images,), files["float32"], input_names=["x"], dynamo=False)
+        quantize_dynamic(files["float32"], files["int8"], ["MatMul"], per_channel=True)
+        sessions = {name: onnxruntime.InferenceSession(at, options) for name, at in files.items()}
+    return {
+        f"ONNX Runtime forward, {name}": partial(session.run, None, {"x": images.numpy()})
+        for name, session in sessions.items()
+    }

@@ -5,6 +5,7 @@ DATA holds `val/<synset>/*.jpg` and `train/<synset>/*.jpg`.
 
 import argparse
 import io
+import os
 import warnings
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,7 +20,9 @@ from torch import Tensor
 from benchmarks import peers
 from benchmarks.real import SPEC, pixels_of, real_vit, server, starter
 from benchmarks.timing import Call, report
+from tokencx_bank_store import BankStore
 from tokencx_core.images import find_photos
+from tokencx_core.settings import load_settings
 from tokencx_worker.engine.bases import SeededBank
 from tokencx_worker.engine.evidence import compute_evidence, most_likely
 from tokencx_worker.engine.plain import Engine
@@ -27,6 +30,7 @@ from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.solvers.nmf import factorise
 from tokencx_worker.engine.solvers.nnls import prepare, solve
 from tokencx_worker.engine.tuned.checked import int8_engine
+from tokencx_worker.engine.tuned.int8 import has_bfloat16, weight_levels
 
 RANKS = (4, 8, 25)
 
@@ -34,6 +38,8 @@ RANKS = (4, 8, 25)
 class Speed:
     def __init__(self, data: Path, rounds: int) -> None:
         self.data, self.rounds = data, rounds
+        # No variable caps ONNX Runtime, so it would be no peer of a capped torch.
+        self.with_onnx = "ONEDNN_MAX_CPU_ISA" not in os.environ
         self.vit, self.bank = real_vit(), starter()
         self.engine = Engine(self.vit)
         self.photos = find_photos(data / "val" / "n01440764")[:8]
@@ -61,12 +67,20 @@ class Speed:
 
     def run_engine(self) -> None:
         fast = int8_engine(self.vit, self.engine.batch, SPEC.block)
+        bank = BankStore(load_settings().home).verify(SPEC, None)
+        print(f"Bank {bank.name}; int8 weights to {weight_levels()}; bfloat16: {has_bfloat16()}")
         for batch in (1, 8):
+            images = self.vit.normalise(self.pixels[:batch]).contiguous()
+            asked = self.pixels[:batch], torch.full((batch, 1), -1), bank, SPEC.block
             contenders = {
                 "timm forward pass": self.forward(batch),
-                "tokencx": self.explain(batch, self.engine),
-                "tokencx, precision fast": self.explain(batch, fast),
+                "tokencx": partial(self.engine.explain, *asked),
+                "tokencx, precision fast": partial(fast.explain, *asked),
             }
+            if has_bfloat16():
+                contenders["timm forward pass, bfloat16"] = peers.bfloat16_forward(self.vit, images)
+            if self.with_onnx:
+                contenders |= peers.onnx_forwards(self.vit, images)
             report(f"Batch {batch}", contenders, max(3, self.rounds * 3 // (batch + 1)))
 
     def run_recipes(self) -> None:
