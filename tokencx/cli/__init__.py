@@ -48,7 +48,7 @@ def _root(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Shows why a vision model gave an image its class: which concepts, where, how strongly."""
+    """Show why a vision model gave an image its class: which concepts it saw, and where."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -15,13 +15,18 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="List, fetch, check, switch and build concept banks.", no_args_is_help=True)
 
-Model = Annotated[str | None, typer.Option("--model", help="Needed only where it is ambiguous.")]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        "--model", help="The bank belongs to this model. Name it only where that is ambiguous."
+    ),
+]
 
 
 @app.command("list")
 def list_banks(
-    model: Annotated[str | None, typer.Option(help="Only this model's banks.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    model: Annotated[str | None, typer.Option(help="Take only this model's banks.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every field as JSON.")] = False,
     home: Home = None,
 ) -> None:
     """Show the banks, and which one is active for each model."""
@@ -39,7 +44,10 @@ def list_banks(
 
 @app.command()
 def pull(
-    model: Annotated[str | None, typer.Option(help="Default: all with a published bank.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="Fetch only this model's bank, and not all that are published."),
+    ] = None,
     home: Home = None,
 ) -> None:
     """Fetch the published banks, and activate them where no bank is active."""
@@ -53,8 +61,8 @@ def pull(
 
 @app.command()
 def verify(
-    name: Annotated[str | None, typer.Argument(help="Default: every bank.")] = None,
-    model: Annotated[str | None, typer.Option(help="Only this model's banks.")] = None,
+    name: Annotated[str | None, typer.Argument(help="Check only the bank of this name.")] = None,
+    model: Annotated[str | None, typer.Option(help="Take only this model's banks.")] = None,
     home: Home = None,
 ) -> None:
     """Check banks against their checksums and their model."""
@@ -77,7 +85,11 @@ def verify(
 
 
 @app.command()
-def activate(name: str, model: Model = None, home: Home = None) -> None:
+def activate(
+    name: Annotated[str, typer.Argument(help="Activate the bank of this name.")],
+    model: Model = None,
+    home: Home = None,
+) -> None:
     """Make a bank the one that answers. Running servers follow without a restart."""
     store, specs = _store_and_models(model, home)
     spec, *others = owners = _owners(store, specs, name)
@@ -90,11 +102,13 @@ def activate(name: str, model: Model = None, home: Home = None) -> None:
 
 @app.command("import")
 def import_folder(
-    folder: Annotated[Path, typer.Argument(help="A bank, or a copy of the published dataset.")],
+    folder: Annotated[
+        Path, typer.Argument(help="This folder holds a bank, or a copy of the published dataset.")
+    ],
     model: Model = None,
-    name: Annotated[str, typer.Option(help="The bank's name here.")] = "imported",
+    name: Annotated[str, typer.Option(help="Store the bank under this name.")] = "imported",
     activate: Annotated[
-        bool, typer.Option("--activate", help="Activate it even if another bank is active.")
+        bool, typer.Option("--activate", help="Activate the bank even if another one is active.")
     ] = False,
     home: Home = None,
 ) -> None:

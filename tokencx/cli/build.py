@@ -15,7 +15,7 @@ _ENOUGH_FOR_PLACE = 50
 PlaceScope = Annotated[
     Scope | None,
     typer.Option(
-        help="PLACE: concepts for each class, or one set for all photos.",
+        help="PLACE finds concepts for each class, or one set for all photos.",
         show_default="classes where a folder names one",
     ),
 ]
@@ -26,17 +26,22 @@ def build(
     folder: Annotated[
         list[Path],
         typer.Argument(
-            help="Photos in class folders or with a table of labels; for PLACE, any photos. "
-            "Several folders or tables make one data set."
+            help="Learn from these photos, in class folders or with a table of labels. PLACE needs "
+            "no labels. Several folders or tables make one data set."
         ),
     ],
-    model: Annotated[str, typer.Option(help="The model to build the bank for.")],
-    name: Annotated[str, typer.Option(help="The new bank's name.")],
-    kind: Annotated[BankKind, typer.Option(help="place needs no label and no head.")] = "token_cx",
+    model: Annotated[str, typer.Option(help="Build the bank for this model.")],
+    name: Annotated[str, typer.Option(help="Give the new bank this name.")],
+    kind: Annotated[
+        BankKind,
+        typer.Option(
+            help="A token_cx bank explains classes. A place bank needs no label and no head."
+        ),
+    ] = "token_cx",
     rank: Annotated[
         int | None,
         typer.Option(
-            help="Concepts for each class, up to 128.",
+            help="Find this many concepts for each class, up to 128.",
             show_default="4; PLACE: 25, or up to 100 for all",
         ),
     ] = None,
@@ -45,28 +50,44 @@ def build(
         typer.Option(
             "--per-class",
             "--photos",
-            help="The most photos to take from a class.",
+            help="Take at most this many photos from a class.",
             show_default="100, or 200 for all",
         ),
     ] = None,
     recipe: Annotated[
         RecipeName | None,
-        typer.Option(help="Token-CX: how evidence becomes concepts.", show_default="parts"),
+        typer.Option(
+            help="This recipe turns Token-CX's evidence into concepts.", show_default="parts"
+        ),
     ] = None,
     objective: Annotated[
-        Objective | None, typer.Option(help="PLACE: the loss.", show_default="gram")
+        Objective | None,
+        typer.Option(
+            help="PLACE minimises this loss, of which kl needs a head.", show_default="gram"
+        ),
     ] = None,
     scope: PlaceScope = None,
     group: Annotated[
         int | None,
-        typer.Option(help="PLACE: the side of a pooled square of patches.", show_default="2"),
+        typer.Option(
+            help="PLACE averages squares of this many patches a side for its fit, from 1 to 8.",
+            show_default="2",
+        ),
     ] = None,
     importance: Annotated[
         int | None,
-        typer.Option(help="PLACE: photos for the Sobol indices; 0 for none.", show_default="8"),
+        typer.Option(
+            help="PLACE measures each concept's importance on this many photos, if the model has a "
+            "head. With 0 it skips that, and is faster.",
+            show_default="8",
+        ),
     ] = None,
-    seed: Annotated[int, typer.Option(help="Chooses the photos and starts the NMF.")] = 0,
-    activate: Annotated[bool, typer.Option("--activate", help="Make it the active bank.")] = False,
+    seed: Annotated[
+        int, typer.Option(help="This seed chooses the photos and starts the factorisation.")
+    ] = 0,
+    activate: Annotated[
+        bool, typer.Option("--activate", help="Make the new bank the active one.")
+    ] = False,
     crops: Annotated[bool, typer.Option(help="Keep pictures of the exemplars.")] = True,
     precision: Precision = None,
     device: Device = None,
@@ -92,11 +113,14 @@ def build(
 
 
 def index(
-    folder: Annotated[list[Path], typer.Argument(help="Photos, with or without labels.")],
-    model: Annotated[str, typer.Option(help="The model whose bank gets the exemplars.")],
+    folder: Annotated[
+        list[Path], typer.Argument(help="Search these photos, with or without labels.")
+    ],
+    model: Annotated[str, typer.Option(help="This model's bank gets the exemplars.")],
     bank: Bank = None,
     predict: Annotated[
-        bool, typer.Option("--predict", help="Ignore folder names; use each photo's prediction.")
+        bool,
+        typer.Option("--predict", help="Ignore the labels, and use each photo's predicted class."),
     ] = False,
     device: Device = None,
     home: Home = None,

@@ -11,23 +11,37 @@ from tokencx_core.errors import InvalidOption
 
 app = typer.Typer(help="Test concepts that you name, and keep them.", no_args_is_help=True)
 
-Model = Annotated[str, typer.Option(help="The model's name.")]
+Model = Annotated[str, typer.Option(help="Use the model of this name.")]
 
 
 @app.command()
 def test(
     model: Model,
-    target: Annotated[str, typer.Option(help="The class: an index, synset or label.")],
-    images: Annotated[Path, typer.Option(help="A folder of that class's photos.")],
-    concept: Annotated[
-        list[str], typer.Option(metavar="NAME=DIR", help="A concept and its examples; may repeat.")
+    target: Annotated[str, typer.Option(help="Test the class with this index, synset or label.")],
+    images: Annotated[
+        Path, typer.Option(help="This folder holds at least 10 photos of that class.")
     ],
-    random: Annotated[Path, typer.Option(help="A folder of varied photos without the concepts.")],
-    out: Annotated[Path, typer.Option(help="The folder for report.html and results.json.")],
+    concept: Annotated[
+        list[str],
+        typer.Option(
+            metavar="NAME=DIR",
+            help="Test a concept of this name, with at least 10 examples in this folder. You may "
+            "repeat it, for up to 20 concepts.",
+        ),
+    ],
+    random: Annotated[
+        Path, typer.Option(help="This folder holds at least 20 varied photos without the concepts.")
+    ],
+    out: Annotated[Path, typer.Option(help="Write report.html and results.json into this folder.")],
     save: Annotated[
-        bool, typer.Option("--save", help="Keep the concepts with the model, for explanations.")
+        bool,
+        typer.Option(
+            "--save", help="Keep the concepts with the model, so that explanations can map them."
+        ),
     ] = False,
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of all that is random.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**32 - 1, help="This seed decides everything that is random.")
+    ] = 0,
     device: Device = None,
     home: Home = None,
 ) -> None:
@@ -62,8 +76,8 @@ def test(
 
 @app.command("list")
 def list_concepts(
-    model: Annotated[str | None, typer.Option(help="Default: every model.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    model: Annotated[str | None, typer.Option(help="Show only this model's concepts.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every field as JSON.")] = False,
     home: Home = None,
 ) -> None:
     """Show the saved concepts."""
@@ -98,7 +112,9 @@ def list_concepts(
 
 @app.command()
 def remove(
-    name: Annotated[str, typer.Argument(help="The saved concept.")], model: Model, home: Home = None
+    name: Annotated[str, typer.Argument(help="Delete the saved concept of this name.")],
+    model: Model,
+    home: Home = None,
 ) -> None:
     """Delete a saved concept."""
     from tokencx_bank_store.saved import SavedConcepts

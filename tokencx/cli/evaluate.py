@@ -25,64 +25,109 @@ class Target(StrEnum):
 
 def evaluate(
     context: typer.Context,
-    folder: Annotated[Path, typer.Argument(help="Photos, at any depth.")],
-    model: Annotated[str, typer.Option(help="The model to explain.")],
-    out: Annotated[Path, typer.Option(help="Scores gather here, and none is computed twice.")],
+    folder: Annotated[Path, typer.Argument(help="Use the photos in this folder, at any depth.")],
+    model: Annotated[str, typer.Option(help="Explain this model.")],
+    out: Annotated[
+        Path, typer.Option(help="Scores gather in this folder, and none is computed twice.")
+    ],
     kind: Annotated[
-        BankKind, typer.Option(help="place scores label-free concepts, in place of maps.")
+        BankKind, typer.Option(help="With place, label-free concepts are scored instead of maps.")
     ] = "token_cx",
     method: Annotated[
         list[str] | None,
         typer.Option(
-            help="A method, token_cx:BANK, METHOD:SAMPLES or all; may repeat. "
-            "PLACE: plain, gram, kl, sae, gated_sae or all.",
+            help="Score this method, or all. You may repeat it. Write token_cx:BANK to name a "
+            "bank, and METHOD:SAMPLES to draw fewer samples. PLACE's methods are plain, gram, "
+            "kl, sae and gated_sae.",
             show_default="the one-pass methods",
         ),
     ] = None,
     metric: Annotated[
         list[str] | None,
         typer.Option(
-            help="cost, boxes, masks, sparseness, curves, faithfulness, sensitivity, "
-            "randomisation or all; may repeat. PLACE: cost, reconstruction, sparsity, stability, "
-            "agreement, importance or all.",
+            help="Compute cost, boxes, masks, sparseness, curves, faithfulness, sensitivity, "
+            "randomisation or all. You may repeat it. PLACE's metrics are cost, "
+            "reconstruction, sparsity, stability, agreement and importance; the last two need "
+            "a head.",
             show_default="the first five; PLACE: four",
         ),
     ] = None,
-    target: Annotated[Target, typer.Option(help="The class to explain.")] = Target.predicted,
+    target: Annotated[
+        Target,
+        typer.Option(help="Explain each photo's predicted class, or the true one from its label."),
+    ] = Target.predicted,
     photos: Annotated[
         int | None,
         typer.Option(
             min=1,
-            help="A sample, balanced by class. PLACE: for each class.",
+            help="Take only this many photos, balanced by class. A larger sample contains the "
+            "smaller. PLACE takes this many of each class.",
             show_default="all; PLACE: 100, or 250 for all",
         ),
     ] = None,
     listing: Annotated[
-        Path | None, typer.Option("--list", help="A table that names the photos to use.")
+        Path | None,
+        typer.Option("--list", help="Use only the photos that this table or list names."),
     ] = None,
     boxes: Annotated[
-        Path | None, typer.Option(help="CSV, COCO JSON, or a folder of Pascal VOC files.")
+        Path | None,
+        typer.Option(
+            help="Read the objects' boxes from this table, COCO JSON file or folder of Pascal VOC "
+            "files."
+        ),
     ] = None,
-    masks: Annotated[Path | None, typer.Option(help="CSV with the columns file and mask.")] = None,
+    masks: Annotated[
+        Path | None,
+        typer.Option(
+            help="Read the objects' masks from this table, with the columns file and mask. A "
+            "mask's path starts at the table's folder."
+        ),
+    ] = None,
     mask_value: Annotated[
-        list[int] | None, typer.Option(help="A mask's value for the object; may repeat.")
+        list[int] | None,
+        typer.Option(help="This value marks the object in a mask. You may repeat it."),
     ] = None,
-    steps: Annotated[int, typer.Option(min=2, max=1000, help="Of deletion and insertion.")] = 100,
+    steps: Annotated[
+        int,
+        typer.Option(
+            min=2, max=1000, help="The deletion and insertion curves take this many steps."
+        ),
+    ] = 100,
     groups: Annotated[
-        int | None, typer.Option(min=3, help="Of the faithfulness estimate.", show_default="all")
+        int | None,
+        typer.Option(
+            min=3,
+            help="The faithfulness estimate removes only this many groups of pixels, evenly spaced "
+            "in the map's order.",
+            show_default="all",
+        ),
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of all that is random.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**32 - 1, help="This seed decides everything that is random.")
+    ] = 0,
     compare: Annotated[
         list[Path] | None,
-        typer.Option(help="Another model's --out folder, for rank transfer; may repeat."),
+        typer.Option(
+            help="Compare the ranking of the methods with that in another model's --out folder. "
+            "You may repeat it."
+        ),
     ] = None,
     scope: PlaceScope = None,
     rank: Annotated[
-        int | None, typer.Option(min=1, max=128, help="PLACE: concepts.", show_default="a build's")
+        int | None,
+        typer.Option(
+            min=1, max=128, help="PLACE fits this many concepts.", show_default="a build's"
+        ),
     ] = None,
-    seeds: Annotated[int, typer.Option(min=1, max=100, help="PLACE: repeats of each fit.")] = 3,
+    seeds: Annotated[
+        int, typer.Option(min=1, max=100, help="PLACE repeats each fit with this many seeds.")
+    ] = 3,
     report_only: Annotated[
-        bool, typer.Option("--report-only", help="Report what --out holds, and compute nothing.")
+        bool,
+        typer.Option(
+            "--report-only",
+            help="Report what --out holds, even while a run adds to it, and compute nothing.",
+        ),
     ] = False,
     precision: Precision = None,
     device: Device = None,

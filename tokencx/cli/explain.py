@@ -9,7 +9,10 @@ from tokencx.cli.terminal import Bank, Device, Home, Model, Regions, RegionsKind
 
 
 def explain(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Photos or folders.")],
+    paths: Annotated[
+        list[Path],
+        typer.Argument(metavar="PATH...", help="Explain these photos, folders or lists of photos."),
+    ],
     out: Annotated[
         Path | None, typer.Option(help="Write the results into this folder. A second run resumes.")
     ] = None,
@@ -17,33 +20,59 @@ def explain(
         list[str] | None,
         typer.Option(
             "--format",
-            help="Write png, label_studio, coco, labelme or cvat, or only json; may repeat.",
+            help="Write png, label_studio, coco, labelme or cvat files into --out, or only json. "
+            "You may repeat it.",
             show_default="png",
         ),
     ] = None,
     url: Annotated[
-        str | None, typer.Option(help="Ask this server, and load no model here.")
+        str | None,
+        typer.Option(
+            help="Ask this server, with the key in TOKENCX_API_KEY, and load no model here."
+        ),
     ] = None,
     model: Model = None,
     target: Annotated[
-        list[str] | None, typer.Option(help="A class index, synset or label; may repeat.")
+        list[str] | None,
+        typer.Option(
+            help="Explain the class with this index, synset or label, instead of the prediction. "
+            "You may repeat it."
+        ),
     ] = None,
-    top_k: Annotated[int, typer.Option(help="Explain the k most likely classes.")] = 1,
+    top_k: Annotated[
+        int, typer.Option(help="Explain this many of the most likely classes, up to 10.")
+    ] = 1,
     bank: Bank = None,
-    method: Annotated[str, typer.Option(help="The explanation method.")] = "token_cx",
+    method: Annotated[
+        str, typer.Option(help="Explain with this method. Only token_cx gives concepts.")
+    ] = "token_cx",
     interventions: Annotated[
-        bool, typer.Option("--interventions", help="Add each concept's keep and drop.")
+        bool,
+        typer.Option(
+            "--interventions",
+            help="Measure the logit with only each concept's region (keep), and without it (drop).",
+        ),
     ] = False,
     concepts: Annotated[
-        list[str] | None, typer.Option(help="Also map this saved concept; may repeat.")
+        list[str] | None, typer.Option(help="Also map this saved concept. You may repeat it.")
     ] = None,
     regions: Regions = RegionsKind.object,
-    shape: Annotated[str, typer.Option(help="Write regions as mask, polygon or box.")] = "mask",
+    shape: Annotated[
+        str, typer.Option(help="Write each region as a mask, a polygon or a box.")
+    ] = "mask",
     threshold: Annotated[
-        float | None, typer.Option(help="The least value of the map inside a region, up to 1.")
+        float | None,
+        typer.Option(
+            help="A region holds the pixels where the map reaches this value. The default is 0.1 "
+            "for an object, 0.6 for a concept and 0.5 for a saved concept."
+        ),
     ] = None,
     min_area: Annotated[
-        float | None, typer.Option(help="Drop pieces under this fraction of the model's view.")
+        float | None,
+        typer.Option(
+            help="Drop a region's pieces under this fraction of the model's view. The default is "
+            "0.005 for an object and 0.001 for a concept."
+        ),
     ] = None,
     max_concepts: Annotated[
         int | None,
@@ -53,12 +82,12 @@ def explain(
         ),
     ] = None,
     image_url: Annotated[
-        str | None, typer.Option(help="For label_studio: the URL of the photos' folder.")
+        str | None, typer.Option(help="Label Studio's tasks find the photos' folder at this URL.")
     ] = None,
     device: Device = None,
     home: Home = None,
 ) -> None:
-    """Explain photos. Prints one line of JSON for each."""
+    """Explain photos, and print one line of JSON for each."""
     import asyncio
 
     from tokencx.batch.exports import Output

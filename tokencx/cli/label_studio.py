@@ -31,17 +31,20 @@ def config(
         list[str] | None,
         typer.Argument(
             metavar="[CLASS]...",
-            help="Indices, synsets or labels; none with a bank for all photos.",
+            help="Offer these classes, named by index, synset or label. Name none with a bank for "
+            "all photos.",
         ),
     ] = None,
     shape: Annotated[
-        list[Tool] | None, typer.Option(help="A drawing tool; may repeat.", show_default="mask")
+        list[Tool] | None,
+        typer.Option(help="Offer this drawing tool. You may repeat it.", show_default="mask"),
     ] = None,
     regions: Regions = RegionsKind.object,
     model: Model = None,
     bank: Bank = None,
     concepts: Annotated[
-        list[str] | None, typer.Option(help="Add a label for this saved concept; may repeat.")
+        list[str] | None,
+        typer.Option(help="Add a label for this saved concept. You may repeat it."),
     ] = None,
     url: Annotated[
         str | None, typer.Option(help="Take the classes and concepts from this server.")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Add your own models, and give a backbone a head.", no_args_is_help=True)
 
-Name = Annotated[str, typer.Argument(help="The model's name in tokencx.")]
+Name = Annotated[str, typer.Argument(help="This is the model's name in tokencx.")]
 _OVERRIDES = "In place of what the source's files say"
 
 
@@ -30,24 +30,69 @@ def add(
     source: Annotated[
         str,
         typer.Option(
-            "--from", help="A timm name, a hub repository, a folder or a safetensors file."
+            "--from",
+            help="Take the weights from this timm name, hub repository, folder or safetensors "
+            "file.",
         ),
     ],
-    revision: Annotated[str | None, typer.Option(help="A hub branch, tag or commit.")] = None,
-    block: Annotated[
-        int | None, typer.Option(help="Where banks read.", show_default="3/4 of the depth")
+    revision: Annotated[
+        str | None, typer.Option(help="Take this branch, tag or commit of a hub repository.")
     ] = None,
-    labels: Annotated[Path | None, _override("A file with one label a line, or JSON.")] = None,
-    architecture: Annotated[str | None, _override("The timm model that holds the weights.")] = None,
-    heads: Annotated[int | None, _override("The number of attention heads.", min=1)] = None,
-    input_size: Annotated[str | None, _override("Pixels: 224, or height x width: 256x128.")] = None,
-    mean: Annotated[str | None, _override("Of red, green and blue: 0.485,0.456,0.406.")] = None,
-    std: Annotated[str | None, _override("As --mean.")] = None,
+    block: Annotated[
+        int | None,
+        typer.Option(
+            help="Banks read the tokens that leave this block, counted from 1.",
+            show_default="3/4 of the depth",
+        ),
+    ] = None,
+    labels: Annotated[
+        Path | None,
+        _override(
+            "Read the classes' labels from this file. It has one label a line, in the order "
+            "of the outputs, or maps indices to labels as CSV, JSON or YAML."
+        ),
+    ] = None,
+    architecture: Annotated[
+        str | None,
+        _override(
+            "Load the weights into this timm model, which also gives its usual preprocessing."
+        ),
+    ] = None,
+    heads: Annotated[
+        int | None,
+        _override(
+            "The model has this many attention heads. Where no source says, one is assumed "
+            "for every 64 channels.",
+            min=1,
+        ),
+    ] = None,
+    input_size: Annotated[
+        str | None,
+        _override(
+            "The input has this size in pixels, such as 224, or height by width as 256x128. "
+            "It is rounded down to whole patches."
+        ),
+    ] = None,
+    mean: Annotated[
+        str | None,
+        _override(
+            "Subtract these means from red, green and blue, such as 0.485,0.456,0.406 for "
+            "pixels from 0 to 1. Where no source says, 0.5 is assumed."
+        ),
+    ] = None,
+    std: Annotated[
+        str | None, _override("Divide by these standard deviations, which are written like --mean.")
+    ] = None,
     crop: Annotated[
         float | None,
-        _override("The part of the shorter side to keep, as 0.875; 0 resizes the whole photo."),
+        _override(
+            "Keep this part of the shorter side, such as 0.875. With 0, the whole photo is resized."
+        ),
     ] = None,
-    pooling: Annotated[Literal["token", "mean"] | None, _override("What the head reads.")] = None,
+    pooling: Annotated[
+        Literal["token", "mean"] | None,
+        _override("The head reads the class token, or the mean of the patch tokens."),
+    ] = None,
     home: Home = None,
 ) -> None:
     """Register a model, after checking it against plain autograd."""
@@ -83,7 +128,8 @@ def add(
 
 @app.command("list")
 def list_models(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False, home: Home = None
+    as_json: Annotated[bool, typer.Option("--json", help="Print every field as JSON.")] = False,
+    home: Home = None,
 ) -> None:
     """Show the built-in models and your own."""
     from tokencx_core.catalog import BUILT_IN, find_model, model_names
@@ -111,12 +157,18 @@ def list_models(
 @app.command()
 def probe(
     model: Name,
-    folder: Annotated[Path, typer.Argument(help="One subfolder of photos for each class.")],
+    folder: Annotated[
+        Path,
+        typer.Argument(help="Learn from these photos, in class folders or with a table of labels."),
+    ],
     name: Annotated[
-        str | None, typer.Option(help="Make a new model, and leave this one as it is.")
+        str | None,
+        typer.Option(help="Make a new model of this name, and leave the old one as it is."),
     ] = None,
-    per_class: Annotated[int, typer.Option(help="The most photos to take from a class.")] = 100,
-    seed: Annotated[int, typer.Option(help="Chooses the photos.")] = 0,
+    per_class: Annotated[
+        int, typer.Option(help="Take at most this many photos from a class.")
+    ] = 100,
+    seed: Annotated[int, typer.Option(help="This seed chooses the photos.")] = 0,
     device: Device = None,
     home: Home = None,
 ) -> None:

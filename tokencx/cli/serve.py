@@ -12,11 +12,14 @@ from tokencx.cli.terminal import Device, Home
 if TYPE_CHECKING:
     from tokencx_core.settings import Settings
 
-Host = Annotated[str | None, typer.Option(help="Address to listen on.", show_default="127.0.0.1")]
-Port = Annotated[int | None, typer.Option(help="0 takes a free one.", show_default="8000")]
+Host = Annotated[str | None, typer.Option(help="Listen on this address.", show_default="127.0.0.1")]
+Port = Annotated[
+    int | None,
+    typer.Option(help="Listen on this port. With 0, a free one is taken.", show_default="8000"),
+]
 Models = Annotated[
     list[str] | None,
-    typer.Option("--models", "--model", help="Models to serve, separated by commas."),
+    typer.Option("--models", "--model", help="Serve these models, separated by commas."),
 ]
 
 
@@ -36,7 +39,7 @@ def serve(
 
 
 def api(host: Host = None, port: Port = None, home: Home = None) -> None:
-    """Run the API alone, with workers on TOKENCX_REDIS_URL."""
+    """Run the API alone, and hand its work to the workers on TOKENCX_REDIS_URL."""
     from tokencx.server import serve_on_redis
 
     serve_on_redis(_start("json", host=host, port=port, home=home))
@@ -58,7 +61,7 @@ def worker(models: Models = None, device: Device = None, home: Home = None) -> N
 
 
 def build_worker(device: Device = None, home: Home = None) -> None:
-    """Build the banks that API processes put on TOKENCX_REDIS_URL."""
+    """Run the builds and concept tests that API processes put on TOKENCX_REDIS_URL."""
     require_torch()
     from tokencx_worker.queues.build_worker import work_on_builds
 

@@ -20,13 +20,28 @@ class RegionsKind(StrEnum):
     concepts = "concepts"
 
 
-Regions = Annotated[RegionsKind, typer.Option(help="One region for each class, or each concept.")]
-Model = Annotated[str | None, typer.Option(help="Default: the first that is served.")]
-Bank = Annotated[str | None, typer.Option(help="Default: the model's active bank.")]
-Home = Annotated[
-    Path | None, typer.Option(help="Folder of banks and models.", show_default="~/.tokencx")
+Regions = Annotated[
+    RegionsKind,
+    typer.Option(help="Make one region for each class's object, or one for each concept."),
 ]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="auto")]
+Model = Annotated[
+    str | None, typer.Option(help="Use this model instead of the first that is served.")
+]
+Bank = Annotated[str | None, typer.Option(help="Use this bank instead of the model's active one.")]
+Home = Annotated[
+    Path | None,
+    typer.Option(
+        help="Keep banks, models, saved concepts and jobs in this folder.",
+        show_default="~/.tokencx",
+    ),
+]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        help="Run on cpu, cuda or cuda:N. The default takes a GPU if there is one.",
+        show_default="auto",
+    ),
+]
 
 
 def say(line: str) -> None:

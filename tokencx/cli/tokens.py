@@ -38,43 +38,78 @@ class PixelRange(StrEnum):
     unit = "unit"
 
 
-Folders = Annotated[Path, typer.Argument(help="One folder of photos for each concept.")]
-NewFile = Annotated[Path, typer.Option(help="The token file to write.")]
+Folders = Annotated[
+    Path,
+    typer.Argument(help="Encode these photos, which have one folder or label for each concept."),
+]
+NewFile = Annotated[Path, typer.Option(help="Write the token file to this path.")]
 PerClass = Annotated[
-    int | None, typer.Option(min=1, help="The most images of a concept.", show_default="all")
+    int | None,
+    typer.Option(min=1, help="Take at most this many images of a concept.", show_default="all"),
 ]
-Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of all that is random.")]
-RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of train.")]
+Seed = Annotated[
+    int, typer.Option(min=0, max=2**32 - 1, help="This seed decides everything that is random.")
+]
+RunFolder = Annotated[
+    Path, typer.Argument(metavar="RUN", help="Read the run in this folder, which train wrote.")
+]
 Concepts = Annotated[
-    list[str] | None, typer.Option(help="Only this concept; may repeat.", show_default="all")
+    list[str] | None,
+    typer.Option(help="Take only this concept. You may repeat it.", show_default="all"),
 ]
-Top = Annotated[int, typer.Option(min=1, help="The positions that explain an image.")]
-Keep = Annotated[int, typer.Option(min=1, help="The tokens that explain a concept.")]
-Samples = Annotated[int, typer.Option(min=1, help="SmoothGrad's draws.")]
-Noise = Annotated[float, typer.Option(min=0, max=10, help="As a share of an embedding's range.")]
+Top = Annotated[
+    int, typer.Option(min=1, help="An image is explained by this many of its highest positions.")
+]
+Keep = Annotated[int, typer.Option(min=1, help="Keep this many tokens in a concept's set.")]
+Samples = Annotated[
+    int, typer.Option(min=1, help="Average the gradient over this many draws of noise.")
+]
+Noise = Annotated[
+    float,
+    typer.Option(
+        min=0,
+        max=10,
+        help="The noise's deviation is this share of the range of the image's embedding.",
+    ),
+]
 Pairs = Annotated[
     list[str] | None,
-    typer.Option("--as", help="CONCEPT=CLASS, where the judge has another name; may repeat."),
+    typer.Option(
+        "--as",
+        help="Write CONCEPT=CLASS where the judge has another name for a concept. You may "
+        "repeat it.",
+    ),
 ]
 Photos = Annotated[
-    Path | None, typer.Option(help="The photos' folder.", show_default="as in the token file")
+    Path | None,
+    typer.Option(
+        help="The token file's photos lie in this folder.", show_default="as in the token file"
+    ),
 ]
 Decoder = Annotated[
-    str | None, typer.Option(help="The VQModel that decodes.", show_default="as in the token file")
+    str | None,
+    typer.Option(help="Decode tokens with this VQModel.", show_default="as in the token file"),
 ]
 ReportFolder = Annotated[
-    Path | None, typer.Option(help="A folder for the JSON and the report.", show_default="RUN")
+    Path | None,
+    typer.Option(help="Write the JSON and the report into this folder.", show_default="RUN"),
 ]
 
 
 @app.command()
 def from_vit(
     folder: Folders,
-    model: Annotated[str, typer.Option(help="A ViT that tokencx can serve.")],
+    model: Annotated[str, typer.Option(help="Take the patch tokens of this ViT.")],
     out: NewFile,
-    entries: Annotated[int, typer.Option(min=2, help="The codebook's size.")] = 1024,
+    entries: Annotated[
+        int, typer.Option(min=2, help="Give the codebook this many entries.")
+    ] = 1024,
     block: Annotated[
-        int | None, typer.Option(help="Counted from 1.", show_default="the evidence block")
+        int | None,
+        typer.Option(
+            help="Read the tokens that leave this block, counted from 1.",
+            show_default="the evidence block",
+        ),
     ] = None,
     per_class: PerClass = None,
     seed: Seed = 0,
@@ -93,12 +128,26 @@ def from_vit(
 @app.command()
 def from_vq(
     folder: Folders,
-    vq: Annotated[str, typer.Option(help="A folder, or OWNER/NAME/SUBFOLDER on the hub.")],
+    vq: Annotated[
+        str,
+        typer.Option(
+            help="Load the VQModel from its own or a pipeline's folder, or from "
+            "OWNER/NAME/SUBFOLDER on the hub. Only safetensors weights are read."
+        ),
+    ],
     out: NewFile,
-    size: Annotated[int, typer.Option(min=1, max=2048, help="The side of the input.")] = 256,
+    size: Annotated[
+        int,
+        typer.Option(
+            min=1, max=2048, help="Resize each photo's middle square to this many pixels a side."
+        ),
+    ] = 256,
     pixel_range: Annotated[
         PixelRange | None,
-        typer.Option(help="-1 to 1, or 0 to 1.", show_default="signed; unit for aMUSEd"),
+        typer.Option(
+            help="The VQModel takes pixels from -1 to 1 (signed), or from 0 to 1 (unit).",
+            show_default="signed; unit for aMUSEd",
+        ),
     ] = None,
     per_class: PerClass = None,
     seed: Seed = 0,
@@ -117,8 +166,11 @@ def from_vq(
 
 @app.command()
 def encode(
-    folder: Annotated[Path, typer.Argument(help="Photos, at any depth.")],
-    like: Annotated[Path, typer.Option(help="A token file from from-vit or from-vq.")],
+    folder: Annotated[Path, typer.Argument(help="Use the photos in this folder, at any depth.")],
+    like: Annotated[
+        Path,
+        typer.Option(help="Use the codebook of this token file, which from-vit or from-vq made."),
+    ],
     out: NewFile,
     device: Device = None,
     home: Home = None,
@@ -133,16 +185,40 @@ def encode(
 
 @app.command()
 def train(
-    tokens: Annotated[Path, typer.Argument(help="A token file with labels.")],
-    out: Annotated[Path, typer.Option(help="The run's folder, which the other commands take.")],
-    extractor: Annotated[Extractor, typer.Option(help="Its kind.")] = Extractor.convolutional,
-    size: Annotated[Size, typer.Option(help="The published sizes want a GPU.")] = Size.small,
+    tokens: Annotated[
+        Path, typer.Argument(help="Train on this token file, which must have labels.")
+    ],
+    out: Annotated[
+        Path, typer.Option(help="Keep the run in this folder, which the other commands take.")
+    ],
+    extractor: Annotated[
+        Extractor, typer.Option(help="Train this kind of network.")
+    ] = Extractor.convolutional,
+    size: Annotated[
+        Size,
+        typer.Option(
+            help="Train a small network, or one of the published size, which wants a GPU."
+        ),
+    ] = Size.small,
     concept: Concepts = None,
-    epochs: Annotated[int | None, typer.Option(min=1, show_default="20; published 80")] = None,
-    batch: Annotated[int | None, typer.Option(min=2, show_default="32; published 512")] = None,
+    epochs: Annotated[
+        int | None,
+        typer.Option(min=1, help="Train for this many epochs.", show_default="20; published 80"),
+    ] = None,
+    batch: Annotated[
+        int | None,
+        typer.Option(
+            min=2, help="Train on this many images a step.", show_default="32; published 512"
+        ),
+    ] = None,
     rate: Annotated[
         float | None,
-        typer.Option(min=1e-9, max=1, show_default="0.01; published 0.001"),
+        typer.Option(
+            min=1e-9,
+            max=1,
+            help="Start from this learning rate.",
+            show_default="0.01; published 0.001",
+        ),
     ] = None,
     seed: Seed = 0,
     device: Device = None,
@@ -164,10 +240,15 @@ def train(
 def image(
     folder: RunFolder,
     images: Annotated[
-        list[str], typer.Argument(help="Each a number or name in the token file, or a new photo.")
+        list[str],
+        typer.Argument(
+            help="Explain these images. Each is a number or a name in the token file, or a new "
+            "photo."
+        ),
     ],
     concept: Annotated[
-        str | None, typer.Option(help="What to explain.", show_default="its own, or the predicted")
+        str | None,
+        typer.Option(help="Explain this concept.", show_default="its own, or the predicted"),
     ] = None,
     top: Top = 20,
     samples: Samples = 20,
@@ -221,7 +302,9 @@ def concepts(
 @app.command()
 def show(
     folder: RunFolder,
-    tokens: Annotated[list[int], typer.Argument(help="Indices into the codebook.")],
+    tokens: Annotated[
+        list[int], typer.Argument(help="Show the tokens with these indices in the codebook.")
+    ],
     photos: Photos = None,
     vq: Decoder = None,
     out: ReportFolder = None,
@@ -239,22 +322,37 @@ def show(
 @app.command()
 def search(
     folder: RunFolder,
-    concept: Annotated[str, typer.Option(help="What the region should come to express.")],
+    concept: Annotated[str, typer.Option(help="Edit the region until it expresses this concept.")],
     image: Annotated[
-        list[str] | None, typer.Option(help="A number or name to start from; may repeat.")
+        list[str] | None,
+        typer.Option(help="Start from the image with this number or name. You may repeat it."),
     ] = None,
-    images: Annotated[int, typer.Option(min=1, help="Or this many of other concepts.")] = 10,
+    images: Annotated[
+        int,
+        typer.Option(
+            min=1, help="Without --image, start from this many test images of other concepts."
+        ),
+    ] = 10,
     region: Annotated[
         tuple[int, int, int, int] | None,
-        typer.Option(metavar="ROW COLUMN ROWS COLUMNS", show_default="the middle 4 x 4"),
+        typer.Option(
+            metavar="ROW COLUMN ROWS COLUMNS",
+            help="Edit these cells of the grid.",
+            show_default="the middle 4 x 4",
+        ),
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Of Adam.")] = 500,
-    rate: Annotated[float, typer.Option(min=1e-9, max=100)] = 0.1,
-    temperature: Annotated[float, typer.Option(min=0.01, max=100)] = 1.0,
+    steps: Annotated[int, typer.Option(min=1, help="Search for this many steps.")] = 500,
+    rate: Annotated[
+        float, typer.Option(min=1e-9, max=100, help="Search at this learning rate.")
+    ] = 0.1,
+    temperature: Annotated[
+        float, typer.Option(min=0.01, max=100, help="The Gumbel-softmax has this temperature.")
+    ] = 1.0,
     penalty: Annotated[
-        float, typer.Option(min=0, max=1e6, help="On the embedding's mean square.")
+        float,
+        typer.Option(min=0, max=1e6, help="Penalise the embedding's mean square with this weight."),
     ] = 0.0,
-    judge: Annotated[str | None, typer.Option(help="A classifier to score the edits.")] = None,
+    judge: Annotated[str | None, typer.Option(help="Let this classifier score the edits.")] = None,
     pairs: Pairs = None,
     seed: Seed = 0,
     photos: Photos = None,
@@ -282,10 +380,19 @@ def search(
 @app.command()
 def check(
     folder: RunFolder,
-    judge: Annotated[str, typer.Option(help="A classifier that did not make the tokens.")],
+    judge: Annotated[
+        str,
+        typer.Option(
+            help="Let this classifier judge. It must not be the one that made the tokens."
+        ),
+    ],
     mask: Annotated[
         list[int] | None,
-        typer.Option(min=1, help="Positions to mask; may repeat.", show_default="5, 20, 50"),
+        typer.Option(
+            min=1,
+            help="Mask this many positions of each image. You may repeat it.",
+            show_default="5, 20, 50",
+        ),
     ] = None,
     concept: Concepts = None,
     per_class: PerClass = None,
@@ -330,11 +437,20 @@ def check(
 @app.command()
 def bias(
     folder: RunFolder,
-    neutral: Annotated[Path, typer.Argument(help="A token file of neutral images.")],
+    neutral: Annotated[Path, typer.Argument(help="Count in this token file of neutral images.")],
     group: Annotated[
-        list[str] | None, typer.Option(help="A concept; give two.", show_default="the run's two")
+        list[str] | None,
+        typer.Option(
+            help="Compare this concept. Give the flag twice.", show_default="the run's two"
+        ),
     ] = None,
-    null: Annotated[Path | None, typer.Option(help="A token file of unrelated images.")] = None,
+    null: Annotated[
+        Path | None,
+        typer.Option(
+            help="This token file of unrelated images shows how common the sets are without either "
+            "concept."
+        ),
+    ] = None,
     top: Top = 5,
     keep: Keep = 10,
     samples: Samples = 20,
@@ -346,7 +462,7 @@ def bias(
     device: Device = None,
     home: Home = None,
 ) -> None:
-    """Count two groups' tokens in neutral images: the ratio, and Cliff's delta against nulls."""
+    """Count two groups' tokens in neutral images, and say whether those lean to one group."""
     from tokencx_worker.research.tokens.questions.bias import measure_bias
     from tokencx_worker.research.tokens.questions.importance import Scoring
 
