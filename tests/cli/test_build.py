@@ -25,13 +25,14 @@ def test_every_recipe_of_the_engine_can_be_named():
     ("flags", "recipe"), [((), "parts"), (("--recipe", "balanced"), "balanced")]
 )
 def test_a_build_reports_its_progress_and_records_its_recipe(
-    build, home, tiny, capsys, flags, recipe
+    build, home, tiny, capsys, monkeypatch, flags, recipe
 ):
+    monkeypatch.setattr("tokencx.cli.terminal.LINE_EVERY_S", 0)
     assert build("--activate", "--rank", "2", *flags) == 0
     printed = capsys.readouterr()
     assert printed.out == "Built mine for tiny: 2 classes at rank 2.\n"
     assert "[bold]cut.jpg" in printed.err
-    assert "7/7 photos" in printed.err
+    assert "7 of 7 photos (goldfish" in printed.err
     assert BankStore(home).open(tiny).recipe == recipe
 
 

@@ -11,8 +11,8 @@ from pycocotools.coco import COCO
 
 from tests.api.support import make_bank, picture
 from tests.labeling.support import answer_with, labeled
-from tokencx.batch import progress, tables
-from tokencx.cli import main
+from tokencx.batch import tables
+from tokencx.cli import main, terminal
 
 NAMES = ["=x.jpg", "=x.png", "sub/é 1.jpg"]
 
@@ -109,7 +109,7 @@ def test_a_corrected_labelme_file_is_kept(run):
 
 
 def test_unreadable_photos_are_listed_until_they_are_mended(run, monkeypatch):
-    monkeypatch.setattr(progress, "LINE_EVERY_S", 0)
+    monkeypatch.setattr(terminal, "LINE_EVERY_S", 0)
     Path("bad.jpg").write_text("hello")
     said = run(code=1).err.splitlines()
     assert "4 of 4 photos" in said

@@ -28,7 +28,7 @@ class Backend:
 
 
 @asynccontextmanager
-async def here(options: ModelOptions, settings: Settings) -> AsyncIterator[Backend]:
+async def in_process(options: ModelOptions, settings: Settings) -> AsyncIterator[Backend]:
     for name in settings.models:  # a mistyped name shows before torch is imported
         find_model(settings.home, name)
     from tokencx_api.service import Service

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from tokencx.batch.files import Item, read_record, with_room_for_suffix
+from tokencx.batch.files import PhotoFile, read_record, with_room_for_suffix
 from tokencx.batch.tables import SCORE_COLUMNS, score_rows
 from tokencx.cli.terminal import complain, say
 from tokencx_core.datasets.listing import full_path
@@ -21,7 +21,7 @@ from tokencx_core.writes import write_atomically
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputFolder:
     folder: Path
     formats: tuple[str, ...]
     options: RegionOptions
@@ -30,24 +30,27 @@ class Output:
     @classmethod
     def of(
         cls, folder: Path, formats: Sequence[str], options: RegionOptions, image_url: str | None
-    ) -> "Output":
+    ) -> "OutputFolder":
         names = [n.strip().lower().replace("-", "_") for given in formats for n in given.split(",")]
         for name in names:
             if name not in (*FORMATS, "csv"):  # the CSV, like the JSON, is always written
                 raise InvalidOption(f"There is no format {name[:80]!r}; use {', '.join(FORMATS)}.")
         return cls(folder, tuple(dict.fromkeys(names)), options, image_url)
 
-    def record(self, item: Item) -> Path:
+    def record(self, item: PhotoFile) -> Path:
         return self.folder / f"{item.name}.json"
 
-    def answer(self, item: Item) -> ExplainAnswer:
+    def answer(self, item: PhotoFile) -> ExplainAnswer:
         if (answer := read_record(self.record(item))) is None:
             raise NotFound(f"{self.record(item)} changed during the run; run the command again.")
         return answer
 
 
 def write_exports(
-    output: Output, folders: Sequence[Path], done: Sequence[Item], skipped: Mapping[Path, str]
+    output: OutputFolder,
+    folders: Sequence[Path],
+    done: Sequence[PhotoFile],
+    skipped: Mapping[Path, str],
 ) -> bool:
     """False if a photo had to be left out."""
     rows = (row for item in done for row in score_rows(item.path, output.answer(item)))
@@ -60,7 +63,7 @@ def write_exports(
 
     root, left_out = Path(os.path.commonpath([*map(full_path, folders)])), set[Path]()
 
-    def labeled(item: Item, name: str) -> Iterator[Labeled]:
+    def labeled(item: PhotoFile, name: str) -> Iterator[Labeled]:
         answer = output.answer(item)
         try:
             yield Labeled(name, answer, find_regions(answer, output.options))
@@ -84,7 +87,7 @@ def write_exports(
     return not left_out
 
 
-def _known_as(item: Item, root: Path, format: str, output: Output) -> str:
+def _known_as(item: PhotoFile, root: Path, format: str, output: OutputFolder) -> str:
     relative = full_path(item.path).relative_to(root).as_posix()
     if format != "label_studio":
         return relative
@@ -95,7 +98,9 @@ def _known_as(item: Item, root: Path, format: str, output: Output) -> str:
     return f"/data/local-files/?d={quote(os.fsencode(full_path(item.path).as_posix().lstrip('/')))}"
 
 
-def _labelme_files(folder: Path, root: Path, done: Sequence[Item]) -> Iterator[tuple[Item, Path]]:
+def _labelme_files(
+    folder: Path, root: Path, done: Sequence[PhotoFile]
+) -> Iterator[tuple[PhotoFile, Path]]:
     """LabelMe looks for a photo's stem. A file that a person has saved since is never replaced."""
     taken, kept, ours = set(), 0, labelme.UNCORRECTED_START
     for item in done:

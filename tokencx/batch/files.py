@@ -16,7 +16,7 @@ _LONGEST_NAME = 255  # bytes, on the usual file systems
 
 
 @dataclass(frozen=True)
-class Item:
+class PhotoFile:
     path: Path
     name: Path  # below the output folder; each result adds its own suffix
 
@@ -38,7 +38,7 @@ def read_record(path: Path, stamp: str | None = None) -> ExplainAnswer | None:
     return None
 
 
-def without_clashes(parts: Sequence[Dataset], out: Path) -> Iterator[Item]:
+def without_clashes(parts: Sequence[Dataset], out: Path) -> Iterator[PhotoFile]:
     """Names whose results replace neither each other, in any letter case, nor a user's file."""
 
     def is_used(name: Path) -> bool:
@@ -63,7 +63,7 @@ def without_clashes(parts: Sequence[Dataset], out: Path) -> Iterator[Item]:
         )
         name = earlier.get(entry.path) or next(free)
         taken.add(str(name).casefold())
-        yield Item(entry.path, name)
+        yield PhotoFile(entry.path, name)
 
 
 def _names(wanted: str) -> Iterator[Path]:

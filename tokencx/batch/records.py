@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tokencx.batch.backends import Backend
-from tokencx.batch.exports import Output
-from tokencx.batch.files import Item, json_line, read_record
+from tokencx.batch.exports import OutputFolder
+from tokencx.batch.files import PhotoFile, json_line, read_record
 from tokencx_core import VERSION, images
 from tokencx_core.budget import MemoryBudget
 from tokencx_core.exports import sheet
@@ -19,7 +19,7 @@ from tokencx_core.writes import write_atomically
 
 
 class Recorder:
-    def __init__(self, backend: Backend, settings: Settings, output: Output | None) -> None:
+    def __init__(self, backend: Backend, settings: Settings, output: OutputFolder | None) -> None:
         self._backend, self._settings, self._output = backend, settings, output
         self._budget = MemoryBudget(settings.decode_memory_bytes)
         settled = backend.settled
@@ -27,7 +27,7 @@ class Recorder:
         self._names: dict[int, Mapping[int, str | None]] = {}
         self.resumed = 0
 
-    async def line(self, item: Item) -> str:
+    async def line(self, item: PhotoFile) -> str:
         data, stamp = await asyncio.to_thread(self._read, item.path)
         if self._output is None:
             return json_line(item.path, await self._backend.explain(data), stamp)

@@ -8,11 +8,10 @@ from itertools import islice
 from pathlib import Path
 
 from tokencx.batch import backends
-from tokencx.batch.exports import Output, write_exports
-from tokencx.batch.files import Item, without_clashes
-from tokencx.batch.progress import progress
+from tokencx.batch.exports import OutputFolder, write_exports
+from tokencx.batch.files import PhotoFile, without_clashes
 from tokencx.batch.records import Recorder
-from tokencx.cli.terminal import complain, say
+from tokencx.cli.terminal import complain, progress_bar, say
 from tokencx.client.inputs import PHOTO_ERRORS
 from tokencx_core.datasets import Dataset, join, list_photos
 from tokencx_core.errors import InvalidOption
@@ -28,7 +27,7 @@ async def explain_paths(
     options: ModelOptions,
     settings: Settings,
     *,
-    output: Output | None,
+    output: OutputFolder | None,
     url: str | None,
 ) -> bool:
     """False if a photo was skipped. An error that is not one photo's own ends the run."""
@@ -39,11 +38,15 @@ async def explain_paths(
         say(f"note: {note}")
     for path, error in photos.unreadable.items():
         complain(f"{path}: {error.detail}")
-    items = [Item(entry.path, Path(entry.relative)) for entry in photos.entries]
+    items = [PhotoFile(entry.path, Path(entry.relative)) for entry in photos.entries]
     if output:
         await asyncio.to_thread(output.folder.mkdir, parents=True, exist_ok=True)
         items = list(without_clashes(parts, output.folder))
-    place = backends.on_server(url, options, settings) if url else backends.here(options, settings)
+    place = (
+        backends.on_server(url, options, settings)
+        if url
+        else backends.in_process(options, settings)
+    )
     async with place as backend:
         recorder = Recorder(backend, settings, output)
         # In a terminal the lines would bury the progress, and the folder has them all.
@@ -77,15 +80,15 @@ def _gather(paths: Sequence[Path]) -> list[Dataset]:
 
 
 async def _explain_all(
-    items: Sequence[Item], recorder: Recorder, in_flight: int, quiet: bool
+    items: Sequence[PhotoFile], recorder: Recorder, in_flight: int, quiet: bool
 ) -> dict[Path, str]:
     """The photos that were skipped, and why."""
     started = ((item, asyncio.create_task(recorder.line(item))) for item in items)
     window = deque(islice(started, in_flight))
     skipped = {}
     try:
-        with progress(len(items)) as advance:
-            while window:
+        with progress_bar("Photos") as show:
+            for done in range(1, len(items) + 1):
                 item, task = window.popleft()
                 try:
                     line = await task
@@ -95,7 +98,7 @@ async def _explain_all(
                 else:
                     if not quiet:
                         print(line, flush=True)
-                advance()
+                show(done, len(items), "photos", "")
                 window.extend(islice(started, 1))
     finally:
         for _, task in window:

@@ -90,7 +90,7 @@ def explain(
     """Explain photos, and print one line of JSON for each."""
     import asyncio
 
-    from tokencx.batch.exports import Output
+    from tokencx.batch.exports import OutputFolder
     from tokencx.batch.run import explain_paths
     from tokencx_core.errors import InvalidOption
     from tokencx_core.schemas import ModelOptions, RegionOptions
@@ -118,7 +118,7 @@ def explain(
     )
     if formats and not out:
         raise InvalidOption("--format writes files; give a folder with --out.")
-    output = Output.of(out, formats or ["png"], drawing, image_url) if out else None
+    output = OutputFolder.of(out, formats or ["png"], drawing, image_url) if out else None
     settings = load_settings(models=model or None, device=device, home=home)
     if not asyncio.run(explain_paths(paths, options, settings, output=output, url=url)):
         raise typer.Exit(1)

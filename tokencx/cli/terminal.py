@@ -1,7 +1,8 @@
 """Lines for people, which go to standard error, and the flags that several commands take."""
 
 import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
@@ -13,6 +14,9 @@ from tokencx_core.text import one_line
 
 if TYPE_CHECKING:
     from tokencx_worker.photos.progress import OnProgress
+
+LINE_EVERY_S = 10.0
+ShowProgress = Callable[[int, int, str, str], None]  # done, total, their unit, and a label
 
 
 class RegionsKind(StrEnum):
@@ -62,37 +66,52 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 
 
 @contextmanager
-def reporting() -> Iterator["OnProgress"]:
+def progress_bar(title: str) -> Iterator[ShowProgress]:
+    """A bar in a terminal, and a line now and then in a log. `title` stands until a count comes."""
     from rich.console import Console
-    from rich.progress import MofNCompleteColumn
-    from rich.progress import Progress as Bar
+    from rich.markup import escape
+    from rich.progress import MofNCompleteColumn, Progress
 
+    is_terminal, logged_at = sys.stderr.isatty(), time.monotonic()
+    with Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True, highlight=False, soft_wrap=True),
+        disable=not is_terminal,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),  # data that goes to a pipe must stay there
+    ) as bar:
+        row = bar.add_task(title, total=None)
+
+        def show(done: int, total: int, unit: str, label: str) -> None:
+            nonlocal logged_at
+            words = escape(one_line(label or unit.capitalize()))
+            bar.update(row, description=words, completed=done, total=total)
+            if not is_terminal and time.monotonic() - logged_at >= LINE_EVERY_S:
+                logged_at = time.monotonic()
+                say(f"{done} of {total} {unit}" + (label and f" ({label})"))
+
+        yield show
+
+
+@contextmanager
+def reporting() -> Iterator["OnProgress"]:
+    """Shows what the worker's code tells on its way."""
     from tokencx_worker.photos.progress import Event, Notice, Skipped
 
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    columns = (*Bar.get_default_columns(), MofNCompleteColumn())
-    skipped, logged = 0, ("", -1)
+    skipped = 0
 
-    with Bar(*columns, console=console, disable=not console.is_terminal, transient=True) as bar:
-        row = bar.add_task("Loading the model", total=None)
+    def on_progress(event: Event) -> None:
+        nonlocal skipped
+        if isinstance(event, Notice):
+            say(event.text)
+        elif isinstance(event, Skipped):
+            skipped += 1
+            say(f"Skipped {event.path}: {event.reason}")
+        else:
+            show(event.done, event.total, event.unit, event.label)
 
-        def on_progress(event: Event) -> None:
-            nonlocal skipped, logged
-            if isinstance(event, Notice):
-                say(event.text)
-                return
-            if isinstance(event, Skipped):
-                skipped += 1
-                say(f"Skipped {event.path}: {event.reason}")
-                return
-            title = event.label or event.unit.capitalize()
-            bar.update(row, description=title, completed=event.done, total=event.total)
-            reached = event.unit, 100 * event.done // event.total
-            if not console.is_terminal and reached != logged:
-                logged, label = reached, event.label and f" ({event.label})"
-                console.print(f"{event.done}/{event.total} {event.unit}{label}")
-
+    with progress_bar("Loading the model") as show:
         yield on_progress
-
     if skipped:
         say(f"Skipped {skipped}, as listed above.")
