@@ -18,6 +18,7 @@ from tokencx_core.schemas import (
     Explanation,
     Grid,
     ImageSize,
+    Output,
     Peak,
     Prediction,
     SavedConcept,
@@ -47,16 +48,17 @@ def build_answer(
         except InvalidBank as error:
             warnings.append(error.detail)
         explanations.append(_explanation(spec, explained, view, named))
+    listed = [(class_name(spec, at), _number(score)) for at, score in outcome.predictions]
+    likely, values = ([], listed) if spec.activation == "regression" else (listed, [])
     return ExplainAnswer(
         model=spec.name,
         method=method,
         image=size,
         view=view,
         grid=Grid(rows=rows, columns=columns),
-        predictions=[
-            Prediction(**class_name(spec, class_id), probability=_number(probability))
-            for class_id, probability in outcome.predictions
-        ],
+        predictions=[Prediction(**name, probability=score) for name, score in likely],
+        activation=spec.activation if spec.has_head else None,
+        outputs=[Output(**name, value=score) for name, score in values],
         explanations=explanations,
         saved_concepts=[_saved_concept(found, view) for found in outcome.named],
         warnings=warnings,

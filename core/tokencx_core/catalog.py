@@ -8,11 +8,14 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from tokencx_core.classes import ClassList, imagenet_classes, named_classes
+from tokencx_core.classes import ClassList, both_sides, imagenet_classes, named_classes
 from tokencx_core.errors import InvalidSetting, UnknownModel
 
 # Model and bank names become folder names.
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+
+# How outputs become probabilities. A sigmoid judges each alone, and a regression has none.
+Activation = Literal["softmax", "sigmoid", "regression"]
 
 
 class View(NamedTuple):
@@ -33,8 +36,16 @@ class Crop(BaseModel):
     keep_proportions: bool  # True: resized to the smallest size that covers `resize`
 
 
+def _is_none(value: object) -> bool:
+    return value is None
+
+
 class ModelSpec(BaseModel):
-    """A model's description, and the format of `$TOKENCX_HOME/models/<name>/model.json`."""
+    """A model's description, and the format of `$TOKENCX_HOME/models/<name>/model.json`.
+
+    A field that is newer than 0.1.0 is written only where it is set. So the `digest` of an older
+    model stays as it was, and an older reader refuses a model that it would misread.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -61,6 +72,7 @@ class ModelSpec(BaseModel):
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
     published_id: str | None = None  # `model_id` in the published banks, if it has one
+    head: Activation | None = Field(None, exclude_if=_is_none)  # None: see `activation`
 
     @property
     def plain_vit(self) -> bool:
@@ -68,7 +80,7 @@ class ModelSpec(BaseModel):
 
     @property
     def digest(self) -> str:
-        """Changes when the model is probed or replaced."""
+        """Changes when the model is probed, replaced or given another activation."""
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
     @property
@@ -91,8 +103,42 @@ class ModelSpec(BaseModel):
         return self.labels != ()
 
     @property
+    def outputs(self) -> int:
+        """How many the stored head has. One logit may have a label for each of its sides."""
+        if self.labels is None:
+            return len(imagenet_classes())
+        return 1 if self.architecture_args.get("num_classes") == 1 else len(self.labels)
+
+    @property
+    def activation(self) -> Activation:
+        return self.head or ("sigmoid" if self.outputs == 1 else "softmax")
+
+    @property
+    def multi_label(self) -> bool:
+        return self.activation == "sigmoid" and self.outputs > 1
+
+    @property
+    def sides(self) -> tuple[int, int] | None:
+        """The sign that each of a one-logit model's two classes gives the logit; else None.
+
+        Two labels name the targets 0 and 1 of training. A single one names the high side.
+        """
+        if self.outputs != 1 or self.activation != "sigmoid" or not self.labels:
+            return None
+        return (1, -1) if len(self.labels) == 1 else (-1, 1)
+
+    @property
     def classes(self) -> ClassList:
-        return imagenet_classes() if self.labels is None else named_classes(self.labels)
+        if self.labels is None:
+            return imagenet_classes()
+        return both_sides(self.labels[0]) if self.sides == (1, -1) else named_classes(self.labels)
+
+    @property
+    def class_labels(self) -> tuple[str, ...] | None:
+        """As `labels`, with one for each of `classes`."""
+        if self.labels and self.sides == (1, -1):
+            return self.labels[0], self.classes[1].label
+        return self.labels
 
     def resized(self, width: int, height: int) -> tuple[int, int]:
         """The width and height that a photo has before the input is cut from it."""

@@ -136,6 +136,25 @@ def named_classes(labels: tuple[str, ...]) -> ClassList:
     )
 
 
+class _BothSides(ClassList):
+    def of_folder(self, name: str) -> ClassInfo:
+        """Photos that are sorted into 0 and 1 mean the high side by 1, and here that is class 0."""
+        if _is_number(name) and int(name) == 1 and name not in self._by_label:
+            raise UnknownClass(
+                f"The model has one logit, so {name} could mean either side; write "
+                f"{self[0].label!r} and {self[1].label!r}, or add the model again with --labels "
+                "that names the targets 0 and 1."
+            )
+        return super().of_folder(name)
+
+
+@lru_cache(maxsize=32)
+def both_sides(label: str) -> ClassList:
+    """The classes of one logit: `label` where it is high, and its absence."""
+    (high,) = named_classes((label,))
+    return _BothSides([high, ClassInfo(1, "", f"not {high.label}")])
+
+
 @cache
 def imagenet_classes() -> ClassList:
     """The 1,000 ILSVRC 2012 classes, with WordNet's words for each."""

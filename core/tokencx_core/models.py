@@ -7,7 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tokencx_core.catalog import BUILT_IN, NAME_PATTERN, ModelSpec, model_folder, model_names
+from tokencx_core.catalog import (
+    BUILT_IN,
+    NAME_PATTERN,
+    Activation,
+    ModelSpec,
+    find_model,
+    model_folder,
+    model_names,
+)
 from tokencx_core.errors import InvalidOption, UnknownModel
 from tokencx_core.writes import sync, write_atomically, writing
 
@@ -48,6 +56,32 @@ def storing(home: Path, spec: ModelSpec) -> Iterator[Path]:
 
 def write_spec(folder: Path, spec: ModelSpec) -> None:
     write_atomically(folder / "model.json", spec.model_dump_json(indent=2).encode() + b"\n")
+
+
+def with_activation(spec: ModelSpec, activation: Activation) -> ModelSpec:
+    """Raise unless the model's head can have it."""
+    if not spec.has_head:
+        raise InvalidOption(
+            f"{spec.name} has no head, and so no activation; `tokencx models probe` gives it one."
+        )
+    if spec.outputs == 1 and activation == "softmax":
+        raise InvalidOption("A softmax of one output is always 1; use sigmoid or regression.")
+    if activation == "regression" and spec.sides == (-1, 1):
+        raise InvalidOption("A regression with one output has one label; give --labels with one.")
+    return spec.model_copy(update={"head": None if activation == "softmax" else activation})
+
+
+def set_activation(home: Path, name: str, activation: Activation) -> ModelSpec:
+    """Banks and saved concepts depend on the weights alone, so they stay valid."""
+    if name in BUILT_IN:
+        raise InvalidOption(f"{name} is a built-in model; add a copy with `tokencx models add`.")
+    spec = find_model(home, name)
+    changed = with_activation(spec, activation)
+    if spec.activation == activation:
+        return spec
+    with writing(folder := model_folder(home, name)):
+        write_spec(folder, changed)
+    return changed
 
 
 def remove_model(home: Path, name: str) -> None:

@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from tokencx_core.catalog import Activation
 from tokencx_core.errors import InvalidOption
 
 MAX_CLASSES = 10  # explained in one request
+PRESENT = 0.5  # the probability above which a multi-label model finds a class
 MAX_SAVED_CONCEPTS = 16  # mapped in one request
 STRONGEST_CONCEPTS = 8  # drawn from a bank for all photos, which may hold a hundred
 OBJECT_THRESHOLD = 0.1  # chosen by `make benchmark-threshold`
@@ -58,7 +60,8 @@ class ModelOptions(_Options):
     target: list[str] = Field(
         [],
         max_length=MAX_CLASSES,
-        description="A class index, synset or label; may repeat. Default: the top prediction.",
+        description="A class index, synset or label; may repeat. Default: the top prediction, "
+        "or a regression's first output.",
     )
     top_k: int = Field(
         1,
@@ -186,6 +189,10 @@ class Prediction(ClassName):
     probability: float
 
 
+class Output(ClassName):
+    value: float
+
+
 class BankUsed(_Answer):
     name: str
     sha256: str = Field(description="The checksum of its `bases.safetensors`.")
@@ -234,8 +241,8 @@ class SavedConcept(_Answer):
 class Explanation(ClassName):
     """A bank for all photos gives one, of the class -1, with no probability or logit."""
 
-    probability: float | None
-    logit: float | None
+    probability: float | None = Field(description="It is null for a regression too.")
+    logit: float | None = Field(description="Of a regression, the output itself.")
     concept_source: Literal["bank", "image"] | None = Field(
         description="`image` where the bank lacks the class: the concepts are then fitted to this "
         "photo alone, and do not compare across photos. "
@@ -272,8 +279,15 @@ class ExplainAnswer(_Answer):
     )
     grid: Grid = Field(description="The size of every map. It depends on the model and the method.")
     predictions: list[Prediction] = Field(
-        description="The five most likely classes; none if the model has no head."
+        description="The five most likely classes, and with a sigmoid all others above "
+        f"{PRESENT}. There are none if the model has no head, or is a regression."
     )
+    activation: Activation | None = Field(
+        None,
+        description="How logits became probabilities: with `sigmoid` each class is judged alone, "
+        "and a `regression` has none. It is null if the model has no head.",
+    )
+    outputs: list[Output] = Field([], description="Every output of a regression, in order.")
     explanations: list[Explanation]
     saved_concepts: list[SavedConcept] = Field(
         [], description="One for each value of the option `concepts`."
@@ -297,7 +311,9 @@ class ModelInfo(_Answer):
     crops: bool | None = Field(None, description="Whether it sees only the middle of a photo.")
     has_head: bool | None = Field(None, description="Without one it needs a bank for all photos.")
     classes: int | None = Field(None, description="How many it has.")
-    digest: str | None = Field(None, description="Changes when the model is probed or replaced.")
+    digest: str | None = Field(None, description="Changes when the model does.")
+    activation: Activation | None = Field(None, description="As in an answer.")
+    multi_label: bool | None = Field(None, description="Whether a photo may have several classes.")
 
 
 class ModelDetail(ModelInfo):

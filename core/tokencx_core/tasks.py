@@ -72,7 +72,7 @@ Named = SavedConceptMap  # its released name
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    predictions: tuple[tuple[int, float], ...]  # the top five: class and probability; or none
+    predictions: tuple[tuple[int, float], ...]  # class and probability; of a regression, its value
     explanations: tuple[Explained, ...]
     warnings: tuple[str, ...]
     compute_ms: float  # of the whole batch

@@ -23,7 +23,14 @@ from tokencx_core.regions import (
     numbered_label,
     strongest,
 )
-from tokencx_core.schemas import Concept, ExplainOptions, Explanation, ModelOptions, RegionOptions
+from tokencx_core.schemas import (
+    PRESENT,
+    Concept,
+    ExplainOptions,
+    Explanation,
+    ModelOptions,
+    RegionOptions,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +52,7 @@ def add_explanations(
     dataset = samples if isinstance(samples, fo.Dataset) else fo.load_dataset(samples.dataset_name)
     ids, paths = samples.values(["id", "filepath"])
     optional = re.compile(
-        rf"{re.escape(prefix)}_((heatmap|score)_\d+|class|saved_(heatmap|score)_.+)"
+        rf"{re.escape(prefix)}_((heatmap|score)_\d+|class|classes|output|saved_(heatmap|score)_.+)"
     )
     outdated = dict.fromkeys(filter(optional.fullmatch, dataset.get_field_schema()))
     skipped: dict[str, str] = {}
@@ -116,6 +123,16 @@ def _fields(answer: Answer, options: RegionOptions, prefix: str) -> dict[str, An
             confidence=top.probability,
             model=answer.model,
             bank=first.bank and first.bank.name,
+        )
+    if answer.activation == "regression" and not is_for_all(first):
+        fields["output"] = fo.Regression(value=first.logit)
+    if answer.activation == "sigmoid":
+        fields["classes"] = fo.Classifications(
+            classifications=[
+                fo.Classification(label=class_label(each), confidence=each.probability)
+                for each in answer.predictions
+                if each.probability > PRESENT
+            ]
         )
     if options.shape == "polygon":
         fields["polygons"] = fo.Polylines(polylines=[_polyline(region) for region in regions])

@@ -33,6 +33,8 @@ class Recorder:
             return json_line(item.path, await self._backend.explain(data), stamp)
         record, picture = self._output.record(item), self._output.record(item).with_suffix(".png")
         earlier = await asyncio.to_thread(read_record, record, stamp)
+        if earlier and len(earlier.predictions) == 1 and not earlier.activation:
+            earlier = None  # 0.1.0 gave every one-logit model the probability 1
         answer = await (self._renamed(earlier) if earlier else self._backend.explain(data))
         self.resumed += earlier is not None
         line = json_line(item.path, answer, stamp)

@@ -88,8 +88,10 @@ def config(
         control = SubElement(view, f"{TAGS[tool]}Labels", name=tool.value, toName=IMAGE)
         for index, label in enumerate(dict.fromkeys(labels)):
             SubElement(control, "Label", value=label, background=_COLOURS[index % len(_COLOURS)])
-    if names:
+    if names and known.activation != "regression":
         choices = SubElement(view, "Choices", name=CHOICES, toName=IMAGE, showInline="true")
+        if known.multi_label:
+            choices.set("choice", "multiple")
         for name in names:
             SubElement(choices, "Choice", value=name)
     ElementTree.indent(view)
@@ -124,5 +126,10 @@ def _vocabulary_here(home: "Path | None", model: str | None, name: str | None) -
         return {k: names.get(k) for k in range(bank.rank) if class_id in bank.class_ids}
 
     return Vocabulary(
-        spec.classes, is_for_all, concepts_of, lambda: [each.name for each in saved.of(spec.name)]
+        spec.classes,
+        is_for_all,
+        concepts_of,
+        lambda: [each.name for each in saved.of(spec.name)],
+        spec.activation,
+        spec.multi_label,
     )

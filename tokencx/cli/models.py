@@ -18,6 +18,11 @@ app = typer.Typer(help="Add your own models, and give a backbone a head.", no_ar
 
 Name = Annotated[str, typer.Argument(help="This is the model's name in tokencx.")]
 _OVERRIDES = "In place of what the source's files say"
+Activation = Literal["softmax", "sigmoid", "regression"]
+_ACTIVATION = (
+    "This says what the outputs mean: softmax for classes that exclude each other, sigmoid for "
+    "one logit or a multi-label model, and regression for values."
+)
 
 
 def _override(help: str, **more: Any) -> Any:
@@ -93,6 +98,7 @@ def add(
         Literal["token", "mean"] | None,
         _override("The head reads the class token, or the mean of the patch tokens."),
     ] = None,
+    activation: Annotated[Activation | None, _override(_ACTIVATION)] = None,
     home: Home = None,
 ) -> None:
     """Register a model, after checking it against plain autograd."""
@@ -111,7 +117,9 @@ def add(
     from tokencx_worker.models.adding import Choices, add_model
 
     given = read_labels(labels) if labels else None
-    choices = Choices(revision, architecture, heads, given, size, means, stds, crop, pooling, block)
+    choices = Choices(
+        revision, architecture, heads, given, size, means, stds, crop, pooling, block, activation
+    )
     added = add_model(place, name, source, choices)
     spec = added.spec
     typer.echo(f"Added {name}: {_shape(spec)}, {_head(spec)}.")
@@ -124,6 +132,21 @@ def add(
     if earlier := BankStore(place).names(name):
         say(f"note: The banks {', '.join(earlier)} are older, and fit only the same weights.")
     say(_next_step(spec))
+
+
+@app.command("set")
+def set_model(
+    name: Name,
+    activation: Annotated[Activation, typer.Option(help=_ACTIVATION, show_default=False)],
+    home: Home = None,
+) -> None:
+    """Correct the activation of a model that you added. Its banks and saved concepts stay valid."""
+    from tokencx_core.models import set_activation
+    from tokencx_core.settings import load_settings
+
+    spec = set_activation(load_settings(home=home).home, name, activation)
+    typer.echo(f"{name} has {_head(spec)} now.")
+    say("Restart any server or worker that has loaded it.")
 
 
 @app.command("list")
@@ -145,7 +168,15 @@ def list_models(
             lines.append([name, error.detail, "", "", ""])
             continue
         source = spec.source or spec.repository or ""
-        rows.append(spec.model_dump() | row | {"source": source, "classes": len(spec.classes)})
+        rows.append(
+            spec.model_dump()
+            | row
+            | {
+                "source": source,
+                "classes": len(spec.classes),
+                "activation": spec.activation if spec.has_head else None,
+            }
+        )
         origin = "built in" if name in BUILT_IN else source.partition("@")[0]
         lines.append([name, _shape(spec), _head(spec), _input(spec), origin])
     if as_json:
@@ -169,6 +200,13 @@ def probe(
         int, typer.Option(help="Take at most this many photos from a class.")
     ] = 100,
     seed: Annotated[int, typer.Option(help="This seed chooses the photos.")] = 0,
+    activation: Annotated[
+        Activation | None,
+        typer.Option(
+            help=f"{_ACTIVATION} A regression reads each photo's label as a number.",
+            show_default="sigmoid if a photo has several labels, else softmax",
+        ),
+    ] = None,
     device: Device = None,
     home: Home = None,
 ) -> None:
@@ -185,12 +223,18 @@ def probe(
             name=name,
             per_class=per_class,
             seed=seed,
+            activation=activation,
             on_progress=on_progress,
         )
     typer.echo(f"{done.spec.name} has {_head(done.spec)} now, from {done.photos} photos.")
+    measure, guess = {
+        "softmax": ("accuracy", "the largest class"),
+        "sigmoid": ("accuracy for each label", "each label's commoner answer"),
+        "regression": ("explained variance", "the mean"),
+    }[done.spec.activation]
     typer.echo(
-        f"Held-out accuracy over {FOLDS} folds: {done.accuracy:.1%} "
-        f"(the largest class: {done.baseline:.1%})."
+        f"Held-out {measure} over {FOLDS} folds: {done.accuracy:.1%} "
+        f"({guess}: {done.baseline:.1%})."
     )
     say(_next_step(done.spec))
 
@@ -253,7 +297,13 @@ def _shape(spec: "ModelSpec") -> str:
 
 
 def _head(spec: "ModelSpec") -> str:
-    return f"{len(spec.classes)} classes" if spec.has_head else "no head"
+    if not spec.has_head:
+        return "no head"
+    if spec.activation == "regression":
+        return f"a regression of {spec.outputs} {'value' if spec.outputs == 1 else 'values'}"
+    if spec.sides:
+        return f"one logit, for {' or '.join(repr(info.label) for info in spec.classes)}"
+    return f"{len(spec.classes)} classes{', multi-label' if spec.multi_label else ''}"
 
 
 def _input(spec: "ModelSpec") -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tokencx.client.clients import Client
+from tokencx_core.catalog import Activation
 from tokencx_core.classes import EVERY_CLASS, ClassInfo, ClassList, imagenet_classes, named_classes
 from tokencx_core.errors import InvalidOption, NotReady
 from tokencx_core.regions import numbered_label
@@ -19,6 +20,8 @@ class Vocabulary:
     is_for_all: bool  # the bank serves all photos alike
     concepts_of: ConceptsOf
     saved_names: Callable[[], list[str]]
+    activation: Activation | None = None
+    multi_label: bool = False
 
     def choose(self, names: Sequence[str]) -> list[ClassInfo]:
         """The named classes, or the one entry of a bank for all photos."""
@@ -49,6 +52,8 @@ def vocabulary_on_server(client: Client, model: str | None, bank: str | None) ->
         any(info.for_all for info in client.banks() if (info.model, info.name) == used),
         concepts_on_server(client, served.name, bank),
         lambda: [info.name for info in client.saved_concepts(served.name)],
+        served.activation,
+        bool(served.multi_label),
     )
 
 

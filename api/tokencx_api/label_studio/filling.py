@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from tokencx_api.label_studio.config import Drawing, ImageSlot, Labels
 from tokencx_core.exports.label_studio import Entry, choices_entry, geometry, region_entry
-from tokencx_core.regions import Region, find_regions, is_for_all, numbered_label
+from tokencx_core.regions import Region, classes_found, find_regions, numbered_label
 from tokencx_core.schemas import ExplainAnswer
 from tokencx_core.text import fold
 
 
 def fill(slot: ImageSlot, answer: ExplainAnswer) -> list[Entry]:
     entries = [entry for drawing in slot.drawings for entry in _draw(slot.name, drawing, answer)]
-    classes = [e for e in answer.explanations if not is_for_all(e)] or answer.predictions[:1]
+    classes = classes_found(answer)
     for control in slot.choices:
         found = [control.labels.by_class.get(each.class_id) for each in classes]
         if chosen := list(dict.fromkeys(filter(None, found))):

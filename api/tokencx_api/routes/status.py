@@ -43,7 +43,7 @@ async def list_models(service: TheService) -> ModelList:
 async def get_model(model: str, service: TheService) -> ModelDetail:
     """One served model, with its own labels."""
     status = await _served(service, model)
-    labels = (await asyncio.to_thread(service.specs.of, status)).labels
+    labels = (await asyncio.to_thread(service.specs.of, status)).class_labels
     info = await asyncio.to_thread(_describe, service, status)
     return ModelDetail(**dict(info), labels=None if labels is None else list(labels))
 
@@ -149,4 +149,6 @@ def _describe(service: Service, status: ModelStatus) -> ModelInfo:
         has_head=spec and spec.has_head,
         classes=spec and len(spec.classes),
         digest=spec and spec.digest,
+        activation=spec.activation if spec and spec.has_head else None,
+        multi_label=spec and spec.multi_label,
     )

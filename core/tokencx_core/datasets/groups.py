@@ -98,10 +98,13 @@ def by_class(dataset: Dataset, classes: ClassList) -> list[ClassPhotos]:
     return [found[class_id] for class_id in sorted(found)]
 
 
-def by_label(dataset: Dataset, *, numbers_by_size: bool = True) -> list[ClassPhotos]:
+def by_label(
+    dataset: Dataset, *, numbers_by_size: bool = True, multi_label: bool = False
+) -> list[ClassPhotos]:
     """The training photos of each label, as classes of their own: two or more, in sorted order.
 
-    By size, a folder `10` among 0 to 10 is class 10. A photo with several labels is left out.
+    By size, a folder `10` among 0 to 10 is class 10. A photo with several labels is left out,
+    unless the classes are `multi_label`.
     """
 
     def order(label: str) -> list[str | int]:
@@ -109,7 +112,8 @@ def by_label(dataset: Dataset, *, numbers_by_size: bool = True) -> list[ClassPho
         return [int(part) if at % 2 else part for at, part in enumerate(parts)]
 
     groups = _training_photos(dataset)
-    if several := {entry: None for own in groups.values() for entry in own if entry.labels[1:]}:
+    several = {entry: None for own in groups.values() for entry in own if entry.labels[1:]}
+    if several and not multi_label:
         example = next(iter(several))
         dataset.notes.append(
             f"{len(several)} photos with several labels are left out, such as {example.name} "

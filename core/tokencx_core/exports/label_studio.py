@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokencx_core.regions import Labeled, Mask, Region, class_label, is_for_all
+from tokencx_core.regions import Labeled, Mask, Region, class_label, classes_found, is_for_all
 
 Entry = dict[str, Any]
 
@@ -29,9 +29,12 @@ def export(photos: Iterable[Labeled], shape: str) -> bytes:
             for value in geometry(region, shape)
         ]
         prediction: Entry = {"model_version": f"tokencx {photo.answer.model} {photo.answer.method}"}
-        if not is_for_all(first):  # else its config has no classes to choose from
+        if first.probability is not None:
             prediction["score"] = first.probability
-            result.append(choices_entry(CHOICES, IMAGE, [class_label(first)]))
+        found = classes_found(photo.answer)
+        if found and not is_for_all(first):  # else its config has no classes to choose from
+            found = found if photo.answer.activation == "sigmoid" else found[:1]
+            result.append(choices_entry(CHOICES, IMAGE, [*map(class_label, found)]))
         prediction["result"] = result
         tasks.append({"data": {IMAGE: photo.name}, "predictions": [prediction]})
     return json.dumps(tasks, separators=(",", ":")).encode()

@@ -44,6 +44,8 @@ def _description(region: Region) -> str:
     found = region.explanation
     if found is None:
         return f"score {region.confidence:.3f}"
+    if found.probability is None and found.logit is not None:
+        return f"output {found.logit:g}"
     return f"{'strength' if found.probability is None else 'probability'} {region.confidence:.3f}"
 
 

@@ -141,8 +141,10 @@ def _sections(
 
 
 def _title(explanation: Explanation) -> str:
-    if explanation.probability is None:
+    if is_for_all(explanation):
         return "Concepts in this photo"
+    if explanation.probability is None:
+        return f"{_one_line(explanation.label)}   {explanation.logit:.4g}"
     return f"{_one_line(explanation.label)}   {_percent(explanation.probability)}"
 
 
@@ -160,6 +162,9 @@ def _subtitle(answer: ExplainAnswer, explanation: Explanation) -> str:
 def _notes(answer: ExplainAnswer, characters: int) -> list[str]:
     likely = ", ".join(f"{p.label} {_percent(p.probability)}" for p in answer.predictions)
     notes = [f"Most likely: {likely}"] if likely else []
+    if answer.outputs:
+        values = ", ".join(f"{each.label} {each.value:.4g}" for each in answer.outputs[:10])
+        notes.append(f"Outputs: {values}. The maps show what raises an output.")
     if answer.view != (0, 0, answer.image.width, answer.image.height):
         notes.append("The model crops: it did not see the pale parts of the photo.")
     notes += (f"Warning: {warning}" for warning in answer.warnings)

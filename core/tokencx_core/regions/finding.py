@@ -13,10 +13,13 @@ from tokencx_core.regions.views import peak_of
 from tokencx_core.schemas import (
     CONCEPT_MIN_AREA,
     CONCEPT_THRESHOLD,
+    MAX_CLASSES,
     OBJECT_MIN_AREA,
     OBJECT_THRESHOLD,
+    PRESENT,
     SAVED_THRESHOLD,
     STRONGEST_CONCEPTS,
+    ClassName,
     Concept,
     ExplainAnswer,
     Explanation,
@@ -45,12 +48,15 @@ class Region:
     @property
     def confidence(self) -> float:
         """From 0 to 1: the class's probability, or a saved concept's score. A concept of a bank
-        for all photos has its score as a part of the photo's highest."""
+        for all photos has its score as a part of the photo's highest. A regression, which has no
+        probability, has 1."""
         found = self.explanation
         if found is None:
             return self.saved.score if self.saved else 0.0
         if found.probability is not None:
             return found.probability
+        if not is_for_all(found):
+            return 1.0
         return round(self.concept.score / found.concepts[0].score, 6) if self.concept else 0.0
 
     @property
@@ -59,6 +65,8 @@ class Region:
         facts: dict[str, str | float] = {}
         if self.explanation and self.explanation.synset:
             facts["synset"] = self.explanation.synset
+        if (found := self.explanation) and found.probability is None and found.logit is not None:
+            facts["output"] = found.logit
         if concept := self.concept:
             facts |= {"concept": concept.id, "concept_score": concept.score, "share": concept.share}
         if self.saved:
@@ -78,6 +86,21 @@ class Labeled:
 def is_for_all(explanation: Explanation) -> bool:
     """Whether it comes from a bank for all photos, and so speaks of no class."""
     return explanation.class_id == EVERY_CLASS.class_id
+
+
+def classes_found(answer: ExplainAnswer) -> list[ClassName]:
+    """The classes to give the whole photo, the likeliest first.
+
+    With a sigmoid they are all that are likelier than not, which may be none. With a softmax they
+    are those that were explained, or else the top one. A regression has none.
+    """
+    if answer.activation == "regression":
+        return []
+    if answer.activation == "sigmoid":
+        return [each for each in answer.predictions if each.probability > PRESENT]
+    return [each for each in answer.explanations if not is_for_all(each)] or [
+        *answer.predictions[:1]
+    ]
 
 
 def strongest(explanation: Explanation, most: int | None = None) -> list[Concept]:
@@ -126,10 +149,17 @@ def _place(
 
 
 def better_targets(answer: ExplainAnswer, offered: Container[int]) -> list[int]:
-    """The likeliest classes that a tool has labels for, unless they were just explained."""
+    """The likeliest classes that a tool has labels for, unless they were just explained.
+
+    Of a multi-label model, they are all such classes that it finds.
+    """
     if any(map(is_for_all, answer.explanations)):
         return []
     explained = [explanation.class_id for explanation in answer.explanations]
+    if answer.activation == "sigmoid":
+        found = [each.class_id for each in classes_found(answer) if each.class_id in offered]
+        if found := found[:MAX_CLASSES]:
+            return [] if set(found) <= set(explained) else found
     likely = [
         prediction.class_id
         for prediction in answer.predictions

@@ -1,7 +1,9 @@
 """Small checkpoints, written by timm and transformers themselves."""
 
+import numpy as np
 import timm
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 from tokencx.cli import main
@@ -41,6 +43,11 @@ def shaken(model):
     for parameter in model.requires_grad_(False).parameters():
         parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=0.1)
     return model.eval()
+
+
+def coloured(colour, seed):
+    noise = np.random.default_rng(seed).integers(-30, 30, (40, 56, 3))
+    return Image.fromarray((noise + colour).astype(np.uint8))
 
 
 def add(home, source, *flags, name="own"):

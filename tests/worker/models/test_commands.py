@@ -4,12 +4,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file, save_file
 from sklearn.linear_model import LogisticRegression
 
 from tests.api.support import encode, serving
-from tests.worker.models.support import add, bare_file, images, run, served, timm_folder
+from tests.worker.models.support import add, bare_file, coloured, images, run, served, timm_folder
 from tokencx.cli import main
 from tokencx_core.catalog import BUILT_IN, model_names
 from tokencx_core.settings import Settings
@@ -19,11 +18,6 @@ from tokencx_worker.models import sources
 from tokencx_worker.models.probing import fit_head
 
 COLOURS = {"1": (200, 30, 30), "2": (30, 200, 30), "10": (30, 30, 200)}
-
-
-def coloured(colour, seed):
-    noise = np.random.default_rng(seed).integers(-30, 30, (40, 56, 3))
-    return Image.fromarray((noise + colour).astype(np.uint8))
 
 
 @pytest.fixture

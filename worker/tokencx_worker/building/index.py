@@ -16,6 +16,7 @@ from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
 from tokencx_worker.building.exemplars import Strongest
 from tokencx_worker.engine.bases import TableCache
+from tokencx_worker.engine.heads import predicted
 from tokencx_worker.engine.place.tokens import patches_of
 from tokencx_worker.engine.solvers.nnls import solve
 from tokencx_worker.explaining.label_free import stored_concepts
@@ -120,8 +121,8 @@ def _place(model: LoadedModel, bank: Bank) -> Activations:
         if bank.for_all:
             targets = [EVERY_CLASS.class_id] * len(photos)
         elif None in targets:
-            predicted = vit.tail(tokens, bank.block)[0].argmax(dim=1).tolist()
-            targets = [p if t is None else t for t, p in zip(targets, predicted, strict=True)]
+            top = predicted(vit.tail(tokens, bank.block)[0], model.spec.activation).tolist()
+            targets = [p if t is None else t for t, p in zip(targets, top, strict=True)]
         for class_id, patches in zip(targets, patches_of(vit, tokens), strict=True):
             assert class_id is not None
             stored = stored_concepts(bank, class_id, vit.device)

@@ -15,6 +15,7 @@ from tokencx_core.recipes import Objective
 from tokencx_core.tasks import Pixels
 from tokencx_worker.building.exemplars import Strongest
 from tokencx_worker.building.fitting import FittedClass
+from tokencx_worker.engine.heads import predicted
 from tokencx_worker.engine.place.dictionary import Dictionary
 from tokencx_worker.engine.place.factorise import fit_plain, refine
 from tokencx_worker.engine.place.importance import Dimmed, dimmed, total_sobol
@@ -39,7 +40,8 @@ def targets_of(split: Split, tokens: Tokens, class_id: int) -> Tensor:
     """The class whose logit counts in each photo: in a bank for all, the predicted one."""
     if class_id != EVERY_CLASS.class_id:
         return torch.full((len(tokens.groups),), class_id)
-    return torch.cat([split.logits(*photo).argmax(dim=1) for photo in tokens.parts(8)]).cpu()
+    logits = torch.cat([split.logits(*photo) for photo in tokens.parts(8)])
+    return predicted(logits, split.activation).cpu()
 
 
 def importance_of(logits: Dimmed, targets: Tensor, rank: int, seed: int) -> Tensor:
@@ -63,7 +65,7 @@ class PlaceFitter:
     ) -> None:
         self._model, self._reader, self._groups, self._seed = model, reader, groups, seed
         self.rank, self.recipe = rank, objective or "gram"
-        self._split = Split(model.vit, model.spec.block, group or GROUP)
+        self._split = Split(model.vit, model.spec.block, group or GROUP, model.spec.activation)
         wanted = IMPORTANCE_PHOTOS if importance is None else importance
         self._importance = wanted if model.spec.has_head else 0
         self.provenance: dict[str, Any] = {"group": group or GROUP, "importance": self._importance}
@@ -78,9 +80,8 @@ class PlaceFitter:
         split, rows = self._split, rows.to(self._split.vit.device)
         stage("fitting")
         tokens = split.pool(rows)
-        fit = refine(
-            fit_plain(tokens, self.rank, self._seed), self.recipe, split.logits, self._seed
-        )
+        plain = fit_plain(tokens, self.rank, self._seed)
+        fit = refine(plain, self.recipe, split.logits, self._seed, activation=split.activation)
         dictionary, strongest = Dictionary(fit.basis()), Strongest()
         for sample, patches in zip(samples, patches_of(split.vit, rows), strict=True):
             strongest.add(sample, dictionary.encode(patches).T)

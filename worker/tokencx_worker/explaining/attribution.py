@@ -31,7 +31,7 @@ def attribute_task(
     if method.samples:
         _require_time(probe, method, task, time.perf_counter() - started)
     maps = []
-    for target in chosen_classes(task, finite(logits)):
+    for target in chosen_classes(task, model.spec, finite(logits)):
         between_passes()
         saliency = finite(attribute(method.name, probe.aimed_at(target), method.samples))
         maps.append(ClassMaps(target, _scaled(saliency).numpy()))

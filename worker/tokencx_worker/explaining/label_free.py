@@ -54,7 +54,8 @@ def _outcome(
     model: LoadedModel, bank: Bank, task: Task, patches: Tensor, logits: Tensor
 ) -> Outcome:
     maps = []
-    for class_id in [EVERY_CLASS.class_id] if bank.for_all else chosen_classes(task, logits):
+    chosen = [EVERY_CLASS.class_id] if bank.for_all else chosen_classes(task, model.spec, logits)
+    for class_id in chosen:
         stored = stored_concepts(bank, class_id, model.vit.device)
         dictionary, importance = stored or (_fitted_to(patches), None)
         found = [part.cpu().numpy() for part in dictionary.maps(patches, importance)]

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from tokencx_bank_store import Bank
 from tokencx_core.catalog import ModelSpec
+from tokencx_core.schemas import PRESENT
 from tokencx_core.tasks import BankRef, Concepts, Explained, Floats, Outcome, Task
+from tokencx_worker.engine import heads
 from tokencx_worker.engine.interventions import keep_and_drop
 from tokencx_worker.engine.vit import SplitViT
 
@@ -29,14 +31,16 @@ def outcome_of(
     task: Task, spec: ModelSpec, bank: Bank | None, logits: Tensor, maps: Sequence[ClassMaps]
 ) -> Outcome:
     """Its time and batch size are left to `BatchExplainer`."""
-    probabilities = logits.softmax(dim=0)
-    top = probabilities.topk(min(PREDICTIONS, len(probabilities)))
+    scores = heads.scores(logits, spec.activation)
+    probabilities = None if spec.activation == "regression" else scores
+    count = len(scores) if probabilities is None else int((scores > PRESENT).sum())
+    top = heads.ranked(logits, spec.activation, max(count, PREDICTIONS))
 
-    def value(values: Tensor, class_id: int) -> float | None:
-        return None if bank and bank.for_all else float(values[class_id])
+    def value(values: Tensor | None, class_id: int) -> float | None:
+        return None if values is None or (bank and bank.for_all) else float(values[class_id])
 
     return Outcome(
-        predictions=tuple(zip(top.indices.tolist(), top.values.tolist(), strict=True)),
+        predictions=tuple(zip(top.tolist(), scores[top].tolist(), strict=True)),
         explanations=tuple(
             Explained(at, value(probabilities, at), value(logits, at), saliency, concepts)
             for at, saliency, concepts in maps
@@ -63,8 +67,8 @@ def with_concepts(
     return ClassMaps(class_id, saliency.reshape(vit.grid), concepts)
 
 
-def chosen_classes(task: Task, logits: Tensor) -> list[int]:
-    return list(task.targets or logits.topk(min(task.top_k, len(logits))).indices.tolist())
+def chosen_classes(task: Task, spec: ModelSpec, logits: Tensor) -> list[int]:
+    return list(task.targets or heads.ranked(logits, spec.activation, task.top_k).tolist())
 
 
 def is_late(task: Task) -> bool:

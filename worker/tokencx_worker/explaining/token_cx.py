@@ -6,7 +6,7 @@ import torch
 from tokencx_bank_store import Bank
 from tokencx_core.errors import InvalidOption
 from tokencx_core.tasks import Outcome, Task
-from tokencx_worker.engine.evidence import most_likely
+from tokencx_worker.engine.heads import default_targets
 from tokencx_worker.explaining.outcomes import finite, outcome_of, with_concepts
 from tokencx_worker.models.served import ServedModel
 
@@ -23,7 +23,11 @@ def explain_token_cx(model: ServedModel, bank: Bank | None, tasks: list[Task]) -
     found = engine.explain(
         torch.from_numpy(np.stack([task.pixels for task in tasks])),
         torch.tensor(
-            [task.targets or most_likely(min(task.top_k, engine.vit.classes)) for task in tasks]
+            [
+                task.targets
+                or default_targets(spec.activation, min(task.top_k, engine.vit.classes))
+                for task in tasks
+            ]
         ),
         bank,
         spec.block if bank is None else bank.block,

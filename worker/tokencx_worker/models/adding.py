@@ -7,14 +7,15 @@ from typing import Any, Literal
 
 import torch
 
-from tokencx_core.catalog import ModelSpec
+from tokencx_core.catalog import Activation, ModelSpec
 from tokencx_core.errors import InvalidOption, UnsupportedModel
-from tokencx_core.models import check_name, storing
+from tokencx_core.models import check_name, storing, with_activation
 from tokencx_worker.engine import anatomy
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import create_network, fingerprint
 from tokencx_worker.engine.tuned.checked import seeded_pixels
 from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.models.activations import choose_activation
 from tokencx_worker.models.agreement import TOLERANCE, by_autograd, disagreement
 from tokencx_worker.models.labels import choose_labels
 from tokencx_worker.models.layouts import Layout, read_layout
@@ -37,6 +38,7 @@ class Choices:
     crop: float | None = None  # the fraction of the shorter side that is kept; 0: no crop
     pooling: Literal["token", "mean"] | None = None
     block: int | None = None
+    activation: Activation | None = None
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,10 @@ def _describe(
         std=own.std,
         **fields,
     )
+    if spec.has_head or choices.activation:
+        activation, assumed = choose_activation(spec.outputs, choices.activation, checkpoint.config)
+        spec = with_activation(spec, activation)
+        notes += assumed if labels is not None else []  # ImageNet's classes exclude each other
     return spec, notes
 
 

@@ -13,9 +13,10 @@ def choose_labels(
     count: int, given: Sequence[str] | None, config: Mapping[str, Any]
 ) -> tuple[tuple[str, ...] | None, list[str]]:
     """`ModelSpec.labels` for a head of `count` classes, and notes on what was assumed."""
-    if given and len(given) == count + 1 and is_heading(given[0]):
+    fitting = {1, 2} if count == 1 else {count}  # one logit may have a label for each side
+    if given and len(given) - 1 in fitting and is_heading(given[0]):
         given = given[1:]
-    if given is not None and len(given) != count:
+    if given is not None and len(given) not in fitting:
         cure = "give one for each, with no header" if count else "use `tokencx models probe`"
         raise InvalidOption(
             f"There are {len(given)} labels, and the model's head has {count} classes; {cure}."
@@ -24,11 +25,13 @@ def choose_labels(
         return (), []
     stored = config.get("id2label") or config.get("label_names") or []
     labels = list(given) if given else listed_labels(stored)
-    if len(labels) == count:
+    if len(labels) in fitting:
         return None if _are_imagenet(labels) else tuple(labels), []
     if count == len(imagenet_classes()):
         return None, ["No file names the 1,000 classes, so ImageNet's are assumed: see --labels."]
     note = f"No file names the {count} classes, so they are numbered: see --labels."
+    if count == 1:
+        note = "No file names the output: give --labels with its name, or those of targets 0 and 1."
     return tuple(f"class {index}" for index in range(count)), [note]
 
 

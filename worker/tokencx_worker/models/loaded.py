@@ -13,7 +13,8 @@ from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidBank
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
-from tokencx_worker.engine.evidence import Evidence, check_targets, compute_evidence, most_likely
+from tokencx_worker.engine.evidence import Evidence, check_targets, compute_evidence
+from tokencx_worker.engine.heads import default_targets, give_both_sides
 from tokencx_worker.engine.memory import halving, pass_size
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import fingerprint
@@ -70,7 +71,8 @@ class LoadedModel:
         self, photos: Sequence[Pixels], classes: Sequence[int | None], block: int, recipe: str
     ) -> Evidence:
         """For one class in each photo. None stands for the predicted class."""
-        wanted = [most_likely(1) if class_id is None else (class_id,) for class_id in classes]
+        first = default_targets(self.spec.activation, 1)
+        wanted = [first if class_id is None else (class_id,) for class_id in classes]
         vit, targets = self.narrow or self.vit, torch.tensor(wanted)
         check_targets(targets, vit.classes)
         targets = targets.to(vit.device)
@@ -101,8 +103,16 @@ def load_model(
     device = choose_device(settings)
     network = load_network(settings.home, spec) if weights is None else network_of(spec, weights)
     digest, most = fingerprint(network), pass_size(device)
+    if spec.sides:
+        give_both_sides(network, spec.sides)
     with device_lock or nullcontext():
-        backbone = Backbone(network.to(device), spec.mean, spec.std, plain_vit=spec.plain_vit)
+        backbone = Backbone(
+            network.to(device),
+            spec.mean,
+            spec.std,
+            plain_vit=spec.plain_vit,
+            activation=spec.activation,
+        )
         narrow = None
         if may_be_fast and settings.precision == "fast" and backbone.vit:
             narrow = fast_vit(backbone.vit, spec.block)

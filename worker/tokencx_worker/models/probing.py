@@ -1,18 +1,22 @@
 """`models probe`: a linear head on a frozen ViT, fitted to labelled photos."""
 
+import math
+from collections.abc import Set
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import StratifiedKFold
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.metrics import r2_score
+from sklearn.model_selection import KFold, StratifiedKFold
 from torch import Tensor
 
-from tokencx_core.catalog import ModelSpec, find_model, model_folder
+from tokencx_core.catalog import Activation, ModelSpec, find_model, model_folder
 from tokencx_core.datasets import ClassPhotos, by_label, read_dataset
 from tokencx_core.errors import InvalidOption
-from tokencx_core.models import check_name, storing, write_spec
+from tokencx_core.models import check_name, storing, with_activation, write_spec
 from tokencx_core.settings import Settings
 from tokencx_core.writes import writing
 from tokencx_worker.engine.networks import fingerprint
@@ -34,8 +38,8 @@ FOLDS = 5  # and so the fewest photos of a class
 class ProbedModel:
     spec: ModelSpec
     photos: int
-    accuracy: float  # cross-validated
-    baseline: float  # of always answering the largest class
+    accuracy: float  # cross-validated; of a regression, the explained variance
+    baseline: float  # of always giving one answer
 
 
 def probe_model(
@@ -46,27 +50,34 @@ def probe_model(
     name: str | None = None,
     per_class: int = 100,
     seed: int = 0,
+    activation: Activation | None = None,
     on_progress: OnProgress = ignore,
 ) -> ProbedModel:
     """Give a bare backbone its head; or, with `name`, make a new model of any ViT and a head."""
     source = find_model(settings.home, model)
     _check(settings.home, source, name, per_class)
-    groups = by_label(dataset := read_dataset(folder))
+    dataset = read_dataset(folder)
+    several = any(entry.labels[1:] for entry in dataset.entries)
+    activation = activation or ("sigmoid" if several else "softmax")
+    groups = by_label(dataset, multi_label=activation == "sigmoid")
     announce(dataset, on_progress)
-    for group in groups:
-        _require_photos(group, len(group.entries))
+    _require_photos(groups, {e.path for group in groups for e in group.entries}, activation)
+    _targets(groups, [groups[0].entries[0].path], activation)  # raises before the long part
     weights = read_weights(settings.home, source)
     weights = {key: tensor for key, tensor in weights.items() if not key.startswith("head")}
-    bare = _with_labels(source, (), name=name or model, repository=None, layout="timm")
+    bare = _with_labels(source, (), name=name or model, repository=None, layout="timm", head=None)
     loaded = load_model(settings, bare, weights=weights)
     reader = Reader(settings, bare, loaded.batch)
-    features, classes = _features(loaded, reader, groups, per_class, seed, on_progress)
+    found = _features(loaded, reader, groups, per_class, seed, on_progress)
+    _require_photos(groups, found.keys(), activation)
+    features, targets = torch.stack([*found.values()]), _targets(groups, [*found], activation)
 
-    weight, bias = fit_head(features, classes)
+    weight, bias = fit_head(features, targets, activation)
     heads = ("head", "head_dist") if hasattr(loaded.vit.network, "head_dist") else ("head",)
     parts = {"weight": weight, "bias": bias}
     head = {f"{layer}.{kind}": part.clone() for layer in heads for kind, part in parts.items()}
-    spec = _with_labels(bare, tuple(group.label for group in groups))
+    labels = ("value",) if activation == "regression" else tuple(group.label for group in groups)
+    spec = with_activation(_with_labels(bare, labels), activation)
     whole = fingerprint(network_of(spec, weights | head))
     spec = spec.model_copy(update={"fingerprint": whole, "bare_fingerprint": loaded.fingerprint})
     if name:
@@ -77,31 +88,51 @@ def probe_model(
         with writing(place := model_folder(settings.home, model)):
             save_weights(head, place / HEAD_FILE)
             write_spec(place, spec)  # last: until here, the model is the bare one
-    baseline = float(classes.bincount().max() / len(classes))
-    return ProbedModel(spec, len(classes), _held_out_accuracy(features, classes), baseline)
+    return ProbedModel(spec, len(targets), *_held_out(features, targets, activation))
 
 
-def fit_head(features: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-    """Logistic regression: [photos, channels] and [photos] -> [classes, channels] and [classes].
+def fit_head(
+    features: Tensor, targets: Tensor, activation: Activation = "softmax"
+) -> tuple[Tensor, Tensor]:
+    """Logistic or ridge regression on [photos, channels] -> [classes, channels] and [classes].
 
+    targets: each photo's class or value, or for a sigmoid [photos, classes] of true and false.
     The features are centred and given one common scale, and both are folded into the head.
     """
     mean = features.mean(dim=0)
     scale = (features - mean).std().clamp_min(1e-12)
-    fitted = LogisticRegression(max_iter=1000, class_weight="balanced")
-    fitted.fit(((features - mean) / scale).double().numpy(), classes.numpy())
-    weight, bias = (torch.tensor(part).float() for part in (fitted.coef_, fitted.intercept_))
-    if len(weight) == 1:  # two classes get one logit, which each takes half of
-        weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
-    return weight / scale, bias - weight / scale @ mean
+    scaled = ((features - mean) / scale).double().numpy()
+    rows = []
+    for column in targets.T if activation == "sigmoid" else [targets]:
+        fitted = (
+            RidgeCV(np.logspace(-2, 5, 15))
+            if activation == "regression"
+            else LogisticRegression(max_iter=1000, class_weight="balanced")
+        ).fit(scaled, column.numpy())
+        rows.append(np.column_stack([np.atleast_2d(fitted.coef_), fitted.intercept_]))
+    head = torch.from_numpy(np.concatenate(rows)).float()
+    if activation == "softmax" and len(head) == 1:  # each of two classes takes half the one logit
+        head = torch.cat([-head, head]) / 2
+    weight = head[:, :-1] / scale
+    return weight, head[:, -1] - weight @ mean
 
 
-def _held_out_accuracy(features: Tensor, classes: Tensor) -> float:
-    right = 0
-    for train, test in StratifiedKFold(FOLDS).split(np.zeros(len(classes)), classes.numpy()):
-        weight, bias = fit_head(features[train], classes[train])
-        right += int(((features[test] @ weight.T + bias).argmax(dim=1) == classes[test]).sum())
-    return right / len(classes)
+def _held_out(features: Tensor, targets: Tensor, activation: Activation) -> tuple[float, float]:
+    """The cross-validated score, and that of always giving one answer."""
+    if activation == "sigmoid":  # label by label, so that every fold has both answers
+        scores = [_held_out(features, column.long(), "softmax") for column in targets.T]
+        accuracy, baseline = np.mean(scores, axis=0).tolist()
+        return accuracy, baseline
+    is_value = activation == "regression"
+    folds = KFold(FOLDS, shuffle=True, random_state=0) if is_value else StratifiedKFold(FOLDS)
+    found = torch.empty_like(targets)
+    for train, test in folds.split(features.numpy(), targets.numpy()):
+        weight, bias = fit_head(features[train], targets[train], activation)
+        outputs = features[test] @ weight.T + bias
+        found[test] = outputs[:, 0] if is_value else outputs.argmax(dim=1)
+    if is_value:
+        return float(r2_score(targets.numpy(), found.numpy())), 0.0
+    return float((found == targets).double().mean()), int(targets.bincount().max()) / len(targets)
 
 
 def _check(home: Path, spec: ModelSpec, name: str | None, per_class: int) -> None:
@@ -124,13 +155,38 @@ def _with_labels(spec: ModelSpec, labels: tuple[str, ...], **more: object) -> Mo
     return spec.model_copy(update=changes | more)
 
 
-def _require_photos(group: ClassPhotos, count: int) -> None:
-    if count < FOLDS:
-        cure = "move that folder away" if group.entries[0].class_folder else "delete its rows"
-        raise InvalidOption(
-            f"A class needs {FOLDS} readable photos or more, and {group} has {count}; "
-            f"add some, or {cure}."
-        )
+def _require_photos(groups: list[ClassPhotos], photos: Set[Path], activation: Activation) -> None:
+    if activation == "regression" and len(photos) < 2 * FOLDS:
+        raise InvalidOption(f"A regression needs {2 * FOLDS} readable photos or more; add some.")
+    for group in groups if activation != "regression" else ():
+        count = sum(entry.path in photos for entry in group.entries)
+        if count < FOLDS:
+            cure = "move that folder away" if group.entries[0].class_folder else "delete its rows"
+            raise InvalidOption(
+                f"A class needs {FOLDS} readable photos or more, and {group} has {count}; "
+                f"add some, or {cure}."
+            )
+        if activation == "sigmoid" and len(photos) - count < FOLDS:
+            raise InvalidOption(
+                f"A class needs {FOLDS} photos without it, and {group} has "
+                f"{len(photos) - count}; add some, or take that label away."
+            )
+
+
+def _value(group: ClassPhotos) -> float:
+    with suppress(ValueError):
+        if math.isfinite(value := float(group.label)):
+            return value
+    raise InvalidOption(f"A regression's labels are numbers, and {group} is none; correct it.")
+
+
+def _targets(groups: list[ClassPhotos], photos: list[Path], activation: Activation) -> Tensor:
+    members = [{entry.path for entry in group.entries} for group in groups]
+    has = torch.tensor([[photo in own for own in members] for photo in photos])
+    if activation == "sigmoid":
+        return has
+    classes = has.long().argmax(dim=1)
+    return classes if activation == "softmax" else torch.tensor([*map(_value, groups)])[classes]
 
 
 @torch.no_grad()
@@ -141,14 +197,14 @@ def _features(
     per_class: int,
     seed: int,
     on_progress: OnProgress,
-) -> tuple[Tensor, Tensor]:
-    """What the head will read, and each photo's class."""
+) -> dict[Path, Tensor]:
+    """What the head will read. A photo of several classes is there once."""
     total = sum(min(per_class, len(group.entries)) for group in groups)
-    features, classes, last = [], list[int](), model.vit.depth - 1
+    features: dict[Path, Tensor] = {}
+    done, last = 0, model.vit.depth - 1
     for group in groups:
-        for _, pixels in reader.batches(group.photos(seed), on_progress, per_class):
-            features.append(model.vit.tail(model.tokens(pixels, last), last)[0].cpu())
-            classes += [group.info.class_id] * len(pixels)
-            on_progress(Progress(group.info.label, len(classes), total))
-        _require_photos(group, classes.count(group.info.class_id))
-    return torch.cat(features), torch.tensor(classes)
+        for samples, pixels in reader.batches(group.photos(seed), on_progress, per_class):
+            rows = model.vit.tail(model.tokens(pixels, last), last)[0].cpu()
+            features |= {sample.path: row for sample, row in zip(samples, rows, strict=True)}
+            on_progress(Progress(group.info.label, done := done + len(pixels), total))
+    return features

@@ -69,8 +69,9 @@ class Backbone:
         std: tuple[float, ...],
         *,
         plain_vit: bool,
+        activation: str = "softmax",
     ) -> None:
-        self.network = network
+        self.network, self.activation = network, activation
         self.mean, self.std = mean, std
         self.vit = SplitViT(network, mean, std) if plain_vit else None
         self.traceable = plain_vit and is_plain(network)

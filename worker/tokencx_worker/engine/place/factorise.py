@@ -13,8 +13,8 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import kl_div
 
+from tokencx_worker.engine.heads import divergence
 from tokencx_worker.engine.place.tokens import Tokens, join_signs, split_signs
 from tokencx_worker.engine.solvers.nmf import warm_start
 
@@ -72,12 +72,19 @@ def fit_plain(tokens: Tokens, rank: int, seed: int) -> Fit:
     return Fit(tokens, scale, matrix, codes, rows, _HALS_EPOCHS)
 
 
-def refine(fit: Fit, objective: str, logits: Logits, seed: int, weight: float = WEIGHT) -> Fit:
+def refine(
+    fit: Fit,
+    objective: str,
+    logits: Logits,
+    seed: int,
+    weight: float = WEIGHT,
+    activation: str = "softmax",
+) -> Fit:
     """From the plain fit to that of `objective`: plain, gram or kl."""
     if objective == "plain":
         return fit
     return _descend(
-        fit, GramTerm(fit) if objective == "gram" else KlTerm(fit, logits, seed), weight
+        fit, GramTerm(fit) if objective == "gram" else KlTerm(fit, logits, seed, activation), weight
     )
 
 
@@ -162,8 +169,8 @@ class KlTerm:
 
     schedule = 48, 1, 0.02
 
-    def __init__(self, fit: Fit, logits: Logits, seed: int) -> None:
-        self._fit, self._logits = fit, logits
+    def __init__(self, fit: Fit, logits: Logits, seed: int, activation: str = "softmax") -> None:
+        self._fit, self._logits, self._activation = fit, logits, activation
         with torch.no_grad():
             self._wanted = torch.cat([logits(*part) for part in fit.tokens.parts(_KL_PHOTOS)])
         self._draws = torch.Generator().manual_seed(seed)
@@ -192,15 +199,8 @@ class KlTerm:
 
     def _mean(self, photos: Tensor, codes: Tensor, rows: Tensor) -> Tensor:
         groups = codes[photos] @ join_signs(rows) * self._fit.scale
-        return divergence(
-            self._wanted[photos], self._logits(self._fit.tokens.prefix[photos], groups)
-        )
-
-
-def divergence(logits: Tensor, rebuilt: Tensor) -> Tensor:
-    """The mean of KL(p | p'), from both sides' logits."""
-    first, second = (side.double().log_softmax(dim=1) for side in (logits, rebuilt))
-    return kl_div(second, first, reduction="batchmean", log_target=True)
+        rebuilt = self._logits(self._fit.tokens.prefix[photos], groups)
+        return divergence(self._wanted[photos], rebuilt, self._activation)
 
 
 def _overlaps(rows: Tensor) -> Tensor:

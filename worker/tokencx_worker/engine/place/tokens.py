@@ -60,8 +60,8 @@ class Split:
     Where that does not divide the grid, the last row and column of groups are narrower.
     """
 
-    def __init__(self, vit: SplitViT, block: int, group: int) -> None:
-        self.vit, self.block = vit, block
+    def __init__(self, vit: SplitViT, block: int, group: int, activation: str = "softmax") -> None:
+        self.vit, self.block, self.activation = vit, block, activation
         rows, columns = (torch.arange(side, device=vit.device) // group for side in vit.grid)
         self.group_of = (rows[:, None] * (columns[-1] + 1) + columns).flatten()  # [patches]
         self._sizes = self.group_of.bincount().float()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tokencx_core.errors import TokencxError
+from tokencx_worker.engine.heads import centred
 from tokencx_worker.explaining.layers import LOGITS
 from tokencx_worker.research.concept_tests.photos import Example
 from tokencx_worker.research.resuming import (
@@ -26,13 +27,14 @@ class LayerReadings:
     """A set of photos."""
 
     rows: ByLayer  # activations, or gradients: [photos, channels]
-    logit: Tensor  # [photos]: the target's, less the mean of all classes', which decides nothing
+    logit: Tensor  # [photos]: the target's, less what decides nothing
 
     @classmethod
-    def of(cls, found: Tensors, layers: Sequence[str], target: int) -> "LayerReadings":
-        logits = found[LOGITS]
-        shared = logits.mean(dim=1) if logits.shape[1] > 1 else 0
-        return cls([found[layer] for layer in layers], logits[:, target] - shared)
+    def of(
+        cls, found: Tensors, layers: Sequence[str], target: int, activation: str = "softmax"
+    ) -> "LayerReadings":
+        logits = centred(found[LOGITS], activation)
+        return cls([found[layer] for layer in layers], logits[:, target])
 
     def __len__(self) -> int:
         return len(self.logit)

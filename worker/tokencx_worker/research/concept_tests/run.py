@@ -59,17 +59,19 @@ def run_test(
     model = load_model(settings, spec)
     layers, store = Layers(model.backbone, spec), SavedConcepts(settings.home)
     names = layers.choose()
-    setup = model.fingerprint, spec.mean, spec.std, names, spec.architecture_args
+    sides = spec.sides or ()
+    setup = model.fingerprint, spec.mean, spec.std, names, spec.architecture_args, *sides
     cache = TensorCache(store.folder(spec.name) / "cache")
     passes = CachedPasses(cache, setup, model.backbone.batch, steps.advance)
 
     def readings(label: str, examples: list[Example]) -> LayerReadings:
         steps.label, run = label, partial(layers.activations, names=names)
-        return LayerReadings.of(passes.rows("activations", examples, run), names, info.class_id)
+        rows = passes.rows("activations", examples, run)
+        return LayerReadings.of(rows, names, info.class_id, spec.activation)
 
     steps.label, slopes = info.label, partial(layers.gradients, names=names, target=info.class_id)
     found = passes.rows(f"gradients of {info.class_id}", photos.images, slopes)
-    images = LayerReadings.of(found, names, info.class_id)
+    images = LayerReadings.of(found, names, info.class_id, spec.activation)
     concepts = {name: readings(name, examples) for name, examples in photos.concepts.items()}
     control, random = set_aside(readings("random photos", photos.random), concepts)
     cache.expire(settings.job_retention)

@@ -14,6 +14,7 @@ from tokencx_core.datasets.boxes import draw_boxes
 from tokencx_core.datasets.masks import draw_mask
 from tokencx_core.images import Photo, model_input
 from tokencx_core.writes import write_atomically
+from tokencx_worker.engine.heads import predicted
 from tokencx_worker.engine.maps import upsample
 from tokencx_worker.engine.methods.probe import Probe
 from tokencx_worker.research.evaluation.contenders import Contender, ContenderMapper
@@ -57,7 +58,7 @@ class Case:
     @cached_property
     def target(self) -> int:
         if self.plan.target == "predicted":
-            return int(self.logits.argmax())
+            return int(predicted(self.logits, self.mapper.spec.activation))
         assert self.entry.class_id is not None
         return self.entry.class_id
 

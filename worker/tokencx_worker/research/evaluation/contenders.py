@@ -124,5 +124,7 @@ class ContenderMapper:
                 order = torch.randperm(weight.numel(), generator=draws).to(weight.device)
                 weight.copy_(weight.flatten()[order].view_as(weight))
         spec = self.spec
-        backbone = Backbone(network, spec.mean, spec.std, plain_vit=spec.plain_vit)
+        backbone = Backbone(
+            network, spec.mean, spec.std, plain_vit=spec.plain_vit, activation=spec.activation
+        )
         return ContenderMapper(spec, backbone, self._seed)

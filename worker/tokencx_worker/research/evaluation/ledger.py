@@ -23,6 +23,7 @@ class EvaluationSetup(BaseModel):
     fingerprint: str
     preprocessing: str = ""  # a digest of it; empty for a built-in model
     labels: tuple[str, ...] | None = None  # None: ImageNet's
+    activation: str = "softmax"
     folder: str
     target: str
     seed: int
@@ -73,7 +74,7 @@ class Ledger:
         """Start the folder, or add the methods and metrics of `setup` to those that it holds."""
         ledger = cls.read(folder) if (folder / "run.json").exists() else cls(folder, setup)
         fixed = "model", "fingerprint", "preprocessing", "folder", "target", "seed", "precision"
-        require_same(folder, ledger.setup, setup, fixed)
+        require_same(folder, ledger.setup, setup, (*fixed, "activation"))
         ledger.setup.labels = setup.labels
         ledger.setup.methods |= setup.methods
         ledger.setup.metrics |= setup.metrics

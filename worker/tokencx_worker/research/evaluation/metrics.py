@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tokencx_core.datasets import Entry
+from tokencx_worker.engine.heads import scores
 from tokencx_worker.research.evaluation import formulas
 from tokencx_worker.research.evaluation.case import Case, NoScore
 from tokencx_worker.research.evaluation.contenders import Contender
@@ -59,7 +60,8 @@ def _curves(case: Case, contender: Contender) -> Values:
         tops = formulas.top_pixels(found, case.plan.steps)
         images = (case.image * (top == keep) for top in tops)
         between = torch.cat([*map(case.mapper.curve_logits, case.probe().batches(images))])
-        return torch.cat([first[None], between, last[None]]).softmax(dim=1)[:, case.target].tolist()
+        logits = torch.cat([first[None], between, last[None]])
+        return scores(logits, case.mapper.spec.activation)[:, case.target].tolist()
 
     deletion = curve(case.logits, case.blank_logits, keep=False)
     insertion = curve(case.blank_logits, case.logits, keep=True)

@@ -6,6 +6,7 @@ from math import ceil
 import torch
 from torch import Tensor
 
+from tokencx_worker.engine.heads import scores
 from tokencx_worker.engine.maps import upsample
 from tokencx_worker.engine.methods.probe import Probe
 
@@ -17,8 +18,13 @@ def rise(probe: Probe, samples: int) -> Tensor:
     """The mean of random masks, each weighted by the class's probability under it."""
     logits = probe.logits_of(probe.image * mask for mask in masks(probe, samples))
     total = torch.zeros_like(probe.image[0])
-    for mask, chances in zip(masks(probe, samples), logits.softmax(dim=1), strict=True):
-        total += chances[probe.target] * mask
+    weights = scores(logits, probe.backbone.activation)[:, probe.target]
+    if (
+        probe.backbone.activation == "regression"
+    ):  # a value's offset would only add the masks' noise
+        weights = weights - weights.mean()
+    for mask, weight in zip(masks(probe, samples), weights, strict=True):
+        total += weight * mask
     return total / (samples * _KEPT)
 
 

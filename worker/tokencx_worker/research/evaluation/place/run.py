@@ -82,7 +82,7 @@ def evaluate_place(
         seed=plan.seed,
         precision=model.precision,
     )
-    split = Split(model.vit, spec.block, GROUP)
+    split = Split(model.vit, spec.block, GROUP, spec.activation)
     reader = Reader(settings, spec, model.batch)
     with alone_in(plan.out), torch.no_grad():
         found = PlaceLedger.resume(plan.out, setup)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from tokencx_worker.building.place import IMPORTANCE_PHOTOS, importance_of, targets_of
+from tokencx_worker.engine.heads import divergence
 from tokencx_worker.engine.place.autoencoders import Autoencoder, train_autoencoder
 from tokencx_worker.engine.place.dictionary import Dictionary
-from tokencx_worker.engine.place.factorise import Fit, divergence, fit_plain, refine
+from tokencx_worker.engine.place.factorise import Fit, fit_plain, refine
 from tokencx_worker.engine.place.importance import deletion_and_insertion, dimmed
 from tokencx_worker.engine.place.tokens import Split, Tokens
 from tokencx_worker.research.evaluation.place import formulas
@@ -53,8 +54,10 @@ class Trial:
         values = {"mse": error, "relative_mse": error / float(held.groups.square().mean())}
         if split.vit.classes:
             sides = held, Tokens(held.prefix, rebuilt)
-            logits = (torch.cat([split.logits(*part) for part in side.parts(8)]) for side in sides)
-            values["divergence"] = float(divergence(*logits))
+            own, other = (
+                torch.cat([split.logits(*part) for part in side.parts(8)]) for side in sides
+            )
+            values["divergence"] = float(divergence(own, other, split.activation))
         return values
 
     def sparsity(self, method: str) -> Values:
@@ -83,6 +86,8 @@ class Trial:
             for sample in samples
         )
         indices = importance_of(*seen, self._rank, self._seed)
+        if split.activation == "regression":  # it has no accuracy to lose
+            return {"importance_gini": gini(indices)}
         deletion, insertion = deletion_and_insertion(*unseen, indices)
         return {"importance_gini": gini(indices), "deletion": deletion, "insertion": insertion}
 
@@ -104,7 +109,8 @@ class Trial:
             return Fitted(model, time.process_time() - started)
         plain, seconds = self._plain(fold)
         started = time.process_time()
-        rows = refine(plain, method, self._split.logits, self._seed).basis()
+        split = self._split
+        rows = refine(plain, method, split.logits, self._seed, activation=split.activation).basis()
         seconds += time.process_time() - started
         return Fitted(Dictionary(rows), seconds)
 

@@ -33,9 +33,20 @@ def render(results: dict[str, Any], ledger: Ledger) -> str:
         rivals=rivals,
         baselines=BASELINES,
         least=LEAST_PHOTOS,
+        is_regression=ledger.setup.activation == "regression",
+        axis=_axis(results, ledger),
         losses=list(losses(results)),
         examples=list(_examples(results, ledger)),
     )
+
+
+def _axis(results: dict[str, Any], ledger: Ledger) -> tuple[float, float]:
+    """The ends of the curves' upright axis."""
+    curves = [each for method in results["methods"].values() for each in method["curves"].values()]
+    if ledger.setup.activation != "regression" or not curves:
+        return 0, 1
+    low, high = min(map(min, curves)), max(map(max, curves))
+    return low, high if high > low else low + 1
 
 
 def losses(results: dict[str, Any]) -> Iterator[str]:

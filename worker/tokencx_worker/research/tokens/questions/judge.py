@@ -25,6 +25,8 @@ class Judge:
     ) -> None:
         """A concept is the judge's class of the same name, unless a CONCEPT=CLASS pair says."""
         self.spec = spec = find_model(context.settings.home, name)
+        if spec.activation == "regression":
+            raise InvalidOption(f"{name} is a regression, and a judge needs classes; use another.")
         given = {}
         for pair in pairs:
             concept, sign, meant = pair.rpartition("=")

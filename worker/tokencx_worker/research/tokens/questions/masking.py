@@ -11,6 +11,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from tokencx_core.errors import InvalidOption, TokencxError
+from tokencx_worker.engine import heads
 from tokencx_worker.photos.progress import Skipped, Steps
 from tokencx_worker.research.intervals import average, difference
 from tokencx_worker.research.resuming import (
@@ -67,11 +68,12 @@ def check(
 
         def compute() -> Tensors:
             logits = judge.logits([picture, *(masked(picture, c.view(file.grid)) for c in cells)])
-            return {"seen": torch.stack([logits.softmax(dim=1), logits], dim=2)[:, target]}
+            chances = heads.scores(logits, judge.spec.activation)
+            return {"seen": torch.stack([chances, logits], dim=2)[:, target]}
 
         pixels = torch.frombuffer(bytearray(picture.tobytes()), dtype=torch.uint8)
         key = judge.fingerprint, judge.spec.model_dump_json(), target, digest_of(pixels, cells)
-        return run.cache.get(digest(key), compute)["seen"]
+        return run.cache.get(digest((*key, *(judge.spec.sides or ()))), compute)["seen"]
 
     found: list[_Judged] = []
     steps = Steps(run.context.on_progress, sum(map(len, groups)), "images judged")

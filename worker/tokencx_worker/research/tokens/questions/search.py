@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tokencx_core.errors import InvalidOption
+from tokencx_worker.engine import heads
 from tokencx_worker.photos.progress import Steps
 from tokencx_worker.research.intervals import average, difference
 from tokencx_worker.research.resuming import (
@@ -186,8 +187,8 @@ def _describe(
     original = int(run.file.labels[image])
     has_own = original != NO_CONCEPT
 
-    def both(logits: Tensor, target: int, own: int) -> dict[str, float | None]:
-        chances = logits[0].softmax(dim=0).tolist()
+    def both(logits: Tensor, target: int, own: int, activation: str) -> dict[str, float | None]:
+        chances = heads.scores(logits[0], activation).tolist()
         return {"target": chances[target], "original": chances[own] if has_own else None}
 
     found: dict[str, Any] = {"image": image, "name": run.file.name(image)}
@@ -197,10 +198,10 @@ def _describe(
         found[name] = {
             "tokens": tokens.tolist(),
             "unseen": int((run.counts[tokens] == 0).sum()),
-            "extractor": both(run.logits(grid[None]), concept, original),
+            "extractor": both(run.logits(grid[None]), concept, original, "softmax"),
         }
         if judge:
             logits = judge.logits([pictures.edited(image, grid)])
             classes = judge.classes[concept], judge.classes.get(original, 0)
-            found[name]["judge"] = both(logits, *classes)
+            found[name]["judge"] = both(logits, *classes, judge.spec.activation)
     return found

@@ -60,19 +60,22 @@ export function createPanel(label, choice = {}) {
 
   function drawClasses() {
     const [chosen] = answer.explanations;
-    const cells = ({ label, distinct_label, probability }) => [
+    const isRegression = answer.activation === "regression";
+    const offered = isRegression ? answer.outputs : answer.predictions;
+    fill(heading, isRegression ? "Outputs" : "Top classes");
+    const cells = ({ label, distinct_label, probability, value }) => [
       h("bdi", distinct_label ?? label),
-      h("span.number", percent(probability, 1)),
-      bar(probability),
+      h("span.number", isRegression ? `${Number(value.toPrecision(4))}` : percent(probability, 1)),
+      ...(isRegression ? [] : [bar(probability)]),
     ];
     if (chosen.class_id === EVERY_CLASS) {
       return fill(
         classes,
-        answer.predictions.map((each) => h("div.choice.fixed", cells(each))),
+        offered.map((each) => h("div.choice.fixed", cells(each))),
         h("p.quiet", "This bank is for all photos, so its concepts explain no single class."),
       );
     }
-    const listed = answer.predictions.some(({ class_id }) => class_id === chosen.class_id);
+    const listed = offered.some(({ class_id }) => class_id === chosen.class_id);
     const button = (each) =>
       h(
         "button.choice",
@@ -83,7 +86,7 @@ export function createPanel(label, choice = {}) {
         },
         cells(each),
       );
-    fill(classes, answer.predictions.map(button), !listed && button(chosen));
+    fill(classes, offered.map(button), !listed && button(chosen));
   }
 
   const run = latest(result, async (signal) => {
@@ -145,9 +148,8 @@ export function createPanel(label, choice = {}) {
 
   /** What is worth comparing with: the likeliest other class. */
   function alternative() {
-    const other = answer?.predictions.find(
-      ({ class_id }) => class_id !== answer.explanations[0].class_id,
-    );
+    const offered = answer ? [...answer.predictions, ...answer.outputs] : [];
+    const other = offered.find(({ class_id }) => class_id !== answer.explanations[0].class_id);
     return { ...choice, target: other?.class_id };
   }
 
