@@ -4,7 +4,9 @@ import copy
 
 import numpy as np
 import torch
+from scipy.ndimage import convolve
 from scipy.optimize import nnls
+from scipy.stats import zscore
 
 
 def minmax(x):
@@ -97,8 +99,8 @@ def exclusive_activations(evidence, basis, x):
     return np.array([nnls(stacked, np.append(row / (1 - x) ** 0.5, 0))[0] for row in evidence])
 
 
-def plain_parts(network, image, target, block):
-    """The recipe `parts`: the unscaled saliency [patches], and evidence [patches, channels]."""
+def plain_parts(network, image, target, block, smooth=False):
+    """`parts` or `smooth_parts`: the unscaled saliency [patches], and the evidence."""
     balanced = plain_evidence(under_libra(network), image, target, block)[2].double().numpy()
     strength = minmax(np.linalg.norm(balanced, axis=1))
     median = np.sort(strength)[len(strength) // 2]
@@ -107,5 +109,14 @@ def plain_parts(network, image, target, block):
     tokens = tokens[0, network.num_prefix_tokens :].double().numpy()
     tokens = (tokens - tokens.mean(1, keepdims=True)) / tokens.std(1, keepdims=True)
     direction = np.maximum(tokens - np.average(tokens, axis=0, weights=saliency), 0)
+    if smooth:
+        centred = tokens - np.average(tokens, axis=0, weights=saliency**2)
+        spread = np.sqrt(np.average(centred**2, axis=0, weights=saliency**2) + 1e-4)
+        cells = (centred / spread * (saliency[:, None] + 0.5)).reshape(
+            *network.patch_embed.grid_size, -1
+        )
+        kernel = np.outer([0.25, 1, 0.25], [0.25, 1, 0.25])[..., None]
+        mixed = convolve(cells, kernel, mode="constant").reshape(tokens.shape)
+        direction = np.maximum(zscore(mixed, axis=1) - 0.5, 0)
     evidence = unit_columns(direction.T).T * saliency[:, None]
     return saliency, evidence / evidence.max()

@@ -41,6 +41,7 @@ class Draft:
         self._target = target
         self._folder = target.parent / ".drafts" / target.name
         self.crops = Crops(self._folder / "crops")  # write a class's before `add_class`
+        self.scratch = self._folder / "scratch"  # for the builder, until the bank is finished
         with refusing(self.name, spec.name):
             if config.model != spec.name:
                 raise ValueError(f"its config names the model {config.model}")

@@ -21,7 +21,12 @@ class BuildOptions(BaseModel):
         description="The most photos from one class. Default: 100, or 200 for a bank for all.",
     )
     recipe: RecipeName | None = Field(
-        None, description="Token-CX: how evidence becomes concepts. Default: `parts`."
+        None, description="Token-CX: how evidence becomes concepts. Default: `smooth_parts`."
+    )
+    borrow: bool | None = Field(
+        None,
+        description="Token-CX: a class of under 40 photos borrows from classes with like parts. "
+        "Default: true with the default recipe.",
     )
     objective: Objective | None = Field(None, description="PLACE: the loss. Default: `gram`.")
     scope: Scope | None = Field(

@@ -8,14 +8,17 @@ from tokencx_core.errors import InvalidOption
 if TYPE_CHECKING:
     from tokencx_core.catalog import ModelSpec
 
-RecipeName = Literal["published", "balanced", "parts"]
-DEFAULT_RECIPE: RecipeName = "parts"
+RecipeName = Literal["published", "balanced", "parts", "smooth_parts"]
+DEFAULT_RECIPE: RecipeName = "smooth_parts"
 
 BankKind = Literal["token_cx", "place"]
 Objective = Literal["plain", "gram", "kl"]  # of a PLACE bank
 Scope = Literal["classes", "all"]  # a basis for each class, or one for all photos
 
-_OWN_OPTIONS = {"token_cx": ("recipe",), "place": ("objective", "scope", "group", "importance")}
+_OWN_OPTIONS = {
+    "token_cx": ("recipe", "borrow"),
+    "place": ("objective", "scope", "group", "importance"),
+}
 
 
 def check_kind(spec: "ModelSpec", options: Mapping[str, object]) -> None:

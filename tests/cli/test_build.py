@@ -22,7 +22,7 @@ def test_every_recipe_of_the_engine_can_be_named():
 
 
 @pytest.mark.parametrize(
-    ("flags", "recipe"), [((), "parts"), (("--recipe", "balanced"), "balanced")]
+    ("flags", "recipe"), [((), "smooth_parts"), (("--recipe", "balanced"), "balanced")]
 )
 def test_a_build_reports_its_progress_and_records_its_recipe(
     build, home, tiny, capsys, monkeypatch, flags, recipe

@@ -57,7 +57,15 @@ def build(
     recipe: Annotated[
         RecipeName | None,
         typer.Option(
-            help="This recipe turns Token-CX's evidence into concepts.", show_default="parts"
+            help="This recipe turns Token-CX's evidence into concepts.", show_default="smooth_parts"
+        ),
+    ] = None,
+    borrow: Annotated[
+        bool | None,
+        typer.Option(
+            help="A class of under 40 photos borrows from classes with like parts. Until the build "
+            "ends, each of its photos takes about 0.3 MB of disk.",
+            show_default="with the default recipe",
         ),
     ] = None,
     objective: Annotated[

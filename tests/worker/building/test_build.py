@@ -72,7 +72,7 @@ def test_unreadable_photos_are_reported_and_others_take_their_place(settings, ph
     assert {photos / "church", photos / "church" / "empty.jpg"} < skipped
     assert bank.class_ids == (0, 217, 574)
     assert bank.diagnostics(217)["photos"] == 4
-    assert events[-1] == Progress("golf ball", 13, 13)
+    assert events[-1] == Progress("golf ball: borrowing", 13, 13)
 
 
 KILLED_BUILD = """
@@ -96,7 +96,9 @@ def test_a_killed_build_resumes_and_gives_the_same_bank(settings, photos):
     assert BankStore(settings.home).names("tiny") == []
     events = []
     resumed = build_bank(settings, BuildPlan(photos, "tiny", "mine"), events.append)
-    assert [event.done for event in events] == [12, 24, 28, 32, 36, 36]
+    assert [event.done for event in events] == [12, 24, 28, 32, 36, 36] + [
+        36
+    ] * 3  # then each borrows
     whole = build_bank(settings, BuildPlan(photos, "tiny", "whole"))
     for class_id in whole.class_ids:
         np.testing.assert_allclose(resumed.basis(class_id), whole.basis(class_id), atol=1e-5)

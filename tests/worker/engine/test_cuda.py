@@ -8,6 +8,7 @@ from tokencx_worker.engine.bases import SeededBank
 from tokencx_worker.engine.maps import correlation
 from tokencx_worker.engine.networks import seeded_network
 from tokencx_worker.engine.plain import Engine
+from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.tuned.checked import choose_engine, cuda_engine, seeded_pixels
 from tokencx_worker.engine.vit import SplitViT
 
@@ -60,7 +61,7 @@ def test_two_models_share_one_stream_and_pool_and_answer_as_the_plain_engine(few
         for turn, each in enumerate(asked):
             for engine, right in zip(engines, expected, strict=True):
                 torch.testing.assert_close(engine.explain(*each), right[turn], atol=1e-3, rtol=0)
-    assert len(card.recordings) == 12 and len(set(card.recordings)) == 1
+    assert len(card.recordings) == 4 * len(RECIPES) and len(set(card.recordings)) == 1
     assert card.replays == 6
 
 

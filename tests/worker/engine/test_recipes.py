@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.ndimage import convolve
 
 from tests.oracles import (
     exclusive_activations,
@@ -17,6 +18,7 @@ from tests.oracles import (
 from tests.problems import problem, seeds
 from tokencx_worker.engine.bases import SeededBank
 from tokencx_worker.engine.evidence import compute_evidence
+from tokencx_worker.engine.maps import blur
 from tokencx_worker.engine.networks import seeded_network
 from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.recipes import RECIPES
@@ -59,9 +61,10 @@ def test_with_no_biases_tokens_times_libra_gradients_add_up_to_the_logit(vit):
     torch.testing.assert_close(total, vit.network(image)[0, TARGET], atol=1e-4, rtol=0)
 
 
-def test_parts_matches_its_formulas_in_numpy_and_scipy(vit):
-    image, basis, maps = explain(vit, "parts")
-    saliency, evidence = plain_parts(vit.network, image, TARGET, BLOCK)
+@pytest.mark.parametrize("recipe", ["parts", "smooth_parts"])
+def test_parts_match_their_formulas_in_numpy_and_scipy(vit, recipe):
+    image, basis, maps = explain(vit, recipe)
+    saliency, evidence = plain_parts(vit.network, image, TARGET, BLOCK, recipe != "parts")
     codes = exclusive_activations(evidence, basis, 0.5)
     residual = evidence - codes @ unit_columns(basis).T
 
@@ -89,3 +92,11 @@ def test_a_class_with_no_gradient_has_zero_evidence(vit, recipe):
     found = compute_evidence(vit, seeded_pixels(1, vit.size), targets, BLOCK, RECIPES[recipe])
     assert found.evidence[0, 0].eq(0).all()
     assert found.evidence[0, 1].max() == pytest.approx(1, abs=1e-3)
+
+
+@given(st.integers(1, 5), st.integers(1, 5))
+def test_the_blur_is_scipys_on_any_grid(rows, columns):
+    cells = torch.arange(rows * columns * 2.0).sin().view(rows, columns, 2)
+    expected = convolve(cells, np.outer([0.3, 1, 0.3], [0.3, 1, 0.3])[..., None], mode="constant")
+    found = blur(cells.view(1, -1, 2), (rows, columns), 0.3)
+    np.testing.assert_allclose(found.view_as(cells), expected, atol=1e-6)

@@ -22,7 +22,8 @@ from tokencx_core.roots import Roots
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
 from tokencx_worker.building import place
-from tokencx_worker.building.fitting import TokenCxFitter
+from tokencx_worker.building.borrowing import FEW_PHOTOS, Lending
+from tokencx_worker.building.fitting import FittedClass, TokenCxFitter
 from tokencx_worker.models.loaded import load_model
 from tokencx_worker.photos.progress import OnProgress, Progress, Skipped, ignore
 from tokencx_worker.photos.reading import Reader, Sample, announce
@@ -64,13 +65,17 @@ def build_bank(settings: Settings, plan: BuildPlan, on_progress: OnProgress = ig
     model = load_model(settings, spec, may_be_fast=True)
     reader = Reader(settings, spec, model.batch, plan.roots)
     fitter: place.PlaceFitter | TokenCxFitter
+    borrows = False
     if plan.kind == "place":
         rank = plan.rank or place.default_rank(sizes[0], for_all=for_all)
         fitter = place.PlaceFitter(
             model, reader, groups, rank, plan.seed, plan.objective, plan.group, plan.importance
         )
     else:
-        fitter = TokenCxFitter(model, plan.rank or _RANK, plan.seed, plan.recipe or DEFAULT_RECIPE)
+        recipe = plan.recipe or DEFAULT_RECIPE
+        borrows = recipe == DEFAULT_RECIPE if plan.borrow is None else plan.borrow
+        borrows &= len(groups) > 1 and min(sizes) < FEW_PHOTOS
+        fitter = TokenCxFitter(model, plan.rank or _RANK, plan.seed, recipe, borrows)
     config = BankConfig(
         format_version=2 if plan.kind == "place" else 1,
         model=spec.name,
@@ -96,22 +101,31 @@ def build_bank(settings: Settings, plan: BuildPlan, on_progress: OnProgress = ig
         label = ": ".join(filter(None, (groups[at].info.label, stage)))
         on_progress(Progress(label, sum(sizes[:at]) + count, sum(sizes)))
 
+    def keep(class_id: int, fit: FittedClass) -> None:
+        if plan.crops:
+            draft.crops.write(class_id, fit.strongest.shots(reader.photo), spec)
+        draft.add_class(class_id, fit.basis, fit.strongest.exemplars(), fit.diagnostics)
+
     with store.draft(spec, plan.name, config) as draft:
+        lending = Lending(draft.scratch)
         for at, group in enumerate(groups):
             class_id = group.info.class_id
-            if class_id not in draft.done:
+            if class_id not in draft.done and not lending.is_waiting(class_id):
                 read, step = partial(fitter.read, class_id), partial(advance, at)
                 samples, rows = _gather(
                     reader, group, plan.seed, sizes[at], read, step, on_progress
                 )
-                if rows.any():
-                    fit = fitter.fit(class_id, rows, samples, partial(step, len(samples)))
-                    if plan.crops:
-                        draft.crops.write(class_id, fit.strongest.shots(reader.photo), spec)
-                    draft.add_class(class_id, fit.basis, fit.strongest.exemplars(), fit.diagnostics)
-                else:
+                if not rows.any():
                     on_progress(Skipped(group.place, "No photo is readable and shows evidence."))
+                elif not (borrows and lending.add(class_id, rows, samples)):
+                    keep(class_id, fitter.fit(class_id, rows, samples, partial(step, len(samples))))
             advance(at, sizes[at])
+        for group in groups:
+            if (class_id := group.info.class_id) not in draft.done and lending.is_waiting(class_id):
+                assert isinstance(fitter, TokenCxFitter)
+                on_progress(Progress(f"{group.info.label}: borrowing", sum(sizes), sum(sizes)))
+                samples, rows = lending.kept(class_id, group.entries)
+                keep(class_id, fitter.fit_with(lending.loan(class_id), rows, samples))
         if not draft.done:
             raise InvalidOption(f"{dataset} has no usable photo; add some.")
         bank = draft.finish(

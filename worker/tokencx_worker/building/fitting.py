@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tokencx_core.tasks import Floats, Pixels
+from tokencx_worker.building.borrowing import Loan
 from tokencx_worker.building.exemplars import Strongest
 from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.recipes.recipe import Recipe
@@ -29,10 +31,11 @@ class TokenCxFitter:
     rank: int
     seed: int
     recipe: str
+    borrows: bool = False
 
     @property
     def provenance(self) -> dict[str, Any]:
-        return {}
+        return {"borrow": True} if self.borrows else {}
 
     def read(self, class_id: int, photos: Sequence[Pixels]) -> Tensor:
         targets, block = [class_id] * len(photos), self.model.spec.block
@@ -41,18 +44,28 @@ class TokenCxFitter:
     def fit(
         self, class_id: int, rows: Tensor, samples: Sequence[Sample], stage: Callable[[str], None]
     ) -> FittedClass:
+        return self.fit_with(None, rows, samples)
+
+    def fit_with(self, loan: Loan | None, rows: Tensor, samples: Sequence[Sample]) -> FittedClass:
         evidence = rows.to(self.model.vit.device)
-        return fit_class(evidence, samples, self.rank, self.seed, RECIPES[self.recipe])
+        return fit_class(evidence, samples, self.rank, self.seed, RECIPES[self.recipe], loan)
 
 
 def fit_class(
-    evidence: Tensor, samples: Sequence[Sample], rank: int, seed: int, recipe: Recipe
+    evidence: Tensor,
+    samples: Sequence[Sample],
+    rank: int,
+    seed: int,
+    recipe: Recipe,
+    loan: Loan | None = None,
 ) -> FittedClass:
     """evidence: [photos, patches, channels], not all zero.
 
     Exemplars and errors come from the exact NNLS on the final basis, as an explanation's do.
     """
     rows = evidence.flatten(0, 1)
+    if loan is not None:
+        rows = torch.cat([rows, loan.rows.to(rows)])
     fitted = factorise(rows[rows.any(dim=1)], rank, seed)  # zero rows change nothing
     tables = prepare(fitted.basis[None], recipe.exclusivity)
     activations = [solve(photo[None], tables)[0] for photo in evidence]
@@ -62,6 +75,7 @@ def fit_class(
         error += float((photo - codes.mT @ tables.columns[0]).square().sum())
     diagnostics = {
         "photos": len(samples),
+        "borrowed_from": [] if loan is None else loan.lenders,
         "relative_error": (error / energy) ** 0.5,
         "initial_relative_error": fitted.initial_error,
         "explained_variance": 1 - error / energy,

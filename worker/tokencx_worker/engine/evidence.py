@@ -62,7 +62,9 @@ def compute_evidence(
                 logits, (tokens, normed), chosen, retain_graph=slot + 1 < count
             )
             weights[:, slot] = patch_weights(spatial, by_normed[:, vit.prefix :])
-            found = recipe.evidence(patches, by_token[:, vit.prefix :], weights[:, slot])
+            found = recipe.evidence_on(
+                vit.grid, patches, by_token[:, vit.prefix :], weights[:, slot]
+            )
             torch.div(found, found.amax(dim=(1, 2), keepdim=True) + EPSILON, out=evidence[:, slot])
     return Evidence(logits.detach(), targets, weights, evidence)
 

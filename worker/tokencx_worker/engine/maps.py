@@ -18,6 +18,18 @@ def upsample(maps: Tensor, size: tuple[int, int]) -> Tensor:
     return pixels[:, 0]
 
 
+def blur(rows: Tensor, grid: tuple[int, int], neighbour: float) -> Tensor:
+    """[n, patches, channels], with each patch's neighbours on the grid added at this weight."""
+    cells = rows.unflatten(1, grid)
+    for axis, length in enumerate(grid, 1):
+        mixed = cells.clone()
+        for start in (0, 1):
+            beside = cells.narrow(axis, 1 - start, length - 1)
+            mixed.narrow(axis, start, length - 1).add_(beside, alpha=neighbour)
+        cells = mixed
+    return cells.flatten(1, 2)
+
+
 def correlation(first: Tensor, second: Tensor) -> Tensor:
     """Pearson's, along the last axis. Two flat maps count as alike."""
     first, second = (x - x.mean(dim=-1, keepdim=True) for x in (first, second))

@@ -7,10 +7,12 @@ from dataclasses import replace
 
 from tokencx_worker.engine.recipes.parts import PARTS
 from tokencx_worker.engine.recipes.published import PUBLISHED
+from tokencx_worker.engine.recipes.smooth_parts import SMOOTH_PARTS
 from tokencx_worker.engine.rules import LIBRA
 
 RECIPES = {
     "published": PUBLISHED,
     "balanced": replace(PUBLISHED, rules=LIBRA),
     "parts": PARTS,
+    "smooth_parts": SMOOTH_PARTS,
 }

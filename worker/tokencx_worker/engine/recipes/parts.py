@@ -15,17 +15,25 @@ from tokencx_worker.engine.rules import LIBRA
 
 
 def evidence(tokens: Tensor, gradient: Tensor, weights: Tensor) -> Tensor:
+    saliency = saliency_of(tokens, gradient, weights)
+    normed = layer_norm(tokens, tokens.shape[-1:])
+    share = saliency / saliency.sum(dim=-1, keepdim=True).clamp_min(EPSILON)
+    return with_lengths(normed.sub_(share[:, None] @ normed).relu_(), saliency)
+
+
+def saliency_of(tokens: Tensor, gradient: Tensor, weights: Tensor) -> Tensor:
+    """[n, patches], from 0 to 2."""
     lengths = published.evidence(tokens, gradient, weights).norm(dim=-1)
     # Gradients can be tiny, and must not drown in minmax's epsilon.
     strength = minmax(lengths / lengths.amax(dim=-1, keepdim=True).clamp_min(1e-30))
     # The root widens the peaks to the whole object, and the median keeps it off the background.
     median = strength.sort(dim=-1).values[:, strength.shape[-1] // 2, None]
-    saliency = strength + (strength - median).relu().sqrt()
+    return strength + (strength - median).relu().sqrt()
 
-    normed = layer_norm(tokens, tokens.shape[-1:])
-    share = saliency / saliency.sum(dim=-1, keepdim=True).clamp_min(EPSILON)
-    direction = normed.sub_(share[:, None] @ normed).relu_()
-    return direction.mul_((saliency / direction.norm(dim=-1).clamp_min(EPSILON))[..., None])
+
+def with_lengths(directions: Tensor, lengths: Tensor) -> Tensor:
+    """Scales each row of [n, patches, channels], in place."""
+    return directions.mul_((lengths / directions.norm(dim=-1).clamp_min(EPSILON))[..., None])
 
 
 def maps(activations: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
