@@ -109,15 +109,35 @@ class ClassList:
         return bool(re.fullmatch(r"0|[1-9][0-9]{0,17}", text)) and int(text) < len(self)
 
     def search(self, query: str) -> list[ClassInfo]:
-        """The classes whose index equals the query, or whose synset, label or alias holds it."""
+        """The classes that an index (`217`, `#217`) or part of a name fits, the best fit first."""
         key = fold(query)
-        return [
-            info
-            for info in self
-            if key == str(info.class_id)
-            or (key in info.synset and not key.isdigit())
-            or any(key in fold(name) for name in (info.label, *info.aliases))
-        ]
+        if not key:
+            return list(self)
+        fits = ((fit, info) for info in self if (fit := _fit(key, info)) is not None)
+        return [info for _, info in sorted(fits, key=lambda pair: pair[0])]
+
+
+def _fit(key: str, info: ClassInfo) -> tuple[bool, int, int] | None:
+    """Lower is better: whole words before parts of words, and then the label before an alias.
+
+    A name's last word says what the thing is, so "car" fits "sports car" better than "car wheel".
+    """
+    if key.removeprefix("#") == str(info.class_id):
+        return False, 0, 1
+    words = re.escape(key)
+    whole = (f"^{words}$", rf"(?<!\w){words}$", rf"(?<!\w){words}(?!\w)")
+    names = [fold(name) for name in (info.label, *info.aliases)]
+    names += [] if key.isdigit() else [info.synset]
+    return min(
+        (
+            (False, min(at, 1), place) if place < len(whole) else (True, place, min(at, 1))
+            for at, name in enumerate(names)
+            if key in name
+            for place, pattern in enumerate((*whole, rf"(?<!\w){words}", words))
+            if re.search(pattern, name)
+        ),
+        default=None,
+    )
 
 
 def _is_number(text: str) -> bool:
@@ -157,7 +177,7 @@ def both_sides(label: str) -> ClassList:
 
 @cache
 def imagenet_classes() -> ClassList:
-    """The 1,000 ILSVRC 2012 classes, with WordNet's words for each."""
+    """The 1,000 ILSVRC 2012 classes, with WordNet's words, and aliases where two share a label."""
     lines = files("tokencx_core").joinpath("imagenet.tsv").read_text("utf-8").splitlines()
     classes = []
     for class_id, line in enumerate(lines):

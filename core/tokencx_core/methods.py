@@ -15,6 +15,7 @@ class Method:
     passes: float  # the arithmetic of one map, in plain forward passes
     samples: int | None = None  # how many changed copies of the image it runs by default
     vit_only: bool = False
+    title: str = ""  # its name for people
 
     def fits(self, spec: ModelSpec) -> bool:
         if self.name == TOKEN_CX:  # a label-free bank needs no head
@@ -49,35 +50,81 @@ METHODS = {
             "Splits a class's evidence into concepts that were learned from its photos.",
             1.1,
             vit_only=True,
+            title="Token-CX",
         ),
-        Method("saliency", "The size of the logit's gradient at each pixel.", 2),
-        Method("input_x_gradient", "Each pixel times its gradient.", 2),
-        Method("grad_cam", "The last feature map, weighted by its mean gradient.", 1.1),
-        Method("grad_cam_pp", "Grad-CAM++: weighted by positive gradients alone.", 1.1),
+        Method("saliency", "The size of the logit's gradient at each pixel.", 2, title="Gradient"),
+        Method("input_x_gradient", "Each pixel times its gradient.", 2, title="Input x gradient"),
+        Method(
+            "grad_cam",
+            "The last feature map, weighted by its mean gradient.",
+            1.1,
+            title="Grad-CAM",
+        ),
+        Method(
+            "grad_cam_pp",
+            "Grad-CAM++: weighted by positive gradients alone.",
+            1.1,
+            title="Grad-CAM++",
+        ),
         Method(
             "rollout",
             "Attention multiplied through all blocks; the same for every class.",
             1,
             vit_only=True,
+            title="Attention rollout",
         ),
         Method(
             "attn_lrp",
             "AttnLRP: relevance passed back through attention, with the gamma rule.",
             4,
             vit_only=True,
+            title="AttnLRP",
         ),
         Method(
             "libra_fullgrad",
             "Libra FullGrad+: every block's input and every bias, times a balanced gradient.",
             2,
+            title="Libra FullGrad+",
         ),
-        Method("integrated_gradients", "Gradients along the path from a blank image.", 100, 50),
-        Method("smoothgrad", "The mean size of the gradient under noise.", 40, 20),
-        Method("vargrad", "The variance of the gradient under noise.", 40, 20),
-        Method("gradient_shap", "Gradients at random points between blank and image.", 40, 20),
-        Method("occlusion", "The logit's drop when a sliding window is hidden.", 785, 784),
-        Method("rise", "Random masks, weighted by the probability that each leaves.", 500, 500),
-        Method("lime", "A sparse linear fit of the logit to randomly hidden cells.", 100, 100),
+        Method(
+            "integrated_gradients",
+            "Gradients along the path from a blank image.",
+            100,
+            50,
+            title="Integrated gradients",
+        ),
+        Method(
+            "smoothgrad", "The mean size of the gradient under noise.", 40, 20, title="SmoothGrad"
+        ),
+        Method("vargrad", "The variance of the gradient under noise.", 40, 20, title="VarGrad"),
+        Method(
+            "gradient_shap",
+            "Gradients at random points between blank and image.",
+            40,
+            20,
+            title="GradientSHAP",
+        ),
+        Method(
+            "occlusion",
+            "The logit's drop when a sliding window is hidden.",
+            785,
+            784,
+            title="Occlusion",
+        ),
+        Method(
+            "rise",
+            "Random masks, weighted by the probability that each leaves.",
+            500,
+            500,
+            title="RISE",
+        ),
+        Method(
+            "lime",
+            "A sparse linear fit of the logit to randomly hidden cells.",
+            100,
+            100,
+            title="LIME",
+        ),
     )
 }
 

@@ -180,9 +180,13 @@ class ClassName(_Answer):
     )
 
 
+class ClassMatch(ClassName):
+    aliases: list[str] = Field([], description="Its other names.")
+
+
 class ClassMatches(_Answer):
     total: int = Field(description="Before `limit`.")
-    classes: list[ClassName]
+    classes: list[ClassMatch]
 
 
 class Prediction(ClassName):
@@ -326,6 +330,7 @@ class ModelList(_Answer):
 
 class MethodInfo(_Answer):
     name: str
+    title: str = Field("", description="Its name for people.")
     description: str
     models: list[str] = Field(description="The served models that it fits.")
     concepts: bool = Field(description="Whether it gives concepts beside the saliency.")

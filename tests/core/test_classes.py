@@ -42,3 +42,20 @@ def test_a_typing_slip_gets_a_suggestion():
 def test_search_matches_part_of_a_label_or_a_whole_index():
     assert 574 in [info.class_id for info in CLASSES.search("GOLF")]
     assert [info.label for info in CLASSES.search("701")] == ["parachute"]
+
+
+def test_search_gives_whole_words_first_and_the_thing_itself_before_its_parts():
+    def labels(query):
+        return [info.label for info in CLASSES.search(query)]
+
+    cats, cars = labels("cat"), labels(" Car")
+    assert cats[:4] == ["tiger cat", "Persian cat", "Siamese cat", "Egyptian cat"]
+    assert cats.index("tabby") < cats.index("catamaran") < cats.index("bullfrog")
+    assert cars[:5] == ["freight car", "passenger car", "sports car", "car mirror", "car wheel"]
+    assert labels("tiger")[0] == "tiger"
+    assert labels("#217") == labels("n02102040") == ["English springer"]
+    assert labels("(") == []
+
+
+def test_classes_of_one_label_differ_in_their_aliases():
+    assert len({(info.label.casefold(), info.aliases) for info in CLASSES}) == 1000

@@ -15,8 +15,8 @@ from tokencx_core.errors import NotReady, TokencxError
 from tokencx_core.jobs import Jobs
 from tokencx_core.methods import METHODS, TOKEN_CX
 from tokencx_core.schemas import (
+    ClassMatch,
     ClassMatches,
-    ClassName,
     Grid,
     Health,
     MethodInfo,
@@ -59,13 +59,16 @@ class ClassSearch(BaseModel):
 async def search_classes(
     model: str, query: Annotated[ClassSearch, Query()], service: TheService
 ) -> ClassMatches:
-    """The values of the option `target`, whatever the bank. An exact label comes first."""
-    status, asked = await _served(service, model), query.q.strip().casefold()
+    """The values of the option `target`, whatever the bank. The best fit comes first."""
+    status = await _served(service, model)
 
     def search() -> ClassMatches:
         spec = service.specs.of(status)
-        found = sorted(spec.classes.search(query.q), key=lambda c: c.label.casefold() != asked)
-        names = [ClassName(**class_name(spec, info.class_id)) for info in found[: query.limit]]
+        found = spec.classes.search(query.q)
+        names = [
+            ClassMatch(**class_name(spec, info.class_id), aliases=list(info.aliases))
+            for info in found[: query.limit]
+        ]
         return ClassMatches(total=len(found), classes=names)
 
     return await asyncio.to_thread(search)
@@ -83,6 +86,7 @@ async def list_methods(service: TheService) -> MethodList:
         methods=[
             MethodInfo(
                 name=name,
+                title=method.title or name,
                 description=method.description,
                 models=[spec.name for spec in specs if method.fits(spec)],
                 concepts=name == TOKEN_CX,
