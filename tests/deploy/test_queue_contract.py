@@ -18,7 +18,9 @@ from tokencx_api.redis_queue import RedisQueue
 from tokencx_bank_store import BankStore
 from tokencx_core.errors import DeadlinePassed, NotReady, QueueFull, UnknownBank
 from tokencx_core.jobs import Jobs
+from tokencx_core.methods import METHODS
 from tokencx_core.tasks import ModelStatus, Task
+from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.explaining.batches import BatchExplainer
 from tokencx_worker.queues.build_worker import work_on_builds
 from tokencx_worker.queues.embedded import EmbeddedQueue
@@ -228,3 +230,21 @@ def test_other_methods_are_answered_one_by_one(rig):
         ((5, 5), None),
         ((80, 80), None),
     ]
+
+
+def test_a_slow_method_stops_once_nobody_waits_for_it(rig, monkeypatch):
+    passes, real = [], Backbone.logits
+    monkeypatch.setattr(Backbone, "logits", lambda *given: passes.append(1) or real(*given))
+    monkeypatch.setitem(METHODS, "rise", replace(METHODS["rise"], samples=10**5))
+
+    async def scenario(queue):
+        async def has_begun():
+            return len(passes) > 2
+
+        slow = asyncio.create_task(queue.explain(task(0, method="rise")))
+        await until(has_begun)
+        slow.cancel()
+        await queue.explain(task(1))
+
+    rig.play(scenario)
+    assert len(passes) < 1000

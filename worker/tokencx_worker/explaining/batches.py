@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -26,7 +26,11 @@ TaskResult = Outcome | TokencxError
 
 
 class BatchExplainer:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self, settings: Settings, is_awaited: Callable[[Task], bool] = lambda _: True
+    ) -> None:
+        """A slow method stops between two passes once its task is no longer awaited."""
+        self._is_awaited = is_awaited
         self._store = BankStore(settings.home)
         self._saved = SavedConcepts(settings.home)
         self.models = ServedModels(settings, self._store)
@@ -97,6 +101,8 @@ class BatchExplainer:
         self.last_progress = time.monotonic()
         if is_late(task):
             raise _late()
+        if not self._is_awaited(task):
+            raise NotReady("The request was withdrawn; send it again.")
 
     def _bank(self, model: ServedModel, name: str | None) -> Bank | None:
         name = name or self._store.active(model.spec.name)

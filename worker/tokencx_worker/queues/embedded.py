@@ -20,10 +20,11 @@ class EmbeddedQueue:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self._explainer = BatchExplainer(settings)
+        self._explainer = BatchExplainer(settings, self._is_awaited)
         self._capacity = settings.max_queue
         self._single: dict[Future[Outcome], Task] = {}  # in the order of arrival
         self._bulk: dict[Future[Outcome], Task] = {}
+        self._awaited: dict[Future[Outcome], Task] = {}  # waiting, or in hand
         self._jobs = JobProcess(settings)
         self._changed = threading.Condition()
         self._open = False
@@ -53,19 +54,24 @@ class EmbeddedQueue:
                 raise NotReady("The worker is not running; try again shortly.")
             if not task.bulk and len(lane) >= self._capacity:
                 raise QueueFull(f"{self._capacity} requests are waiting; try again shortly.")
-            lane[future] = task
+            lane[future] = self._awaited[future] = task
             self._changed.notify()
         try:
             return await asyncio.wrap_future(future)
         finally:
             with self._changed:
                 lane.pop(future, None)
+                del self._awaited[future]
 
     async def waiting(self) -> dict[str, int]:
         return {"single": len(self._single), "bulk": len(self._bulk)}
 
     async def offer_build(self, job_id: str) -> None:
         await asyncio.to_thread(self._jobs.offer, job_id)
+
+    def _is_awaited(self, task: Task) -> bool:
+        with self._changed:
+            return any(task is awaited for awaited in self._awaited.values())
 
     def _work(self) -> None:
         while self._wait_for_tasks():

@@ -82,7 +82,7 @@ class RedisWorker:
         self._stopping = stopping
         self._redis: Any = layout.connect(Redis, settings)
         self._claim_script = self._redis.register_script(_CLAIM)
-        self._explainer = BatchExplainer(settings)
+        self._explainer = BatchExplainer(settings, self._is_awaited)
         self._name = uuid.uuid4().hex
         self._in_hand: tuple[float, list[_Claim]] = 0, []  # since when, and what
         self._stopped = threading.Event()
@@ -139,6 +139,14 @@ class RedisWorker:
             results = [pair for pair in results if not isinstance(pair[1], NotReady)]
         if results:
             self._answer(results)
+
+    def _is_awaited(self, task: Task) -> bool:
+        """An API deletes the keys of a task that it gives up."""
+        job_id = next(claim.job_id for claim in self._in_hand[1] if claim.task is task)
+        try:
+            return bool(self._redis.exists(layout.task_keys(job_id)[1]))
+        except (RedisError, OSError):
+            return True
 
     def _hand_back(self, claims: list[_Claim]) -> None:
         """Their leases end now. The next worker runs each alone, since one may be the cause."""
