@@ -63,7 +63,9 @@ async def _handle(request: Request, error: Exception) -> Response:
     if id := request_id.get():  # an uncaught error's answer passes no middleware
         headers["X-Request-ID"] = id
     if isinstance(known, Unauthorized):
-        headers["WWW-Authenticate"] = 'Basic realm="tokencx", Bearer realm="tokencx"'
+        # A browser answers Basic with its own password box, and a page has a form for the key.
+        basic = "" if "x-requested-with" in request.headers else 'Basic realm="tokencx", '
+        headers["WWW-Authenticate"] = f'{basic}Bearer realm="tokencx"'
     return _problem(known.status, known.code, known.detail, headers)
 
 

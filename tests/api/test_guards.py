@@ -44,6 +44,8 @@ def test_every_route_but_the_probes_needs_a_key(guarded):
     closed, routes = refused(guarded, 401)
     assert routes - closed == {"get /healthz", "get /readyz"}
     assert "Basic" in guarded.get("/models").headers["www-authenticate"]
+    to_a_page = guarded.get("/models", headers={"X-Requested-With": "tokencx"})
+    assert to_a_page.headers["www-authenticate"] == 'Bearer realm="tokencx"'
 
 
 def test_only_an_admin_key_builds_activates_and_names(guarded, home):

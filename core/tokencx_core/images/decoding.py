@@ -1,5 +1,6 @@
 """Check a file's header, decode no more pixels than are needed, and turn them upright."""
 
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -111,7 +112,7 @@ def _decoder_errors(format: str) -> Iterator[None]:
     except (MemoryError, Image.DecompressionBombError):
         raise TooLarge(f"The {format} image is too large to decode; scale it down.") from None
     except Exception as error:  # decoders report bad bytes with nearly every built-in type
-        cause = " ".join(str(error).split())[:120] or type(error).__name__
+        cause = textwrap.shorten(str(error), 120, placeholder="...") or type(error).__name__
         raise DamagedImage(
             f"The {format} file is damaged, cut off or of an unsupported kind ({cause}); "
             "copy or export it again."
