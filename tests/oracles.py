@@ -120,3 +120,10 @@ def plain_parts(network, image, target, block, smooth=False):
         direction = np.maximum(zscore(mixed, axis=1) - 0.5, 0)
     evidence = unit_columns(direction.T).T * saliency[:, None]
     return saliency, evidence / evidence.max()
+
+
+def logits_of_kept(network, image, kept):
+    """timm's own forward pass on the prefix tokens and the kept patches. kept: bool [patches]."""
+    rows = torch.cat([kept.new_ones(network.num_prefix_tokens), kept])
+    with network.norm_pre.register_forward_hook(lambda layer, inputs, tokens: tokens[:, rows]):
+        return network(image)

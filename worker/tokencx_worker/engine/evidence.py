@@ -12,6 +12,7 @@ from torch import Tensor
 from tokencx_worker.engine.maps import EPSILON, minmax
 from tokencx_worker.engine.recipes.published import PUBLISHED
 from tokencx_worker.engine.recipes.recipe import Recipe
+from tokencx_worker.engine.versus import NO_CLASS, rivals
 from tokencx_worker.engine.vit import SplitViT
 
 # Gradients would underflow float16. The evidence is scaled afterwards, so this leaves no trace.
@@ -38,12 +39,19 @@ def check_targets(targets: Tensor, classes: int) -> None:
 
 
 def compute_evidence(
-    vit: SplitViT, pixels: Tensor, targets: Tensor, block: int, recipe: Recipe = PUBLISHED
+    vit: SplitViT,
+    pixels: Tensor,
+    targets: Tensor,
+    block: int,
+    recipe: Recipe = PUBLISHED,
+    versus: Tensor | None = None,
 ) -> Evidence:
     """pixels: uint8 [images, height, width, 3]; targets: int64 [images, targets].
 
     One forward pass serves all targets. Each target then costs one backward pass, through the
     tail alone. Nothing here waits for the device, so the caller must `check_targets`.
+
+    `versus`, int64 [images], holds a class whose logit is taken off each target's: see `rivals`.
     """
     tokens = vit.trunk(vit.normalise(pixels), block)
     with torch.enable_grad():
@@ -56,8 +64,12 @@ def compute_evidence(
         evidence = patches.new_empty(len(patches), count, *patches.shape[1:])
         weights = patches.new_empty(evidence.shape[:3])
         gain = _FLOAT16_GAIN if vit.dtype == torch.float16 else 1.0
+        others = None if versus is None else rivals(logits, targets, versus)
         for slot in range(count):
             chosen = torch.zeros_like(logits).scatter_(1, targets[:, slot, None], gain)
+            if others is not None:
+                other = others[:, slot, None]
+                chosen.scatter_add_(1, other.clamp_min(0), (other != NO_CLASS) * -gain)
             by_token, by_normed = torch.autograd.grad(
                 logits, (tokens, normed), chosen, retain_graph=slot + 1 < count
             )

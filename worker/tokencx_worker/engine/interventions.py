@@ -5,11 +5,12 @@ from torch import Tensor
 
 from tokencx_worker.engine.maps import upsample
 from tokencx_worker.engine.memory import halving
+from tokencx_worker.engine.versus import Target, value_of
 from tokencx_worker.engine.vit import SplitViT
 
 
 def keep_and_drop(
-    vit: SplitViT, pixels: Tensor, heatmaps: Tensor, target: int, batch: int
+    vit: SplitViT, pixels: Tensor, heatmaps: Tensor, target: Target, batch: int
 ) -> tuple[Tensor, Tensor]:
     """keep = relu(logit(x m) - logit(0)) and drop = relu(logit(x) - logit(x (1 - m))).
 
@@ -20,8 +21,8 @@ def keep_and_drop(
     masks = torch.cat([torch.zeros_like(maps[:1]), torch.ones_like(maps[:1]), maps, 1 - maps])
 
     def run(rows: slice) -> Tensor:
-        return torch.cat([vit.logits(image * part)[:, target] for part in masks[rows].split(batch)])
+        return torch.cat([vit.logits(image * part) for part in masks[rows].split(batch)])
 
-    logits = torch.cat(halving(run, len(masks))).cpu()
+    logits = value_of(torch.cat(halving(run, len(masks))), target).cpu()
     kept, dropped = logits[2:].chunk(2)
     return (kept - logits[0]).relu(), (logits[1] - dropped).relu()

@@ -1,6 +1,6 @@
 """The engine: pixels and targets in, concept maps out. This is the path that runs anywhere."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from tokencx_worker.engine.memory import halving
 from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.solvers.nmf import factorise_each
 from tokencx_worker.engine.solvers.nnls import Tables, prepare, solve
+from tokencx_worker.engine.versus import check_versus
 from tokencx_worker.engine.vit import SplitViT
 
 RANK_WITHOUT_BANK = 4
@@ -35,36 +36,68 @@ class Engine:
         self._tables = TableCache(cache_bytes)
 
     def explain(
-        self, pixels: Tensor, targets: Tensor, bank: BasisSource | None, block: int
+        self,
+        pixels: Tensor,
+        targets: Tensor,
+        bank: BasisSource | None,
+        block: int,
+        versus: Tensor | None = None,
     ) -> Explanations:
         """pixels: uint8 [images, height, width, 3]; targets: int64 [images, targets]; on the host.
 
         A negative target is a place among the predictions: see `evidence.most_likely`.
+        `versus`, int64 [images], holds a class whose logit is taken off each target's, or
+        `versus.NO_CLASS` or `versus.RUNNER_UP`.
         """
         check_targets(targets, self.vit.classes)
+        if versus is not None:
+            check_versus(versus, self.vit.classes)
 
         def run(rows: slice) -> Explanations:
-            return self.explain_at_once(pixels[rows], targets[rows], bank, block)
+            others = None if versus is None else versus[rows]
+            return self.explain_at_once(pixels[rows], targets[rows], bank, block, others)
 
         return join(halving(run, len(pixels)))
 
     def explain_at_once(
-        self, pixels: Tensor, targets: Tensor, bank: BasisSource | None, block: int
+        self,
+        pixels: Tensor,
+        targets: Tensor,
+        bank: BasisSource | None,
+        block: int,
+        versus: Tensor | None = None,
     ) -> Explanations:
         """`explain`, with no retry when memory runs out."""
         parts = []
-        for images, wanted in zip(pixels.split(self.batch), targets.split(self.batch), strict=True):
-            found = self.evidence(images, wanted, block, recipe_of(bank))
+        for images, wanted, others in self.passes(pixels, targets, versus):
+            found = self.evidence(images, wanted, block, recipe_of(bank), others)
             maps = self.project(
                 found.evidence.flatten(0, 1), found.targets.flatten().tolist(), bank
             )
             parts.append(Explanations(found.logits.cpu(), found.targets.cpu(), maps))
         return join(parts)
 
-    def evidence(self, pixels: Tensor, targets: Tensor, block: int, recipe: Recipe) -> Evidence:
+    def passes(
+        self, pixels: Tensor, targets: Tensor, versus: Tensor | None
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+        """The three in parts of at most `batch` images."""
+        for start in range(0, len(pixels), self.batch):
+            rows = slice(start, start + self.batch)
+            yield pixels[rows], targets[rows], None if versus is None else versus[rows]
+
+    def evidence(
+        self,
+        pixels: Tensor,
+        targets: Tensor,
+        block: int,
+        recipe: Recipe,
+        versus: Tensor | None = None,
+    ) -> Evidence:
         """One pass of at most `batch` images. Its inputs are on the host, and its result is not."""
         device = self.vit.device
-        return compute_evidence(self.vit, pixels.to(device), targets.to(device), block, recipe)
+        pixels, targets = pixels.to(device), targets.to(device)
+        others = None if versus is None else versus.to(device)
+        return compute_evidence(self.vit, pixels, targets, block, recipe, others)
 
     def project(
         self, evidence: Tensor, classes: Sequence[int], bank: BasisSource | None

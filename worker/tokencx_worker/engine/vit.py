@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, scaled_dot_product_attention
 
 from tokencx_worker.engine import anatomy
 from tokencx_worker.engine.products import Products, fastest_products
@@ -90,9 +90,11 @@ class SplitViT:
         """Normalised images -> [images, classes]."""
         return self.tail(self.trunk(images, self.depth - 1), self.depth - 1)[0]
 
-    def block(self, layer: Any, tokens: Tensor, rules: Rules = PLAIN) -> Tensor:
-        """One of the network's blocks."""
-        return self._after_norm(layer, tokens, self._first_norm(layer, tokens, rules), rules)
+    def block(
+        self, layer: Any, tokens: Tensor, rules: Rules = PLAIN, mask: Tensor | None = None
+    ) -> Tensor:
+        """One of the network's blocks. `mask` is added to attention's scores."""
+        return self._after_norm(layer, tokens, self._first_norm(layer, tokens, rules), rules, mask)
 
     def _first_norm(self, layer: Any, tokens: Tensor, rules: Rules) -> Tensor:
         if layer in self._plain:
@@ -101,10 +103,12 @@ class SplitViT:
             normed: Tensor = layer.norm1(tokens)
         return normed
 
-    def _after_norm(self, layer: Any, tokens: Tensor, normed: Tensor, rules: Rules) -> Tensor:
+    def _after_norm(
+        self, layer: Any, tokens: Tensor, normed: Tensor, rules: Rules, mask: Tensor | None = None
+    ) -> Tensor:
         if layer not in self._plain:
             with rules.elsewhere():
-                tokens = tokens + layer.ls1(layer.attn(normed))
+                tokens = tokens + layer.ls1(layer.attn(normed, attn_mask=mask))
                 leaving: Tensor = tokens + layer.ls2(layer.mlp(layer.norm2(tokens)))
             return leaving
         times = self.products
@@ -119,7 +123,10 @@ class SplitViT:
             )
         by_head = *tokens.shape[:2], layer.attn.num_heads, -1
         queries, keys, values = (part.view(by_head).transpose(1, 2) for part in qkv)
-        mixed = times.attend(queries, keys, values)
+        if mask is None:
+            mixed = times.attend(queries, keys, values)
+        else:
+            mixed = scaled_dot_product_attention(queries, keys, values, mask)
         rows = rows + times(layer.attn.proj, mixed.transpose(1, 2).reshape(rows.shape))
         hidden = times(layer.mlp.fc1, rules.layer_norm(layer.norm2, rows))
         return (rows + times(layer.mlp.fc2, rules.gelu(hidden))).view_as(tokens)

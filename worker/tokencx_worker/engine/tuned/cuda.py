@@ -12,6 +12,7 @@ from tokencx_worker.engine.plain import Engine, Explanations
 from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.tuned.fused import FusedEngine
+from tokencx_worker.engine.versus import NO_CLASS
 from tokencx_worker.engine.vit import SplitViT
 
 # A larger pass keeps the GPU busy for longer than the host needs to launch its kernels.
@@ -41,6 +42,7 @@ class CudaEngine(FusedEngine):
                 recorded[-1], *vit.size, 3, dtype=torch.uint8, device=vit.device
             )
             self._targets = torch.full((recorded[-1], 1), -1, device=vit.device)
+            self._versus = torch.full((recorded[-1],), NO_CLASS, device=vit.device)
             self._found = compute_evidence(vit, self._pixels, self._targets, block)
             # Largest first, so that the smaller ones fit into its memory.
             self._graphs = {
@@ -50,21 +52,37 @@ class CudaEngine(FusedEngine):
             }
 
     def explain_at_once(
-        self, pixels: Tensor, targets: Tensor, bank: BasisSource | None, block: int
+        self,
+        pixels: Tensor,
+        targets: Tensor,
+        bank: BasisSource | None,
+        block: int,
+        versus: Tensor | None = None,
     ) -> Explanations:
         with torch.cuda.device(self.vit.device):  # Triton launches on the thread's current device
-            return super().explain_at_once(pixels, targets, bank, block)
+            return super().explain_at_once(pixels, targets, bank, block, versus)
 
-    def evidence(self, pixels: Tensor, targets: Tensor, block: int, recipe: Recipe) -> Evidence:
+    def evidence(
+        self,
+        pixels: Tensor,
+        targets: Tensor,
+        block: int,
+        recipe: Recipe,
+        versus: Tensor | None = None,
+    ) -> Evidence:
         count = len(pixels)
         size = min(size for size in self.sizes if size >= count)
         pixels, targets = self._upload(pixels), self._upload(targets)
+        others = None if versus is None else self._upload(versus)
         graph = self._graphs.get((recipe, size))
         if graph is None or block != self._block or targets.shape[1] != 1:
-            found = super().evidence(_padded(pixels, size), _padded(targets, size), block, recipe)
+            pixels, targets = _padded(pixels, size), _padded(targets, size)
+            others = None if others is None else _padded(others, size)
+            found = super().evidence(pixels, targets, block, recipe, others)
             return Evidence(*(part[:count] for part in found))
         # Rows beyond the batch keep old inputs, and are ignored.
         self._pixels[:count], self._targets[:count] = pixels, targets
+        self._versus[:count] = NO_CLASS if others is None else others
         graph.replay()
         return Evidence(*(part[:count].clone() for part in self._found))
 
@@ -73,8 +91,8 @@ class CudaEngine(FusedEngine):
 
     def _record(self, recipe: Recipe, size: int) -> torch.cuda.CUDAGraph:
         def run() -> None:
-            pixels, targets = self._pixels[:size], self._targets[:size]
-            found = compute_evidence(self.vit, pixels, targets, self._block, recipe)
+            pixels, targets, versus = self._pixels[:size], self._targets[:size], self._versus[:size]
+            found = compute_evidence(self.vit, pixels, targets, self._block, recipe, versus)
             for kept, part in zip(self._found, found, strict=True):
                 kept[:size] = part
 

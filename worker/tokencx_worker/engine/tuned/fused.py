@@ -42,25 +42,28 @@ class FusedEngine(Engine):
         self.resident = ResidentBanks(vit.classes, cache_bytes, vit.device)
 
     def explain_at_once(
-        self, pixels: Tensor, targets: Tensor, bank: BasisSource | None, block: int
+        self,
+        pixels: Tensor,
+        targets: Tensor,
+        bank: BasisSource | None,
+        block: int,
+        versus: Tensor | None = None,
     ) -> Explanations:
         if bank is None or bank.rank > KERNEL_RANKS[-1]:
-            found = super().explain_at_once(pixels, targets, bank, block)
+            found = super().explain_at_once(pixels, targets, bank, block, versus)
         else:
-            found = self._explain_resident(pixels, targets, bank, block)
+            found = self._explain_resident(pixels, targets, bank, block, versus)
         if self._fallback is None or (found.logits.sum() + found.maps.saliency.sum()).isfinite():
             return found
-        return self._fallback.explain_at_once(pixels, targets, bank, block)
+        return self._fallback.explain_at_once(pixels, targets, bank, block, versus)
 
     def _explain_resident(
-        self, pixels: Tensor, targets: Tensor, bank: BasisSource, block: int
+        self, pixels: Tensor, targets: Tensor, bank: BasisSource, block: int, versus: Tensor | None
     ) -> Explanations:
         resident = self.resident.get(bank)
         passes = [
-            self.queue(images, wanted, resident, block)
-            for images, wanted in zip(
-                pixels.split(self.batch), targets.split(self.batch), strict=True
-            )
+            self.queue(images, wanted, resident, block, others)
+            for images, wanted, others in self.passes(pixels, targets, versus)
         ]
         self.wait()
         for explanations, solved, evidence in passes:
@@ -74,9 +77,16 @@ class FusedEngine(Engine):
         resident.admit(joined.targets.flatten().tolist())
         return joined
 
-    def queue(self, pixels: Tensor, targets: Tensor, resident: ResidentBank, block: int) -> Queued:
+    def queue(
+        self,
+        pixels: Tensor,
+        targets: Tensor,
+        resident: ResidentBank,
+        block: int,
+        versus: Tensor | None = None,
+    ) -> Queued:
         """Never waits for the device."""
-        found = self.evidence(pixels, targets, block, resident.recipe)
+        found = self.evidence(pixels, targets, block, resident.recipe, versus)
         evidence = found.evidence.flatten(0, 1)
         slots = resident.slot_of_class[found.targets.flatten()]
         activations = solve_fused(evidence, resident.tables, slots)
