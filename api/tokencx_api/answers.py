@@ -22,9 +22,10 @@ from tokencx_core.schemas import (
     Peak,
     Prediction,
     SavedConcept,
+    ScoredClass,
     Timings,
 )
-from tokencx_core.tasks import Explained, Floats, Outcome, SavedConceptMap
+from tokencx_core.tasks import ClassScore, Explained, Floats, Outcome, SavedConceptMap
 
 
 def build_answer(
@@ -103,13 +104,15 @@ def _explanation(
 ) -> Explanation:
     plain = Explanation(
         **class_name(spec, explained.class_id),
-        probability=None if explained.probability is None else _number(explained.probability),
-        logit=None if explained.logit is None else _number(explained.logit),
+        probability=_optional(explained.probability),
+        logit=_optional(explained.logit),
         concept_source=None,
         bank=None,
         explained_variance=None,
         saliency=_map(explained.saliency),
         concepts=[],
+        versus=_scored(spec, explained.versus),
+        contributions_to=_scored(spec, explained.contributions_to),
     )
     if explained.concepts is None:
         return plain
@@ -123,8 +126,10 @@ def _explanation(
             heatmap=_map(found.heatmaps[k]),
             peak=_peak(found.heatmaps[k], view),
             exemplars_url=bank and exemplars_url(spec.name, bank.name, explained.class_id, k),
-            keep=None if found.keep is None else _number(found.keep[k]),
-            drop=None if found.drop is None else _number(found.drop[k]),
+            keep=_entry(found.keep, k),
+            drop=_entry(found.drop, k),
+            contribution=_entry(found.contributions, k),
+            contribution_error=_entry(found.contribution_errors, k),
         )
         for k in np.argsort(-found.scores, kind="stable").tolist()
     ]
@@ -134,8 +139,16 @@ def _explanation(
             "bank": bank and BankUsed(**asdict(bank)),
             "explained_variance": _number(found.explained_variance),
             "concepts": concepts,
+            "joint_drop": _optional(found.joint_drop),
         }
     )
+
+
+def _scored(spec: ModelSpec, found: ClassScore | None) -> ScoredClass | None:
+    if found is None:
+        return None
+    probability, logit = _optional(found.probability), _number(found.logit)
+    return ScoredClass(**class_name(spec, found.class_id), probability=probability, logit=logit)
 
 
 def _peak(heatmap: Floats, view: Box) -> Peak:
@@ -146,6 +159,14 @@ def _peak(heatmap: Floats, view: Box) -> Peak:
 def _number(value: float) -> float:
     """Seven digits: what a float32 holds, without the noise that widening it adds."""
     return float(f"{value:.7g}")
+
+
+def _optional(value: float | None) -> float | None:
+    return None if value is None else _number(value)
+
+
+def _entry(values: Floats | None, at: int) -> float | None:
+    return None if values is None else _number(values[at])
 
 
 def _map(values: Floats) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 from PIL import Image
 
@@ -29,10 +30,11 @@ from tokencx_core.exports.formats import AnsweredPhoto
 from tokencx_core.exports.pictures import preview
 from tokencx_core.logs import request_id
 from tokencx_core.methods import find_method
-from tokencx_core.schemas import ImageSize, ModelOptions, Timings
+from tokencx_core.schemas import RUNNER_UP, ImageSize, ModelOptions, Timings
 from tokencx_core.settings import Settings
 from tokencx_core.settling import Settled, choose_model
 from tokencx_core.tasks import ModelStatus, Queue, Task
+from tokencx_core.text import fold
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,14 @@ class Service:
         method = find_method(options.method)
         with named_by_option():
             spec = self.spec(await self.models(), options.model)
-        method.check(spec, interventions=options.interventions)
-        _targets(spec, options)
+        method.check(
+            spec,
+            interventions=options.interventions,
+            contributions=bool(options.contributions),
+            versus=options.versus is not None,
+        )
+        if _versus(spec, options) in _targets(spec, options):
+            raise InvalidOption("'versus' names a class that is also a 'target'; choose another.")
         for name in options.concepts:
             await asyncio.to_thread(self.saved.get, spec.name, name)
         return spec
@@ -167,6 +175,16 @@ def _targets(spec: ModelSpec, options: ModelOptions) -> tuple[int, ...]:
         return tuple(dict.fromkeys(spec.classes.resolve(name).class_id for name in options.target))
 
 
+def _versus(spec: ModelSpec, options: ModelOptions) -> int | Literal["runner-up"] | None:
+    name = options.versus
+    if name is None:
+        return None
+    if fold(name) == fold(RUNNER_UP) and not spec.classes.knows(name):
+        return RUNNER_UP
+    with named_by_option():
+        return spec.classes.resolve(name).class_id
+
+
 def _task_maker(spec: ModelSpec, options: ModelOptions) -> partial[Task]:
     return partial(
         Task,
@@ -179,6 +197,8 @@ def _task_maker(spec: ModelSpec, options: ModelOptions) -> partial[Task]:
         request_id=request_id.get(),
         concepts=tuple(options.concepts),
         digest=spec.digest,
+        contributions=bool(options.contributions),
+        versus=_versus(spec, options),
     )
 
 

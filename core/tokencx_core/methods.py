@@ -22,7 +22,14 @@ class Method:
             return spec.plain_vit
         return spec.has_head and (not self.vit_only or (spec.plain_vit and spec.fast_path))
 
-    def check(self, spec: ModelSpec, *, interventions: bool) -> None:
+    def check(
+        self,
+        spec: ModelSpec,
+        *,
+        interventions: bool,
+        contributions: bool = False,
+        versus: bool = False,
+    ) -> None:
         """Raise unless a request for this method makes sense."""
         if not self.fits(spec):
             if not spec.has_head:
@@ -36,10 +43,19 @@ class Method:
                 f"The method {self.name} needs a plain ViT{kind}, which {spec.name} is not; "
                 f"choose another model, or one of the methods {others}."
             )
-        if self.name != TOKEN_CX and interventions:
+        if self.name != TOKEN_CX and (interventions or contributions):
+            option = "interventions" if interventions else "contributions"
+            raise InvalidOption(f"{self.name} has no concepts; leave out the option {option!r}.")
+        if (contributions or versus) and not spec.has_head:
+            option = "contributions" if contributions else "versus"
             raise InvalidOption(
-                f"{self.name} has no concepts; leave out the option 'interventions'."
+                f"The option {option!r} needs logits, and {spec.name} has no head; leave it out, "
+                "or give the model a head with `tokencx models probe`."
             )
+        if versus and self.name == "rollout":
+            raise InvalidOption("rollout is the same for every class; leave out 'versus'.")
+        if versus and (spec.activation == "regression" or len(spec.classes) < 2):
+            raise InvalidOption(f"{spec.name} does not choose among classes; leave out 'versus'.")
 
 
 METHODS = {

@@ -2,14 +2,23 @@
 
 import difflib
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    computed_field,
+    field_validator,
+    model_validator,
+)
 
 from tokencx_core.catalog import Activation
 from tokencx_core.errors import InvalidOption
+from tokencx_core.summaries import summarise
 
 MAX_CLASSES = 10  # explained in one request
 PRESENT = 0.5  # the probability above which a multi-label model finds a class
@@ -20,6 +29,16 @@ CONCEPT_THRESHOLD = 0.6
 SAVED_THRESHOLD = 0.5  # a saved concept's map is a probability
 OBJECT_MIN_AREA = 0.005  # about one patch
 CONCEPT_MIN_AREA = 0.001  # keeps a concept that shows in a single patch
+RUNNER_UP: Final = "runner-up"  # as `versus`: the likeliest other class
+_OPTIONS_IN_EVERY_STAMP = (
+    "model",
+    "target",
+    "top_k",
+    "bank",
+    "method",
+    "interventions",
+    "concepts",
+)
 REPEATABLE = ("target", "concepts")  # the options that are lists
 
 Map = Annotated[
@@ -82,6 +101,23 @@ class ModelOptions(_Options):
         description="Also map this saved concept of the model, named in any letter case. "
         f"Repeat it, or list up to {MAX_SAVED_CONCEPTS} by commas.",
     )
+    contributions: bool | None = Field(
+        None,
+        description="Add each concept's `contribution`, and the `joint_drop`. With five or six "
+        "concepts it costs about 25 forward passes a class. A method without concepts refuses it.",
+    )
+    versus: str | None = Field(
+        None,
+        description="Explain the class's logit less that of this class: an index, synset or "
+        f"label, or `{RUNNER_UP}` for the likeliest other class. It costs nothing more, and holds "
+        "for the maps, `contribution`, `keep` and `drop` alike.",
+    )
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        """A folder run's stamps hold this text, so a later option shows only once it is set."""
+        for name, field in type(self).model_fields.items():
+            if name in _OPTIONS_IN_EVERY_STAMP or getattr(self, name) != field.default:
+                yield name, getattr(self, name)
 
     @field_validator(*REPEATABLE, mode="before")
     @classmethod
@@ -197,6 +233,11 @@ class Output(ClassName):
     value: float
 
 
+class ScoredClass(ClassName):
+    probability: float | None = Field(description="It is null for a regression.")
+    logit: float
+
+
 class BankUsed(_Answer):
     name: str
     sha256: str = Field(description="The checksum of its `bases.safetensors`.")
@@ -215,6 +256,10 @@ class Peak(_Answer):
 class Concept(_Answer):
     id: int = Field(description="The column of the class's basis.")
     name: str | None = Field(description="It is null until someone names the concept.")
+    suggested_name: str | None = Field(
+        None, description="A model's guess at a name, which `name` overrides. It may be wrong."
+    )
+    suggestion_confidence: float | None = Field(None, description="From 0 to 1.")
     score: float = Field(
         description="The concept's highest activation in any patch. A concept that the photo "
         "lacks has 0, a map of zeros, and a `peak` that means nothing."
@@ -227,8 +272,29 @@ class Concept(_Answer):
         None, exclude_if=_is_none, description="The logit that the concept's region alone gives."
     )
     drop: float | None = Field(
-        None, exclude_if=_is_none, description="The logit that is lost without that region."
+        None,
+        exclude_if=_is_none,
+        description="The logit that is lost without that region. It is near 0 where another "
+        "concept repeats this one, which `contribution` does not miss.",
     )
+    contribution: float | None = Field(
+        None,
+        exclude_if=_is_none,
+        description="How much the concept mattered, in logits: its Shapley value, with patches "
+        "left out at the model's input. A negative one speaks against the class.",
+    )
+    contribution_error: float | None = Field(
+        None,
+        exclude_if=_is_none,
+        description="Its standard error. It is 0 where up to five concepts hold patches, since "
+        "the values are then exact.",
+    )
+
+
+class SummaryPart(_Answer):
+    text: str
+    concepts: list[int] = Field(description="The ids of the concepts that this text names, if any.")
+    suggested: bool = Field(description="Whether the text is a `suggested_name`.")
 
 
 class SavedConcept(_Answer):
@@ -259,6 +325,33 @@ class Explanation(ClassName):
     )
     saliency: Map
     concepts: list[Concept] = Field(description="By falling score.")
+    versus: ScoredClass | None = Field(
+        None, exclude_if=_is_none, description="The class whose logit was taken off this one's."
+    )
+    joint_drop: float | None = Field(
+        None,
+        exclude_if=_is_none,
+        description="The logit that is lost without the patches of all the concepts. "
+        "The contributions add up to it.",
+    )
+    contributions_to: ScoredClass | None = Field(
+        None,
+        exclude_if=_is_none,
+        description="With a bank for all photos, the class that the contributions are for: "
+        "the first `target`, or the top prediction.",
+    )
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def summary(self) -> str:
+        """The explanation in one sentence, for people. Concepts that share a name count as one."""
+        return "".join(words.text for words in summarise(self))
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def summary_parts(self) -> list[SummaryPart]:
+        """The same sentence in pieces, so that a page can mark the names."""
+        return [SummaryPart(**words._asdict()) for words in summarise(self)]
 
 
 class Timings(_Answer):

@@ -45,7 +45,7 @@ def summarise(explanation: "Explanation") -> list[Words]:
         rest = _by_strength(_things(concepts, [concept.share for concept in concepts]))
     else:
         values = [concept.contribution or 0.0 for concept in concepts]
-        rest = _by_contribution(_things(concepts, values), explanation.versus is not None)
+        rest = _by_contribution(_things(concepts, values), explanation)
     return _joined([Words(f"{_subject(explanation)}: "), *rest])
 
 
@@ -92,33 +92,36 @@ def _by_strength(things: list[_Thing]) -> list[Words]:
     """Strength does not tell what mattered, so this claims only what shows."""
     leading = [thing for thing in things[:2] if thing.value >= _WORTH_NAMING * things[0].value]
     verb = " show most strongly" if len(leading) > 1 else " shows most strongly"
-    return [*_listed(leading, with_values=False), Words(verb)]
+    return [*_listed(leading, None), Words(verb)]
 
 
-def _by_contribution(things: list[_Thing], is_contrast: bool) -> list[Words]:
-    helping = [thing for thing in things if thing.value >= NEAR_ZERO]
+def _by_contribution(things: list[_Thing], explanation: "Explanation") -> list[Words]:
     largest = max(abs(thing.value) for thing in things)
-    against = [t for t in things[-1:] if -t.value >= max(NEAR_ZERO, _WORTH_NAMING * largest)]
+    least, style = NEAR_ZERO, "+.1f"
+    if (explanation.contributions_to or explanation).probability is None:
+        least, style = largest / 20 or NEAR_ZERO, "+.3g"  # a regression has units of its own
+    helping = [thing for thing in things if thing.value >= least]
+    against = [t for t in things[-1:] if -t.value >= max(least, _WORTH_NAMING * largest)]
     if not helping and not against:
-        measure = "the difference" if is_contrast else "the logit"
-        return [Words(f"nothing that was found moves {measure} by as much as {NEAR_ZERO}")]
+        return [Words(f"nothing that was found contributes as much as {NEAR_ZERO}")]
     if not helping:
-        return [Words("nothing speaks for it, and "), *_listed(against), Words(" speaks against")]
+        return [Words("nothing speaks for it, and most against it "), *_listed(against, style)]
     half = sum(max(thing.value, 0) for thing in things) / 2
     named = [thing for thing in helping[:2] if thing.value >= _WORTH_NAMING * helping[0].value]
     while sum(thing.value for thing in named) <= half and named != helping[:_MOST_NAMED]:
         named = helping[: len(named) + 1]
     lead = "mostly " if sum(thing.value for thing in named) > half else "many things, led by "
-    despite = [Words(", despite "), *_listed(against)] if against else []
-    return [Words(lead), *_listed(named), *despite]
+    despite = [Words(", despite "), *_listed(against, style)] if against else []
+    return [Words(lead), *_listed(named, style), *despite]
 
 
-def _listed(things: list[_Thing], *, with_values: bool = True) -> Iterator[Words]:
+def _listed(things: list[_Thing], style: str | None) -> Iterator[Words]:
+    """`style` formats each one's value."""
     for at, thing in enumerate(things):
         before = "" if at == 0 else " and " if at == len(things) - 1 else ", "
         yield from (Words(before + thing.article), thing.name)
-        if with_values:
-            yield Words(f" ({thing.value:+.1f})")
+        if style:
+            yield Words(f" ({thing.value:{style}})")
 
 
 def _joined(stretches: list[Words]) -> list[Words]:

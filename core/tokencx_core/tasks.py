@@ -6,6 +6,8 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tokencx_core.methods import TOKEN_CX
+
 Pixels = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
@@ -26,6 +28,13 @@ class Task:
     request_id: str | None = None  # for the worker's log
     concepts: tuple[str, ...] = ()  # names of the model's saved concepts, to be mapped too
     digest: str | None = None  # of the `ModelSpec` that the API read; a worker with another refuses
+    contributions: bool = False
+    versus: int | Literal["runner-up"] | None = None  # its logit is taken off each explained one
+
+    @property
+    def runs_alone(self) -> bool:
+        """It takes many passes and gains nothing from a batch, so no other task waits with it."""
+        return self.method != TOKEN_CX or self.contributions
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,16 @@ class Concepts:
     bank: BankRef | None  # None: the concepts were fitted to this photo alone
     keep: Floats | None = None  # [rank]
     drop: Floats | None = None  # [rank]
+    contributions: Floats | None = None  # [rank]
+    contribution_errors: Floats | None = None  # [rank]
+    joint_drop: float | None = None
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    class_id: int
+    probability: float | None
+    logit: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +75,8 @@ class Explained:
     logit: float | None
     saliency: Floats  # [rows, columns]
     concepts: Concepts | None  # None: the method gives a saliency alone
+    versus: ClassScore | None = None
+    contributions_to: ClassScore | None = None  # only from a bank for all
 
 
 @dataclass(frozen=True, eq=False)

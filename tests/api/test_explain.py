@@ -52,7 +52,8 @@ def test_concepts_fall_by_score_and_add_up_to_the_saliency(client):
     total = sum(c["score"] * np.array(c["heatmap"]) for c in concepts)
     np.testing.assert_allclose(saliency(answer), (total - total.min()) / np.ptp(total), atol=1e-4)
     for concept in concepts:
-        assert set(concept) == {"id", "name", "score", "share", "heatmap", "peak", "exemplars_url"}
+        named = {"name", "suggested_name", "suggestion_confidence"}
+        assert set(concept) == {"id", *named, "score", "share", "heatmap", "peak", "exemplars_url"}
         row, column = divmod(int(np.argmax(concept["heatmap"])), 5)
         peak = {"patch_id": 5 * row + column, "x": 30 * column + 15, "y": 20 * row + 10}
         assert concept["peak"] == peak

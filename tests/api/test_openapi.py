@@ -27,6 +27,7 @@ def test_the_reference_gives_the_cause_of_every_error():
     [
         ("post", "/explain", "target=0&target=church&interventions=true", "200"),
         ("post", "/explain", "target=0", "200"),
+        ("post", "/explain", "target=0&contributions=true&versus=runner-up", "200"),
         ("post", "/explain", "top_k=0", "4XX"),
         ("get", "/models", "", "200"),
         ("get", "/methods", "", "200"),

@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -192,3 +193,20 @@ def test_the_command_ends_cleanly_while_another_model_still_loads(run, monkeypat
     monkeypatch.setenv("TOKENCX_MODELS", "tiny,vit_b16_orig")
     command = [sys.executable, "-c", SECOND_MODEL_LOADS_FOREVER, "explain", "b"]
     assert json.loads(subprocess.check_output(command))["model"] == "tiny"
+
+
+def test_contributions_and_versus_reach_the_table_and_the_terminal(run, where):
+    asked = "a/x.jpg", "--target", "tench", "--out", "out", "--format", "json", *where
+    run(*asked)
+    _, (answer,), said = run(*asked, "--contributions", "--versus", "goldfish")
+
+    (found,) = answer["explanations"]
+    assert "earlier run" not in said and found["summary"] in said.splitlines()
+    with Path("out/tokencx-scores.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert [float(row["contribution"]) for row in rows] == [
+        concept["contribution"] for concept in found["concepts"]
+    ]
+    assert {(row["versus_label"], row["summary"]) for row in rows} == {
+        ("goldfish", found["summary"])
+    }

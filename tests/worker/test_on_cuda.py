@@ -36,6 +36,8 @@ ON_CARD = {"device": "auto", "max_batch": 1}
 def test_the_serving_path_keeps_its_devices_apart_and_agrees_with_the_cpu(settings, home, tiny):
     make_bank(home, tiny, "first")
     asked = [{"target": 0}, {"target": 1, "interventions": True}, {"target": [1, 5, 0]}]
+    asked += [{"target": 0, "versus": 1, "contributions": True}, {"target": 1}]
+    asked += [{"target": [0, 1], "versus": "runner-up"}, {"method": "grad_cam", "versus": 1}]
     asked += [{"method": name} for name, method in METHODS.items() if not method.samples]
     asked += [{"method": name} for name in ("smoothgrad", "lime")]
     with serving(settings) as client:
@@ -44,9 +46,14 @@ def test_the_serving_path_keeps_its_devices_apart_and_agrees_with_the_cpu(settin
         assert client.get("/models").json()["models"][0]["device"] == "cuda:0"
         replays = card.replays
         found = [explain(client, PHOTO, **options) for options in asked]
-    assert card.replays == replays + 3
+    assert card.replays == replays + 5
     for options, ours, right in zip(asked, found, expected, strict=True):
         np.testing.assert_allclose(saliency(ours), saliency(right), atol=0.15, err_msg=options)
+    ours, right = (
+        {c["id"]: c["contribution"] for c in answers[3]["explanations"][0]["concepts"]}
+        for answers in (found, expected)
+    )
+    assert ours == pytest.approx(right, abs=0.05) and max(map(abs, right.values())) > 0.1
 
 
 def test_a_planted_mix_of_devices_is_caught(settings, monkeypatch):

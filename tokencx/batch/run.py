@@ -1,6 +1,7 @@
 """Keeps several photos in flight, so that the worker batches them, and reports them in order."""
 
 import asyncio
+import json
 import sys
 from collections import deque
 from collections.abc import Sequence
@@ -98,6 +99,9 @@ async def _explain_all(
                 else:
                     if not quiet:
                         print(line, flush=True)
+                    if len(items) == 1:
+                        for explanation in json.loads(line)["explanations"]:
+                            say(explanation["summary"])
                 show(done, len(items), "photos", "")
                 window.extend(islice(started, 1))
     finally:

@@ -7,9 +7,11 @@ from tokencx_core.schemas import ExplainAnswer
 
 _CLASS = ("class_id", "synset", "label", "probability", "logit", "concept_source")
 _CONCEPT = ("concept", "concept_name", "score", "share", "peak_x", "peak_y", "keep", "drop")
-SCORE_COLUMNS = (
+SCORE_COLUMNS = (  # new ones go last, so that the released columns keep their places
     *("path", "model", "method", "bank", *_CLASS, "explained_variance", *_CONCEPT),
-    "peak_score",  # of a saved concept; last, so that the released columns keep their places
+    "peak_score",  # of a saved concept
+    *("suggested_name", "contribution", "contribution_error", "joint_drop"),
+    *("versus_class_id", "versus_label", "summary"),
 )
 
 
@@ -21,11 +23,26 @@ def score_rows(path: Path, answer: ExplainAnswer) -> Iterator[Sequence[object]]:
     for found in answer.explanations:
         start = [str(path), answer.model, answer.method, found.bank and found.bank.name]
         start += [getattr(found, column) for column in (*_CLASS, "explained_variance")]
+        other = (found.versus.class_id, found.versus.label) if found.versus else (None, None)
+        end = [found.joint_drop, *other, found.summary]
         for c in found.concepts:
             peak = (c.peak.x, c.peak.y) if c.score else (None, None)  # an absent one lies nowhere
-            yield [*start, c.id, c.name, c.score, c.share, *peak, c.keep, c.drop, None]
+            weight = c.suggested_name, c.contribution, c.contribution_error
+            yield [
+                *start,
+                c.id,
+                c.name,
+                c.score,
+                c.share,
+                *peak,
+                c.keep,
+                c.drop,
+                None,
+                *weight,
+                *end,
+            ]
         if not found.concepts:
-            yield [*start, *[None] * len(_CONCEPT), None]
+            yield [*start, *[None] * (len(SCORE_COLUMNS) - len(start) - len(end)), *end]
     for saved in answer.saved_concepts:
         row = {
             "path": str(path),

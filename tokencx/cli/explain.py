@@ -53,6 +53,19 @@ def explain(
             help="Measure the logit with only each concept's region (keep), and without it (drop).",
         ),
     ] = False,
+    contributions: Annotated[
+        bool,
+        typer.Option(
+            "--contributions",
+            help="Measure how much each concept mattered, at about 25 forward passes a class.",
+        ),
+    ] = False,
+    versus: Annotated[
+        str | None,
+        typer.Option(
+            help="Explain why the class and not this one: an index, synset or label, or runner-up."
+        ),
+    ] = None,
     concepts: Annotated[
         list[str] | None, typer.Option(help="Also map this saved concept. You may repeat it.")
     ] = None,
@@ -105,6 +118,8 @@ def explain(
             "method": method,
             "interventions": interventions,
             "concepts": concepts,
+            "contributions": contributions or None,
+            "versus": versus,
         }
     )
     drawing = RegionOptions.parse(

@@ -30,6 +30,8 @@ class ExplainArguments(TypedDict, total=False):
     method: str
     interventions: bool
     concepts: str | Sequence[str] | None
+    contributions: bool | None
+    versus: str | int | None
 
 
 class RegionArguments(TypedDict, total=False):

@@ -235,6 +235,7 @@ def _path(image: ImageInput) -> Path | None:
 
 def _query(kind: type[ModelOptions], options: Mapping[str, Any]) -> dict[str, Any]:
     """Checked here, so that a mistyped option costs no upload. Classes may be numpy's numbers."""
-    if options.get("target") is not None:
-        options = {**options, "target": np.asarray(options["target"]).tolist()}
+    for name in ("target", "versus"):
+        if options.get(name) is not None:
+            options = {**options, name: np.asarray(options[name]).tolist()}
     return kind.parse(options).model_dump(exclude_defaults=True)

@@ -12,6 +12,7 @@ from tokencx_bank_store import ConceptNames
 from tokencx_core.errors import InvalidBank
 from tokencx_core.images.files import read_file
 from tokencx_core.jobs import Job, JobRecord
+from tokencx_core.schemas import Explanation
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import BankRef
 
@@ -48,6 +49,7 @@ def result_chunks(
                 del concept["heatmap"]
         if not with_maps:
             del explanation["saliency"]
+        explanation |= _summary_of(explanation)
 
     chunk = bytearray()
     for line in islice(job.results(record), rows.start, rows.stop):
@@ -62,3 +64,10 @@ def result_chunks(
             yield bytes(chunk)
             chunk.clear()
     yield bytes(chunk)
+
+
+def _summary_of(explanation: dict[str, Any]) -> dict[str, Any]:
+    """The sentence needs no maps, and checking them would take most of the time."""
+    concepts = [concept | {"heatmap": []} for concept in explanation["concepts"]]
+    light = Explanation.model_validate(explanation | {"saliency": [], "concepts": concepts})
+    return light.model_dump(include={"summary", "summary_parts"})

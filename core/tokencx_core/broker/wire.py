@@ -13,6 +13,7 @@ import numpy as np
 from tokencx_core.errors import TokencxError, error_with
 from tokencx_core.tasks import (
     BankRef,
+    ClassScore,
     Concepts,
     Explained,
     ModelStatus,
@@ -33,6 +34,7 @@ _RECORDS: dict[str, type] = {
     "Named": SavedConceptMap,
     "BankRef": BankRef,
     "ModelStatus": ModelStatus,
+    "ClassScore": ClassScore,
 }
 _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 _DTYPES = ("|u1", "<f4")

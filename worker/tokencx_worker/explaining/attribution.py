@@ -17,6 +17,7 @@ from tokencx_worker.explaining.outcomes import (
     chosen_classes,
     finite,
     outcome_of,
+    rival,
 )
 from tokencx_worker.models.loaded import LoadedModel
 
@@ -33,7 +34,9 @@ def attribute_task(
     maps = []
     for target in chosen_classes(task, model.spec, finite(logits)):
         between_passes()
-        saliency = finite(attribute(method.name, probe.aimed_at(target), method.samples))
+        other = rival(task, logits, target)
+        aimed = probe.aimed_at(target if other is None else (target, other))
+        saliency = finite(attribute(method.name, aimed, method.samples))
         maps.append(ClassMaps(target, _scaled(saliency).numpy()))
     return outcome_of(task, model.spec, None, logits, maps)
 

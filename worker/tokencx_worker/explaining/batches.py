@@ -18,6 +18,7 @@ from tokencx_worker.explaining.label_free import explain_label_free
 from tokencx_worker.explaining.outcomes import is_late
 from tokencx_worker.explaining.saved_concepts import map_saved_concepts
 from tokencx_worker.explaining.token_cx import explain_token_cx
+from tokencx_worker.explaining.weights import weigh
 from tokencx_worker.models.served import ServedModel, ServedModels
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class BatchExplainer:
         groups: dict[object, list[int]] = defaultdict(list)
         for index, task in enumerate(tasks):
             alike = task.model, task.digest, task.bank, len(task.targets) or task.top_k
-            groups[alike if task.method == TOKEN_CX else index].append(index)
+            groups[index if task.runs_alone else alike].append(index)
         results: dict[int, TaskResult] = {}
         for group in groups.values():
             results |= {index: _late() for index in group if is_late(tasks[index])}
@@ -53,7 +54,12 @@ class BatchExplainer:
         try:
             task = tasks[0]
             method, model = find_method(task.method), self.models.get(task.model)
-            method.check(model.spec, interventions=task.interventions)
+            method.check(
+                model.spec,
+                interventions=task.interventions,
+                contributions=task.contributions,
+                versus=task.versus is not None,
+            )
             if task.digest not in (None, model.spec.digest):
                 raise NotReady(f"The model {task.model} has changed; restart the workers.")
             bank = self._bank(model, task.bank) if method.name == TOKEN_CX else None
@@ -86,11 +92,11 @@ class BatchExplainer:
     def _finish(
         self, model: ServedModel, task: Task, outcome: Outcome, seconds: float, batch_size: int
     ) -> TaskResult:
-        """Adds the task's saved concepts, and their time to the batch's."""
-        if task.interventions and is_late(task):  # they may have been left out
-            return _late()
+        """Adds the concepts' weights and the saved concepts, and their time to the batch's."""
         started = time.perf_counter()
         try:
+            if task.interventions or task.contributions:
+                outcome = weigh(model, task, outcome, partial(self._go_on, task))
             named = map_saved_concepts(model, self._saved, task) if task.concepts else ()
         except TokencxError as error:
             return error

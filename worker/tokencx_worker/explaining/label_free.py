@@ -59,7 +59,7 @@ def _outcome(
         stored = stored_concepts(bank, class_id, model.vit.device)
         dictionary, importance = stored or (_fitted_to(patches), None)
         found = [part.cpu().numpy() for part in dictionary.maps(patches, importance)]
-        maps.append(with_concepts(task, model.vit, model.batch, bank, class_id, found))
+        maps.append(with_concepts(model.vit.grid, bank, class_id, found))
     return outcome_of(task, model.spec, bank, logits, maps)
 
 

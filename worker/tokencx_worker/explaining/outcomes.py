@@ -13,10 +13,9 @@ from torch import Tensor
 from tokencx_bank_store import Bank
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.schemas import PRESENT
-from tokencx_core.tasks import BankRef, Concepts, Explained, Floats, Outcome, Task
+from tokencx_core.tasks import BankRef, ClassScore, Concepts, Explained, Floats, Outcome, Task
 from tokencx_worker.engine import heads
-from tokencx_worker.engine.interventions import keep_and_drop
-from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.engine.versus import NO_CLASS, RUNNER_UP, rivals
 
 PREDICTIONS = 5
 
@@ -36,39 +35,59 @@ def outcome_of(
     count = len(scores) if probabilities is None else int((scores > PRESENT).sum())
     top = heads.ranked(logits, spec.activation, max(count, PREDICTIONS))
 
-    def value(values: Tensor | None, class_id: int) -> float | None:
-        return None if values is None or (bank and bank.for_all) else float(values[class_id])
+    def score(at: int) -> ClassScore:
+        return ClassScore(
+            at, None if probabilities is None else float(scores[at]), float(logits[at])
+        )
 
+    def explained(class_id: int, saliency: Floats, concepts: Concepts | None) -> Explained:
+        for_all = bank is not None and bank.for_all
+        if for_all and not task.contributions:
+            return Explained(class_id, None, None, saliency, concepts)
+        at = chosen_classes(task, spec, logits)[0] if for_all else class_id
+        own, other = score(at), rival(task, logits, at)
+        versus = None if other is None else score(other)
+        if for_all:
+            return Explained(class_id, None, None, saliency, concepts, versus, own)
+        return Explained(class_id, own.probability, own.logit, saliency, concepts, versus)
+
+    explanations = tuple(explained(*each) for each in maps)
     return Outcome(
         predictions=tuple(zip(top.tolist(), scores[top].tolist(), strict=True)),
-        explanations=tuple(
-            Explained(at, value(probabilities, at), value(logits, at), saliency, concepts)
-            for at, saliency, concepts in maps
-        ),
-        warnings=tuple(_warnings(task, spec, bank, maps)),
+        explanations=explanations,
+        warnings=(*_unheeded(task, spec, bank, explanations), *_warnings(task, spec, bank, maps)),
         compute_ms=0,
         batch_size=1,
     )
 
 
 def with_concepts(
-    task: Task, vit: SplitViT, batch: int, bank: Bank | None, class_id: int, maps: Sequence[Floats]
+    grid: tuple[int, int], bank: Bank | None, class_id: int, maps: Sequence[Floats]
 ) -> ClassMaps:
-    """From one row of the engine's `ConceptMaps`. It runs the task's interventions too."""
+    """From one row of the engine's `ConceptMaps`."""
     scores, shares, heatmaps, saliency, variance = maps
-    heatmaps, source = heatmaps.reshape(-1, *vit.grid), None
+    heatmaps, source = heatmaps.reshape(-1, *grid), None
     if bank and bank.basis(class_id) is not None:
         source = BankRef(bank.name, bank.sha256, bank.rank, bank.block)
-    keep = drop = None
-    if task.interventions and not is_late(task) and not (bank and bank.for_all):
-        pixels, masks = torch.tensor(task.pixels), torch.from_numpy(heatmaps)
-        keep, drop = (part.numpy() for part in keep_and_drop(vit, pixels, masks, class_id, batch))
-    concepts = Concepts(scores, shares, heatmaps, float(variance), source, keep, drop)
-    return ClassMaps(class_id, saliency.reshape(vit.grid), concepts)
+    concepts = Concepts(scores, shares, heatmaps, float(variance), source)
+    return ClassMaps(class_id, saliency.reshape(grid), concepts)
 
 
 def chosen_classes(task: Task, spec: ModelSpec, logits: Tensor) -> list[int]:
     return list(task.targets or heads.ranked(logits, spec.activation, task.top_k).tolist())
+
+
+def versus_of(tasks: Sequence[Task]) -> Tensor:
+    """As the engine takes it."""
+    asked = (NO_CLASS if task.versus is None else task.versus for task in tasks)
+    return torch.tensor([at if isinstance(at, int) else RUNNER_UP for at in asked])
+
+
+def rival(task: Task, logits: Tensor, class_id: int) -> int | None:
+    """The class that this one is compared with."""
+    if task.versus is None:
+        return None
+    return int(rivals(logits[None], torch.tensor([[class_id]]), versus_of([task])))
 
 
 def is_late(task: Task) -> bool:
@@ -81,14 +100,34 @@ def finite(values: Tensor) -> Tensor:
     return values
 
 
+def _unheeded(
+    task: Task, spec: ModelSpec, bank: Bank | None, explanations: Sequence[Explained]
+) -> Iterator[str]:
+    """Options that could not do what they ask for."""
+    if bank and bank.for_all:
+        idle = {
+            "target": len(task.targets) > task.contributions,
+            "top_k": task.top_k > 1,
+            "interventions": task.interventions,
+            "versus": task.versus is not None and not task.contributions,
+        }
+        if names := ", ".join(repr(name) for name, is_idle in idle.items() if is_idle):
+            only = " Its contributions are for one class alone." * task.contributions
+            yield (
+                f"The bank {bank.name!r} is for all photos and explains no class, so these "
+                f"options have no effect on its maps: {names}.{only}"
+            )
+    elif bank and bank.kind == "place" and task.versus is not None:
+        yield f"The maps of the bank {bank.name!r} use no logit, so 'versus' does not change them."
+    for found in explanations:
+        if found.versus and isinstance(task.versus, int) and found.versus.class_id != task.versus:
+            own, other = (spec.classes[at].label for at in (task.versus, found.versus.class_id))
+            yield f"'versus' names {own}, the class that is explained, so {other} stands in."
+
+
 def _warnings(
     task: Task, spec: ModelSpec, bank: Bank | None, maps: Sequence[ClassMaps]
 ) -> Iterator[str]:
-    if bank and bank.for_all and (task.targets or task.top_k > 1 or task.interventions):
-        yield (
-            f"The bank {bank.name!r} is for all photos and explains no class, so the options "
-            "'target', 'top_k' and 'interventions' have no effect."
-        )
     for class_id, saliency, concepts in maps:
         name = f"class {class_id} ({spec.classes[class_id].label})"
         if concepts is None:

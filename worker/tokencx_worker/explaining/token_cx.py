@@ -7,7 +7,7 @@ from tokencx_bank_store import Bank
 from tokencx_core.errors import InvalidOption
 from tokencx_core.tasks import Outcome, Task
 from tokencx_worker.engine.heads import default_targets
-from tokencx_worker.explaining.outcomes import finite, outcome_of, with_concepts
+from tokencx_worker.explaining.outcomes import finite, outcome_of, versus_of, with_concepts
 from tokencx_worker.models.served import ServedModel
 
 
@@ -31,11 +31,12 @@ def explain_token_cx(model: ServedModel, bank: Bank | None, tasks: list[Task]) -
         ),
         bank,
         spec.block if bank is None else bank.block,
+        versus_of(tasks) if any(task.versus is not None for task in tasks) else None,
     )
     finite(found.maps.saliency)
     rows = zip(*(part.numpy() for part in found.maps), strict=True)
     outcomes = []
     for task, logits, ids in zip(tasks, finite(found.logits), found.targets.tolist(), strict=True):
-        maps = [with_concepts(task, engine.vit, engine.batch, bank, at, next(rows)) for at in ids]
+        maps = [with_concepts(engine.vit.grid, bank, at, next(rows)) for at in ids]
         outcomes.append(outcome_of(task, spec, bank, logits, maps))
     return outcomes

@@ -6,7 +6,6 @@ from concurrent.futures import Future
 from itertools import takewhile
 
 from tokencx_core.errors import NotReady, QueueFull, TokencxError
-from tokencx_core.methods import TOKEN_CX
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import ModelStatus, Outcome, Task
 from tokencx_worker.explaining.batches import BatchExplainer
@@ -86,8 +85,7 @@ class EmbeddedQueue:
         with self._changed:
             lane = self._single or self._bulk
             first = list(lane)[: self._explainer.models.batch]
-            # Other methods gain nothing from a batch, and may take minutes a photo.
-            first = list(takewhile(lambda f: lane[f].method == TOKEN_CX, first)) or first[:1]
+            first = list(takewhile(lambda f: not lane[f].runs_alone, first)) or first[:1]
             taken = {future: lane.pop(future) for future in first}
         batch = {f: task for f, task in taken.items() if f.set_running_or_notify_cancel()}
         for future, result in zip(batch, self._explainer.run(list(batch.values())), strict=True):

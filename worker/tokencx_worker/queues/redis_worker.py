@@ -24,7 +24,6 @@ from rq.serializers import JSONSerializer
 from tokencx_core.broker import layout, wire
 from tokencx_core.errors import NotReady, TokencxError, WorkerDied
 from tokencx_core.logs import traffic
-from tokencx_core.methods import TOKEN_CX
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Task
 from tokencx_worker.explaining.batches import BatchExplainer, TaskResult
@@ -117,8 +116,8 @@ class RedisWorker:
         elif claims := self._claim(models):
             self._in_hand = time.monotonic(), claims
             tasks = [claim.task for claim in claims if isinstance(claim.task, Task)]
-            # Other methods may take minutes a photo, so no answer waits for a later one of theirs.
-            slow = [c for c in claims if isinstance(c.task, Task) and c.task.method != TOKEN_CX]
+            # Some tasks take minutes a photo, so no answer waits for a later one of theirs.
+            slow = [c for c in claims if isinstance(c.task, Task) and c.task.runs_alone]
             quick = [claim for claim in claims if claim not in slow]
             for part in filter(None, [quick, *([claim] for claim in slow)]):
                 self._run(part)

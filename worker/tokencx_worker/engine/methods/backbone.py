@@ -9,6 +9,7 @@ from tokencx_worker.engine.anatomy import is_plain
 from tokencx_worker.engine.memory import pass_size
 from tokencx_worker.engine.methods.trace import Trace
 from tokencx_worker.engine.products import Products
+from tokencx_worker.engine.versus import Target, gradient_of
 from tokencx_worker.engine.vit import SplitViT
 
 
@@ -23,20 +24,19 @@ class Graph:
             self._logits = network.forward_head(self._features)
         self.logits: Tensor = self._logits.detach()
 
-    def gradient(self, target: int) -> Tensor:
+    def gradient(self, target: Target) -> Tensor:
         """[images, 3, height, width]."""
         return self._by(self._images, target)
 
-    def features(self, target: int) -> tuple[Tensor, Tensor]:
+    def features(self, target: Target) -> tuple[Tensor, Tensor]:
         """The first image's last feature map and its gradient: two of [channels, rows, columns]."""
         maps, gradient = self._features.detach()[0], self._by(self._features, target)[0]
         if self._channels_last:
             return maps.permute(2, 0, 1), gradient.permute(2, 0, 1)
         return maps, gradient
 
-    def _by(self, source: Tensor, target: int) -> Tensor:
-        chosen = torch.zeros_like(self.logits)
-        chosen[:, target] = 1
+    def _by(self, source: Tensor, target: Target) -> Tensor:
+        chosen = gradient_of(self.logits, target)
         return torch.autograd.grad(self._logits, source, chosen, retain_graph=True)[0]
 
 
@@ -51,7 +51,7 @@ class TokenGraph(Graph):
             self._logits, self._features = vit.tail(vit.embed(self._images), 0)
         self.logits = self._logits.detach()
 
-    def features(self, target: int) -> tuple[Tensor, Tensor]:
+    def features(self, target: Target) -> tuple[Tensor, Tensor]:
         maps, gradient = (
             tokens[self._vit.prefix :].T.unflatten(1, self._vit.grid)
             for tokens in (self._features.detach()[0], self._by(self._features, target)[0])

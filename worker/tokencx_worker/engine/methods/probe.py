@@ -10,13 +10,14 @@ from torch import Tensor
 
 from tokencx_worker.engine.methods.backbone import Backbone, Graph
 from tokencx_worker.engine.methods.trace import Trace
+from tokencx_worker.engine.versus import Target
 
 
 @dataclass(eq=False)
 class Probe:
     backbone: Backbone
     image: Tensor  # normalised: [3, height, width]
-    target: int
+    target: Target
     seed: int = 0
     between_passes: Callable[[], None] = lambda: None  # may raise, to stop a long method
     noise_moments: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
@@ -36,7 +37,7 @@ class Probe:
         """[3, height, width]."""
         return self.forward.gradient(self.target)[0]
 
-    def aimed_at(self, target: int) -> "Probe":
+    def aimed_at(self, target: Target) -> "Probe":
         """For another class, with this one's forward pass if it has made it."""
         other = replace(self, target=target)
         if "forward" in vars(self):

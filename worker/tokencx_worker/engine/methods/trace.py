@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
+from tokencx_worker.engine.versus import Target, gradient_of
 from tokencx_worker.engine.vit import SplitViT
 
 
@@ -78,7 +79,7 @@ class Trace:
         self.leaving = tokens
         self.logits: Tensor = vit.network.forward_head(vit.network.norm(tokens))
 
-    def gradient(self, target: int, rules: Gradient | None = None) -> Tensor:
+    def gradient(self, target: Target, rules: Gradient | None = None) -> Tensor:
         """[images, 3, height, width]."""
         rules, vit = rules or Gradient(), self.vit
         for step in self.backward(target, rules):
@@ -91,7 +92,7 @@ class Trace:
         by_cell = rules.linear(layer, inputs, outputs, by_token[:, vit.prefix :])
         return by_cell.view(cells.shape).permute(0, 3, 1, 4, 2, 5).reshape(self.images.shape)
 
-    def features(self, target: int) -> tuple[Tensor, Tensor]:
+    def features(self, target: Target) -> tuple[Tensor, Tensor]:
         """The last block's first LayerNorm and its gradient: two of [channels, rows, columns].
 
         The tokens that leave that block would not do: the head reads none of their patches.
@@ -104,7 +105,7 @@ class Trace:
         """[..., tokens] -> [..., rows, columns], without the prefix tokens."""
         return values[..., self.vit.prefix :].reshape(*values.shape[:-1], *self.vit.grid)
 
-    def backward(self, target: int, rules: Gradient) -> Iterator[Step]:
+    def backward(self, target: Target, rules: Gradient) -> Iterator[Step]:
         """From the last block to the first, as far as the caller reads."""
         gradient = self._by_leaving(target, rules)
         for block in reversed(self.blocks):
@@ -121,12 +122,11 @@ class Trace:
             gradient = by[attn.proj] + through
             yield Step(block, gradient, by)
 
-    def _by_leaving(self, target: int, rules: Gradient) -> Tensor:
+    def _by_leaving(self, target: Target, rules: Gradient) -> Tensor:
         """The logits are the mean of the heads, and head i reads token i."""
         network = self.vit.network
         heads = [getattr(network, name) for name in ("head", "head_dist") if hasattr(network, name)]
-        chosen = torch.zeros_like(self.logits)
-        chosen[:, target] = 1 / len(heads)
+        chosen = gradient_of(self.logits, target) / len(heads)
         by_normed = torch.zeros_like(self.leaving)
         for token, head in enumerate(heads):
             row = network.norm(self.leaving[:, token])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tokencx_worker.engine.libra_mode import LibraMode
+from tokencx_worker.engine.versus import Target, value_of
 
 
 class Terms(NamedTuple):
@@ -18,7 +19,7 @@ class Terms(NamedTuple):
     biases: list[Tensor]
 
 
-def fullgrad_terms(network: nn.Module, image: Tensor, target: int) -> Terms:
+def fullgrad_terms(network: nn.Module, image: Tensor, target: Target) -> Terms:
     """The image's term and the biases' add up to the logit."""
     rules, entering = LibraMode(), []
     channels_last = getattr(network, "output_fmt", None) == "NHWC"
@@ -32,7 +33,7 @@ def fullgrad_terms(network: nn.Module, image: Tensor, target: int) -> Terms:
     with ExitStack() as hooks, torch.enable_grad(), rules:
         for block in _blocks(network):
             hooks.enter_context(block.register_forward_pre_hook(watch))
-        logit = network(images)[0, target]
+        logit = value_of(network(images)[0], target)
     watched = [(images, image, 1), *entering, *rules.biased]
     gradients = torch.autograd.grad(logit, [at for at, _, _ in watched], materialize_grads=True)
     first, *terms = (

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity, interpolate, softshrink
 
 from tokencx_worker.engine.methods.probe import Probe
+from tokencx_worker.engine.versus import value_of
 
 _CELL = 16
 _PENALTY = 0.01
@@ -23,7 +24,7 @@ def lime(probe: Probe, samples: int) -> Tensor:
         mask: Tensor = interpolate(cells[None, None].to(image), image.shape[1:])
         return image * mask[0]
 
-    logits = probe.logits_of(map(shown, kept))[:, probe.target].cpu()
+    logits = value_of(probe.logits_of(map(shown, kept)), probe.target).cpu()
     alike = [cosine_similarity(shown(cells).flatten(), image.flatten(), dim=0) for cells in kept]
     weights = (-(1 - torch.stack(alike).cpu()).square() / 2).exp()
     return lasso(kept.flatten(1), logits, weights, _PENALTY).abs().view(grid)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tokencx_worker.engine.methods.probe import Probe
+from tokencx_worker.engine.versus import value_of
 
 
 def occlusion(probe: Probe, samples: int) -> Tensor:
@@ -24,7 +25,7 @@ def occlusion(probe: Probe, samples: int) -> Tensor:
 
     drops = probe.logits_of([image]) - probe.logits_of(map(without, windows))
     total, count = torch.zeros_like(image[0]), torch.zeros_like(image[0])
-    for window, drop in zip(windows, drops[:, probe.target], strict=True):
+    for window, drop in zip(windows, value_of(drops, probe.target), strict=True):
         total[window] += drop
         count[window] += 1
     return (total / count).abs()

@@ -9,6 +9,7 @@ from torch import Tensor
 from tokencx_worker.engine.heads import scores
 from tokencx_worker.engine.maps import upsample
 from tokencx_worker.engine.methods.probe import Probe
+from tokencx_worker.engine.versus import value_of
 
 _CELLS = 8
 _KEPT = 0.5
@@ -18,10 +19,9 @@ def rise(probe: Probe, samples: int) -> Tensor:
     """The mean of random masks, each weighted by the class's probability under it."""
     logits = probe.logits_of(probe.image * mask for mask in masks(probe, samples))
     total = torch.zeros_like(probe.image[0])
-    weights = scores(logits, probe.backbone.activation)[:, probe.target]
-    if (
-        probe.backbone.activation == "regression"
-    ):  # a value's offset would only add the masks' noise
+    weights = value_of(scores(logits, probe.backbone.activation), probe.target)
+    # The offset of a value, or of a difference, would only add the masks' noise.
+    if probe.backbone.activation == "regression" or isinstance(probe.target, tuple):
         weights = weights - weights.mean()
     for mask, weight in zip(masks(probe, samples), weights, strict=True):
         total += weight * mask
