@@ -48,7 +48,9 @@ def fold(name: str) -> str:
 
 def printable(text: str) -> str:
     """Valid UTF-8, which a file's name need not be. Its other bytes read `\\xe9`, so stay apart."""
-    return re.sub("[\ud800-\udfff]", lambda odd: f"\\x{ord(odd[0]) & 0xFF:02x}", text)
+    # Python holds the bytes that it could not decode as the second range of lone surrogates.
+    whole = re.sub("[\ud800-\udc7f\udd00-\udfff]", "?", text)
+    return whole.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def one_line(text: str) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from tokencx_core.datasets.entries import Entry
 from tokencx_core.datasets.splits import Split
 from tokencx_core.errors import InvalidOption
-from tokencx_core.text import tidy
+from tokencx_core.text import printable, tidy
 
 _MASK_FOLDER = re.compile(r"(mask|label|annotation|trimap)s?/")
 
@@ -19,10 +19,10 @@ class Finder:
 
     def __init__(self, table: Path, entries: Iterable[Entry], start: str = "") -> None:
         """`start` is the part of each photo's name that the table's own paths lack."""
-        self._table, self._start = table, start
+        self._table, self._start = table, printable(start)
         self._by_name: dict[str, list[Entry]] = defaultdict(list)
         for entry in entries:
-            name = _parts(entry.relative)[-1]
+            name = _parts(entry.name)[-1]
             for key in {name, _bare(name)}:
                 self._by_name[key].append(entry)
         self.absent: dict[str, None] = {}
@@ -59,7 +59,7 @@ class Finder:
         # A name may hold dots and still lack its suffix, as `cat.0` does.
         keys = name, name.lstrip("0") if name.isdigit() else _bare(name)
         named = self._by_name.get(keys[0]) or self._by_name.get(keys[1], [])
-        own = {entry: _parts(entry.relative.removeprefix(self._start))[:-1] for entry in named}
+        own = {entry: _parts(entry.name.removeprefix(self._start))[:-1] for entry in named}
         fitting = [
             entry
             for entry in named

@@ -16,6 +16,7 @@ from tokencx_core.classes import imagenet_classes, named_classes
 from tokencx_core.datasets import by_class, by_label, list_photos, read_dataset, scoped
 from tokencx_core.errors import InvalidOption
 from tokencx_core.images import find_photos
+from tokencx_core.text import printable
 
 PETS = named_classes(("cat", "dog"))
 C1, C2, D1, D2 = "c1.jpg", "c2.jpg", "d1.jpg", "d2.jpg"
@@ -385,6 +386,7 @@ def test_an_unreadable_subfolder_is_reported_and_the_rest_is_read(lay_out, monke
 def test_names_that_are_not_utf_8_stay_apart(lay_out):
     root = lay_out(" ".join(os.fsdecode(name) for name in (b"caf\xe9.jpg", b"caf\xe8.jpg")))
     assert list(labels(read_dataset(root))) == [r"caf\xe8.jpg", r"caf\xe9.jpg"]
+    assert printable("café".encode().decode("ascii", "surrogateescape")) == "café"  # a C locale
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
