@@ -136,7 +136,7 @@ def test_loose_photos_go_to_their_predicted_class(settings, tiny, banks, tmp_pat
 def test_a_folder_without_photos_is_one_line(settings, tiny, banks, tmp_path, capsys):
     make_bank(settings.home, tiny, "first")
     (tmp_path / "empty").mkdir()
-    for folder, cause in (("empty", "holds no photos"), ("absent", "Cannot read")):
+    for folder, cause in (("empty", "holds no photos"), ("absent", "No such file")):
         assert banks("index", tmp_path / folder) == 1
         (line,) = capsys.readouterr().err.strip().splitlines()
         assert cause in line
