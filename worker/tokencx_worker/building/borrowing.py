@@ -28,7 +28,7 @@ FEW_PHOTOS = 40  # from here on, borrowing gains next to nothing
 _SKETCH_RANK, _SKETCH_EPOCHS = 12, 10
 _EXCLUSIVITY = 0.5  # so that each patch counts for about one direction
 _LENDERS, _PHOTOS_A_LENDER = 8, 1.5
-_LEAST_LIKENESS = 0.25  # of two sketches; see `_likeness`
+_LEAST_LIKENESS = 0.17  # unrelated ImageNet classes reach about 0.1, and two songbirds 0.4
 
 
 class Loan(NamedTuple):
@@ -41,8 +41,8 @@ def sketch(evidence: Tensor) -> Tensor:
     rows = evidence.flatten(0, 1)
     rows = rows[(lengths := rows.norm(dim=1)) >= lengths.median()]  # the rest weigh next to nothing
     tables = prepare(factorise_each(rows[None], _SKETCH_RANK, _SKETCH_EPOCHS), _EXCLUSIVITY)
-    lengths = solve_until_settled(rows, tables).norm(dim=1) / len(evidence) ** 0.5
-    return tables.columns[0] * lengths[:, None]
+    shares: Tensor = solve_until_settled(rows, tables).norm(dim=1) / len(evidence) ** 0.5
+    return tables.columns[0] * shares[:, None]
 
 
 class Lending:

@@ -20,7 +20,7 @@ def upsample(maps: Tensor, size: tuple[int, int]) -> Tensor:
 
 def blur(rows: Tensor, grid: tuple[int, int], neighbour: float) -> Tensor:
     """[n, patches, channels], with each patch's neighbours on the grid added at this weight."""
-    cells = rows.unflatten(1, grid)
+    cells: Tensor = rows.unflatten(1, grid)
     for axis, length in enumerate(grid, 1):
         mixed = cells.clone()
         for start in (0, 1):
