@@ -10,12 +10,12 @@ from typing import Literal
 
 from PIL import Image
 
-from tokencx_api.answers import build_answer
 from tokencx_api.metrics import Metrics
 from tokencx_api.specs import LoadedSpecs
 from tokencx_bank_store import BankStore, ConceptNames
 from tokencx_bank_store.saved import SavedConcepts
 from tokencx_core import images
+from tokencx_core.answers import build_answer
 from tokencx_core.budget import MemoryBudget
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import (
@@ -129,7 +129,7 @@ class Service:
         )
         spec, start = prepared.spec, time.perf_counter()
         answer = build_answer(
-            spec, task.method, outcome, prepared.size, prepared.warnings, timings, self.names
+            spec, task.method, outcome, prepared.size, prepared.warnings, timings, self.names.of
         )
         self.metrics.explained(timings, _ms_since(start), outcome.batch_size)
         return AnsweredPhoto(answer, prepared.preview)

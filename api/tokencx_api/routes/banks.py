@@ -9,11 +9,11 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from tokencx_api.answers import exemplars_url
 from tokencx_api.guards.keys import NEEDS_ADMIN
 from tokencx_api.routes import TheService
 from tokencx_api.service import named_by_option
 from tokencx_bank_store import Bank, BankStore
+from tokencx_core.answers import exemplars_url
 from tokencx_core.catalog import ModelSpec, find_model, model_names
 from tokencx_core.classes import EVERY_CLASS, ClassInfo, ClassList
 from tokencx_core.errors import NotFound, TokencxError, UnknownBank

@@ -8,9 +8,9 @@ from fastapi import APIRouter, Query, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, ConfigDict, Field
 
-from tokencx_api.answers import class_name
 from tokencx_api.routes import TheService
 from tokencx_api.service import Service
+from tokencx_core.answers import class_name
 from tokencx_core.errors import NotReady, TokencxError
 from tokencx_core.jobs import Jobs
 from tokencx_core.methods import METHODS, TOKEN_CX

@@ -1,12 +1,11 @@
 """Turns a worker's arrays into the answer of `POST /explain`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from tokencx_bank_store import ConceptNames
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidBank
 from tokencx_core.regions import distinct_labels, peak_of
@@ -25,7 +24,10 @@ from tokencx_core.schemas import (
     ScoredClass,
     Timings,
 )
-from tokencx_core.tasks import ClassScore, Explained, Floats, Outcome, SavedConceptMap
+from tokencx_core.tasks import BankRef, ClassScore, Explained, Floats, Outcome, SavedConceptMap
+
+# From a model's name, a bank and a class to the concepts' names, as `ConceptNames.of` gives them.
+NamesOf = Callable[[str, BankRef, int], dict[int, str]]
 
 
 def build_answer(
@@ -35,7 +37,7 @@ def build_answer(
     size: ImageSize,
     photo_warnings: Sequence[str],
     timings: Timings,
-    names: ConceptNames,
+    names_of: NamesOf,
 ) -> ExplainAnswer:
     rows, columns = outcome.explanations[0].saliency.shape
     view = _view(spec, size)
@@ -45,7 +47,7 @@ def build_answer(
         named = {}
         try:
             if bank := explained.concepts and explained.concepts.bank:
-                named = names.of(spec.name, bank, explained.class_id)
+                named = names_of(spec.name, bank, explained.class_id)
         except InvalidBank as error:
             warnings.append(error.detail)
         explanations.append(_explanation(spec, explained, view, named))
