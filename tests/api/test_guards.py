@@ -52,6 +52,7 @@ def test_only_an_admin_key_builds_activates_and_names(guarded, home):
     assert refused(guarded, 403, auth=("", "reader"))[0] == {
         "post /banks/{model}/builds",
         "post /concepts/{model}/tests",
+        "post /jobs/{id}/exemplars",
         "put /banks/{model}/active",
         "put /banks/{model}/classes/{id}/concepts/{k}",
     }

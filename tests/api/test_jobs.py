@@ -2,6 +2,7 @@ import errno
 import io
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -191,18 +192,24 @@ def test_ended_jobs_expire_and_unfinished_ones_do_not(settings, home):
 
 def test_a_build_lists_what_it_skipped_and_can_be_cancelled(client, photos, tmp_path):
     (photos / "1/link.jpg").symlink_to(class_photos(tmp_path / "private", 1, 1) / "0/0.jpg")
+    (photos / "church").mkdir()
+    (photos / "church/broken.jpg").write_bytes(b"no photo")
 
     def build(name):
         return client.post("/banks/tiny/builds", json={"folder": "photos", "name": name})
 
     assert_problem(build("first"), 409, "bank_exists")
     assert_problem(build("../up"), 422, "invalid_option", "name")
-    unwanted, wanted = submitted(build("unwanted")), submitted(build("wanted"))
+    unwanted = submitted(build("unwanted"))
+    with ThreadPoolExecutor() as pool:
+        (wanted,) = [submitted(r) for r in pool.map(build, ["wanted"] * 4) if r.status_code != 409]
     assert_problem(build("wanted"), 409, "bank_exists", wanted)
     job_when(client, unwanted, lambda job: job["state"] == "running")
     assert client.delete(unwanted).json()["state"] == "cancelled"
-    assert job_when(client, wanted)["state"] == "finished"
-    (skipped,) = results(client, wanted)
+    job = job_when(client, wanted)
+    assert (job["state"], job["failed"]) == ("finished", 2)
+    skipped, _, left_out = results(client, wanted)
+    assert left_out["class"] == "church" and "church was left out" in left_out["error"]["detail"]
     assert (skipped["path"], skipped["error"]["code"]) == ("1/link.jpg", "not_found")
     banks = client.get("/banks/tiny").json()["banks"]
     assert {bank["name"]: bank["active"] for bank in banks} == {"first": True, "wanted": False}

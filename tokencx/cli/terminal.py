@@ -97,7 +97,7 @@ def progress_bar(title: str) -> Iterator[ShowProgress]:
 @contextmanager
 def reporting() -> Iterator["OnProgress"]:
     """Shows what the worker's code tells on its way."""
-    from tokencx_worker.photos.progress import Event, Notice, Skipped
+    from tokencx_worker.photos.progress import Event, LeftOut, Notice, Skipped
 
     skipped = 0
 
@@ -105,6 +105,8 @@ def reporting() -> Iterator["OnProgress"]:
         nonlocal skipped
         if isinstance(event, Notice):
             say(event.text)
+        elif isinstance(event, LeftOut):
+            say(event.reason)
         elif isinstance(event, Skipped):
             skipped += 1
             say(f"Skipped {event.path}: {event.reason}")

@@ -9,10 +9,11 @@ from pathlib import Path
 from urllib.parse import parse_qsl
 
 import orjson
+from filelock import FileLock
 from starlette.requests import Request
 
 from tokencx_api.jobs.schemas import BuildRequest
-from tokencx_api.service import Service
+from tokencx_api.service import Service, named_by_option
 from tokencx_api.uploads import Fields, FormReader, Sink, arriving, is_form, merge_fields, read_body
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import ModelSpec, find_model
@@ -25,8 +26,9 @@ from tokencx_core.errors import (
     QueueFull,
     TooLarge,
 )
+from tokencx_core.job_photos import write_stamps
 from tokencx_core.jobs import Job, JobRecord, Jobs
-from tokencx_core.methods import require_concepts
+from tokencx_core.methods import TOKEN_CX, require_concepts
 from tokencx_core.recipes import check_kind
 from tokencx_core.roots import folder_under
 from tokencx_core.schemas import ModelOptions
@@ -60,6 +62,8 @@ async def accept_photos(request: Request, service: Service, jobs: Jobs) -> Job:
             source, paths = (None, names) if names else _photos_in(str(folder), settings)
             _check_count(len(paths), settings)
             total = job.write_paths(iter(paths))
+            if source:
+                write_stamps(job, (source / path for path in paths))
             record = JobRecord(
                 kind="explain",
                 model=spec.name,
@@ -93,13 +97,40 @@ def accept_build(model: str, asked: BuildRequest, service: Service, jobs: Jobs) 
     check_kind(spec, asked.model_dump())
     require_concepts(spec)
     folder = folder_under(settings.image_roots, asked.folder)
-    _check_name(spec, asked.name, service.store, jobs)
     record = JobRecord(
         kind="build",
         model=spec.name,
         bank=asked.name,
         options=asked.model_dump(exclude={"folder", "name"}),
         folder=str(folder),
+        created_at=time.time(),
+    )
+    # Two requests at once, as from a double click, must not both find the name free.
+    with writing(settings.home), FileLock(settings.home / "jobs" / ".naming.lock"):
+        _check_name(spec, asked.name, service.store, jobs)
+        return accept(record, settings, jobs)
+
+
+def accept_exemplars(source: Job, service: Service, jobs: Jobs) -> Job:
+    settings, done = service.settings, source.read()
+    if done.kind != "explain" or done.bank is None or done.options["method"] != TOKEN_CX:
+        raise InvalidOption(
+            f"This job has no concepts from a bank; explain the photos with {TOKEN_CX} and a bank."
+        )
+    if done.options.get("versus") is not None:
+        raise InvalidOption(
+            "This job explains a difference of two classes; run it again without 'versus'."
+        )
+    if done.ended_at is None:
+        raise InvalidOption("This job has not ended; wait for it, or cancel it.")
+    with named_by_option():
+        service.store.open(find_model(settings.home, done.model), done.bank)
+    record = JobRecord(
+        kind="exemplars",
+        model=done.model,
+        bank=done.bank,
+        options={"job": source.id},
+        folder=done.folder,
         created_at=time.time(),
     )
     return accept(record, settings, jobs)

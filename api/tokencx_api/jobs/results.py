@@ -1,29 +1,19 @@
-"""Reads a job's photos and results back."""
+"""Reads a job's results back."""
 
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import orjson
 
 from tokencx_bank_store import ConceptNames
 from tokencx_core.errors import InvalidBank
-from tokencx_core.images.files import read_file
 from tokencx_core.jobs import Job, JobRecord
 from tokencx_core.schemas import Explanation
-from tokencx_core.settings import Settings
 from tokencx_core.tasks import BankRef
 
 _CHUNK_BYTES = 256 * 1024
-
-
-def photo_bytes(job: Job, record: JobRecord, index: int, path: str, settings: Settings) -> bytes:
-    limit = settings.max_image_bytes
-    if record.folder is None:
-        return read_file(job.uploads / str(index), limit, [job.uploads.resolve()])
-    return read_file(Path(record.folder) / path, limit, settings.image_roots)
 
 
 def result_chunks(

@@ -9,9 +9,9 @@ from itertools import islice
 
 import orjson
 
-from tokencx_api.jobs.results import photo_bytes
 from tokencx_api.service import Service
 from tokencx_core.errors import NotReady, TokencxError, WorkerDied
+from tokencx_core.job_photos import photo_bytes
 from tokencx_core.jobs import MAX_STARTS, Failure, Job, JobRecord
 from tokencx_core.schemas import ExplainAnswer, ModelOptions
 from tokencx_core.text import printable

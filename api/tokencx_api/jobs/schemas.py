@@ -10,6 +10,8 @@ from tokencx_core.catalog import NAME_PATTERN
 from tokencx_core.jobs import Failure, JobRecord, Kind, State
 from tokencx_core.text import printable
 
+_WITH_REPORT: tuple[Kind, ...] = ("concept_test",)
+
 
 class BuildRequest(BuildOptions):
     folder: str = Field(
@@ -28,7 +30,9 @@ class JobInfo(BaseModel):
     bank: str | None = Field(description="The bank that explains, or that is being built.")
     options: dict[str, Any]
     folder: str | None = Field(description="Null where the photos were uploaded.")
-    total: int | None = Field(description="Photos. Null until a build has counted them.")
+    total: int | None = Field(
+        description="Photos, or for `exemplars` classes. Null until they are counted."
+    )
     done: int
     failed: int = Field(description="Photos that have an error in place of a result.")
     error: Failure | None = Field(description="Why the job failed, or why it has to wait.")
@@ -48,7 +52,7 @@ class JobInfo(BaseModel):
             "ended_at": ended and _moment(ended),
             "expires_at": ended and _moment(ended + retention),
             "results_url": f"/jobs/{id}/results",
-            "report_url": None if record.kind in ("explain", "build") else f"/jobs/{id}/report",
+            "report_url": f"/jobs/{id}/report" if record.kind in _WITH_REPORT else None,
         }
         return cls.model_validate(dict(record) | derived)
 

@@ -11,13 +11,14 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tokencx_api.crops import shrinking
 from tokencx_api.guards.keys import NEEDS_ADMIN, IsAdmin, check_admin
-from tokencx_api.jobs.intake import accept_build, accept_photos
-from tokencx_api.jobs.results import photo_bytes, result_chunks
+from tokencx_api.jobs.intake import accept_build, accept_exemplars, accept_photos
+from tokencx_api.jobs.results import result_chunks
 from tokencx_api.jobs.runner import JobRunner
 from tokencx_api.jobs.schemas import BuildRequest, JobInfo, JobList
 from tokencx_api.routes import TheService
 from tokencx_api.service import Service
 from tokencx_core.errors import NotFound
+from tokencx_core.job_photos import has_changed, photo_bytes, photo_file, read_stamps
 from tokencx_core.jobs import PROGRAMS, Job
 from tokencx_core.schemas import ModelOptions
 
@@ -101,6 +102,21 @@ async def submit_build(
     return accepted(job, response, service, runner)
 
 
+@router.post("/jobs/{id}/exemplars", status_code=202, dependencies=[NEEDS_ADMIN])
+async def submit_exemplars(
+    id: str, response: Response, service: TheService, runner: TheRunner
+) -> JobInfo:
+    """Make a job's photos the exemplars of its bank, as `tokencx banks index` does for a folder.
+
+    It is a job of its own, which counts classes and runs no model. It needs an admin key. A photo
+    counts for the likeliest class that was explained. Earlier pictures stay in every other class,
+    and wherever the job has fewer than ten for a concept.
+    """
+    await service.queue.models()  # fails if Redis is away
+    job = await asyncio.to_thread(accept_exemplars, runner.jobs.get(id), service, runner.jobs)
+    return accepted(job, response, service, runner)
+
+
 @router.get("/jobs")
 def list_jobs(
     query: Annotated[JobsQuery, Query()], service: TheService, runner: TheRunner
@@ -126,8 +142,9 @@ def get_results(
 ) -> Response:
     """One line for each photo done so far, in order: `index`, `path`, and its answer or `error`.
 
-    For a build or a concept test, one line for each photo that was skipped. The header
-    `X-Job-State` holds the job's state, and so says whether more lines will come.
+    For a build or a concept test, one line for each photo that was skipped, and one with a `class`
+    for each class that a build left out. The header `X-Job-State` holds the job's state, and so
+    says whether more lines will come.
     """
     job = runner.jobs.get(id)
     record, rows = job.read(), slice(query.offset, query.offset + query.limit)
@@ -165,19 +182,26 @@ async def get_photo(
     service: TheService,
     runner: TheRunner,
 ) -> Response:
-    """A job's photo as a browser can show it: upright, small, and JPEG."""
+    """A job's photo as a browser can show it: upright, small, and JPEG.
+
+    The header `X-Photo-Changed: true` says that the file has changed since the job was submitted,
+    so that its result may be another photo's.
+    """
     job, settings = runner.jobs.get(id), service.settings
 
-    def locate() -> tuple[int, partial[bytes]]:
+    def locate() -> tuple[tuple[int, partial[bytes]], bool]:
         record = job.read()
         path = next(islice(job.paths(), index, None), None) if record.kind == "explain" else None
         if path is None:
             raise NotFound("The job has no such photo; its results give each one's index.")
         data = photo_bytes(job, record, index, path, settings)
-        return shrinking(data, query.size, settings.max_pixels)
+        stamp = next(islice(read_stamps(job), index, None))
+        is_changed = has_changed(record, photo_file(job, record, index, path), stamp)
+        return shrinking(data, query.size, settings.max_pixels), is_changed
 
-    photo = await service.budget.run(*await asyncio.to_thread(locate))
-    return Response(photo, media_type="image/jpeg")
+    work, is_changed = await asyncio.to_thread(locate)
+    headers = {"X-Photo-Changed": "true"} if is_changed else None
+    return Response(await service.budget.run(*work), headers=headers, media_type="image/jpeg")
 
 
 @router.delete("/jobs/{id}")
@@ -190,7 +214,7 @@ async def cancel_job(
 ) -> JobInfo:
     """Stop it, and keep the results so far. One that has ended stays as it is.
 
-    A build or a concept test needs an admin key.
+    A kind of job that takes an admin key to start takes one to stop.
     """
     job = runner.jobs.get(id)
     if job.read().kind in PROGRAMS:

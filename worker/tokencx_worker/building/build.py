@@ -25,7 +25,7 @@ from tokencx_worker.building import place
 from tokencx_worker.building.borrowing import FEW_PHOTOS, Lending
 from tokencx_worker.building.fitting import FittedClass, TokenCxFitter
 from tokencx_worker.models.loaded import load_model
-from tokencx_worker.photos.progress import OnProgress, Progress, Skipped, ignore
+from tokencx_worker.photos.progress import LeftOut, OnProgress, Progress, ignore
 from tokencx_worker.photos.reading import Reader, Sample, announce
 
 _RANK, _PER_CLASS = 4, 100
@@ -116,7 +116,7 @@ def build_bank(settings: Settings, plan: BuildPlan, on_progress: OnProgress = ig
                     reader, group, plan.seed, sizes[at], read, step, on_progress
                 )
                 if not rows.any():
-                    on_progress(Skipped(group.place, "No photo is readable and shows evidence."))
+                    on_progress(_left_out(group))
                 elif not (borrows and lending.add(class_id, rows, samples)):
                     keep(class_id, fitter.fit(class_id, rows, samples, partial(step, len(samples))))
             advance(at, sizes[at])
@@ -141,6 +141,12 @@ def build_bank(settings: Settings, plan: BuildPlan, on_progress: OnProgress = ig
     if plan.activate:
         store.activate(spec, plan.name)
     return bank
+
+
+def _left_out(group: ClassPhotos) -> LeftOut:
+    label = group.info.label
+    reason = f"{label} was left out: none of its photos is readable and shows evidence."
+    return LeftOut(group.place, reason, label=label)
 
 
 def _gather(

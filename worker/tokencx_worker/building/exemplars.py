@@ -3,14 +3,16 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
-
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from tokencx_bank_store import Exemplar
 from tokencx_bank_store.crops import PHOTO_SIDE, Shot
 from tokencx_core.errors import TokencxError
 from tokencx_core.images import Photo
 from tokencx_worker.photos.reading import Sample
+
+if TYPE_CHECKING:  # exemplars from a job's results need no torch
+    from torch import Tensor
 
 EXEMPLARS = 10
 
@@ -21,13 +23,16 @@ class Strongest:
     def __init__(self) -> None:
         self._best: dict[int, list[tuple[float, int, Sample]]] = defaultdict(list)
 
-    def add(self, sample: Sample, activations: Tensor) -> None:
+    def add(self, sample: Sample, activations: "Tensor") -> None:
         """activations: [rank, patches]."""
         values, patches = (part.tolist() for part in activations.max(dim=1))
         for concept, (value, patch) in enumerate(zip(values, patches, strict=True)):
-            if value > 0:
-                found = [*self._best[concept], (value, patch, sample)]
-                self._best[concept] = sorted(found, key=lambda entry: -entry[0])[:EXEMPLARS]
+            self.add_peak(sample, concept, value, patch)
+
+    def add_peak(self, sample: Sample, concept: int, value: float, patch: int) -> None:
+        if value > 0:
+            found = [*self._best[concept], (value, patch, sample)]
+            self._best[concept] = sorted(found, key=lambda entry: -entry[0])[:EXEMPLARS]
 
     def exemplars(self) -> list[Exemplar]:
         return [exemplar for exemplar, _ in self._ranked()]

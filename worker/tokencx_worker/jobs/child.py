@@ -19,7 +19,7 @@ from tokencx_core.jobs import MAX_STARTS, Job, JobRecord, Jobs
 from tokencx_core.logs import request_id, start_logging
 from tokencx_core.settings import Settings
 from tokencx_core.text import printable
-from tokencx_worker.photos.progress import Event, Notice, OnProgress, Skipped
+from tokencx_worker.photos.progress import Event, LeftOut, Notice, OnProgress, Skipped
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def _start(job: Job, record: JobRecord, saving: threading.Lock) -> None:
 
 
 def _recorder(job: Job, record: JobRecord, saving: threading.Lock) -> OnProgress:
-    """Stores progress, and one result line for each photo that is skipped."""
+    """Stores progress, and one result line for each photo or class that is skipped."""
     skipped = {json.loads(line)["path"] for line in job.results(record)}
     start, saved_at = f"{Path(record.folder).as_posix()}/" if record.folder else "", 0.0
 
@@ -86,9 +86,10 @@ def _recorder(job: Job, record: JobRecord, saving: threading.Lock) -> OnProgress
             if path in skipped:
                 return
             skipped.add(path)
-            record.failed += 1
+            record.failed += not isinstance(event, LeftOut)
+            named = {"class": event.label} if isinstance(event, LeftOut) else {}
             error = {"code": event.code, "detail": printable(event.reason)}
-            lines.append(json.dumps({"path": path, "error": error}).encode())
+            lines.append(json.dumps({"path": path, **named, "error": error}).encode())
         else:
             if event.done > record.done:
                 record.starts = 1

@@ -17,9 +17,16 @@ class Progress:
 
 @dataclass(frozen=True)
 class Skipped:
-    path: Path  # a photo, or a whole class folder
+    path: Path  # a photo, or a folder
     reason: str
     code: str = MissingImage.code
+
+
+@dataclass(frozen=True)
+class LeftOut(Skipped):
+    """A whole class. It does not count as a photo."""
+
+    label: str = ""
 
 
 @dataclass(frozen=True)
