@@ -13,6 +13,9 @@ from tokencx_core.settings import Settings
 from tokencx_worker.explaining.layers import Layers
 from tokencx_worker.models.loaded import load_model
 from tokencx_worker.photos.progress import OnProgress, Steps, ignore
+from tokencx_worker.photos.resuming import (
+    TensorCache,
+)
 from tokencx_worker.research.concept_tests.activations import CachedPasses, LayerReadings
 from tokencx_worker.research.concept_tests.detector import Detector
 from tokencx_worker.research.concept_tests.mapping import ConceptMapper, Picture
@@ -21,9 +24,6 @@ from tokencx_worker.research.concept_tests.statistics.cavs import auc
 from tokencx_worker.research.concept_tests.statistics.reliance import class_gap
 from tokencx_worker.research.concept_tests.statistics.results import Results, Target
 from tokencx_worker.research.concept_tests.statistics.study import RUNS, Split, set_aside, study
-from tokencx_worker.research.resuming import (
-    TensorCache,
-)
 
 _TELLS_APART = 0.7  # an AUC
 

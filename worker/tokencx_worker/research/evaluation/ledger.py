@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from tokencx_core.errors import InvalidOption
 from tokencx_core.writes import write_atomically
-from tokencx_worker.research.resuming import digest, require_same
+from tokencx_worker.photos.resuming import digest, require_same
 
 
 class EvaluationSetup(BaseModel):

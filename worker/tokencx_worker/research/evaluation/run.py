@@ -15,6 +15,7 @@ from tokencx_core.settings import Settings
 from tokencx_worker.models.loaded import load_model
 from tokencx_worker.photos.progress import Notice, OnProgress, Steps, ignore
 from tokencx_worker.photos.reading import announce, load_photo
+from tokencx_worker.photos.resuming import alone_in, content_digest, digest
 from tokencx_worker.research.evaluation.case import Case, NoScore
 from tokencx_worker.research.evaluation.contenders import (
     Contender,
@@ -24,7 +25,6 @@ from tokencx_worker.research.evaluation.contenders import (
 from tokencx_worker.research.evaluation.ledger import EvaluationSetup, Ledger, Score
 from tokencx_worker.research.evaluation.metrics import METRICS
 from tokencx_worker.research.evaluation.plan import EvaluationPlan
-from tokencx_worker.research.resuming import alone_in, content_digest, digest
 
 _PHOTOS_WITH_KEPT_MAPS = 64
 LackingScores = list[tuple[Contender, Score]]

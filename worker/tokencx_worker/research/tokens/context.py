@@ -8,7 +8,7 @@ import torch
 from tokencx_core.settings import Settings
 from tokencx_worker.models.device import choose_device
 from tokencx_worker.photos.progress import Notice, OnProgress, ignore
-from tokencx_worker.research.resuming import digest
+from tokencx_worker.photos.resuming import digest
 
 
 @dataclass(frozen=True)

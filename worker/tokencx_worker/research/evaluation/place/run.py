@@ -20,10 +20,10 @@ from tokencx_worker.engine.place.tokens import Split, Tokens
 from tokencx_worker.models.loaded import LoadedModel, load_model
 from tokencx_worker.photos.progress import OnProgress, Progress, Skipped, Steps, ignore
 from tokencx_worker.photos.reading import Reader, announce, readable
+from tokencx_worker.photos.resuming import TensorCache, alone_in, content_digest, digest
 from tokencx_worker.research.evaluation.place.ledger import PlaceLedger, PlaceScore, PlaceSetup
 from tokencx_worker.research.evaluation.place.trial import FOLDS, METHODS, METRICS, Trial
 from tokencx_worker.research.evaluation.run import preprocessing_digest
-from tokencx_worker.research.resuming import TensorCache, alone_in, content_digest, digest
 
 SEEDS = 3
 _LEAST_PHOTOS = 2 * FOLDS

@@ -20,7 +20,7 @@ from torch import Tensor
 from tokencx_core.classes import ClassInfo, ClassList, imagenet_classes
 from tokencx_core.errors import InvalidOption, NotFound, TokencxError, UnknownClass
 from tokencx_core.text import tidy
-from tokencx_worker.research.resuming import Tensors, write_tensors
+from tokencx_worker.photos.resuming import Tensors, write_tensors
 from tokencx_worker.research.tokens.context import draws_from
 
 FORMAT_VERSION = 1

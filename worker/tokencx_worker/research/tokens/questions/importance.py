@@ -13,7 +13,7 @@ from torch import Tensor
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.engine.methods.gradients.noise import under_noise
 from tokencx_worker.photos.progress import Steps
-from tokencx_worker.research.resuming import (
+from tokencx_worker.photos.resuming import (
     digest,
 )
 from tokencx_worker.research.tokens.context import draws_from

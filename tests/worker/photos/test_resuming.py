@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tokencx_worker.research.resuming import TensorCache
+from tokencx_worker.photos.resuming import TensorCache
 
 
 def test_a_piece_is_computed_once_and_again_only_if_its_file_is_damaged(tmp_path):
