@@ -15,7 +15,7 @@ from tests.deploy.cluster import class_photos
 from tokencx_api.jobs.intake import accept_build
 from tokencx_api.jobs.schemas import BuildRequest
 from tokencx_api.redis_queue import RedisQueue
-from tokencx_bank_store import BankStore
+from tokencx_api.service import Service
 from tokencx_core.errors import DeadlinePassed, NotReady, QueueFull, UnknownBank
 from tokencx_core.jobs import Jobs
 from tokencx_core.methods import METHODS
@@ -201,7 +201,7 @@ def test_an_offered_build_runs_while_explanations_go_on(rig, home, tmp_path):
 
     async def scenario(queue):
         asked = BuildRequest(folder=str(photos), name="built", rank=2, activate=True)
-        job = accept_build("tiny", asked, rig.settings, BankStore(home), Jobs(home))
+        job = accept_build("tiny", asked, Service(rig.settings, queue), Jobs(home))
 
         async def has_ended():
             await queue.offer_build(job.id)

@@ -6,15 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.api.support import (
-    assert_problem,
-    encode,
-    explain,
-    make_bank,
-    picture,
-    saliency,
-    serving,
-)
+from tests.api.support import assert_problem, encode, explain, make_bank, picture, saliency, serving
 from tests.deploy.cluster import class_photos
 from tokencx.cli import main
 from tokencx_bank_store import BankStore

@@ -68,9 +68,7 @@ def build_bank(settings: Settings, plan: BuildPlan, on_progress: OnProgress = ig
     borrows = False
     if plan.kind == "place":
         rank = plan.rank or place.default_rank(sizes[0], for_all=for_all)
-        fitter = place.PlaceFitter(
-            model, reader, groups, rank, plan.seed, plan.objective, plan.group, plan.importance
-        )
+        fitter = place.PlaceFitter(model, reader, groups, rank, plan)
     else:
         recipe = plan.recipe or DEFAULT_RECIPE
         borrows = recipe == DEFAULT_RECIPE if plan.borrow is None else plan.borrow

@@ -9,9 +9,9 @@ import torch
 from scipy.stats.qmc import Halton
 from torch import Tensor
 
+from tokencx_core.builds import BuildOptions
 from tokencx_core.classes import EVERY_CLASS
 from tokencx_core.datasets import ClassPhotos
-from tokencx_core.recipes import Objective
 from tokencx_core.tasks import Pixels
 from tokencx_worker.building.exemplars import Strongest
 from tokencx_worker.building.fitting import FittedClass
@@ -58,17 +58,14 @@ class PlaceFitter:
         reader: Reader,
         groups: Sequence[ClassPhotos],
         rank: int,
-        seed: int,
-        objective: Objective | None,
-        group: int | None,
-        importance: int | None,
+        options: BuildOptions,
     ) -> None:
-        self._model, self._reader, self._groups, self._seed = model, reader, groups, seed
-        self.rank, self.recipe = rank, objective or "gram"
-        self._split = Split(model.vit, model.spec.block, group or GROUP, model.spec.activation)
-        wanted = IMPORTANCE_PHOTOS if importance is None else importance
+        self._model, self._reader, self._groups, self._seed = model, reader, groups, options.seed
+        self.rank, self.recipe, side = rank, options.objective or "gram", options.group or GROUP
+        self._split = Split(model.vit, model.spec.block, side, model.spec.activation)
+        wanted = IMPORTANCE_PHOTOS if options.importance is None else options.importance
         self._importance = wanted if model.spec.has_head else 0
-        self.provenance: dict[str, Any] = {"group": group or GROUP, "importance": self._importance}
+        self.provenance: dict[str, Any] = {"group": side, "importance": self._importance}
 
     def read(self, class_id: int, photos: Sequence[Pixels]) -> Tensor:
         return self._model.tokens(photos, self._split.block)

@@ -1,11 +1,14 @@
-"""Fills a report's template, inside the one frame."""
+"""Fills a report's template, inside the one frame, and writes a report's files."""
 
 import base64
 import io
+from collections.abc import Mapping
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from PIL import Image
+
+from tokencx_core.writes import write_atomically, writing
 
 
 def fill(template: Path, /, **values: object) -> str:
@@ -27,3 +30,11 @@ def inline(picture: Image.Image) -> str:
     """The picture as the value of a `src`."""
     picture.save(data := io.BytesIO(), "JPEG", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}"
+
+
+def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, data in files.items():
+            encoded = data.encode(errors="replace") if isinstance(data, str) else data
+            write_atomically(folder / name, encoded)

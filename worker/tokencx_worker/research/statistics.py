@@ -1,19 +1,71 @@
-"""Tests, correlations and effect sizes that the research commands share."""
+"""Intervals, tests, correlations and effect sizes that the research commands share."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from scipy.stats import mannwhitneyu, rankdata, ttest_ind
+from scipy import stats
 from torch import Tensor
+
+LEAST_PHOTOS = 10  # under this, a bootstrap interval is far too narrow, and none is given
+
+ByPhoto = Mapping[str, float]
+Numbers = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    photos: int
+    value: float
+    interval: tuple[float, float] | None
+
+
+def bootstrap(count: int, statistic: Callable[[NDArray[np.int64]], Numbers]) -> Estimate:
+    """A percentile interval at 95 %, from photos that are drawn again.
+
+    `statistic` maps [draws, count] places of photos to [draws].
+    """
+    value = float(statistic(np.arange(count)[None])[0])
+    if count < LEAST_PHOTOS or np.isnan(value):
+        return Estimate(count, value, None)
+    with warnings.catch_warnings(action="ignore", category=stats.DegenerateDataWarning):
+        draws = stats.bootstrap(
+            [np.arange(count)],
+            lambda places, axis: statistic(places),
+            n_resamples=2000,
+            batch=100,
+            method="percentile",
+            random_state=np.random.default_rng(0),
+        ).bootstrap_distribution
+    low, high = np.nanquantile(draws, (0.025, 0.975)).tolist()  # scipy's are NaN if one draw is
+    return Estimate(count, value, (low, high))
+
+
+def average(scores: ByPhoto, *, median: bool) -> Estimate:
+    values = np.array([scores[photo] for photo in sorted(scores)])
+    return bootstrap(len(values), lambda places: _middle(values[places], median))
+
+
+def difference(first: ByPhoto, second: ByPhoto, *, median: bool) -> Estimate | None:
+    """First minus second, paired: over the photos that both have, drawn together."""
+    if not (photos := sorted(first.keys() & second.keys())):
+        return None
+    a, b = (np.array([scores[photo] for photo in photos]) for scores in (first, second))
+    return bootstrap(len(photos), lambda at: _middle(a[at], median) - _middle(b[at], median))
+
+
+def _middle(values: Numbers, median: bool) -> Numbers:
+    found: Numbers = np.median(values, axis=-1) if median else values.mean(axis=-1)
+    return found
 
 
 def welch(first: ArrayLike, second: ArrayLike) -> float:
     """The two-sided p-value. It is 1 where a side has under two values, or all are the same."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # about constant sides
-        p = float(ttest_ind(first, second, equal_var=False).pvalue)
+        p = float(stats.ttest_ind(first, second, equal_var=False).pvalue)
     is_constant = np.ptp(np.append(first, second)) == 0
     return 1.0 if np.isnan(p) or is_constant else p
 
@@ -34,13 +86,13 @@ def pearson(first: ArrayLike, second: ArrayLike) -> float:
 
 
 def spearman(first: ArrayLike, second: ArrayLike) -> float:
-    return pearson(*(rankdata(np.asarray(side, np.float64)) for side in (first, second)))
+    return pearson(*(stats.rankdata(np.asarray(side, np.float64)) for side in (first, second)))
 
 
-def cliffs_delta(first: ArrayLike, second: ArrayLike) -> NDArray[np.float64]:
+def cliffs_delta(first: ArrayLike, second: ArrayLike) -> Numbers:
     """(#{a > b} - #{a < b}) / (Na Nb), over all pairs along the last axis. From -1 to 1."""
     pairs = np.shape(first)[-1] * np.shape(second)[-1]
-    wins = mannwhitneyu(first, second, axis=-1, method="asymptotic").statistic
+    wins = stats.mannwhitneyu(first, second, axis=-1, method="asymptotic").statistic
     return np.asarray((2 * wins - pairs) / pairs)
 
 

@@ -9,8 +9,7 @@ from scipy import stats
 
 from tokencx_worker.research.evaluation import formulas
 from tokencx_worker.research.evaluation.reporting.transfer import rank_transfer
-from tokencx_worker.research.intervals import average, difference
-from tokencx_worker.research.statistics import gini, spearman
+from tokencx_worker.research.statistics import average, difference, gini, spearman
 
 MAP = torch.tensor([[1.0, -5.0], [3.0, 1.0]])
 LEFT = torch.tensor([[True, False], [True, False]])

@@ -11,10 +11,7 @@ from torch import Tensor
 from tokencx_core.errors import TokencxError
 from tokencx_worker.engine.heads import centred
 from tokencx_worker.explaining.layers import LOGITS
-from tokencx_worker.photos.resuming import (
-    TensorCache,
-    Tensors,
-)
+from tokencx_worker.photos.resuming import TensorCache, Tensors
 from tokencx_worker.research.concept_tests.photos import Example
 
 _FORMAT_VERSION = 1

@@ -1,7 +1,7 @@
 """Maps concepts on a few photos: for the heatmap's scale, the bank's hints and the report."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -86,9 +86,7 @@ class ConceptMapper:
         if (entry := hints.entry_for(bank, results.target.class_id)) is None:
             return
         self._given_names = ConceptNames(settings.home).of(spec.name, bank, entry)
-        self._bank_maps: Callable[[Tensor], Tensor] = lambda pixels: hints.bank_maps(
-            vit, bank, entry, pixels
-        )
+        self._bank_maps = partial(hints.bank_maps, vit, bank, entry)
         self._on_images = self._bank_maps(self._images[0])
         self._bank, self._entry, results.bank = bank, entry, bank.name
 

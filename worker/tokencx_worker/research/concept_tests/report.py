@@ -5,8 +5,7 @@ from pathlib import Path
 from PIL import Image
 
 from tokencx_core.exports import pictures
-from tokencx_core.writes import write_atomically, writing
-from tokencx_worker.reports.frame import fill, inline
+from tokencx_worker.reports.frame import fill, inline, write_files
 from tokencx_worker.research.concept_tests.mapping import Picture
 from tokencx_worker.research.concept_tests.run import TestedConcepts
 from tokencx_worker.research.concept_tests.statistics.reliance import LEAST_SHARE, LEVEL
@@ -23,10 +22,8 @@ def write_report(tested: TestedConcepts, folder: Path) -> None:
         level=LEVEL,
         least=LEAST_SHARE,
     )
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / "results.json", tested.results.model_dump_json(indent=2).encode())
-        write_atomically(folder / "report.html", page.encode())
+    results = tested.results.model_dump_json(indent=2)
+    write_files(folder, {"results.json": results, "report.html": page})
 
 
 def _tile(picture: Picture) -> dict[str, object]:

@@ -13,9 +13,7 @@ from tokencx_core.settings import Settings
 from tokencx_worker.explaining.layers import Layers
 from tokencx_worker.models.loaded import load_model
 from tokencx_worker.photos.progress import OnProgress, Steps, ignore
-from tokencx_worker.photos.resuming import (
-    TensorCache,
-)
+from tokencx_worker.photos.resuming import TensorCache
 from tokencx_worker.research.concept_tests.activations import CachedPasses, LayerReadings
 from tokencx_worker.research.concept_tests.detector import Detector
 from tokencx_worker.research.concept_tests.mapping import ConceptMapper, Picture

@@ -7,9 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from tokencx_core.errors import InvalidOption
 from tokencx_core.writes import write_atomically
-from tokencx_worker.photos.resuming import (
-    require_same,
-)
+from tokencx_worker.photos.resuming import require_same
 
 
 class PlaceSetup(BaseModel):

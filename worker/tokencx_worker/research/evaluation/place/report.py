@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tokencx_core.exports.spreadsheets import table
-from tokencx_core.writes import write_atomically
-from tokencx_worker.reports.frame import fill
+from tokencx_worker.reports.frame import fill, write_files
 from tokencx_worker.research.evaluation.place.ledger import PlaceLedger
 from tokencx_worker.research.evaluation.place.summary import COLUMNS, LEVEL, summarise
 
@@ -37,11 +36,11 @@ def write_place_report(found: PlaceLedger, folder: Path) -> dict[str, Any]:
         tests=tests,
         level=LEVEL,
     )
-    for name, data in {
-        "results.json": json.dumps(results, indent=2, allow_nan=False).encode(),
+    files: dict[str, str | bytes] = {
+        "results.json": json.dumps(results, indent=2, allow_nan=False),
         "results.csv": table(_RESULTS, averages),
         "trials.csv": table(_TRIALS, trials),
-        "report.html": page.encode(),
-    }.items():
-        write_atomically(folder / name, data)
+        "report.html": page,
+    }
+    write_files(folder, files)
     return results

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokencx_core.exports.spreadsheets import table
-from tokencx_core.writes import write_atomically
+from tokencx_worker.reports.frame import write_files
 from tokencx_worker.research.evaluation.ledger import Ledger
 from tokencx_worker.research.evaluation.reporting.columns import COLUMNS
 from tokencx_worker.research.evaluation.reporting.page import render
@@ -17,13 +17,13 @@ _PHOTOS = "photo", "target", "method", "score", "value", "failure"
 
 def write_report(ledger: Ledger, others: Sequence[Ledger] = ()) -> dict[str, Any]:
     results = summarise(ledger, others)
-    for name, data in {
-        "results.json": json.dumps(results, indent=2, allow_nan=False).encode(),
+    files: dict[str, str | bytes] = {
+        "results.json": json.dumps(results, indent=2, allow_nan=False),
         "results.csv": table(_RESULTS, _result_rows(results)),
         "photos.csv": table(_PHOTOS, _photo_rows(ledger)),
-        "report.html": render(results, ledger).encode(),
-    }.items():
-        write_atomically(ledger.folder / name, data)
+        "report.html": render(results, ledger),
+    }
+    write_files(ledger.folder, files)
     return results
 
 

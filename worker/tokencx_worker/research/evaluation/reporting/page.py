@@ -14,7 +14,7 @@ from tokencx_worker.reports.frame import fill, inline
 from tokencx_worker.research.evaluation.contenders import BASELINES
 from tokencx_worker.research.evaluation.ledger import Ledger, map_file
 from tokencx_worker.research.evaluation.reporting.columns import COLUMNS
-from tokencx_worker.research.intervals import LEAST_PHOTOS
+from tokencx_worker.research.statistics import LEAST_PHOTOS
 
 _EXAMPLES = 6
 

@@ -12,7 +12,7 @@ from tokencx_worker.research.evaluation.contenders import BASELINES
 from tokencx_worker.research.evaluation.ledger import Ledger, Score
 from tokencx_worker.research.evaluation.reporting.columns import COLUMNS, Column
 from tokencx_worker.research.evaluation.reporting.transfer import rank_transfer
-from tokencx_worker.research.intervals import ByPhoto, Estimate, average, difference
+from tokencx_worker.research.statistics import ByPhoto, Estimate, average, difference
 
 Table = dict[str, dict[str, dict[str, Any]]]  # score -> method -> photo -> value
 

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from tokencx_worker.research.evaluation.contenders import BASELINES
 from tokencx_worker.research.evaluation.reporting.columns import COLUMNS
-from tokencx_worker.research.intervals import ByPhoto, Numbers, bootstrap
-from tokencx_worker.research.statistics import spearman
+from tokencx_worker.research.statistics import ByPhoto, Numbers, bootstrap, spearman
 
 _LEAST_METHODS = 3
 ByMethod = Mapping[str, ByPhoto]

@@ -18,11 +18,8 @@ from torch import Tensor, nn
 
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.engine.networks import fingerprint
-from tokencx_worker.photos.resuming import (
-    TensorCache,
-    Tensors,
-)
-from tokencx_worker.research.intervals import Estimate
+from tokencx_worker.photos.resuming import TensorCache, Tensors
+from tokencx_worker.research.statistics import Estimate
 from tokencx_worker.research.tokens.context import RunContext
 from tokencx_worker.research.tokens.extractor.networks import EXTRACTORS, Shape
 from tokencx_worker.research.tokens.inputs.file import TRAIN, TokenFile, read_tensors, read_tokens

@@ -12,12 +12,8 @@ from torch.nn.functional import cross_entropy
 
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.photos.progress import Steps
-from tokencx_worker.photos.resuming import (
-    Tensors,
-    alone_in,
-    write_tensors,
-)
-from tokencx_worker.research.intervals import average
+from tokencx_worker.photos.resuming import Tensors, alone_in, write_tensors
+from tokencx_worker.research.statistics import average
 from tokencx_worker.research.tokens.context import RunContext, seed_from
 from tokencx_worker.research.tokens.extractor.run import (
     CHECKPOINT,

@@ -19,12 +19,8 @@ from tokencx_core.errors import InvalidOption
 from tokencx_core.tasks import Pixels
 from tokencx_worker.photos.progress import Steps
 from tokencx_worker.photos.reading import announce, load_photo, readable
-from tokencx_worker.photos.resuming import (
-    TensorCache,
-    Tensors,
-    digest,
-)
-from tokencx_worker.research.intervals import average
+from tokencx_worker.photos.resuming import TensorCache, Tensors, digest
+from tokencx_worker.research.statistics import average
 from tokencx_worker.research.tokens.context import RunContext, draws_from
 from tokencx_worker.research.tokens.inputs.file import (
     LEAST_IMAGES,

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokencx_core.errors import InvalidOption
-from tokencx_worker.research.intervals import Numbers, bootstrap
-from tokencx_worker.research.statistics import cliffs_delta
+from tokencx_worker.research.statistics import Numbers, bootstrap, cliffs_delta
 from tokencx_worker.research.tokens.extractor.run import ExtractorRun
 from tokencx_worker.research.tokens.inputs.file import TEST, VALIDATION, read_tokens
 from tokencx_worker.research.tokens.questions.importance import (

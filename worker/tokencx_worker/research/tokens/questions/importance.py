@@ -13,9 +13,7 @@ from torch import Tensor
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.engine.methods.gradients.noise import under_noise
 from tokencx_worker.photos.progress import Steps
-from tokencx_worker.photos.resuming import (
-    digest,
-)
+from tokencx_worker.photos.resuming import digest
 from tokencx_worker.research.tokens.context import draws_from
 from tokencx_worker.research.tokens.extractor.run import ExtractorRun
 from tokencx_worker.research.tokens.inputs.file import TRAIN, digest_of

@@ -11,11 +11,8 @@ from torch import Tensor
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.engine import heads
 from tokencx_worker.photos.progress import Steps
-from tokencx_worker.photos.resuming import (
-    Tensors,
-    digest,
-)
-from tokencx_worker.research.intervals import average, difference
+from tokencx_worker.photos.resuming import Tensors, digest
+from tokencx_worker.research.statistics import average, difference
 from tokencx_worker.research.tokens.context import draws_from
 from tokencx_worker.research.tokens.extractor.run import ExtractorRun
 from tokencx_worker.research.tokens.inputs.file import NO_CONCEPT, TEST

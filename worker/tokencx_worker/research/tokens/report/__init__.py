@@ -6,8 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tokencx_core.writes import write_atomically
-from tokencx_worker.reports.frame import fill
+from tokencx_worker.reports.frame import fill, write_files
 from tokencx_worker.research.tokens.extractor.run import ExtractorRun
 from tokencx_worker.research.tokens.inputs.file import TEST
 from tokencx_worker.research.tokens.pictures import Pictures
@@ -34,10 +33,6 @@ def write_report(
         "accuracy": record.accuracy and asdict(record.accuracy),
         **answer,
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(
-        folder / f"{kind}.json", json.dumps(results, indent=1, allow_nan=False).encode()
-    )
     page = fill(
         Path(__file__).with_name(f"{kind}.html"),
         results=results,
@@ -46,7 +41,8 @@ def write_report(
         costs=list(costs(file.quantisation)),
         text=estimate_text,
     )
-    write_atomically(folder / f"{kind}.html", page.encode(errors="replace"))
+    stored = json.dumps(results, indent=1, allow_nan=False)
+    write_files(folder, {f"{kind}.json": stored, f"{kind}.html": page})
     return folder / f"{kind}.html"
 
 
