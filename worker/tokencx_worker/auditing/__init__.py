@@ -1,0 +1,1 @@
+"""Finding the shortcuts that a model leans on, and repairing it."""
