@@ -19,6 +19,9 @@ app = typer.Typer(help="Add your own models, and give a backbone a head.", no_ar
 Name = Annotated[str, typer.Argument(help="This is the model's name in tokencx.")]
 _OVERRIDES = "In place of what the source's files say"
 Activation = Literal["softmax", "sigmoid", "regression"]
+HeadActivation = Literal[
+    "relu", "gelu", "tanh", "silu", "leaky_relu", "elu", "mish", "hard_swish", "sigmoid", "none"
+]
 _ACTIVATION = (
     "This says what the outputs mean: softmax for classes that exclude each other, sigmoid for "
     "one logit or a multi-label model, and regression for values."
@@ -36,8 +39,9 @@ def add(
         str,
         typer.Option(
             "--from",
-            help="Take the weights from this timm name, hub repository, folder or safetensors "
-            "file.",
+            help="Take the weights from this timm name, hub repository, folder or file. A "
+            "folder may be a training run's, or a LoRA adapter's. A .pt, .pth, .ckpt or .bin file "
+            "is read with torch.load(weights_only=True).",
         ),
     ],
     revision: Annotated[
@@ -54,7 +58,8 @@ def add(
         Path | None,
         _override(
             "Read the classes' labels from this file. It has one label a line, in the order "
-            "of the outputs, or maps indices to labels as CSV, JSON or YAML."
+            "of the outputs, or maps indices to labels as CSV, JSON or YAML. One "
+            "logit takes its own label, or those of the targets 0 and 1."
         ),
     ] = None,
     architecture: Annotated[
@@ -82,7 +87,7 @@ def add(
         str | None,
         _override(
             "Subtract these means from red, green and blue, such as 0.485,0.456,0.406 for "
-            "pixels from 0 to 1. Where no source says, 0.5 is assumed."
+            "pixels from 0 to 1. A model for grey photos takes one number."
         ),
     ] = None,
     std: Annotated[
@@ -95,10 +100,34 @@ def add(
         ),
     ] = None,
     pooling: Annotated[
-        Literal["token", "mean"] | None,
-        _override("The head reads the class token, or the mean of the patch tokens."),
+        Literal["token", "mean", "max"] | None,
+        _override("The head reads the class token, or the mean or the maximum over the photo."),
     ] = None,
     activation: Annotated[Activation | None, _override(_ACTIVATION)] = None,
+    resample: Annotated[
+        Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] | None,
+        _override("Resize photos with this filter."),
+    ] = None,
+    head_activation: Annotated[
+        HeadActivation | None,
+        _override(
+            "This lies between the linear layers of the head. No tensor shows it, so relu is "
+            "assumed, and tanh after a pooler."
+        ),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        _override(
+            "Leave out this tensor or module, on which the output does not depend, such as a "
+            "second head or state_dict_ema. You may repeat it."
+        ),
+    ] = None,
+    base: Annotated[
+        str | None, _override("Merge the adapter into this model, which is named like --from.")
+    ] = None,
+    head_from: Annotated[
+        Path | None, typer.Option(help="Take the head's weights from this file.")
+    ] = None,
     home: Home = None,
 ) -> None:
     """Register a model, after checking it against plain autograd."""
@@ -114,16 +143,32 @@ def add(
     if crop and not 0.25 <= crop <= 1:
         raise InvalidOption(f"--crop is {crop}; use 0.25 to 1, or 0 for no crop.")
     from tokencx_core.datasets.class_names import read_labels
-    from tokencx_worker.models.adding import Choices, add_model
+    from tokencx_worker.models.adding import add_model
+    from tokencx_worker.models.checkpoint import Choices
 
     given = read_labels(labels) if labels else None
     choices = Choices(
-        revision, architecture, heads, given, size, means, stds, crop, pooling, block, activation
+        revision,
+        architecture,
+        heads,
+        given,
+        size,
+        means,
+        stds,
+        crop,
+        pooling,
+        block,
+        activation,
+        resample=resample,
+        head_activation=head_activation,
+        ignore=ignore or (),
+        base=base,
+        head_from=head_from,
     )
     added = add_model(place, name, source, choices)
     spec = added.spec
     typer.echo(f"Added {name}: {_shape(spec)}, {_head(spec)}.")
-    typer.echo(f"Input: {_input(spec)}; mean {spec.mean}, std {spec.std}.")
+    typer.echo(f"Input: {_input(spec)}, {spec.resample}; mean {spec.mean}, std {spec.std}.")
     if added.error is not None:
         path = "fast" if spec.fast_path else "general"
         typer.echo(f"The {path} path agrees with plain autograd within {added.error:.0e}.")
@@ -307,7 +352,8 @@ def _head(spec: "ModelSpec") -> str:
 
 
 def _input(spec: "ModelSpec") -> str:
-    return f"{spec.size[0]} x {spec.size[1]}, {'centre crop' if spec.crop else 'whole photo'}"
+    seen = f"centre crop {spec.size[0] / spec.crop.resize[0]:.3g}" if spec.crop else "whole photo"
+    return f"{spec.size[0]} x {spec.size[1]}, {seen}"
 
 
 def _next_step(spec: "ModelSpec") -> str:

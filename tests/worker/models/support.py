@@ -64,5 +64,39 @@ def run(home, *arguments):
     return main(["models", *map(str, arguments), "--home", str(home)])
 
 
+def refusal(capsys, home, *arguments):
+    before = sorted(home.glob("models/*"))
+    capsys.readouterr()
+    assert run(home, *arguments) == 1
+    assert sorted(home.glob("models/*")) == before
+    return capsys.readouterr().err
+
+
+def assert_same(theirs, spec, ours, inputs=None):
+    """The logits agree, and they do depend on the photo by more than they differ."""
+    expected = theirs(images(spec) if inputs is None else inputs)
+    expected = getattr(expected, "logits", expected)
+    tolerance = min(1e-3, float((expected[0] - expected[1]).abs().max()) / 50)
+    torch.testing.assert_close(ours.logits(images(spec)), expected, atol=tolerance, rtol=0)
+
+
+def seeded(make, *arguments, **more):
+    """Any library's network, with weights at a scale that lets the photo reach the logits."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = make(*arguments, **more).requires_grad_(False)
+        for name, parameter in model.named_parameters():
+            if name.endswith("weight") and parameter.squeeze().ndim > 1:
+                parameter.normal_(std=parameter[0].numel() ** -0.5)
+            else:
+                parameter.add_(torch.randn_like(parameter), alpha=0.3)
+        if norms := [m for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)]:
+            for norm in norms:
+                norm.momentum = 1
+            colours = next(p for p in model.parameters() if p.ndim == 4).shape[1]
+            model.train()(torch.randn(4, colours, 64, 64))
+    return model.eval()
+
+
 def images(spec, count=2):
     return torch.randn(count, 3, *spec.size, generator=torch.Generator().manual_seed(1))

@@ -1,5 +1,4 @@
 import json
-import pickle
 
 import numpy as np
 import pytest
@@ -8,7 +7,16 @@ from safetensors.torch import load_file, save_file
 from sklearn.linear_model import LogisticRegression
 
 from tests.api.support import encode, serving
-from tests.worker.models.support import add, bare_file, coloured, images, run, served, timm_folder
+from tests.worker.models.support import (
+    add,
+    bare_file,
+    coloured,
+    images,
+    refusal,
+    run,
+    served,
+    timm_folder,
+)
 from tokencx.cli import main
 from tokencx_core.catalog import BUILT_IN, model_names
 from tokencx_core.settings import Settings
@@ -29,35 +37,6 @@ def photos(tmp_path):
     return tmp_path / "photos"
 
 
-def refusal(capsys, home, *arguments):
-    before = sorted(home.glob("models/*"))
-    assert run(home, *arguments) == 1
-    assert sorted(home.glob("models/*")) == before
-    return capsys.readouterr().err
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return self.path.touch, ()
-
-
-@pytest.mark.parametrize("name", ["best.pth", "model.safetensors", "pytorch_model.bin"])
-@pytest.mark.parametrize("zipped", [True, False])
-def test_a_pickle_is_refused_unread(tmp_path, capsys, name, zipped):
-    (folder := tmp_path / "source").mkdir()
-    trap = Trap(tmp_path / "ran")
-    torch.save(trap, folder / name) if zipped else (folder / name).write_bytes(pickle.dumps(trap))
-
-    for source in folder, folder / name:
-        message = refusal(capsys, tmp_path, "add", "own", "--from", source)
-        assert "never loads a pickle" in message
-        assert "save_model" in message
-    assert not trap.path.exists()
-
-
 def _without(weights, name):
     return {key: value for key, value in weights.items() if key != name}
 
@@ -70,7 +49,7 @@ def _without(weights, name):
         (lambda w: _without(w, "blocks.1.mlp.fc2.bias"), "blocks.1.mlp.fc2.bias"),
         (lambda w: w | {"blocks.0.adapter.weight": torch.ones(2)}, "blocks.0.adapter.weight"),
         (lambda w: {"conv1.weight": torch.ones(2)}, "--architecture"),
-        (lambda w: w | {"patch_embed.proj.weight": torch.ones(64, 1, 8, 8)}, "1 colour channels"),
+        (lambda w: w | {"patch_embed.proj.weight": torch.ones(64, 4, 8, 8)}, "4 colour channels"),
     ],
 )
 def test_unusable_weights_are_refused_with_the_cause(tmp_path, capsys, change, cause):

@@ -17,7 +17,7 @@ from tokencx_worker.engine.methods.probe import Probe
 from tokencx_worker.engine.rules import LIBRA
 from tokencx_worker.engine.tuned.checked import seeded_pixels
 from tokencx_worker.engine.vit import SplitViT
-from tokencx_worker.models.adding import default_block
+from tokencx_worker.models.converting import default_block
 
 FAST = {
     "plain": {},

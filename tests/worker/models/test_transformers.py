@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -6,8 +8,10 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from tests.worker.models.support import add, images, run, shaken
+from tokencx_core.catalog import BUILT_IN
 from tokencx_core.images import Photo, model_input
 from tokencx_worker.engine.tuned.checked import seeded_pixels
+from tokencx_worker.models import preprocessing
 
 SMALL = {
     "hidden_size": 24,
@@ -84,6 +88,11 @@ PROCESSORS = {
     "unscaled": lambda: hf.ViTImageProcessorPil(
         size=SQUARE, do_rescale=False, image_mean=[120] * 3, image_std=[60] * 3
     ),
+    "convnext": lambda: hf.ConvNextImageProcessorPil(size={"shortest_edge": 32}, crop_pct=0.8),
+    "efficientnet": lambda: hf.EfficientNetImageProcessorPil(
+        size=SQUARE, rescale_offset=True, rescale_factor=1 / 127.5, image_std=[0.4, 0.5, 0.6]
+    ),
+    "nested": lambda: hf.ViTImageProcessorPil(size=SQUARE, image_mean=[0.1, 0.2, 0.3]),
     "unnormalised": lambda: hf.ViTImageProcessorPil(size=SQUARE, do_normalize=False),
 }
 
@@ -92,14 +101,58 @@ PROCESSORS = {
 def test_preprocessing_equals_transformers(tmp_path, name):
     make(*CLASSIFIERS["vit"]).save_pretrained(tmp_path / "source")
     (processor := PROCESSORS[name]()).save_pretrained(tmp_path / "source")
-    spec, ours = add(tmp_path, tmp_path / "source")
+    if name == "nested":
+        nested = {"image_processor": json.loads(processor.to_json_string())}
+        (tmp_path / "source" / "processor_config.json").write_text(json.dumps(nested))
+        hf.BitImageProcessorPil().save_pretrained(tmp_path / "source")  # which transformers skips
+    spec, _ = add(tmp_path, tmp_path / "source")
 
+    assert_same_pixels(processor, spec)
+
+
+@pytest.mark.parametrize("kind", preprocessing._CLASS_DEFAULTS)
+@pytest.mark.parametrize("fields", [{}, {"size": 400}, {"size": 300}])
+def test_a_processor_that_relies_on_its_classes_defaults(kind, fields):
+    processor = getattr(hf, f"{kind}ImageProcessorPil").from_dict(dict(fields))
+    config = fields | {"feature_extractor_type": f"{kind}FeatureExtractor"}
+
+    found, notes = preprocessing.from_transformers(config, (224, 224))
+
+    if not notes:
+        size = {"input_size": found.size[0], "input_width": found.size[1]}
+        assert_same_pixels(processor, BUILT_IN["vit_b16"].model_copy(update=vars(found) | size))
+    assert bool(notes) == (
+        kind == "Siglip" and bool(fields)
+    )  # which then neither crops nor squashes
+    written = preprocessing.from_transformers(processor.to_dict(), (224, 224))
+    assert written == (found, notes)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"do_pad": True},
+        {"do_flip_channel_order": True},
+        {"do_resize": False},
+        {"crop_pct": 0.9},
+        {"size": {"longest_edge": 32}},
+        {"do_center_crop": True, "crop_size": 300},
+        {"image_processor_type": "OwnImageProcessor"},
+    ],
+)
+def test_preprocessing_that_is_not_followed_is_named(fields):
+    notes = " ".join(preprocessing.from_transformers(fields, (32, 32))[1])
+
+    assert any(word in notes for word in (*fields, "longest_edge", "OwnImageProcessor"))
+
+
+def assert_same_pixels(processor, spec):
     for size in (97, 61), (50, 173), (64, 64), (9, 14):
         photo = Image.fromarray(seeded_pixels(1, size)[0].numpy())
-        pixels = torch.from_numpy(model_input(Photo(photo, *photo.size), spec))
+        pixels = (model_input(Photo(photo, *photo.size), spec) / 255 - spec.mean) / spec.std
         expected = np.asarray(processor(photo)["pixel_values"][0])
         two_levels = 2.01 / 255 / min(spec.std)
-        np.testing.assert_allclose(ours.normalise(pixels), expected, atol=two_levels)
+        np.testing.assert_allclose(pixels.transpose(2, 0, 1), expected, atol=two_levels)
 
 
 def test_imagenets_labels_are_recognised(tmp_path):

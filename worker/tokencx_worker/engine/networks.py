@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,12 @@ from timm.layers.mlp import SwiGLUPacked
 from timm.layers.norm import LayerNorm
 from torch import Tensor, nn
 
+from tokencx_worker.engine.variants import VARIANTS, head_of
+
 TOKEN_AND_MEAN = "token+avg"  # a `global_pool`: the head reads both, as transformers' DINOv2 does
 
 # transformers' names, as its files and as its modules have them, and timm's.
-_RENAMES = {
+TRANSFORMERS_VIT = {
     r"^(vit|deit|dinov2|dinov2_with_registers|ijepa)\.": "",
     r"^embeddings\.cls_token": "cls_token",
     r"^embeddings\.distillation_token": "dist_token",
@@ -43,17 +46,23 @@ _UNUSED = re.compile(r"(^|\.)(pooler|decoder|mask_token)(\.|$)")
 
 def from_transformers_layout(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Rename a transformers ViT's weights as timm does, joining query, key and value."""
-    renamed = {}
-    for name, tensor in weights.items():
-        if not _UNUSED.search(name):
-            for old, new in _RENAMES.items():
-                name = re.sub(old, new, name)
-            renamed[name] = tensor
+    used = {name: tensor for name, tensor in weights.items() if not _UNUSED.search(name)}
+    return joined({renamed(name, TRANSFORMERS_VIT): tensor for name, tensor in used.items()})
+
+
+def renamed(name: str, rules: Mapping[str, str]) -> str:
+    for old, new in rules.items():
+        name = re.sub(old, new, name)
+    return name
+
+
+def joined(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With one tensor where transformers keeps several and timm one, in place."""
     for whole, parts in _JOINED.items():
-        for name in [name for name in renamed if parts[0] in name]:
-            joined = torch.cat([renamed.pop(name.replace(parts[0], part)) for part in parts])
-            renamed[name.replace(parts[0], f"{whole}.")] = joined
-    return renamed
+        for name in [name for name in weights if parts[0] in name]:
+            pieces = [weights.pop(name.replace(parts[0], part)) for part in parts]
+            weights[name.replace(parts[0], f"{whole}.")] = torch.cat(pieces)
+    return weights
 
 
 class _TokenAndMean(nn.Module):
@@ -68,8 +77,31 @@ class _TokenAndMean(nn.Module):
 def create_network(architecture: str, **arguments: Any) -> Any:
     """`timm.create_model`, with JSON values for what timm takes as classes or lacks.
 
-    For a ViT, they are `norm_eps`, `mlp_layer="swiglu"` and `global_pool=TOKEN_AND_MEAN`.
+    For a ViT, they are `norm_eps`, `mlp_layer="swiglu"` and `global_pool=TOKEN_AND_MEAN`. For any
+    network, `variant` names one of `VARIANTS`, `epsilons` gives the norms whose names match a
+    pattern another epsilon, and `head_layers` replaces the classifier: see `head_of`.
     """
+    epsilons, layers = arguments.pop("epsilons", {}), arguments.pop("head_layers", None)
+    create = VARIANTS[arguments.pop("variant")] if "variant" in arguments else _create
+    network = create(architecture, **arguments)
+    for pattern, epsilon in epsilons.items():
+        for name, module in network.named_modules():
+            if hasattr(module, "eps") and fnmatchcase(name, pattern):
+                module.eps = epsilon
+    if layers:
+        (name,) = classifier_names(network)
+        network.set_submodule(name, head_of(layers))
+    return network
+
+
+def classifier_names(network: Any) -> list[str]:
+    """Of a timm network's last layer. A distilled network has two."""
+    found = network.get_classifier()
+    heads = found if isinstance(found, tuple) else [found]
+    return [name for name, module in network.named_modules() if any(module is h for h in heads)]
+
+
+def _create(architecture: str, **arguments: Any) -> Any:
     if "norm_eps" in arguments and architecture.startswith(("vit_", "deit_")):
         arguments["norm_layer"] = partial(LayerNorm, eps=arguments.pop("norm_eps"))
     if arguments.get("mlp_layer") == "swiglu":

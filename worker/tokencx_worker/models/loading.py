@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
@@ -44,7 +45,9 @@ def weights_path(home: Path, spec: ModelSpec) -> Path:
 
 def save_weights(weights: Mapping[str, Tensor], path: Path) -> None:
     """Written by Python, so that the file gets the usual permissions and a full disk its error."""
-    write_atomically(path, save({name: tensor.contiguous() for name, tensor in weights.items()}))
+    # Copies, since safetensors refuses tensors that share memory, as a pickle's may.
+    apart = {name: t.clone(memory_format=torch.contiguous_format) for name, t in weights.items()}
+    write_atomically(path, save(apart))
 
 
 def assemble(spec: ModelSpec, weights: Mapping[str, Tensor]) -> nn.Module:
@@ -53,11 +56,11 @@ def assemble(spec: ModelSpec, weights: Mapping[str, Tensor]) -> nn.Module:
         return network_from_weights(spec.architecture, weights, **spec.architecture_args)
     # Built in full, since Swin and MaxViT compute tables that no file holds.
     network: nn.Module = create_network(spec.architecture, **spec.architecture_args)
-    network.load_state_dict(_as_timm_reads(weights, network))
+    network.load_state_dict(as_timm_reads(weights, network))
     return network.eval().requires_grad_(False)
 
 
-def _as_timm_reads(weights: Mapping[str, Tensor], network: nn.Module) -> Mapping[str, Tensor]:
+def as_timm_reads(weights: Mapping[str, Tensor], network: nn.Module) -> Mapping[str, Tensor]:
     """timm's own files may hold older names and computed tables, which each family filters."""
     shapes = {name: tensor.shape for name, tensor in weights.items()}
     rename = getattr(sys.modules[type(network).__module__], "checkpoint_filter_fn", None)

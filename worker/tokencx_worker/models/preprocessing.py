@@ -1,6 +1,7 @@
 """A model's own preprocessing, as timm and transformers write it down."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,53 @@ from tokencx_core.catalog import IMAGENET, Crop
 
 Size = tuple[int, int]  # height, width
 Triple = tuple[float, float, float]
+
+_CLIP = {
+    "size": {"shortest_edge": 224},
+    "do_center_crop": True,
+    "resample": 3,
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+}
+_BY_256 = {"size": {"shortest_edge": 256}, "do_center_crop": True}
+# Of transformers' image processors. Each lists where it differs from the first.
+_CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
+    "ViT": {
+        "do_resize": True,
+        "size": 224,
+        "resample": 2,
+        "do_center_crop": False,
+        "crop_size": 224,
+        "do_rescale": True,
+        "rescale_factor": 1 / 255,
+        "do_normalize": True,
+        "image_mean": 0.5,
+        "image_std": 0.5,
+    },
+    "DeiT": {"size": 256, "do_center_crop": True, "resample": 3},
+    "Beit": {"resample": 3},
+    "Siglip": {"resample": 3},
+    "Bit": _CLIP,
+    "CLIP": _CLIP,
+    "ConvNext": {"size": {"shortest_edge": 384}, "crop_pct": 0.875, "resample": 3},
+    "EfficientNet": {"size": 346, "crop_size": 289, "resample": 3, "include_top": True},
+    "MobileNetV1": _BY_256,
+    "MobileNetV2": _BY_256,
+}
+_BY_EDGE = "Bit", "CLIP", "Siglip", "ConvNext", "MobileNetV1", "MobileNetV2"  # read one number so
+_PROCESSOR_OF = {
+    **dict.fromkeys(("dinov2", "dinov2_with_registers"), "Bit"),
+    **dict.fromkeys(("resnet", "convnext", "convnextv2"), "ConvNext"),
+    "deit": "DeiT",
+    "efficientnet": "EfficientNet",
+    "clip": "CLIP",
+    "siglip": "Siglip",
+}
+_READ = re.compile(
+    "|".join(_CLASS_DEFAULTS["ViT"])
+    + r"|_.*|.*_(type|class|labels|format)|do_convert_rgb|crop_pct|include_top|rescale_offset"
+    + "|default_to_square|device|return_tensors|disable_grouping"
+)
 
 
 @dataclass(frozen=True)
@@ -35,43 +83,94 @@ def centre_crop(size: Size, fraction: float, *, keep_proportions: bool = True) -
     return Crop(resize=(tall, wide), keep_proportions=keep_proportions)
 
 
-def from_timm(config: Mapping[str, Any], size: Size) -> Preprocessing:
-    """config: a `pretrained_cfg`. Its mode "border" pads, which is read as no crop."""
-    mode, fraction = config.get("crop_mode") or "center", min(config.get("crop_pct") or 0.875, 1)
-    crop = centre_crop(size, fraction, keep_proportions=mode == "center")
+def imagenet(size: Size, resample: str, fraction: float = 0.875) -> Preprocessing:
+    """What most classifiers of ImageNet were measured with."""
+    return Preprocessing(size, crop=centre_crop(size, fraction), resample=resample, **IMAGENET)
+
+
+def from_timm(config: Mapping[str, Any], size: Size) -> tuple[Preprocessing, list[str]]:
+    """config: a `pretrained_cfg`. The notes say what tokencx does in another way."""
+    mode, fraction = config.get("crop_mode") or "center", config.get("crop_pct") or 0.875
+    crop = centre_crop(size, min(fraction, 1), keep_proportions=mode == "center")
     resample = config.get("interpolation") or "bicubic"
-    return Preprocessing(
+    found = Preprocessing(
         size,
         triple(config.get("mean", IMAGENET["mean"])),
         triple(config.get("std", IMAGENET["std"])),
         None if mode == "border" else crop,
         "bicubic" if resample == "random" else resample,
     )
+    pads = {"crop_mode": mode == "border", "crop_pct": fraction > 1}
+    return found, _not_followed([name for name, does in pads.items() if does])
 
 
-def from_transformers(config: Mapping[str, Any], native: Size) -> Preprocessing:
-    """config: a `preprocessor_config.json`."""
-    kind = config.get("image_processor_type") or config.get("feature_extractor_type") or ""
-    given = config.get("size", native)
-    if isinstance(given, int) and kind.startswith(("Bit", "CLIP")):
-        given = {"shortest_edge": given}
-    by_edge = isinstance(given, dict) and given.get("shortest_edge")
-    size = resize = pair(by_edge or given)
-    if config.get("do_center_crop", kind.startswith(("Bit", "CLIP", "DeiT"))):
-        size = pair(config.get("crop_size") or 224)
-    crops = config.get("do_resize", True) and (by_edge or size != resize)
+def from_transformers(
+    config: Mapping[str, Any], native: Size, model_type: str | None = None
+) -> tuple[Preprocessing, list[str]]:
+    """config: that of an image processor. What it leaves out is as its class has it.
+
+    `native` is the model's own input size. The notes say what tokencx does in another way.
+    """
+    named = config.get("image_processor_type") or config.get("feature_extractor_type")
+    kind = re.sub("(ImageProcessor|FeatureExtractor).*", "", str(named or ""))
+    kind, notes = kind or _PROCESSOR_OF.get(str(model_type), "ViT"), []
+    if kind not in _CLASS_DEFAULTS:
+        notes.append(
+            f"tokencx does not know {named}, so it reads that config as a ViTImageProcessor's: "
+            "see --mean, --std and --crop."
+        )
+    given = {name: value for name, value in config.items() if value is not None}
+    fields = _CLASS_DEFAULTS["ViT"] | _CLASS_DEFAULTS.get(kind, {}) | given
+    size, crop, unread = _geometry(fields, kind, native)
+    unread += [name for name, value in given.items() if value and not _READ.fullmatch(name)]
+    unread += ["crop_pct"] if "crop_pct" in given and kind != "ConvNext" else []
+    mean, std = (triple(fields[name]) for name in ("image_mean", "image_std"))
+    centre, spread = (mean, std) if fields["do_normalize"] else (triple(0), triple(1))
+    if kind == "EfficientNet" and fields["do_rescale"] and fields.get("rescale_offset"):
+        centre = triple([value + 1 for value in centre])
+    if kind == "EfficientNet" and fields["include_top"]:  # it divides once more
+        spread = triple([first * second for first, second in zip(spread, std, strict=True)])
     # (x f - mean) / std, with x up to 255, is written for x / 255.
-    scale = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
-    mean, std = config.get("image_mean", 0.5), config.get("image_std", 0.5)
-    if not config.get("do_normalize", True):
-        mean, std = 0, 1
-    return Preprocessing(
-        size,
-        triple(mean, scale),
-        triple(std, scale),
-        Crop(resize=resize, keep_proportions=bool(by_edge)) if crops else None,
-        Image.Resampling(config.get("resample", Image.Resampling.BILINEAR)).name.lower(),
-    )
+    scale = 255 * (fields["rescale_factor"] if fields["do_rescale"] else 1)
+    resample = Image.Resampling(fields["resample"]).name.lower()
+    found = Preprocessing(size, triple(centre, scale), triple(spread, scale), crop, resample)
+    return found, notes + _not_followed(unread)
+
+
+def _geometry(
+    fields: Mapping[str, Any], kind: str, native: Size
+) -> tuple[Size, Crop | None, list[str]]:
+    """The input's size, its crop, and the fields that neither can follow."""
+    given, unread = fields["size"], []
+    if isinstance(given, int) and kind in _BY_EDGE:
+        given = {"shortest_edge": given}
+    if isinstance(given, dict):
+        given = {name: value for name, value in given.items() if value}
+        unread += sorted(given.keys() - {"shortest_edge", "height", "width"})
+        given = given if given.keys() & {"shortest_edge", "height"} else native
+    edge = given.get("shortest_edge") if isinstance(given, dict) else None
+    size = resize = pair(edge or given)
+    if edge and kind == "ConvNext":
+        resize, edge = (pair(int(edge / fields["crop_pct"])), edge) if edge < 384 else (size, None)
+    elif edge and not fields["do_center_crop"]:  # the model would get photos of any proportions
+        unread.append("shortest_edge without a crop")
+    if fields["do_center_crop"]:
+        size = pair(fields["crop_size"])
+    if not fields["do_resize"]:
+        return size if fields["do_center_crop"] else native, None, [*unread, "do_resize"]
+    if size[0] > resize[0] or size[1] > resize[1]:
+        unread.append("crop_size")
+    crops = edge or size != resize
+    return size, Crop(resize=resize, keep_proportions=bool(edge)) if crops else None, unread
+
+
+def _not_followed(fields: list[str]) -> list[str]:
+    if not fields:
+        return []
+    return [
+        f"tokencx cannot follow the preprocessing's {', '.join(fields)}, so the model sees photos "
+        "only as shown: see --input-size and --crop."
+    ]
 
 
 def pair(value: Any) -> Size:

@@ -1,54 +1,149 @@
-"""From what a user names to files: a folder, a checkpoint, a timm name or a hub repository."""
+"""From what a user names to a checkpoint: a folder, a file, a timm name or a hub repository."""
 
-import json
 import re
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import timm
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
-from tokencx_core.errors import DownloadFailed, UnsupportedModel
+from tokencx_core.errors import DownloadFailed, InvalidOption, UnsupportedModel
+from tokencx_worker.models import adapters
+from tokencx_worker.models.checkpoint import Checkpoint, Choices
+from tokencx_worker.models.configs import read_json, read_preprocessor
+from tokencx_worker.models.layouts import check_type
+from tokencx_worker.models.training_runs import (
+    ADAPTER_CONFIG,
+    choose_files,
+    choose_folder,
+    config_of,
+    head_file,
+)
+from tokencx_worker.models.weight_files import SUFFIXES, read_weight_file
 
-_FETCHED = ["config.json", "preprocessor_config.json", "model*.safetensors", "model*.index.json"]
-_PICKLES = {".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".tar"}
-_CURE = (
-    "tokencx never loads a pickle, which can run code. Where you trust the model, load it and "
-    'write `safetensors.torch.save_model(model, "model.safetensors")`, or call `save_pretrained`.'
+_CONFIGS = ["config.json", "*processor_config.json", ADAPTER_CONFIG]
+_TOKENIZER = [
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "spiece.model",
+    "vocab.json",
+    "merges.txt",
+]
+# Each is fetched only where those before it are absent.
+_WEIGHTS = (
+    ["model*.safetensors", "model*.index.json", "adapter_model.safetensors"],
+    ["pytorch_model*.bin", "pytorch_model*.index.json", "adapter_model.bin"],
 )
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    origin: str  # a repository and its commit, or a file's name
-    weights: dict[str, Tensor]
-    config: dict[str, Any]  # empty where there is no file
-    preprocessor: dict[str, Any]
+def read_source(source: str, choices: Choices | None = None) -> Checkpoint:
+    """Only the command line may lead here, since the files may be pickles."""
+    choices = choices or Choices()
+    path, origin = _find(source, choices.revision)
+    folder, notes = choose_folder(path) if path.is_dir() else (path.parent, [])
+    is_adapter = path.name.startswith(("adapter_model.", ADAPTER_CONFIG))
+    if (folder / ADAPTER_CONFIG).is_file() and (path.is_dir() or is_adapter):
+        checkpoint = _adapted(folder, origin, choices.base)
+    elif choices.base:
+        raise InvalidOption(f"{origin} has no {ADAPTER_CONFIG}; leave out --base.")
+    else:
+        checkpoint = _read(folder if path.is_dir() else path, origin)
+        if (folder / ADAPTER_CONFIG).is_file():
+            notes.append(f"The adapter beside {path.name} is not used. To use it, name the folder.")
+    if head := choices.head_from or (head_file(folder) if path.is_dir() else None):
+        notes.append(f"The head comes from {head.name}.")
+        checkpoint = replace(checkpoint, weights=_with_head(checkpoint.weights, head))
+    return replace(checkpoint, notes=(*notes, *checkpoint.notes))
 
 
-def read_source(source: str, revision: str | None = None) -> Checkpoint:
-    path, origin = Path(source).expanduser(), None
-    if not path.exists():
-        repository = _repository(source)
-        path = _download(repository, revision)
-        origin = f"{repository}@{path.name}"
+def _find(source: str, revision: str | None) -> tuple[Path, str]:
+    if (path := Path(source).expanduser()).exists():
+        return path, path.absolute().name
+    repository = _repository(source)
+    folder = _download(repository, revision, _CONFIGS)
+    check_type(config := read_json(folder / "config.json"))
+    words = _TOKENIZER if "text_config" in config else []
+    for patterns in _WEIGHTS:
+        folder = _download(repository, revision, _CONFIGS + words + patterns)
+        if any(any(folder.glob(pattern)) for pattern in patterns):
+            break
+    return folder, f"{repository}@{folder.name}"
+
+
+def _read(path: Path, origin: str) -> Checkpoint:
     folder = path if path.is_dir() else path.parent
-    files = _weight_files(path, origin or source)
-    return Checkpoint(
-        origin=origin or path.absolute().name,
-        weights={name: tensor for file in files for name, tensor in _read_weights(file).items()},
-        config=_read_json(folder / "config.json"),
-        preprocessor=_read_json(folder / "preprocessor_config.json"),
+    is_part = re.fullmatch(r"config\.json|.+\.index\.json|.+-\d+-of-\d+\.\w+", path.name)
+    files, notes = choose_files(folder, origin) if path.is_dir() or is_part else ([path], [])
+    if not files:
+        raise UnsupportedModel(
+            f"{origin} holds no weights; name a file, or a folder that has one, of the kinds "
+            f"{', '.join(SUFFIXES)}."
+        )
+    weights, config = {}, {}
+    for file in files:
+        tensors, others = read_weight_file(file)
+        weights |= tensors
+        config |= config_of(others)
+    if not weights:
+        raise UnsupportedModel(f"{files[0].name} holds no tensors; save the model's state_dict().")
+    config |= read_json(folder / "config.json")
+    return Checkpoint(origin, weights, config, _preprocessor(folder), tuple(notes), folder)
+
+
+def _preprocessor(folder: Path) -> dict[str, object]:
+    """A Trainer may save it only once, above its checkpoints."""
+    above = folder.absolute().name.startswith("checkpoint-")
+    return read_preprocessor(folder) or (
+        read_preprocessor(folder.absolute().parent) if above else {}
     )
+
+
+def _adapted(folder: Path, origin: str, given: str | None) -> Checkpoint:
+    settings = read_json(folder / ADAPTER_CONFIG)
+    if not (files := sorted(folder.glob("adapter_model.*"), reverse=True)):
+        raise UnsupportedModel(f"{origin} lacks adapter_model.safetensors; copy it there.")
+    base = _base(folder, origin, given, settings)
+    adapter, own = read_weight_file(files[0])[0], read_json(folder / "config.json")
+    config = base.config | own
+    notes = [*base.notes, f"The LoRA adapter is merged into the weights of {base.origin}."]
+    if any(name.startswith("base_model.model.classifier.") for name in adapter):
+        made_by = (settings.get("auto_mapping") or {}).get("base_model_class")
+        config["architectures"] = [made_by or "ForImageClassification"]
+        if not own:
+            notes.append("The adapter has its own head, but no labels of its own: see --labels.")
+    weights = adapters.merged(base.weights, adapter, settings)
+    preprocessor = _preprocessor(folder) or base.preprocessor
+    return Checkpoint(origin, weights, config, preprocessor, tuple(notes), base.folder)
+
+
+def _base(folder: Path, origin: str, given: str | None, settings: dict[str, object]) -> Checkpoint:
+    if given:
+        return _read(*_find(given, None))
+    if choose_files(folder, origin)[0]:
+        return _read(folder, origin)
+    named, revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
+    try:
+        if not named:
+            raise UnsupportedModel("It names none.")
+        return _read(*_find(named, str(revision) if revision else None))
+    except (UnsupportedModel, DownloadFailed) as error:
+        raise UnsupportedModel(
+            f"{origin} is only a LoRA adapter, and its base cannot be read. {error.detail} "
+            f"Name the base with --base, or {adapters.MERGE}."
+        ) from error
+
+
+def _with_head(weights: dict[str, Tensor], path: Path) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise InvalidOption(f"--head-from is {path}, which is no file; check the spelling.")
+    parts = {"backbone": weights, "head": read_weight_file(path)[0]}
+    return {f"{part}.{name}": t for part, tensors in parts.items() for name, t in tensors.items()}
 
 
 def _repository(source: str) -> str:
     name = re.sub(r"^(hf[-_]hub:|https://huggingface\.co/)", "", source).rstrip("/")
-    if Path(name).suffix not in {".safetensors", *_PICKLES}:
+    if Path(name).suffix not in SUFFIXES:
         if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
             return name
         if re.fullmatch(r"\w[\w.-]*", name) and timm.is_model(name):
@@ -68,65 +163,12 @@ def _repository(source: str) -> str:
     )
 
 
-def _download(repository: str, revision: str | None) -> Path:
+def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=_FETCHED))
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub client raises its own, its transport's and the OS's
         raise DownloadFailed(
             f"{repository} is no folder here, and could not be fetched from the hub "
             f"({type(error).__name__}); check the name and the network. "
             "A private repository needs HF_TOKEN."
         ) from error
-
-
-def _weight_files(path: Path, name: str) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    if (path / "model.safetensors").is_file():
-        return [path / "model.safetensors"]
-    if shards := _read_json(path / "model.safetensors.index.json").get("weight_map"):
-        return [path / Path(file).name for file in sorted(set(shards.values()))]
-    files = sorted(path.glob("[!.]*.safetensors"))
-    if len(files) > 1:
-        raise UnsupportedModel(f"{name} holds {len(files)} safetensors files; name one of them.")
-    if not files:
-        raise UnsupportedModel(f"{name} holds no safetensors file. {_CURE}")
-    return files
-
-
-def _read_weights(path: Path) -> dict[str, Tensor]:
-    """A file is judged by what it holds, not by its name."""
-    with path.open("rb") as file:
-        start = file.read(9)
-    if start[8:] != b"{" and (start.startswith((b"PK", b"\x80")) or path.suffix in _PICKLES):
-        raise UnsupportedModel(f"{path.name} is a pickle, not a safetensors file. {_CURE}")
-    if start.startswith(b"version h"):
-        raise UnsupportedModel(f"{path.name} is a Git LFS pointer; run `git lfs pull` beside it.")
-    try:
-        weights = load_file(path, backend="pread")
-    except SafetensorError as error:
-        raise UnsupportedModel(
-            f"{path.name} is damaged, cut off or no safetensors file ({error}); copy it again."
-        ) from None
-    for name, tensor in weights.items():
-        if tensor.is_floating_point():
-            weights[name] = tensor.float()
-            if not weights[name].isfinite().all():
-                raise UnsupportedModel(
-                    f"{name} in {path.name} holds NaN or infinity; use an earlier checkpoint."
-                )
-        elif name.endswith(".weight"):
-            raise UnsupportedModel(f"{path.name} is quantised; use the floating-point weights.")
-    return weights
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    try:
-        fields = json.loads(path.read_bytes())  # finds the encoding itself
-    except ValueError as error:
-        raise UnsupportedModel(f"{path.name} is not valid JSON ({error}); correct it.") from None
-    if not isinstance(fields, dict):
-        raise UnsupportedModel(f"{path.name} is not a JSON object; correct it.")
-    return fields

@@ -1,0 +1,180 @@
+"""From a checkpoint in memory to the network that tokencx serves. Nothing here touches a file."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokencx_core.catalog import ModelSpec
+from tokencx_core.errors import InvalidOption, UnsupportedModel
+from tokencx_core.models import with_activation
+from tokencx_worker.engine import anatomy
+from tokencx_worker.engine.methods.backbone import Backbone
+from tokencx_worker.engine.networks import create_network, fingerprint
+from tokencx_worker.engine.tuned.checked import seeded_pixels
+from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.models.activations import choose_activation
+from tokencx_worker.models.agreement import TOLERANCE, by_autograd, disagreement
+from tokencx_worker.models.checkpoint import Checkpoint, Choices
+from tokencx_worker.models.labels import choose_labels
+from tokencx_worker.models.layouts import read_layout
+from tokencx_worker.models.layouts.filling import fill
+from tokencx_worker.models.layouts.layout import Layout
+from tokencx_worker.models.loading import assemble
+from tokencx_worker.models.preprocessing import centre_crop, from_transformers
+
+
+@dataclass(frozen=True)
+class ConvertedModel:
+    spec: ModelSpec
+    weights: dict[str, Tensor]  # for `load_model`; they may share memory with the checkpoint's
+    error: float | None  # against plain autograd; None outside the ViTs, which run on it
+    notes: tuple[str, ...]  # what was assumed or left out
+
+
+def default_block(depth: int) -> int:
+    """Three quarters of the way, as block 9 of 12, and never the last."""
+    return min((3 * depth + 2) // 4, depth - 1)
+
+
+def convert(name: str, checkpoint: Checkpoint, choices: Choices | None = None) -> ConvertedModel:
+    """The checkpoint's tensors are left as they are."""
+    choices = choices or Choices()
+    try:
+        layout = read_layout(checkpoint, choices)
+        _choose_input(layout, checkpoint, choices)
+        _choose_pooling(layout, choices)
+        weights = fill(layout, checkpoint.config, choices)
+        _choose_pixels(layout, choices)
+        spec = _describe(name, checkpoint, layout, choices)
+        spec, error = _check(spec, assemble(spec, weights))
+    except (
+        LookupError,
+        ValueError,
+        TypeError,
+        RuntimeError,
+        AssertionError,
+        AttributeError,
+        ArithmeticError,
+    ) as failure:
+        cause = " ".join(f"{type(failure).__name__}: {failure}".split())[:300]
+        raise UnsupportedModel(
+            f"The weights do not fit their configs or the flags ({cause}). Use the configs that "
+            "were saved with the model, unedited, and the --input-size of its training."
+        ) from failure
+    notes = *checkpoint.notes, *layout.parts.notes, *layout.notes
+    return ConvertedModel(spec, weights, error, tuple(dict.fromkeys(notes)))
+
+
+def _choose_input(layout: Layout, checkpoint: Checkpoint, choices: Choices) -> None:
+    processor, kind = checkpoint.preprocessor, checkpoint.config.get("model_type")
+    if processor and not layout.knows_preprocessing and "data_config" not in processor:
+        layout.preprocessing, notes = from_transformers(processor, layout.preprocessing.size, kind)
+        layout.knows_preprocessing = True
+        layout.notes += notes
+    layout.resize(choices.input_size or layout.preprocessing.size)
+
+
+def _choose_pooling(layout: Layout, choices: Choices) -> None:
+    if choices.pooling == "token" and "cls_token" not in layout.parts.inside:
+        raise InvalidOption("This model has no class token to choose; leave out --pooling.")
+    if choices.pooling:
+        layout.arguments["global_pool"] = "avg" if choices.pooling == "mean" else choices.pooling
+
+
+def _choose_pixels(layout: Layout, choices: Choices) -> None:
+    own = layout.preprocessing
+    crop = own.crop
+    if choices.crop is not None:
+        crop = centre_crop(own.size, choices.crop) if choices.crop else None
+    mean, std = choices.mean or own.mean, choices.std or own.std
+    if min(std) <= 0:
+        raise UnsupportedModel(f"The config's std is {std}; give one above 0 with --std.")
+    resample = choices.resample or own.resample
+    layout.preprocessing = replace(own, mean=mean, std=std, crop=crop, resample=resample)
+    given = {
+        "--mean": choices.mean,
+        "--std": choices.std,
+        "--input-size": choices.input_size,
+        "--crop": choices.crop,
+        "--resample": choices.resample,
+    }
+    assumed = [flag for flag, value in given.items() if value is None]
+    if assumed and not layout.knows_preprocessing:
+        layout.notes.append(
+            "No file gives the preprocessing, so the one shown is assumed. It must be the one of "
+            f"training: see {', '.join(assumed)}."
+        )
+
+
+def _describe(name: str, checkpoint: Checkpoint, layout: Layout, choices: Choices) -> ModelSpec:
+    with torch.device("meta"):
+        network = create_network(layout.architecture, **layout.arguments)
+    is_vit, own = anatomy.can_split(network), layout.preprocessing
+    if not is_vit and not network.num_classes:
+        raise UnsupportedModel(
+            f"{layout.architecture} is no plain ViT and has no head, so nothing can explain it; "
+            "use a version with a classifier, or give its head with --head-from."
+        )
+    labels, notes = choose_labels(network.num_classes, choices.labels, checkpoint.config)
+    fields: dict[str, Any] = {
+        "input_size": own.size[0],
+        "input_width": None if own.size[0] == own.size[1] else own.size[1],
+        "resample": own.resample,
+        "patch_size": network.patch_embed.patch_size[0] if is_vit else 1,
+        "block": _block(len(network.blocks), choices.block) if is_vit else 0,
+    }
+    spec = ModelSpec(
+        name=name,
+        architecture=layout.architecture,
+        architecture_args=json.loads(json.dumps(layout.arguments)),  # as they will be read
+        family="vit" if is_vit else type(network).__name__,
+        source=checkpoint.origin,
+        labels=labels,
+        crop=own.crop,
+        channels=network.num_features,
+        mean=own.mean,
+        std=own.std,
+        **fields,
+    )
+    if spec.has_head or choices.activation:
+        activation, assumed = choose_activation(spec.outputs, choices.activation, checkpoint.config)
+        spec = with_activation(spec, activation)
+        notes += assumed if labels is not None else []  # ImageNet's classes exclude each other
+    layout.notes += notes
+    return spec
+
+
+def _block(depth: int, chosen: int | None) -> int:
+    if depth < 2:
+        raise UnsupportedModel("The model has one block, and concepts need two; use a deeper one.")
+    if chosen is not None and not 1 <= chosen < depth:
+        raise InvalidOption(f"The block is {chosen}; this model offers 1 to {depth - 1}.")
+    return chosen or default_block(depth)
+
+
+def _check(spec: ModelSpec, network: Any) -> tuple[ModelSpec, float | None]:
+    """Run the model, and complete its description with what only a run shows."""
+    plain = Backbone(network, spec.mean, spec.std, plain_vit=False)
+    images = torch.stack([plain.normalise(pixels) for pixels in seeded_pixels(1, spec.size)])
+    if not spec.plain_vit:
+        if network.forward_features(images).ndim != 4:
+            raise UnsupportedModel(
+                f"{spec.architecture} is neither a plain ViT nor a network with a feature map "
+                "(it may have relative or rotary positions, or another kind of block); "
+                "use a ViT, DeiT, DINOv2, MAE or CLIP of timm's VisionTransformer class."
+            )
+        stride = round(spec.input_size / plain.record(images).features(0)[0].shape[1])
+        found = {"patch_size": stride, "fingerprint": fingerprint(network)}
+        return spec.model_copy(update=found), None
+    expected = by_autograd(network, images, spec.block)
+    vit = SplitViT(anatomy.simplified(network), spec.mean, spec.std)
+    if not (error := disagreement(vit, images, spec.block, expected)) <= TOLERANCE:
+        raise UnsupportedModel(
+            f"tokencx's pass through this model differs from plain autograd by {error:.1e}, over "
+            f"the limit of {TOLERANCE:.0e}, so it was not added; please report the architecture."
+        )
+    found = {"fast_path": anatomy.is_plain(network), "fingerprint": fingerprint(network)}
+    return spec.model_copy(update=found), error
