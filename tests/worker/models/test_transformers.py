@@ -121,9 +121,8 @@ def test_a_processor_that_relies_on_its_classes_defaults(kind, fields):
     if not notes:
         size = {"input_size": found.size[0], "input_width": found.size[1]}
         assert_same_pixels(processor, BUILT_IN["vit_b16"].model_copy(update=vars(found) | size))
-    assert bool(notes) == (
-        kind == "Siglip" and bool(fields)
-    )  # which then neither crops nor squashes
+    keeps_proportions = kind == "Siglip" and bool(fields)
+    assert bool(notes) == keeps_proportions
     written = preprocessing.from_transformers(processor.to_dict(), (224, 224))
     assert written == (found, notes)
 

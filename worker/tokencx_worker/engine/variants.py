@@ -111,7 +111,8 @@ class _PadsFirst(SwinTransformerBlock):
 
     def _attn(self, cells: Tensor) -> Tensor:
         (_, rows, columns, _), (tall, wide) = cells.shape, self.window_size
-        mixed: Tensor = super()._attn(pad(cells, (0, 0, 0, -columns % wide, 0, -rows % tall)))
+        padded = pad(cells, (0, 0, 0, -columns % wide, 0, -rows % tall))
+        mixed: Tensor = super()._attn(padded)  # type: ignore[no-untyped-call]
         return mixed[:, :rows, :columns]
 
 

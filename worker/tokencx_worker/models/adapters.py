@@ -36,27 +36,35 @@ def merged(
         elif ".original_module." not in name:  # which one that was saved whole replaces
             weights[places.get(_plain(name), name)] = tensor
     for module, own in modules.items():
-        name, down, up = (
-            places.get(_plain(f"{module}.weight")),
-            own.get("A.weight"),
-            own.get("B.weight"),
-        )
-        if down is None or up is None:
-            raise UnsupportedModel(f"The adapter lacks a half of {module}; save it again.")
-        if name is None or weights[name].shape != (len(up), *down.shape[1:]):
-            raise UnsupportedModel(
-                f"The adapter changes {module}, which the base lacks or has in another shape; "
-                "name the model that it was trained on with --base."
-            )
-        scale = _alpha(config, module) / (math.sqrt if config.get("use_rslora") else int)(len(down))
-        rows = weights[name].float().flatten(1) + scale * up.flatten(1) @ down.flatten(1)
-        if "magnitude_vector" in own:  # DoRA
-            rows *= own["magnitude_vector"].view(-1, 1) / rows.norm(dim=1, keepdim=True)
-        weights[name] = rows.view(weights[name].shape)
-        if "B.bias" in own:
-            bias = name.removesuffix("weight") + "bias"
-            weights[bias] = weights[bias].float() + scale * own["B.bias"]
+        weights |= _changed(weights, places.get(_plain(f"{module}.weight")), module, own, config)
     return weights
+
+
+def _changed(
+    weights: Mapping[str, Tensor],
+    name: str | None,
+    module: str,
+    own: Mapping[str, Tensor],
+    config: Mapping[str, Any],
+) -> dict[str, Tensor]:
+    """W + scale B A, for the one `module` whose weight the base calls `name`."""
+    down, up = own.get("A.weight"), own.get("B.weight")
+    if down is None or up is None:
+        raise UnsupportedModel(f"The adapter lacks a half of {module}; save it again.")
+    if name is None or weights[name].shape != (len(up), *down.shape[1:]):
+        raise UnsupportedModel(
+            f"The adapter changes {module}, which the base lacks or has in another shape; "
+            "name the model that it was trained on with --base."
+        )
+    scale = _alpha(config, module) / len(down) ** (0.5 if config.get("use_rslora") else 1)
+    rows = weights[name].float().flatten(1) + scale * up.flatten(1) @ down.flatten(1)
+    if "magnitude_vector" in own:  # DoRA
+        rows *= own["magnitude_vector"].view(-1, 1) / rows.norm(dim=1, keepdim=True)
+    changed = {name: rows.view(weights[name].shape)}
+    if "B.bias" in own:
+        bias = name.removesuffix("weight") + "bias"
+        changed[bias] = weights[bias].float() + scale * own["B.bias"]
+    return changed
 
 
 def _plain(name: str) -> str:

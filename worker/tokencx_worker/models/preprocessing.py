@@ -37,7 +37,7 @@ _CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "DeiT": {"size": 256, "do_center_crop": True, "resample": 3},
     "Beit": {"resample": 3},
-    "Siglip": {"resample": 3},
+    "Siglip": {"size": {"height": 224, "width": 224}, "resample": 3},
     "Bit": _CLIP,
     "CLIP": _CLIP,
     "ConvNext": {"size": {"shortest_edge": 384}, "crop_pct": 0.875, "resample": 3},

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import timm
 from huggingface_hub import snapshot_download
@@ -80,7 +81,8 @@ def _read(path: Path, origin: str) -> Checkpoint:
             f"{origin} holds no weights; name a file, or a folder that has one, of the kinds "
             f"{', '.join(SUFFIXES)}."
         )
-    weights, config = {}, {}
+    weights: dict[str, Tensor] = {}
+    config: dict[str, Any] = {}
     for file in files:
         tensors, others = read_weight_file(file)
         weights |= tensors

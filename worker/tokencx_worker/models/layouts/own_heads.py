@@ -42,8 +42,8 @@ def layers_among(
     """The modules that a head could be made of, and the names of the tensors that are left."""
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
-        module, _, own = name.rpartition(".")
-        modules[module][own] = tensor
+        module, _, last = name.rpartition(".")
+        modules[module][last] = tensor
     layers, left = [], []
     for module, own in modules.items():
         names = [f"{module}.{name}".lstrip(".") for name in own]
@@ -128,7 +128,7 @@ def _gap(first: HeadLayer, second: HeadLayer) -> int | None:
 def described(steps: Sequence[HeadLayer | str]) -> tuple[list[list[Any]], dict[str, Tensor]]:
     """`head_layers` for `create_network`, and the tensors of that `Sequential`."""
     layers: list[list[Any]] = []
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for at, step in enumerate(steps):
         if isinstance(step, str):
             layers.append([step])

@@ -60,8 +60,6 @@ def from_transformers(parts: Parts, config: Mapping[str, Any], choices: Choices)
         parts.take_in(r"encoder\.layer\..+")  # as ViT-MSN's classifier is saved
     parts.rename(TRANSFORMERS_VIT)
     weights, kind = parts.inside, config.get("model_type")
-    if kind not in (None, "ijepa") and "cls_token" not in weights:
-        raise lacking(["cls_token"])
     is_dino, has_registers = "blocks.0.ls1.gamma" in weights, "reg_token" in weights
     _unplace_registers(weights)
     if "dist_token" in weights and "head_dist.weight" not in weights:
@@ -107,6 +105,8 @@ def from_shapes(
     registers = weights["reg_token"].shape[1] if "reg_token" in weights else 0
     prefix = registers + ("cls_token" in weights) + ("dist_token" in weights)
     positions, patch = weights["pos_embed"].shape[1], patch_of(weights)
+    if not (prefix or wanted) and math.isqrt(positions - 1) ** 2 == positions - 1:
+        raise lacking(["cls_token"])
     grid, notes = grid_of([positions - prefix, positions], patch, native, wanted)
     by_mean = "fc_norm.weight" in weights or "cls_token" not in weights
     arguments = {
