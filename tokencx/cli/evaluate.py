@@ -13,7 +13,10 @@ from tokencx_core.errors import InvalidOption
 from tokencx_core.recipes import BankKind
 
 _OWN_FLAGS = {
-    "token_cx": ("target", "listing", "boxes", "masks", "mask_value", "steps", "groups", "compare"),
+    "token_cx": (
+        *("target", "listing", "boxes", "masks", "mask_value", "keypoints"),
+        *("steps", "groups", "compare"),
+    ),
     "place": ("scope", "rank", "seeds"),
 }
 
@@ -45,11 +48,11 @@ def evaluate(
     metric: Annotated[
         list[str] | None,
         typer.Option(
-            help="Compute cost, boxes, masks, sparseness, curves, faithfulness, sensitivity, "
-            "randomisation or all. You may repeat it. PLACE's metrics are cost, "
+            help="Compute cost, boxes, masks, keypoints, sparseness, curves, faithfulness, "
+            "sensitivity, randomisation or all. You may repeat it. PLACE's metrics are cost, "
             "reconstruction, sparsity, stability, agreement and importance; the last two need "
             "a head.",
-            show_default="the first five; PLACE: four",
+            show_default="the first six; PLACE: four",
         ),
     ] = None,
     target: Annotated[
@@ -86,6 +89,12 @@ def evaluate(
     mask_value: Annotated[
         list[int] | None,
         typer.Option(help="This value marks the object in a mask. You may repeat it."),
+    ] = None,
+    keypoints: Annotated[
+        Path | None,
+        typer.Option(
+            help="Read the objects' parts from this table, with the columns file, part, x and y."
+        ),
     ] = None,
     steps: Annotated[
         int,
@@ -169,6 +178,7 @@ def evaluate(
         boxes=boxes,
         masks=masks,
         mask_values=tuple(sorted(mask_value or ())),
+        keypoints=keypoints,
         steps=steps,
         groups=groups,
         seed=seed,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tokencx_core.datasets.boxes import Box
+from tokencx_core.datasets.keypoints import Keypoint
 from tokencx_core.datasets.splits import Split
 from tokencx_core.errors import InvalidOption, TokencxError
 from tokencx_core.text import printable
@@ -19,6 +20,7 @@ class Entry:
     class_folder: Path | None = None  # if its label is a folder's name
     boxes: list[Box] = field(default_factory=list)
     mask: Path | None = None
+    keypoints: tuple[Keypoint, ...] = ()
 
     @property
     def name(self) -> str:

@@ -9,6 +9,7 @@ from tokencx_core.datasets.boxes import read_boxes
 from tokencx_core.datasets.entries import Dataset, Entry
 from tokencx_core.datasets.finding import Finder
 from tokencx_core.datasets.folders import in_class_folders, label_by_folders, synset_of
+from tokencx_core.datasets.keypoints import read_keypoints
 from tokencx_core.datasets.label_tables import read_label_table
 from tokencx_core.datasets.labelling import give_labels, has_usual_name, label_by_tables
 from tokencx_core.datasets.listing import TABLES, full_path, join, list_photos
@@ -29,6 +30,7 @@ def read_dataset(
     listing: Path | None = None,
     boxes: Path | None = None,
     masks: Path | None = None,
+    keypoints: Path | None = None,
 ) -> Dataset:
     """Every photo of the sources, of all splits, with what folders and tables say of it.
 
@@ -36,7 +38,8 @@ def read_dataset(
     among the photos, and may label them.
     """
     named = [sources] if isinstance(sources, Path) else sources
-    dataset = join([_labelled(source, classes, roots, {listing, masks}) for source in named])
+    given = {listing, masks, keypoints}
+    dataset = join([_labelled(source, classes, roots, given) for source in named])
     if masks:
         _add_masks(dataset, masks)
     if boxes:
@@ -44,6 +47,12 @@ def read_dataset(
         for box in read_boxes(boxes):
             if entry := finder.find(*box.beside, box.file):
                 entry.boxes.append(box)
+        dataset.notes += finder.notes(dataset)
+    if keypoints:
+        finder = Finder(keypoints, dataset.entries)
+        for point in read_keypoints(keypoints):
+            if entry := finder.find(point.file):
+                entry.keypoints += (point,)
         dataset.notes += finder.notes(dataset)
     if listing:
         table, finder = read_label_table(listing, classes), Finder(listing, dataset.entries)

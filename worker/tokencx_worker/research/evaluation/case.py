@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tokencx_core.datasets import Entry, photo_seed
 from tokencx_core.datasets.boxes import draw_boxes
+from tokencx_core.datasets.keypoints import place_keypoints
 from tokencx_core.datasets.masks import draw_mask
 from tokencx_core.images import Photo, model_input
 from tokencx_core.writes import write_atomically
@@ -71,6 +72,10 @@ class Case:
         assert self.entry.mask
         values = self.plan.mask_values
         return torch.from_numpy(draw_mask(self.entry.mask, values, self._frame, self.mapper.spec))
+
+    @cached_property
+    def keypoints(self) -> list[tuple[str, int, int]]:
+        return place_keypoints(self.entry.keypoints, self._frame, self.mapper.spec)
 
     @cached_property
     def subsets(self) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from tokencx_bank_store import Bank, BankStore
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption
 from tokencx_core.methods import METHODS, TOKEN_CX, find_method
+from tokencx_worker.engine.concepts import ConceptMaps
 from tokencx_worker.engine.maps import upsample
 from tokencx_worker.engine.methods import attribute
 from tokencx_worker.engine.methods.backbone import Backbone
@@ -106,13 +107,24 @@ class ContenderMapper:
             return down.outer(across)
         if contender.method != TOKEN_CX:
             return attribute(contender.method, probe, contender.samples)
+        return self._token_cx(contender, probe).saliency[0]
+
+    def concepts(self, contender: Contender, probe: Probe) -> Tensor:
+        """How strong each of Token-CX's concepts is: [rank, rows, columns]."""
+        maps = self._token_cx(contender, probe)
+        return maps.scores[0, :, None, None] * maps.heatmaps[0]
+
+    def _token_cx(self, contender: Contender, probe: Probe) -> ConceptMaps:
         assert self._engine
         mean, std = torch.tensor([self.spec.mean, self.spec.std])
         pixels = (probe.image.cpu().permute(1, 2, 0) * std + mean) * 255  # unrounded, for noise
         bank = contender.bank
         block = self.spec.block if bank is None else bank.block
         found = self._engine.explain(pixels[None], torch.tensor([[probe.target]]), bank, block)
-        return found.maps.saliency.view(self._engine.vit.grid)
+        maps, grid = found.maps, self._engine.vit.grid
+        return maps._replace(
+            saliency=maps.saliency.unflatten(-1, grid), heatmaps=maps.heatmaps.unflatten(-1, grid)
+        )
 
     @cached_property
     def randomised(self) -> "ContenderMapper":

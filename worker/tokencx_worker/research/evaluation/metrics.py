@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from tokencx_core.datasets import Entry
+from tokencx_core.methods import TOKEN_CX
 from tokencx_worker.engine.heads import scores
+from tokencx_worker.engine.maps import upsample
 from tokencx_worker.research.evaluation import formulas
 from tokencx_worker.research.evaluation.case import Case, NoScore
 from tokencx_worker.research.evaluation.contenders import Contender
+from tokencx_worker.research.evaluation.keypoints import PAIRS
 from tokencx_worker.research.evaluation.plan import EvaluationPlan
 from tokencx_worker.research.statistics import gini, pearson, spearman
 
@@ -25,6 +28,7 @@ class Metric:
     measure: Callable[[Case, Contender], Values]
     setup: Callable[[EvaluationPlan], str] = lambda plan: ""  # the options that change its scores
     applies: Callable[[Entry], bool] = lambda entry: True
+    takes: Callable[[Contender], bool] = lambda contender: True
 
 
 def _cost(case: Case, contender: Contender) -> Values:
@@ -47,6 +51,12 @@ def _masks(case: Case, contender: Contender) -> Values:
         "mask_energy": formulas.energy(found, inside),
         "mask_box_pointing": formulas.pointing(found, formulas.tight_box(inside)),
     }
+
+
+def _keypoints(case: Case, contender: Contender) -> Values:
+    points, found = case.keypoints, case.mapper.concepts(contender, case.probe())
+    strongest = upsample(found, case.size).argmax(dim=0)
+    return {PAIRS: [(part, int(strongest[row, column])) for part, row, column in points]}
 
 
 def _sparseness(case: Case, contender: Contender) -> Values:
@@ -114,6 +124,11 @@ METRICS = {
         _masks,
         lambda plan: ",".join(map(str, plan.mask_values)),
         lambda entry: entry.mask is not None,
+    ),
+    "keypoints": Metric(
+        _keypoints,
+        applies=lambda entry: bool(entry.keypoints),
+        takes=lambda contender: contender.method == TOKEN_CX,
     ),
     "sparseness": Metric(_sparseness),
     "curves": Metric(_curves, lambda plan: f"{plan.steps} steps"),

@@ -21,3 +21,4 @@ class EvaluationPlan:
     steps: int = 100
     groups: int | None = None  # of the faithfulness estimate; None: all
     seed: int = 0
+    keypoints: Path | None = None

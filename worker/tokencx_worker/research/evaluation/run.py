@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from tokencx_worker.research.evaluation.contenders import (
     ContenderMapper,
     choose_contenders,
 )
+from tokencx_worker.research.evaluation.keypoints import PAIRS
 from tokencx_worker.research.evaluation.ledger import EvaluationSetup, Ledger, Score
 from tokencx_worker.research.evaluation.metrics import METRICS
 from tokencx_worker.research.evaluation.plan import EvaluationPlan
@@ -39,9 +41,7 @@ def evaluate(settings: Settings, plan: EvaluationPlan, on_progress: OnProgress =
         )
     metrics = _choose_metrics(plan)
     contenders = choose_contenders(plan.methods, spec, BankStore(settings.home))
-    dataset = read_dataset(
-        plan.folder, spec.classes, listing=plan.listing, boxes=plan.boxes, masks=plan.masks
-    )
+    dataset = read_dataset(plan.folder, spec.classes, listing=plan.listing, **_marks(plan))
     entries = in_turns(dataset.entries, plan.seed)[: plan.photos]
     if plan.target == "true" and (unknown := [e.name for e in entries if e.class_id is None]):
         raise dataset.refusal(
@@ -58,6 +58,8 @@ def evaluate(settings: Settings, plan: EvaluationPlan, on_progress: OnProgress =
         if without := sum(not METRICS[name].applies(entry) for entry in entries):
             warnings.append(f"{without} of {len(entries)} photos have no {name} to be scored on.")
     warnings += [f"{c.label} does not fit {spec.name}: n/a." for c in contenders if not c.fits]
+    if "keypoints" in metrics and not any(map(METRICS["keypoints"].takes, contenders)):
+        raise InvalidOption("Keypoints score concepts; add --method token_cx.")
     for line in warnings:
         on_progress(Notice(line))
 
@@ -102,15 +104,20 @@ def preprocessing_digest(spec: ModelSpec) -> str:
     return digest(spec.size, spec.crop, spec.resample, spec.mean, spec.std)
 
 
+def _marks(plan: EvaluationPlan) -> dict[str, Any]:
+    """The files of what people marked, by the metric that needs each."""
+    return {"boxes": plan.boxes, "masks": plan.masks, "keypoints": plan.keypoints}
+
+
 def _choose_metrics(plan: EvaluationPlan) -> list[str]:
-    files = {"boxes": plan.boxes, "masks": plan.masks}
+    files = _marks(plan)
     possible = [name for name in METRICS if files.get(name, True)]
     for name in plan.metrics:
         if name in files and name not in possible:
             raise InvalidOption(f"The metric {name} needs --{name}.")
         if name not in (*METRICS, "all"):
             raise InvalidOption(f"There is no metric {name[:80]!r}; use {', '.join(METRICS)}.")
-    wanted = plan.metrics or ("cost", "boxes", "masks", "sparseness", "curves")
+    wanted = plan.metrics or ("cost", *files, "sparseness", "curves")
     return [name for name in possible if name in wanted or "all" in wanted]
 
 
@@ -124,9 +131,10 @@ def _lacking(
     marks = {
         "boxes": digest(sorted({repr((box.corners, box.frame)) for box in entry.boxes})),
         "masks": content_digest(entry.mask) if entry.mask else "",
+        "keypoints": digest(sorted((point.part, point.x, point.y) for point in entry.keypoints)),
     }
     for metric in (name for name in metrics if METRICS[name].applies(entry)):
-        for contender in (each for each in contenders if each.fits):
+        for contender in (each for each in contenders if each.fits and METRICS[metric].takes(each)):
             score = Score(
                 photo=entry.name,
                 stamp=stamp,
@@ -162,7 +170,8 @@ def _score_photo(
             score.in_bank = bool(contender.bank and contender.bank.basis(case.target) is not None)
         try:
             values = METRICS[score.metric].measure(case, contender)
-            if not all(math.isfinite(np.sum(value)) for value in values.values()):
+            numbers = (value for name, value in values.items() if name != PAIRS)
+            if not all(math.isfinite(np.sum(value)) for value in numbers):
                 raise NoScore("The score is undefined: the map or the model's output is constant.")
             score.values = values
         except (NoScore, InvalidOption) as error:

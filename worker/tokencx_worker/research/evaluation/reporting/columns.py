@@ -11,6 +11,7 @@ class Column:
     meaning: str
     median: bool = False  # for heavy tails; otherwise the mean
     digits: int = 3
+    by_photo: bool = True  # otherwise only a set of photos has this score
 
 
 COLUMNS = {
@@ -21,6 +22,14 @@ COLUMNS = {
         "masks", "Pointing, mask's box", 1, "The highest pixel lies in the mask's tight box."
     ),
     "mask_energy": Column("masks", "Energy, mask", 1, "The share of |map| in the mask."),
+    "keypoint_nmi": Column(
+        "keypoints",
+        "Concepts and parts, NMI",
+        1,
+        "How well the strongest concept at a keypoint tells its part, from 0 to 1; the mean over "
+        "the classes with ten photos or more.",
+        by_photo=False,
+    ),
     "deletion": Column(
         "curves", "Deletion", -1, "The area under the probability as the highest pixels go."
     ),

@@ -37,8 +37,9 @@ def _result_rows(results: dict[str, Any]) -> Iterator[Sequence[object]]:
 
 
 def _photo_rows(ledger: Ledger) -> Iterator[Sequence[object]]:
+    names = [name for name, column in COLUMNS.items() if column.by_photo]
     for score in ledger.scores():
-        for name in (name for name, column in COLUMNS.items() if column.metric == score.metric):
+        for name in (name for name in names if COLUMNS[name].metric == score.metric):
             yield (
                 score.photo,
                 score.target,

@@ -9,6 +9,7 @@ import numpy as np
 
 from tokencx_core.methods import METHODS, TOKEN_CX
 from tokencx_worker.research.evaluation.contenders import BASELINES
+from tokencx_worker.research.evaluation.keypoints import PAIRS, mean_nmi
 from tokencx_worker.research.evaluation.ledger import Ledger, Score
 from tokencx_worker.research.evaluation.reporting.columns import COLUMNS, Column
 from tokencx_worker.research.evaluation.reporting.transfer import rank_transfer
@@ -33,8 +34,11 @@ def summarise(ledger: Ledger, others: Sequence[Ledger] = ()) -> dict[str, Any]:
         cells = {}
         for name, column in COLUMNS.items():
             failures = sum(n for key, n in failed.items() if key[:2] == (label, column.metric))
-            if failures or table[name][label]:
+            if failures or table[name if column.by_photo else PAIRS][label]:
                 cells[name] = _cell(column, table[name], label, rivals) | {"failures": failures}
+        if agreement := mean_nmi(score for score in scores if score.method == label):
+            lost = cells.get("keypoint_nmi", {}).get("failures", 0)
+            cells["keypoint_nmi"] = asdict(agreement) | {"versus": {}, "failures": lost}
         unbanked = {s.photo for s in scores if s.method == label and s.in_bank is False}
         return {
             "fits": setup.methods[label] is not None,
