@@ -1,6 +1,5 @@
 """Merges a LoRA adapter, as peft saves it, into the weights that it was trained on."""
 
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
