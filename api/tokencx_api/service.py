@@ -129,7 +129,13 @@ class Service:
         )
         spec, start = prepared.spec, time.perf_counter()
         answer = build_answer(
-            spec, task.method, outcome, prepared.size, prepared.warnings, timings, self.names.of
+            spec,
+            task.method,
+            outcome,
+            prepared.size,
+            prepared.warnings,
+            timings,
+            self.names.with_suggestions,
         )
         self.metrics.explained(timings, _ms_since(start), outcome.batch_size)
         return AnsweredPhoto(answer, prepared.preview)

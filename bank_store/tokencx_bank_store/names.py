@@ -6,29 +6,17 @@ bases' checksum is part of their path, so a new bank under an old name does not 
 
 import json
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal
 
 from filelock import FileLock
 from pydantic import BaseModel
 
+from tokencx_bank_store.places import BankIdentity, companion_folder
+from tokencx_bank_store.suggestions import Suggestions
 from tokencx_core.errors import InvalidBank
+from tokencx_core.schemas import Naming
 from tokencx_core.text import read_own_text
 from tokencx_core.writes import write_atomically, writing
-
-
-class BankIdentity(Protocol):
-    """A bank, or an answer's reference to one."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def sha256(self) -> str: ...
-
-
-def companion_folder(model_folder: Path, kind: str, bank: BankIdentity) -> Path:
-    """Where a bank's names or crops lie, outside its own folder."""
-    return model_folder / kind / f"{bank.name}.{bank.sha256[:16]}"
 
 
 class _Stored(BaseModel):
@@ -41,6 +29,15 @@ class ConceptNames:
 
     def __init__(self, home: Path) -> None:
         self._banks = home / "banks"
+
+    def with_suggestions(self, model: str, bank: BankIdentity, class_id: int) -> dict[int, Naming]:
+        """What each concept is called, if it has a name or a suggested one."""
+        names = self.of(model, bank, class_id)
+        found = {concept: Naming(name) for concept, name in names.items()}
+        suggested = Suggestions(self._banks.parent, model, bank).names().get(class_id, {})
+        for concept, guess in suggested.items():
+            found[concept] = Naming(names.get(concept), guess.name, guess.confidence)
+        return found
 
     def of(self, model: str, bank: BankIdentity, class_id: int) -> dict[int, str]:
         """The name of each concept that has one."""

@@ -9,12 +9,12 @@ from tokencx_bank_store.bank import Bank
 from tokencx_bank_store.config import BankConfig
 from tokencx_bank_store.crops import Crops, Source
 from tokencx_bank_store.draft import Draft, check_unused
+from tokencx_bank_store.places import BUNDLED
 from tokencx_core.catalog import NAME_PATTERN, ModelSpec
 from tokencx_core.errors import InvalidBank, InvalidOption, UnknownBank
 from tokencx_core.text import read_own_text
 from tokencx_core.writes import write_atomically, writing
 
-BUNDLED = Path(__file__).parent / "bundled"
 ACTIVE = "_active.json"  # in a model's folder; no bank's name starts with an underscore
 
 

@@ -17,6 +17,7 @@ from tokencx_core.schemas import (
     Explanation,
     Grid,
     ImageSize,
+    Naming,
     Output,
     Peak,
     Prediction,
@@ -26,8 +27,8 @@ from tokencx_core.schemas import (
 )
 from tokencx_core.tasks import BankRef, ClassScore, Explained, Floats, Outcome, SavedConceptMap
 
-# From a model's name, a bank and a class to the concepts' names, as `ConceptNames.of` gives them.
-NamesOf = Callable[[str, BankRef, int], dict[int, str]]
+# From a model's name, a bank and a class to names, as `ConceptNames.with_suggestions` gives them.
+NamesOf = Callable[[str, BankRef, int], dict[int, Naming]]
 
 
 def build_answer(
@@ -102,7 +103,7 @@ def _saved_concept(found: SavedConceptMap, view: Box) -> SavedConcept:
 
 
 def _explanation(
-    spec: ModelSpec, explained: Explained, view: Box, names: dict[int, str]
+    spec: ModelSpec, explained: Explained, view: Box, names: dict[int, Naming]
 ) -> Explanation:
     plain = Explanation(
         **class_name(spec, explained.class_id),
@@ -122,7 +123,7 @@ def _explanation(
     concepts = [
         Concept(
             id=k,
-            name=names.get(k),
+            **names.get(k, Naming())._asdict(),
             score=_number(found.scores[k]),
             share=_number(found.shares[k]),
             heatmap=_map(found.heatmaps[k]),

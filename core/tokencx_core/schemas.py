@@ -4,7 +4,7 @@ import difflib
 import unicodedata
 from collections.abc import Iterator, Mapping
 from datetime import datetime
-from typing import Annotated, Any, Final, Literal, Self
+from typing import Annotated, Any, Final, Literal, NamedTuple, Self
 
 from pydantic import (
     BaseModel,
@@ -253,13 +253,26 @@ class Peak(_Answer):
     y: float
 
 
-class Concept(_Answer):
+class Naming(NamedTuple):
+    """The fields that say what a concept is called."""
+
+    name: str | None = None
+    suggested_name: str | None = None
+    suggestion_confidence: float | None = None
+
+
+class _NamedConcept(_Answer):
     id: int = Field(description="The column of the class's basis.")
     name: str | None = Field(description="It is null until someone names the concept.")
     suggested_name: str | None = Field(
-        None, description="A model's guess at a name, which `name` overrides. It may be wrong."
+        None, description="A model-labelled guess, which `name` overrides. It may be wrong."
     )
-    suggestion_confidence: float | None = Field(None, description="From 0 to 1.")
+    suggestion_confidence: float | None = Field(
+        None, description="From 0 to 1: how far that word stood out from the others on offer."
+    )
+
+
+class Concept(_NamedConcept):
     score: float = Field(
         description="The concept's highest activation in any patch. A concept that the photo "
         "lacks has 0, a map of zeros, and a `peak` that means nothing."
@@ -472,9 +485,7 @@ class ClassPage(_Answer):
     classes: list[ClassEntry]
 
 
-class ClassConcept(_Answer):
-    id: int
-    name: str | None
+class ClassConcept(_NamedConcept):
     exemplars_url: str
     importance: float | None = Field(
         None, exclude_if=_is_none, description="Its total Sobol index, where the bank holds one."

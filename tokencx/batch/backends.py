@@ -14,6 +14,7 @@ from tokencx_core.schemas import (
     ExplainAnswer,
     ExplainOptions,
     ModelOptions,
+    Naming,
 )
 from tokencx_core.settings import Settings
 from tokencx_core.settling import Settled, choose_model
@@ -23,7 +24,7 @@ from tokencx_core.tasks import ModelStatus
 @dataclass(frozen=True)
 class Backend:
     explain: Callable[[bytes], Awaitable[ExplainAnswer]]
-    names: Callable[[BankUsed, int], Awaitable[Mapping[int, str | None]]]  # of a class's concepts
+    names: Callable[[BankUsed, int], Awaitable[Mapping[int, Naming]]]  # of a class's concepts
     settled: Settled
 
 
@@ -40,8 +41,8 @@ async def in_process(options: ModelOptions, settings: Settings) -> AsyncIterator
         prepared = await service.prepare(data, asked, with_preview=False, started=time.time())
         return (await service.explain(prepared)).answer
 
-    async def names(bank: BankUsed, class_id: int) -> Mapping[int, str | None]:
-        return service.names.of(model, bank, class_id)
+    async def names(bank: BankUsed, class_id: int) -> Mapping[int, Naming]:
+        return service.names.with_suggestions(model, bank, class_id)
 
     await service.queue.start()
     try:
@@ -62,9 +63,11 @@ async def on_server(url: str, options: ModelOptions, settings: Settings) -> Asyn
     async def explain(data: bytes) -> ExplainAnswer:
         return await client.explain(data, **dict(settled.options))
 
-    async def names(bank: BankUsed, class_id: int) -> Mapping[int, str | None]:
+    async def names(bank: BankUsed, class_id: int) -> Mapping[int, Naming]:
         detail = await client.class_detail(model, class_id, bank.name)
-        return {concept.id: concept.name for concept in detail.concepts}
+        return {
+            c.id: Naming(c.name, c.suggested_name, c.suggestion_confidence) for c in detail.concepts
+        }
 
     patience = settings.request_timeout
     async with AsyncClient(url, timeout=patience + 10, retry_for=patience) as client:

@@ -13,7 +13,7 @@ from tokencx_core.budget import MemoryBudget
 from tokencx_core.exports import sheet
 from tokencx_core.exports.pictures import PREVIEW_SIDE
 from tokencx_core.images.files import read_file
-from tokencx_core.schemas import ExplainAnswer
+from tokencx_core.schemas import ExplainAnswer, Naming
 from tokencx_core.settings import Settings
 from tokencx_core.writes import write_atomically
 
@@ -24,7 +24,7 @@ class Recorder:
         self._budget = MemoryBudget(settings.decode_memory_bytes)
         settled = backend.settled
         self._question = repr((VERSION, settled.options, settled.checksums)).encode()
-        self._names: dict[int, Mapping[int, str | None]] = {}
+        self._names: dict[int, Mapping[int, Naming]] = {}
         self.resumed = 0
 
     async def line(self, item: PhotoFile) -> str:
@@ -63,7 +63,8 @@ class Recorder:
                     self._names[class_id] = await self._backend.names(bank, class_id)
                 names = self._names[class_id]
                 named = [
-                    c.model_copy(update={"name": names.get(c.id)}) for c in explanation.concepts
+                    c.model_copy(update=names.get(c.id, Naming())._asdict())
+                    for c in explanation.concepts
                 ]
                 explanation = explanation.model_copy(update={"concepts": named})
             explanations.append(explanation)

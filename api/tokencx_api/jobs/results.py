@@ -10,7 +10,7 @@ import orjson
 from tokencx_bank_store import ConceptNames
 from tokencx_core.errors import InvalidBank
 from tokencx_core.jobs import Job, JobRecord
-from tokencx_core.schemas import Explanation
+from tokencx_core.schemas import Explanation, Naming
 from tokencx_core.tasks import BankRef
 
 _CHUNK_BYTES = 256 * 1024
@@ -22,9 +22,9 @@ def result_chunks(
     """JSON lines, with the concepts' names as they are now: people name after they have looked."""
 
     @cache
-    def names_of(bank: BankRef, class_id: int) -> dict[int, str]:
+    def names_of(bank: BankRef, class_id: int) -> dict[int, Naming]:
         try:
-            return names.of(record.model, bank, class_id)
+            return names.with_suggestions(record.model, bank, class_id)
         except InvalidBank:
             return {}
 
@@ -34,7 +34,8 @@ def result_chunks(
             bank = BankRef(bank["name"], bank["sha256"], bank["rank"], bank["block"])
         for concept in explanation.get("concepts") or ():
             if bank:
-                concept["name"] = names_of(bank, explanation["class_id"]).get(concept["id"])
+                called = names_of(bank, explanation["class_id"])
+                concept |= called.get(concept["id"], Naming())._asdict()
             if not with_maps:
                 del concept["heatmap"]
         if not with_maps:

@@ -12,7 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from tokencx_api.guards.keys import NEEDS_ADMIN
 from tokencx_api.routes import TheService
 from tokencx_api.service import named_by_option
-from tokencx_bank_store import Bank, BankStore
+from tokencx_bank_store import Bank, BankStore, ConceptNames
+from tokencx_core import schemas
 from tokencx_core.answers import exemplars_url
 from tokencx_core.catalog import ModelSpec, find_model, model_names
 from tokencx_core.classes import EVERY_CLASS, ClassInfo, ClassList
@@ -132,12 +133,7 @@ def get_class(
     bank = _open(service.store, spec, query.bank)
     concepts, diagnostics = [], None
     if bank and info.class_id in bank.class_ids:
-        url = partial(exemplars_url, model, bank.name, info.class_id)
-        names = service.names.of(model, bank, info.class_id)
-        concepts = [
-            ClassConcept(id=k, name=names.get(k), exemplars_url=url(k), importance=importance)
-            for k, importance in enumerate(bank.importance(info.class_id) or [None] * bank.rank)
-        ]
+        concepts = _concepts(service.names, bank, info.class_id)
         diagnostics = bank.diagnostics(info.class_id)
     return ClassDetail(
         **asdict(info),
@@ -163,8 +159,20 @@ def name_concept(
     if not 0 <= k < bank.rank:
         raise NotFound(f"There is no such concept; this bank has 0 to {bank.rank - 1}.")
     service.names.give(model, bank, class_id, k, body.name)
-    url = exemplars_url(model, bank.name, class_id, k)
-    return ClassConcept(id=k, name=body.name, exemplars_url=url)
+    return _concepts(service.names, bank, class_id)[k]
+
+
+def _concepts(names: ConceptNames, bank: Bank, class_id: int) -> list[ClassConcept]:
+    called = names.with_suggestions(bank.model, bank, class_id)
+    return [
+        ClassConcept(
+            id=k,
+            **called.get(k, schemas.Naming())._asdict(),
+            exemplars_url=exemplars_url(bank.model, bank.name, class_id, k),
+            importance=importance,
+        )
+        for k, importance in enumerate(bank.importance(class_id) or [None] * bank.rank)
+    ]
 
 
 def _resolve(spec: ModelSpec, name: str) -> ClassInfo:
