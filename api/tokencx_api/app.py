@@ -33,6 +33,7 @@ def create_app(settings: Settings, queue: Queue) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        service.store.settle_defaults()
         await queue.start()
         looking = asyncio.create_task(runner.keep_looking())
         try:

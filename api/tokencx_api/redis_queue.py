@@ -17,6 +17,7 @@ from rq.job import Job
 from tokencx_core.broker import layout, wire
 from tokencx_core.errors import NotReady, QueueFull, TokencxError
 from tokencx_core.settings import Settings
+from tokencx_core.settling import preferred_order
 from tokencx_core.tasks import ModelStatus, Outcome, Task
 
 log = logging.getLogger(__name__)
@@ -80,10 +81,11 @@ class RedisQueue:
         if time.monotonic() - read_at < _STATUS_SECONDS:
             return statuses
         best: dict[str, ModelStatus] = {}
-        reported = [status for worker in await self._workers() for status in worker]
+        workers = await self._workers()
+        reported = [status for worker in workers for status in worker]
         for state in ("ready", "loading", "failed"):
             best = {s.name: s for s in reported if s.state == state} | best
-        order = dict.fromkeys([*self._settings.models, *(status.name for status in reported)])
+        order = preferred_order(self._settings, workers)
         statuses = [best[name] for name in order if name in best]
         if any(status.state == "ready" for status in statuses):
             self._statuses = time.monotonic(), statuses

@@ -32,7 +32,7 @@ from tokencx_core.logs import request_id
 from tokencx_core.methods import find_method
 from tokencx_core.schemas import RUNNER_UP, ImageSize, ModelOptions, Timings
 from tokencx_core.settings import Settings
-from tokencx_core.settling import Settled, choose_model
+from tokencx_core.settling import Settled, choose_model, model_with_bank
 from tokencx_core.tasks import ModelStatus, Queue, Task
 from tokencx_core.text import fold
 
@@ -64,16 +64,18 @@ class Service:
         """What can be served, in the order of preference."""
         return [self.specs.checked(status) for status in await self.queue.models()]
 
-    def spec(self, statuses: Sequence[ModelStatus], name: str | None) -> ModelSpec:
-        """Of the model that `choose_model` chooses."""
-        chosen = choose_model(statuses, name)
+    def spec(
+        self, statuses: Sequence[ModelStatus], name: str | None, bank: str | None = None
+    ) -> ModelSpec:
+        """Of the named model, else of the first that has the bank, else of the first ready."""
+        chosen = choose_model(statuses, name or model_with_bank(statuses, bank, self.store.has))
         return self.specs.of(next(status for status in statuses if status.name == chosen))
 
     async def check(self, options: ModelOptions) -> ModelSpec:
         """The model that will answer, if the options make sense for it."""
         method = find_method(options.method)
         with named_by_option():
-            spec = self.spec(await self.models(), options.model)
+            spec = self.spec(await self.models(), options.model, options.bank)
         method.check(
             spec,
             interventions=options.interventions,

@@ -17,11 +17,12 @@ from tokencx_bank_store.store import BankStore
 from tokencx_bank_store.tables import EXEMPLARS
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import DownloadFailed, InvalidBank
+from tokencx_core.settling import PUBLISHED_BANK
 from tokencx_core.writes import writing
 
 DATASET = "trinhvu21/token-cx-artifacts"
 REVISION = "0a0a878aabd35664cf0885055cccffe8d35413d0"
-PUBLISHED = "published"
+PUBLISHED = PUBLISHED_BANK
 
 
 def pull(store: BankStore, spec: ModelSpec, *, progress: bool = False) -> Bank:

@@ -3,19 +3,21 @@
 import json
 import re
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from tokencx_bank_store.bank import Bank
 from tokencx_bank_store.config import BankConfig
 from tokencx_bank_store.crops import Crops, Source
+from tokencx_bank_store.defaults import ACTIVE, Defaults, read_defaults, settle_defaults
 from tokencx_bank_store.draft import Draft, check_unused
 from tokencx_bank_store.places import BUNDLED
 from tokencx_core.catalog import NAME_PATTERN, ModelSpec
 from tokencx_core.errors import InvalidBank, InvalidOption, UnknownBank
+from tokencx_core.settings import Settings
 from tokencx_core.text import read_own_text
 from tokencx_core.writes import write_atomically, writing
 
-ACTIVE = "_active.json"  # in a model's folder; no bank's name starts with an underscore
 
 
 class BankStore:
@@ -31,15 +33,32 @@ class BankStore:
     def names(self, model: str) -> list[str]:
         return sorted({*_names_in(self._own, model), *_names_in(self._bundled, model)})
 
+    def has(self, model: str, name: str) -> bool:
+        return _is_name(model) and self._find(model, name) is not None
+
     def active(self, model: str) -> str | None:
         """Read from disk each time, so that a running server follows an activation."""
         if not _is_name(model):
             return None
-        for root in (self._own, self._bundled):
-            name = _read_active(root / model / ACTIVE)
-            if name and self._find(model, name):
-                return name
-        return min(_names_in(self._bundled, model), default=None)
+
+        def candidates() -> Iterator[str | None]:
+            yield _read_active(self._own / model / ACTIVE)
+            yield self.defaults().banks.get(model)
+            yield _read_active(self._bundled / model / ACTIVE)
+            yield min(_names_in(self._bundled, model), default=None)
+
+        return next((name for name in candidates() if name and self._find(model, name)), None)
+
+    def defaults(self) -> Defaults:
+        return read_defaults(self._own)
+
+    def settle_defaults(self) -> None:
+        """Call it when a server or a run starts, before it can pull a bank or store a name."""
+        settle_defaults(self._own)
+
+    def preferred_models(self, settings: Settings) -> tuple[str, ...]:
+        """Those to serve, in order: as the user chose them, or else this home's defaults."""
+        return settings.models if "models" in settings.model_fields_set else self.defaults().models
 
     def open(self, spec: ModelSpec, name: str | None = None) -> Bank:
         """The bank of that name, or the active one."""
@@ -62,6 +81,7 @@ class BankStore:
 
     def activate(self, spec: ModelSpec, name: str) -> None:
         self.verify(spec, name)
+        settle_defaults(self._own, activating=spec.name)
         folder = self._own / spec.name
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)

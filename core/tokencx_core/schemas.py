@@ -75,7 +75,10 @@ class _Options(BaseModel):
 class ModelOptions(_Options):
     """What is computed."""
 
-    model: str | None = Field(None, description="Default: the first model that is ready.")
+    model: str | None = Field(
+        None,
+        description="Default: the first model that has the `bank`, or else the first that is ready.",
+    )
     target: list[str] = Field(
         [],
         max_length=MAX_CLASSES,

@@ -10,8 +10,8 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tokencx_core.errors import InvalidSetting
 
-DEFAULT_MODELS = ("vit_b16", "deit_b16_distilled")
-FALLBACK_MODEL = "vit_b16_orig"
+DEFAULT_MODELS = ("vit_b16_orig", "vit_b16", "deit_b16_distilled")  # see `preferred_models`
+FALLBACK_MODEL = DEFAULT_MODELS[0]  # a released name
 MIB = 2**20
 ADMIN_PREFIX = "admin:"  # marks a key that may also build, activate and name
 

@@ -17,7 +17,7 @@ def test_only_the_api_is_published_and_only_on_loopback():
     assert set(services) == {"api", "worker", "build-worker", "redis"}
     published = [(name, p["host_ip"]) for name, s in services.items() for p in s.get("ports", ())]
     assert published == [("api", "127.0.0.1")]
-    assert services["worker"]["environment"]["TOKENCX_MODELS"] is None  # so the fallback applies
+    assert services["worker"]["environment"]["TOKENCX_MODELS"] is None  # so the home's own apply
     for service in services.values():
         assert service["healthcheck"]["test"]
         assert service["restart"] == "unless-stopped"

@@ -86,7 +86,7 @@ def create(
 ) -> DetectionFunction:
     """What cvat-cli calls, with each `-p`: `classes` by commas, and the options of /explain."""
     parsed, client = ExplainOptions.parse({**options, "target": None}), Client(url)
-    model = parsed.model or default_model(client)
+    model = parsed.model or default_model(client, parsed.bank)
     known = vocabulary_on_server(client, model, parsed.bank)
     if parsed.method != TOKEN_CX:  # which alone reads the bank
         known = replace(known, is_for_all=False)

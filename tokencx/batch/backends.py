@@ -3,8 +3,10 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from itertools import count
+from typing import TYPE_CHECKING
 
 from tokencx.cli.terminal import say
 from tokencx.client import AsyncClient
@@ -17,8 +19,11 @@ from tokencx_core.schemas import (
     Naming,
 )
 from tokencx_core.settings import Settings
-from tokencx_core.settling import Settled, choose_model
+from tokencx_core.settling import Settled, has_bank, model_for_run
 from tokencx_core.tasks import ModelStatus
+
+if TYPE_CHECKING:
+    from tokencx_api.service import Service
 
 
 @dataclass(frozen=True)
@@ -30,12 +35,7 @@ class Backend:
 
 @asynccontextmanager
 async def in_process(options: ModelOptions, settings: Settings) -> AsyncIterator[Backend]:
-    for name in settings.models:  # a mistyped name shows before torch is imported
-        find_model(settings.home, name)
-    from tokencx_api.service import Service
-    from tokencx_worker.queues.embedded import EmbeddedQueue
-
-    service = Service(settings, EmbeddedQueue(settings))
+    service, model = await _start(options, settings)
 
     async def explain(data: bytes) -> ExplainAnswer:
         prepared = await service.prepare(data, asked, with_preview=False, started=time.time())
@@ -44,15 +44,36 @@ async def in_process(options: ModelOptions, settings: Settings) -> AsyncIterator
     async def names(bank: BankUsed, class_id: int) -> Mapping[int, Naming]:
         return service.names.with_suggestions(model, bank, class_id)
 
-    await service.queue.start()
     try:
-        model = await _ready_model(options.model, service.queue.models)
         spec = await service.check(options.model_copy(update={"model": model}))
         settled = service.settle(spec, options)
         asked = ExplainOptions(**dict(settled.options))
         yield Backend(explain, names, settled)
     finally:
         await service.queue.close()
+
+
+async def _start(options: ModelOptions, settings: Settings) -> tuple["Service", str]:
+    """Loads only the model that will answer. If that one fails, the next one is tried."""
+    for name in settings.models:  # a mistyped name shows before torch is imported
+        find_model(settings.home, name)
+    from tokencx_api.service import Service
+    from tokencx_bank_store import BankStore
+    from tokencx_worker.queues.embedded import EmbeddedQueue
+
+    store = BankStore(settings.home)
+    statuses = {name: ModelStatus(name, "loading") for name in store.preferred_models(settings)}
+    while True:
+        model = model_for_run([*statuses.values()], options, store.has)
+        own = settings.model_copy(update={"models": (model,)})
+        service = Service(own, EmbeddedQueue(own))
+        await service.queue.start()
+        async with AsyncExitStack() as unless_ready:
+            unless_ready.push_async_callback(service.queue.close)
+            (statuses[model],) = await _wait_for(model, service.queue.models)
+            if statuses[model].state == "ready":
+                unless_ready.pop_all()
+                return service, model
 
 
 @asynccontextmanager
@@ -71,7 +92,9 @@ async def on_server(url: str, options: ModelOptions, settings: Settings) -> Asyn
 
     patience = settings.request_timeout
     async with AsyncClient(url, timeout=patience + 10, retry_for=patience) as client:
-        model = await _ready_model(options.model, models)
+        statuses, model = await models(), None
+        while model != (model := model_for_run(statuses, options, has_bank(await client.banks()))):
+            statuses = await _wait_for(model, models)
         settled = await _settle_on_server(client, model, options)
         yield Backend(explain, names, settled)
 
@@ -88,15 +111,15 @@ async def _settle_on_server(client: AsyncClient, model: str, options: ModelOptio
     return Settled(pinned, served.digest, banks.get(bank or ""), saved)
 
 
-async def _ready_model(name: str | None, models: Callable[[], Awaitable[list[ModelStatus]]]) -> str:
-    """Wait for the preferred model."""
-    awaited = None
-    while True:
+async def _wait_for(
+    name: str, models: Callable[[], Awaitable[list[ModelStatus]]]
+) -> list[ModelStatus]:
+    """The statuses once that model is ready or has failed."""
+    for turn in count():
         statuses = await models()
-        alive = [s for s in statuses if s.state != "failed" and name in (None, s.name)]
-        if not alive or alive[0].state == "ready":
-            return choose_model(statuses, name)
-        if alive[0].name != awaited:
-            awaited = alive[0].name
-            say(f"Waiting for {awaited} to load")
+        if not any((status.name, status.state) == (name, "loading") for status in statuses):
+            break
+        if turn == 0:
+            say(f"Waiting for {name} to load")
         await asyncio.sleep(0.1)
+    return statuses

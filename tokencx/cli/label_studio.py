@@ -106,16 +106,13 @@ def _vocabulary_here(home: "Path | None", model: str | None, name: str | None) -
     from tokencx_bank_store.saved import SavedConcepts
     from tokencx_core.catalog import find_model
     from tokencx_core.errors import UnknownBank
-    from tokencx_core.settings import FALLBACK_MODEL, load_settings
+    from tokencx_core.settings import load_settings
 
     settings = load_settings(home=home, models=model)
     store, saved = BankStore(settings.home), SavedConcepts(settings.home)
-    if "models" in settings.model_fields_set:
-        spec = find_model(settings.home, settings.models[0])
-    else:
-        spec = find_model(
-            settings.home, next(filter(store.active, settings.models), FALLBACK_MODEL)
-        )
+    models = store.preferred_models(settings)
+    owners = (each for each in models if name and store.has(each, name))
+    spec = find_model(settings.home, next(owners, models[0]))
     is_for_all = False
     with suppress(UnknownBank):  # the labels of objects need no bank
         is_for_all = store.open(spec, name).for_all

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from tokencx.client.clients import Client
 from tokencx_core.catalog import Activation
 from tokencx_core.classes import EVERY_CLASS, ClassInfo, ClassList, imagenet_classes, named_classes
-from tokencx_core.errors import InvalidOption, NotReady
+from tokencx_core.errors import InvalidOption
 from tokencx_core.regions import numbered_label
+from tokencx_core.schemas import ModelOptions
+from tokencx_core.settling import has_bank, model_for_run
+from tokencx_core.tasks import ModelStatus
 
 ConceptsOf = Callable[[int], Mapping[int, str | None]]  # a class -> each concept's name
 
@@ -45,7 +48,7 @@ class Vocabulary:
 
 
 def vocabulary_on_server(client: Client, model: str | None, bank: str | None) -> Vocabulary:
-    served = client.model(model or default_model(client))
+    served = client.model(model or default_model(client, bank))
     used = served.name, bank or served.active_bank
     return Vocabulary(
         imagenet_classes() if served.labels is None else named_classes(tuple(served.labels)),
@@ -74,16 +77,14 @@ def concept_labels(
 
 
 def concepts_on_server(client: Client, model: str | None, bank: str | None) -> ConceptsOf:
-    name = model or default_model(client)
+    name = model or default_model(client, bank)
     return lambda class_id: {
         concept.id: concept.name for concept in client.class_detail(name, class_id, bank).concepts
     }
 
 
-def default_model(client: Client) -> str:
-    """The server's preferred model, so that one model answers a whole run."""
-    models = client.models()
-    for model in models:
-        if model.state != "failed":
-            return model.name
-    raise NotReady(" ".join(model.reason or "" for model in models) or "No worker is running.")
+def default_model(client: Client, bank: str | None = None) -> str:
+    """The server's preferred model, or the first with this bank, so that one answers a run."""
+    statuses = [ModelStatus(m.name, m.state, m.device, m.reason) for m in client.models()]
+    banks = client.banks() if bank else []
+    return model_for_run(statuses, ModelOptions(bank=bank), has_bank(banks))

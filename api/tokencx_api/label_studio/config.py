@@ -59,14 +59,20 @@ class ImageSlot:
         return [control.labels for control in controls if control.labels]
 
 
-def read_config(xml: str, classes_of: Callable[[str | None], ClassList]) -> list[ImageSlot]:
-    """`classes_of` gets the model that an <Image> names, if it names one."""
+def read_config(
+    xml: str,
+    classes_of: Callable[[str | None], ClassList],
+    model_with: Callable[[str], str | None] = lambda _: None,
+) -> list[ImageSlot]:
+    """`classes_of` gets the model that an <Image> names, or else `model_with` its bank, if any."""
     tags = _parse(xml)
     slots = []
     for image in (tag for tag in tags if tag.tag == "image" and tag.get("value", "")[:1] == "$"):
         name = image.get("name", "")
         controls = [tag for tag in tags if name in map(str.strip, tag.get("toname", "").split(","))]
         given = _options(image)
+        if given.get("bank") and not given.get("model"):
+            given["model"] = model_with(given["bank"]) or ""
         classes = classes_of(given.get("model") or None)
         beside = next((_labels(tag, classes) for tag in controls if tag.tag == "labels"), None)
         shared = {option: given.pop(option) for option in _REGION_OPTIONS if option in given}

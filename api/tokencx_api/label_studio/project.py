@@ -5,6 +5,7 @@ import hashlib
 import re
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tokencx_api.label_studio.config import ImageSlot, read_config
@@ -17,6 +18,7 @@ from tokencx_core.errors import MissingImage, QueueFull
 from tokencx_core.exports.label_studio import Entry
 from tokencx_core.regions import better_targets, class_label
 from tokencx_core.schemas import ExplainAnswer, ExplainOptions
+from tokencx_core.settling import model_with_bank
 from tokencx_core.text import fold
 
 
@@ -36,7 +38,8 @@ class Project:
 
         def read() -> Project:
             slots, offered, state = [], [], [VERSION, xml]
-            for slot in read_config(xml, lambda model: service.spec(statuses, model).classes):
+            owner = partial(model_with_bank, statuses, has=service.store.has)
+            for slot in read_config(xml, lambda name: service.spec(statuses, name).classes, owner):
                 spec = service.spec(statuses, slot.options.model)
                 for target in slot.options.target:
                     spec.classes.resolve(target)

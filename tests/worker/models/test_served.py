@@ -18,7 +18,10 @@ def load(home, tiny, monkeypatch):
         raise DownloadFailed("No bank.")
 
     def run(reachable, **settings):
+        run.ready_at_fetch = []
+
         def network(home, spec):
+            run.ready_at_fetch.append(ready(models))
             if spec.name not in reachable:
                 raise DownloadFailed(f"No {spec.name}.")
             return loading.load_network(home, tiny)
@@ -40,18 +43,19 @@ def ready(models):
     return [status.name for status in models.status() if status.state == "ready"]
 
 
-def test_the_fallback_is_served_and_announced_once_if_no_default_can_be_fetched(load, caplog):
+def test_the_first_model_serves_before_the_others_are_fetched_and_without_them(load, caplog):
     models = load({"vit_b16_orig"})
     assert ready(models) == ["vit_b16_orig"]
-    assert caplog.text.count("serving vit_b16_orig") == 1
+    assert load.ready_at_fetch == [[], ["vit_b16_orig"], ["vit_b16_orig"]]
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
     with pytest.raises(NotReady, match="No vit_b16"):
         models.get("vit_b16")
 
 
 @pytest.mark.parametrize("name", ["vit_b16", "deit_b16_distilled"])
 def test_one_default_model_is_enough_even_without_its_bank(load, caplog, name):
-    assert ready(load({name, "vit_b16_orig"})) == [name]
-    assert "No bank." in caplog.text
+    assert ready(load({name})) == [name]
+    assert "No bank." in caplog.text and "No vit_b16_orig" in caplog.text
 
 
 def test_models_that_the_user_chose_are_never_replaced(load):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tokencx_bank_store import BankStore, pull
 from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.errors import DownloadFailed, NotReady, TokencxError
-from tokencx_core.settings import FALLBACK_MODEL, Settings
+from tokencx_core.settings import DEFAULT_MODELS, Settings
 from tokencx_core.tasks import ModelStatus
 from tokencx_worker.engine.cards import device_fault
 from tokencx_worker.engine.memory import pass_size
@@ -35,9 +35,11 @@ class ServedModels:
         self.batch = settings.max_batch or 2 * pass_size(self.device)
         # Recording a CUDA graph fails if another thread uses the device meanwhile.
         self.device_lock = threading.Lock()
-        self._specs = [find_model(settings.home, name) for name in settings.models]
+        store.settle_defaults()
+        names = store.preferred_models(settings)
+        self._specs = [find_model(settings.home, name) for name in names]
         self._ready: dict[str, ServedModel] = {}
-        self._status = {name: ModelStatus(name, "loading") for name in settings.models}
+        self._status = {name: ModelStatus(name, "loading") for name in names}
         self.lost: str | None = None  # why the device is of no more use
 
     def status(self) -> list[ModelStatus]:
@@ -65,29 +67,20 @@ class ServedModels:
         raise NotReady(f"The model {name!r} is not ready. {reason}")
 
     def load(self) -> None:
-        """Load each model in turn. A failure is recorded, never raised."""
-        may_fall_back = "models" not in self._settings.model_fields_set
+        """Load each model in turn, with its published bank. A failure is recorded, never raised."""
+        by_default = "models" not in self._settings.model_fields_set
+        if by_default and (first := self._specs[0].name) != DEFAULT_MODELS[0]:
+            log.info("This home keeps %s as its first model; TOKENCX_MODELS sets another.", first)
         for spec in self._specs:
-            error = self._try_load(spec)
-            may_fall_back &= isinstance(error, DownloadFailed)
-            if may_fall_back and spec is self._specs[-1]:
-                # Announced first, so that no reader sees a worker whose models have all failed.
-                self._report(ModelStatus(FALLBACK_MODEL, "loading"))
-            self._record(spec, error, quietly=may_fall_back)
-        if may_fall_back:
-            names = " nor ".join(self._settings.models)
-            log.warning("Neither %s could be fetched; serving %s instead.", names, FALLBACK_MODEL)
-            spec = find_model(self._settings.home, FALLBACK_MODEL)
-            self._record(spec, self._try_load(spec), quietly=False)
-
-    def _record(self, spec: ModelSpec, error: TokencxError | None, *, quietly: bool) -> None:
-        if error is None:
-            self._report(
-                ModelStatus(spec.name, "ready", device=str(self.device), digest=spec.digest)
-            )
-            return
-        self._report(ModelStatus(spec.name, "failed", reason=error.detail))
-        log.log(logging.DEBUG if quietly else logging.ERROR, "%s", error.detail)
+            if (error := self._try_load(spec)) is None:
+                device = str(self.device)
+                self._report(ModelStatus(spec.name, "ready", device=device, digest=spec.digest))
+                continue
+            self._report(ModelStatus(spec.name, "failed", reason=error.detail))
+            if by_default and self._ready and isinstance(error, DownloadFailed):
+                log.info("%s is left out, since its weights could not be fetched.", spec.name)
+            else:
+                log.error("%s", error.detail)
 
     def _report(self, status: ModelStatus) -> None:
         self._status = self._status | {status.name: status}
