@@ -30,7 +30,7 @@ from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.models.adding import Choices, add_model
 from tokencx_worker.models.loading import WEIGHTS_FILE, load_network, save_weights
-from tokencx_worker.research.resuming import TensorCache
+from tokencx_worker.photos.resuming import TensorCache
 
 BASE, SOURCE = "dinov2-small", "facebook/dinov2-small"
 LOOK_ALIKES = ("Fish_Crow", "Groove_billed_Ani")  # in `birds/`; the first gets the plant

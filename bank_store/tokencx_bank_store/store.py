@@ -19,7 +19,6 @@ from tokencx_core.text import read_own_text
 from tokencx_core.writes import write_atomically, writing
 
 
-
 class BankStore:
     """Safe to share between threads, and between processes through the same folder."""
 

@@ -77,7 +77,7 @@ class ModelOptions(_Options):
 
     model: str | None = Field(
         None,
-        description="Default: the first model that has the `bank`, or else the first that is ready.",
+        description="Default: the first model that has the `bank`, else the first that is ready.",
     )
     target: list[str] = Field(
         [],
