@@ -14,7 +14,7 @@ from tokencx_bank_store import Bank, BankConfig, BankStore
 from tokencx_core.builds import BuildOptions, limits_of
 from tokencx_core.catalog import find_model
 from tokencx_core.classes import EVERY_CLASS
-from tokencx_core.datasets import ClassPhotos, Sources, listing_digest, scoped
+from tokencx_core.datasets import ClassPhotos, Dataset, Sources, listing_digest, scoped
 from tokencx_core.errors import InvalidOption
 from tokencx_core.methods import require_concepts
 from tokencx_core.recipes import DEFAULT_RECIPE, check_kind
@@ -24,7 +24,7 @@ from tokencx_core.tasks import Pixels
 from tokencx_worker.building import place
 from tokencx_worker.building.borrowing import FEW_PHOTOS, Lending
 from tokencx_worker.building.fitting import FittedClass, TokenCxFitter
-from tokencx_worker.models.loaded import load_model
+from tokencx_worker.models.loaded import LoadedModel, load_model
 from tokencx_worker.photos.progress import LeftOut, OnProgress, Progress, ignore
 from tokencx_worker.photos.reading import Reader, Sample, announce
 
@@ -58,11 +58,24 @@ def build_bank(settings: Settings, plan: BuildPlan, on_progress: OnProgress = ig
     scope = plan.scope if plan.kind == "place" else "classes"
     dataset, groups = scoped(plan.folder, spec.classes, scope, plan.roots)
     announce(dataset, on_progress)
+    model = load_model(settings, spec, may_be_fast=True)
+    return build_from(settings, model, plan, dataset, groups, on_progress)
+
+
+def build_from(
+    settings: Settings,
+    model: LoadedModel,
+    plan: BuildPlan,
+    dataset: Dataset,
+    groups: Sequence[ClassPhotos],
+    on_progress: OnProgress = ignore,
+) -> Bank:
+    """`build_bank`, for a caller that has loaded the model and sorted the photos into classes."""
+    spec = model.spec
     for_all = groups[0].info == EVERY_CLASS
     per_class = plan.per_class or (place.PHOTOS_FOR_ALL if for_all else _PER_CLASS)
     sizes = [min(per_class, len(group.entries)) for group in groups]
 
-    model = load_model(settings, spec, may_be_fast=True)
     reader = Reader(settings, spec, model.batch, plan.roots)
     fitter: place.PlaceFitter | TokenCxFitter
     borrows = False
