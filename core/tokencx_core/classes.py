@@ -26,7 +26,8 @@ EVERY_CLASS = ClassInfo(-1, "", "all photos")
 
 
 class ClassList:
-    def __init__(self, classes: Sequence[ClassInfo]) -> None:
+    def __init__(self, classes: Sequence[ClassInfo], like: "ClassList | None" = None) -> None:
+        """A class also answers to the synset that its label has in `like`."""
         self._classes = tuple(classes)
         self._by_name: dict[str, list[ClassInfo]] = {}
         by_alias: dict[str, list[ClassInfo]] = {}
@@ -36,6 +37,8 @@ class ClassList:
                 self._by_name.setdefault(name, []).append(info)
             for name in {fold(alias) for alias in (*info.aliases, full)}:
                 by_alias.setdefault(name, []).append(info)
+            if like and len(same := like._by_name.get(fold(info.label), ())) == 1:
+                by_alias.setdefault(same[0].synset, []).append(info)
         self._by_name = by_alias | self._by_name  # a label wins over another class's alias
         self._by_name.pop("", None)
         counts = Counter(info.label for info in classes)
@@ -152,7 +155,8 @@ def named_classes(labels: tuple[str, ...]) -> ClassList:
         [
             replace(known[label], class_id=at) if label in known else ClassInfo(at, "", label)
             for at, label in enumerate(labels)
-        ]
+        ],
+        like=imagenet_classes(),
     )
 
 

@@ -59,7 +59,8 @@ def add(
         _override(
             "Read the classes' labels from this file. It has one label a line, in the order "
             "of the outputs, or maps indices to labels as CSV, JSON or YAML. One "
-            "logit takes its own label, or those of the targets 0 and 1."
+            "logit takes its own label, or those of the targets 0 and 1. For CLIP and SigLIP, "
+            "the labels make a zero-shot classifier."
         ),
     ] = None,
     architecture: Annotated[
@@ -128,6 +129,14 @@ def add(
     head_from: Annotated[
         Path | None, typer.Option(help="Take the head's weights from this file.")
     ] = None,
+    prompt: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="For a zero-shot model, put each label into this text in the place of {}. "
+            "If you repeat it, the texts' embeddings are averaged.",
+            show_default="a photo of a {}.",
+        ),
+    ] = None,
     home: Home = None,
 ) -> None:
     """Register a model, after checking it against plain autograd."""
@@ -164,6 +173,7 @@ def add(
         ignore=ignore or (),
         base=base,
         head_from=head_from,
+        prompts=prompt or (),
     )
     added = add_model(place, name, source, choices)
     spec = added.spec

@@ -24,6 +24,7 @@ from tokencx_worker.models.layouts.filling import fill
 from tokencx_worker.models.layouts.layout import Layout
 from tokencx_worker.models.loading import assemble
 from tokencx_worker.models.preprocessing import centre_crop, from_transformers
+from tokencx_worker.models.zero_shot import without_text
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,12 @@ def convert(name: str, checkpoint: Checkpoint, choices: Choices | None = None) -
     """The checkpoint's tensors are left as they are."""
     choices = choices or Choices()
     try:
+        checkpoint, choices, text_head = without_text(checkpoint, choices)
         layout = read_layout(checkpoint, choices)
         _choose_input(layout, checkpoint, choices)
         _choose_pooling(layout, choices)
         weights = fill(layout, checkpoint.config, choices)
+        weights |= text_head.placed(layout) if text_head else {}
         _choose_pixels(layout, choices)
         spec = _describe(name, checkpoint, layout, choices)
         spec, error = _check(spec, assemble(spec, weights))

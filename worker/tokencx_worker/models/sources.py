@@ -14,6 +14,7 @@ from tokencx_worker.models import adapters
 from tokencx_worker.models.checkpoint import Checkpoint, Choices
 from tokencx_worker.models.configs import read_json, read_preprocessor
 from tokencx_worker.models.layouts import check_type
+from tokencx_worker.models.layouts.vits import is_classifier
 from tokencx_worker.models.training_runs import (
     ADAPTER_CONFIG,
     choose_files,
@@ -22,10 +23,11 @@ from tokencx_worker.models.training_runs import (
     head_file,
 )
 from tokencx_worker.models.weight_files import SUFFIXES, read_weight_file
+from tokencx_worker.models.zero_shot import require_transformers
 
 _CONFIGS = ["config.json", "*processor_config.json", ADAPTER_CONFIG]
 _TOKENIZER = [
-    "tokenizer*.json",
+    "tokenizer*",
     "special_tokens_map.json",
     "spiece.model",
     "vocab.json",
@@ -41,7 +43,7 @@ _WEIGHTS = (
 def read_source(source: str, choices: Choices | None = None) -> Checkpoint:
     """Only the command line may lead here, since the files may be pickles."""
     choices = choices or Choices()
-    path, origin = _find(source, choices.revision)
+    path, origin = _find(source, choices.revision, for_labels=bool(choices.labels))
     folder, notes = choose_folder(path) if path.is_dir() else (path.parent, [])
     is_adapter = path.name.startswith(("adapter_model.", ADAPTER_CONFIG))
     if (folder / ADAPTER_CONFIG).is_file() and (path.is_dir() or is_adapter):
@@ -58,13 +60,25 @@ def read_source(source: str, choices: Choices | None = None) -> Checkpoint:
     return replace(checkpoint, notes=(*notes, *checkpoint.notes))
 
 
-def _find(source: str, revision: str | None) -> tuple[Path, str]:
+def find_preprocessor(source: str) -> dict[str, Any]:
+    """The image processor's config in a folder or a hub repository. Empty if there is none."""
+    if (path := Path(source)).is_dir():
+        return _preprocessor(path) if source else {}
+    try:
+        return read_preprocessor(_download(source, None, _CONFIGS))
+    except DownloadFailed:
+        return {}
+
+
+def _find(source: str, revision: str | None, *, for_labels: bool = False) -> tuple[Path, str]:
     if (path := Path(source).expanduser()).exists():
         return path, path.absolute().name
     repository = _repository(source)
     folder = _download(repository, revision, _CONFIGS)
     check_type(config := read_json(folder / "config.json"))
     words = _TOKENIZER if "text_config" in config else []
+    if words and for_labels and not is_classifier(config):
+        require_transformers()
     for patterns in _WEIGHTS:
         folder = _download(repository, revision, _CONFIGS + words + patterns)
         if any(any(folder.glob(pattern)) for pattern in patterns):
