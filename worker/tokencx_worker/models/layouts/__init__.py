@@ -124,7 +124,7 @@ def _from_timm(weights: dict[str, Tensor], config: Mapping[str, Any], choices: C
     if found := _family(_TIMM, weights):
         family, parts = found
         if _IS_OF_FAMILY.get(family, bool)(parts.inside):
-            return family(parts, config, choices)
+            return named.as_configured(family(parts, config, choices), config)
     if "transformers_version" in config:
         check_type(config)
     if searched := named.from_shapes(weights, choices):

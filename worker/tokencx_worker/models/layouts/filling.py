@@ -18,7 +18,7 @@ from tokencx_worker.models.layouts.parts import lacking, listed, shared_modules
 from tokencx_worker.models.layouts.vits import is_classifier
 from tokencx_worker.models.preprocessing import triple
 
-_LUMA = 0.299, 0.587, 0.114  # as Pillow makes a photo grey
+LUMA = 0.299, 0.587, 0.114  # as Pillow makes a photo grey
 _COUNTERS = "num_batches_tracked"
 _COMPUTED = re.compile(
     rf"(^|\.)({_COUNTERS}|position_ids|relative_position_index|attn_mask|mask_token|n_averaged)$"
@@ -226,4 +226,4 @@ def _for_rgb(kernel: Tensor, layout: Layout, choices: Choices) -> Tensor:
     layout.preprocessing = replace(own, mean=mean, std=std)
     layout.knows_preprocessing &= len(set(own.mean)) == len(set(own.std)) == 1
     layout.notes.append("The model takes one channel, so it sees each photo in grey.")
-    return kernel * torch.tensor(_LUMA).view(1, 3, 1, 1)
+    return kernel * torch.tensor(LUMA).view(1, 3, 1, 1)

@@ -94,10 +94,25 @@ def _describe_vit(layout: Layout, network: Any, choices: Choices) -> None:
         layout.grid, layout.notes = grid, layout.notes + notes
 
 
+def as_configured(layout: Layout, config: Mapping[str, Any]) -> Layout:
+    """A layout that the shapes gave, with what a config of timm says beside the architecture."""
+    if pooling := config.get("global_pool"):
+        layout.arguments["global_pool"] = pooling
+    if given := config.get("pretrained_cfg"):
+        size = pair(given.get("input_size", layout.preprocessing.size)[-2:])
+        layout.preprocessing, notes = preprocessing.from_timm(given, size)
+        layout.knows_preprocessing, layout.notes = "mean" in given, layout.notes + notes
+    return layout
+
+
 def has_its_shapes(layout: Layout) -> bool:
     wanted = _backbone(_empty(layout.architecture, layout.arguments))
     wanted.pop("pos_embed", None)  # which follows the input size
-    return _has_all(layout.parts.inside, "", wanted)
+    # A deeper network has all of a shallower one's tensors.
+    numbered = {re.sub(r"\d+", "#", name) for name in wanted}
+    others = (name for name in layout.parts.inside if name not in wanted)
+    is_deeper = any(re.sub(r"\d+", "#", name) in numbered for name in others)
+    return not is_deeper and _has_all(layout.parts.inside, "", wanted)
 
 
 def from_torchvision(weights: Mapping[str, Tensor]) -> Layout | None:

@@ -33,7 +33,8 @@ def from_timm(parts: Parts, config: Mapping[str, Any], choices: Choices) -> Layo
     if "register_tokens" in parts.inside or "blocks.0.mlp.w12.weight" in parts.inside:
         parts.rename(_DINOV2)
         _unplace_registers(parts.inside)
-    layout = from_shapes(parts, choices.heads, wanted=choices.input_size)
+    size = (config.get("pretrained_cfg") or {}).get("input_size")
+    layout = from_shapes(parts, choices.heads, size and pair(size[-2:]), choices.input_size)
     layout.notes.append(
         "No file names the architecture, so timm's usual GELU and LayerNorm are assumed: "
         "see --architecture."
