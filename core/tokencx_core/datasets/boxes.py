@@ -14,6 +14,7 @@ from tokencx_core.catalog import ModelSpec
 from tokencx_core.datasets.tables import PHOTO, Row, read_rows, read_text
 from tokencx_core.errors import InvalidOption, TokencxError
 from tokencx_core.images.files import walk
+from tokencx_core.text import tidy
 
 _HEADINGS = {
     **PHOTO,
@@ -93,7 +94,7 @@ def _box(place: str, file: str, label: str, corners: list[float], frame: list[fl
     if max(corners) <= 2 and not all(float(corner).is_integer() for corner in corners):
         raise InvalidOption(f"{place}: the box {corners} is in fractions; give it in pixels.")
     stated = len(frame) == 2 and min(frame) > 0
-    return Box(file, label, tuple(corners), tuple(frame) if stated else None)
+    return Box(file, tidy(label), tuple(corners), tuple(frame) if stated else None)
 
 
 def _table(path: Path) -> Iterator[Box]:
@@ -132,7 +133,7 @@ def _voc(path: Path, folder: Path = Path()) -> Iterator[Box]:
         for item in root.findall("object[bndbox]"):
             sides = ("xmin", "ymin", "xmax", "ymax")
             x0, y0, x1, y1 = (float(item.findtext(f"bndbox/{side}", "")) for side in sides)
-            label = item.findtext("name", "").strip()
+            label = item.findtext("name", "")
             box = _box(str(path), name, label, [max(x0 - 1, 0), max(y0 - 1, 0), x1, y1], frame)
             yield replace(box, beside=beside)
     except (ElementTree.ParseError, ValueError, LookupError) as error:

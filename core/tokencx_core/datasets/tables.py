@@ -39,6 +39,7 @@ Line = tuple[int, list[str]]  # its number and its cells
 class Row:
     place: str  # "boxes.csv, line 3"
     cells: Mapping[str, str]
+    has_decimal_commas: bool = False  # somewhere in its table, so `1.200` is over a thousand
 
     def text(self, column: str) -> str:
         if not self.cells.get(column):
@@ -48,6 +49,8 @@ class Row:
     def number(self, column: str) -> float:
         text = unicodedata.normalize("NFKC", self.text(column))
         text = re.sub(r"(?<=[0-9]) (?=[0-9]{3}\b)", "", text)
+        if self.has_decimal_commas and re.fullmatch(r"[1-9][0-9]?\.[0-9]{3}(,[0-9]+)?", text):
+            text = text.replace(".", "")
         if re.fullmatch(r"[1-9][0-9]?,[0-9]{3}", text):
             raise InvalidOption(
                 f"{self.place}: the comma in {column} {text!r} could mark thousands or decimals; "
@@ -119,10 +122,10 @@ def read_rows(
     if not (found := Table(path).under(lambda header: enough(columns_of(header, headings)))):
         raise InvalidOption(f"{path} has no header row with {wanted}; save it as CSV with one.")
     columns = columns_of(found[0], headings)
-    return [
-        Row(f"{path}, line {number}", {column: tidy(cells[at]) for column, at in columns.items()})
-        for number, cells in found[1]
-    ]
+    rows = {n: {name: tidy(cells[at]) for name, at in columns.items()} for n, cells in found[1]}
+    measures = (cell for row in rows.values() for name, cell in row.items() if name not in PHOTO)
+    has_commas = any(re.fullmatch(r"[0-9.]+,([0-9]{1,2}|[0-9]{4,})", cell) for cell in measures)
+    return [Row(f"{path}, line {number}", cells, has_commas) for number, cells in rows.items()]
 
 
 def columns_of(header: Sequence[str], headings: Headings) -> dict[str, int]:

@@ -33,6 +33,7 @@ SAME_BOX = {
     "from_one.csv": "file,label,x1,y1,x2,y2\nété.jpg,tench,10,20.5,30,40".encode(),
     "sized.csv": "file,label,x,y,w,h\nété.jpg,tench,10,20.5,20,19.5".encode(),
     "voc.xml": VOC.encode(),
+    "spaced.json": json.dumps(COCO).replace("tench", " tench ").encode(),
     "coco.json": json.dumps(COCO).encode("utf-8-sig"),
 }
 
@@ -42,6 +43,12 @@ def test_a_box_is_the_same_however_it_was_saved(tmp_path, name):
     (tmp_path / name).write_bytes(SAME_BOX[name])
     (box,) = read_boxes(tmp_path / name)
     assert (box.file, box.label, box.corners) == ("été.jpg", "tench", (10, 20.5, 30, 40))
+
+
+@pytest.mark.parametrize(("other", "x1"), [("0,5", 1200), ("0.5", 1.2)])
+def test_a_point_marks_thousands_in_a_table_with_decimal_commas(tmp_path, other, x1):
+    (tmp_path / "a.csv").write_text(f"file;x0;y0;x1;y1\na.jpg;1;2;1.200;9\nb.jpg;{other};2;8;9")
+    assert read_boxes(tmp_path / "a.csv")[0].corners == (1, 2, x1, 9)
 
 
 @pytest.mark.parametrize(
