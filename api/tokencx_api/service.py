@@ -2,13 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import Literal
-
-from PIL import Image
 
 from tokencx_api.metrics import Metrics
 from tokencx_api.specs import LoadedSpecs
@@ -20,33 +16,18 @@ from tokencx_core.budget import MemoryBudget
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import (
     DeadlinePassed,
-    InvalidOption,
     NotReady,
-    UnknownBank,
-    UnknownClass,
     UnknownModel,
 )
 from tokencx_core.exports.formats import AnsweredPhoto
-from tokencx_core.exports.pictures import preview
-from tokencx_core.logs import request_id
 from tokencx_core.methods import find_method
-from tokencx_core.schemas import RUNNER_UP, ImageSize, ModelOptions, Timings
+from tokencx_core.preparing import PreparedPhoto as PreparedPhoto
+from tokencx_core.preparing import named_by_option as named_by_option
+from tokencx_core.preparing import prepare_photo, task_maker
+from tokencx_core.schemas import ModelOptions, Timings
 from tokencx_core.settings import Settings
 from tokencx_core.settling import Settled, choose_model, model_with_bank
 from tokencx_core.tasks import ModelStatus, Queue, Task
-from tokencx_core.text import fold
-
-
-@dataclass(frozen=True)
-class PreparedPhoto:
-    """All that is kept of a photo while it waits for a worker."""
-
-    task: Task
-    spec: ModelSpec
-    size: ImageSize
-    warnings: tuple[str, ...]
-    preview: Image.Image | None
-    decode_ms: float
 
 
 class Service:
@@ -82,8 +63,7 @@ class Service:
             contributions=bool(options.contributions),
             versus=options.versus is not None,
         )
-        if _versus(spec, options) in _targets(spec, options):
-            raise InvalidOption("'versus' names a class that is also a 'target'; choose another.")
+        task_maker(spec, options)  # resolves the classes
         for name in options.concepts:
             await asyncio.to_thread(self.saved.get, spec.name, name)
         return spec
@@ -104,7 +84,7 @@ class Service:
         deadline = started + self.settings.request_timeout
         async with self._until(deadline):
             spec = await self.check(options)
-            make_task = partial(_task_maker(spec, options), deadline=deadline)
+            make_task = partial(task_maker(spec, options), deadline=deadline)
             return await self._prepare(data, spec, make_task, with_preview)
 
     async def prepare_bulk(self, read: Callable[[], bytes], options: ModelOptions) -> PreparedPhoto:
@@ -115,7 +95,7 @@ class Service:
         except UnknownModel as error:  # its workers have gone, and others are left
             raise NotReady(error.detail) from None
         data = await asyncio.to_thread(read)
-        make_task = partial(_task_maker(spec, options), bulk=True)
+        make_task = partial(task_maker(spec, options), bulk=True)
         return await self._prepare(data, spec, make_task, with_preview=False)
 
     async def explain(self, prepared: PreparedPhoto) -> AnsweredPhoto:
@@ -148,22 +128,9 @@ class Service:
         header = await asyncio.to_thread(
             images.probe, data, max_pixels=self.settings.max_pixels, at_least=spec.photo_side
         )
+        decode = partial(prepare_photo, data, spec, make_task, self.settings.max_pixels)
         return await self.budget.run(
-            header.decode_bytes, partial(self._decode, data, spec, make_task, with_preview)
-        )
-
-    def _decode(
-        self, data: bytes, spec: ModelSpec, make_task: partial[Task], with_preview: bool
-    ) -> PreparedPhoto:
-        start = time.perf_counter()
-        photo = images.decode(data, max_pixels=self.settings.max_pixels, at_least=spec.photo_side)
-        return PreparedPhoto(
-            task=make_task(images.model_input(photo, spec)),
-            spec=spec,
-            size=ImageSize(width=photo.width, height=photo.height),
-            warnings=tuple(photo.warnings),
-            preview=preview(photo) if with_preview else None,
-            decode_ms=_ms_since(start),
+            header.decode_bytes, partial(decode, with_preview=with_preview)
         )
 
     @asynccontextmanager
@@ -176,47 +143,6 @@ class Service:
                 f"There was no answer within {self.settings.request_timeout:g} s; try again, "
                 "or raise TOKENCX_REQUEST_TIMEOUT."
             ) from None
-
-
-def _targets(spec: ModelSpec, options: ModelOptions) -> tuple[int, ...]:
-    with named_by_option():
-        return tuple(dict.fromkeys(spec.classes.resolve(name).class_id for name in options.target))
-
-
-def _versus(spec: ModelSpec, options: ModelOptions) -> int | Literal["runner-up"] | None:
-    name = options.versus
-    if name is None:
-        return None
-    if fold(name) == fold(RUNNER_UP) and not spec.classes.knows(name):
-        return RUNNER_UP
-    with named_by_option():
-        return spec.classes.resolve(name).class_id
-
-
-def _task_maker(spec: ModelSpec, options: ModelOptions) -> partial[Task]:
-    return partial(
-        Task,
-        model=spec.name,
-        targets=_targets(spec, options),
-        top_k=options.top_k,
-        bank=options.bank,
-        method=options.method,
-        interventions=options.interventions,
-        request_id=request_id.get(),
-        concepts=tuple(options.concepts),
-        digest=spec.digest,
-        contributions=bool(options.contributions),
-        versus=_versus(spec, options),
-    )
-
-
-@contextmanager
-def named_by_option() -> Iterator[None]:
-    """An unknown name in a path is a 404. In an option it is a bad option."""
-    try:
-        yield
-    except (UnknownModel, UnknownBank, UnknownClass) as error:
-        raise InvalidOption(error.detail) from None
 
 
 def _ms_since(start: float) -> float:

@@ -1,0 +1,96 @@
+"""From a photo's bytes and options to its task, for a request and for a job's photo alike."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from PIL import Image
+
+from tokencx_core import images
+from tokencx_core.catalog import ModelSpec
+from tokencx_core.errors import InvalidOption, UnknownBank, UnknownClass, UnknownModel
+from tokencx_core.exports.pictures import preview
+from tokencx_core.logs import request_id
+from tokencx_core.schemas import RUNNER_UP, ImageSize, ModelOptions
+from tokencx_core.tasks import Task
+from tokencx_core.text import fold
+
+
+@dataclass(frozen=True)
+class PreparedPhoto:
+    """All that is kept of a photo while it waits for the model."""
+
+    task: Task
+    spec: ModelSpec
+    size: ImageSize
+    warnings: tuple[str, ...]
+    preview: Image.Image | None
+    decode_ms: float
+
+
+def prepare_photo(
+    data: bytes,
+    spec: ModelSpec,
+    make_task: partial[Task],
+    max_pixels: int,
+    *,
+    with_preview: bool = False,
+) -> PreparedPhoto:
+    start = time.perf_counter()
+    photo = images.decode(data, max_pixels=max_pixels, at_least=spec.photo_side)
+    return PreparedPhoto(
+        task=make_task(images.model_input(photo, spec)),
+        spec=spec,
+        size=ImageSize(width=photo.width, height=photo.height),
+        warnings=tuple(photo.warnings),
+        preview=preview(photo) if with_preview else None,
+        decode_ms=(time.perf_counter() - start) * 1e3,
+    )
+
+
+def task_maker(spec: ModelSpec, options: ModelOptions) -> partial[Task]:
+    """A task that lacks only its pixels."""
+    targets, versus = _targets(spec, options), _versus(spec, options)
+    if versus in targets:
+        raise InvalidOption("'versus' names a class that is also a 'target'; choose another.")
+    return partial(
+        Task,
+        model=spec.name,
+        targets=targets,
+        top_k=options.top_k,
+        bank=options.bank,
+        method=options.method,
+        interventions=options.interventions,
+        request_id=request_id.get(),
+        concepts=tuple(options.concepts),
+        digest=spec.digest,
+        contributions=bool(options.contributions),
+        versus=versus,
+    )
+
+
+@contextmanager
+def named_by_option() -> Iterator[None]:
+    """An unknown name in a path is a 404. In an option it is a bad option."""
+    try:
+        yield
+    except (UnknownModel, UnknownBank, UnknownClass) as error:
+        raise InvalidOption(error.detail) from None
+
+
+def _targets(spec: ModelSpec, options: ModelOptions) -> tuple[int, ...]:
+    with named_by_option():
+        return tuple(dict.fromkeys(spec.classes.resolve(name).class_id for name in options.target))
+
+
+def _versus(spec: ModelSpec, options: ModelOptions) -> int | Literal["runner-up"] | None:
+    name = options.versus
+    if name is None:
+        return None
+    if fold(name) == fold(RUNNER_UP) and not spec.classes.knows(name):
+        return RUNNER_UP
+    with named_by_option():
+        return spec.classes.resolve(name).class_id
