@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
@@ -31,6 +32,13 @@ class Suggestion(BaseModel, frozen=True):
 
 
 Suggested = dict[int, dict[int, Suggestion]]  # by class, then by concept
+
+
+class Embeddings(NamedTuple):
+    """A class in SigLIP's space. A row has length 1, or 0 where no photo showed its concept."""
+
+    concepts: Floats  # [rank, width]
+    photos: Floats  # [width]: the mean of its whole photos
 
 
 class _Stored(BaseModel):
@@ -55,29 +63,24 @@ class Suggestions:
             status = path.stat()
             return _read_names(path, (status.st_ino, status.st_mtime_ns, status.st_size))
 
-    def embeddings(self) -> dict[int, Floats]:
-        """For each class, [rank, width]. A row has length 1, or 0 where no photo showed it."""
+    def embeddings(self) -> dict[int, Embeddings]:
         if not (path := self._find(_EMBEDDINGS)):
             return {}
         with _reading(path), safe_open(path, "np") as file:
             if (file.metadata() or {}).get("format_version") != "1":
                 raise ValueError
-            rows = file.get_tensor("embeddings").astype(np.float32)
-            rows /= np.linalg.norm(rows, axis=-1, keepdims=True).clip(1)
-            return dict(zip(file.get_tensor("class_indices").tolist(), rows, strict=True))
+            parts = (_unit(file.get_tensor(name)) for name in Embeddings._fields)
+            class_ids = file.get_tensor("class_indices").tolist()
+            return dict(zip(class_ids, map(Embeddings, *parts), strict=True))
 
     def write_names(self, names: Suggested, labelled_by: str) -> None:
         stored = _Stored(format_version=1, labelled_by=labelled_by, classes=names)
         self._write(_NAMES, stored.model_dump_json().encode())
 
-    def write_embeddings(self, embeddings: Mapping[int, Floats]) -> None:
-        """Only directions count, so a row is kept in int8 with no scale."""
-        rows = np.stack([embeddings[class_id] for class_id in sorted(embeddings)])
-        rows *= 127 / np.abs(rows).max(axis=-1, keepdims=True).clip(1e-9)
-        tensors = {
-            "embeddings": rows.round().astype(np.int8),
-            "class_indices": np.array(sorted(embeddings), np.int64),
-        }
+    def write_embeddings(self, embeddings: Mapping[int, Embeddings]) -> None:
+        parts = zip(Embeddings._fields, zip(*embeddings.values(), strict=True), strict=True)
+        tensors = {name: _int8(np.stack(rows)) for name, rows in parts}
+        tensors["class_indices"] = np.array(list(embeddings), np.int64)
         self._write(_EMBEDDINGS, save(tensors, {"format_version": "1"}))
 
     def _find(self, name: str) -> Path | None:
@@ -88,6 +91,18 @@ class Suggestions:
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             write_atomically(self.folder / name, data)
+
+
+def _int8(rows: Floats) -> NDArray[Any]:
+    """Only directions count, so a row needs no scale."""
+    scaled: Floats = rows * 127 / np.abs(rows).max(axis=-1, keepdims=True).clip(1e-9)
+    return scaled.round().astype(np.int8)
+
+
+def _unit(stored: NDArray[np.int8]) -> Floats:
+    rows = stored.astype(np.float32)
+    rows /= np.linalg.norm(rows, axis=-1, keepdims=True).clip(1)
+    return rows
 
 
 @lru_cache(maxsize=16)

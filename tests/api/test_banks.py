@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from tests.api.support import StuckQueue, assert_problem, make_bank, picture, serving
-from tokencx_api.crops import PhotoFinder
 from tokencx_bank_store import Exemplar
+from tokencx_bank_store.exemplar_photos import PhotoFinder
 
 EXEMPLARS = [
     Exemplar(0, 1, "a", "n01440764/a.png", 150, 100, 7, 2.0),

@@ -7,12 +7,13 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
-from tokencx_api.crops import PhotoFinder, check_proportions, cut_crop, shrinking
+from tokencx_api.crops import cut_crop, shrinking
 from tokencx_api.routes import TheService
 from tokencx_api.routes.banks import BankQuery, ClassName, bank_with_class
 from tokencx_api.service import Service
 from tokencx_bank_store import Exemplar
 from tokencx_bank_store.crops import Picture, Source, patch_box
+from tokencx_bank_store.exemplar_photos import PhotoFinder, check_proportions
 from tokencx_core import images
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import InvalidOption, NotFound
@@ -129,7 +130,7 @@ async def _picture(
             raise NotFound("The class has no such exemplar; its exemplars route lists them.")
         data = PhotoFinder(settings.image_roots).read(exemplar.rel_path, settings.max_image_bytes)
         header = images.probe(data, max_pixels=settings.max_pixels)
-        check_proportions(header, _photo_size(exemplar))
+        check_proportions(header.width, header.height, exemplar)
         if kind == "photo":
             return shrinking(data, _PHOTO_SIDE, settings.max_pixels)
         cut = partial(cut_crop, data, exemplar.patch_id, spec, settings.max_pixels)

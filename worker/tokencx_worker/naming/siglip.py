@@ -1,0 +1,141 @@
+"""SigLIP's embeddings of texts, of photos, and of places in photos."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from huggingface_hub import snapshot_download
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.functional import linear, normalize
+
+from tokencx_core.errors import DownloadFailed, InvalidOption, InvalidSetting
+from tokencx_core.settings import Settings
+from tokencx_worker.engine.products import has_onednn
+from tokencx_worker.engine.tuned.int8 import Int8Linear
+from tokencx_worker.models.device import choose_device
+
+REPOSITORY = "google/siglip-base-patch16-224"
+_FILES = ["*.json", "model.safetensors", "spiece.model"]
+_TEXTS_AT_ONCE = 32
+
+
+def is_installed() -> bool:
+    return all(map(find_spec, ("transformers", "sentencepiece")))
+
+
+def require_siglip() -> None:
+    if not is_installed():
+        raise InvalidSetting(
+            "Suggested names need SigLIP; install it with: pip install 'tokencx[siglip]'"
+        )
+
+
+class Siglip:
+    """Each tower loads when it is first used. Every embedding has length 1."""
+
+    def __init__(self, settings: Settings) -> None:
+        require_siglip()
+        self._device = choose_device(settings)
+        self._is_fast = settings.precision == "fast"
+        own = settings.home / "siglip"
+        self._folder = own if own.is_dir() else _fetched(own)
+        self._embedded: dict[str, Tensor] = {}
+
+    @torch.inference_mode()
+    def texts(self, texts: Sequence[str]) -> Tensor:
+        """[texts, width]."""
+        new = [text for text in dict.fromkeys(texts) if text not in self._embedded]
+        for at in range(0, len(new), _TEXTS_AT_ONCE):
+            part = new[at : at + _TEXTS_AT_ONCE]
+            found = self._text(self._tokenised(part).to(self._device)).pooler_output
+            self._embedded.update(zip(part, normalize(found.cpu()), strict=True))
+        return torch.stack([self._embedded[text] for text in texts])
+
+    @property
+    def side(self) -> int:
+        return int(self._vision.config.image_size)
+
+    @torch.inference_mode()
+    def photos(self, images: Sequence[Image.Image]) -> tuple[Tensor, Tensor]:
+        """From squares of `side` pixels: embeddings, and tokens, [photos, rows, columns, width]."""
+        pixels = torch.from_numpy(np.stack([np.asarray(image) for image in images]))
+        pixels = pixels.to(self._device).permute(0, 3, 1, 2) / 127.5 - 1
+        found = self._vision(pixels)
+        rows = self.side // self._vision.config.patch_size
+        tokens = found.last_hidden_state.unflatten(1, (rows, -1))
+        return normalize(found.pooler_output.cpu()), tokens.cpu()
+
+    @torch.inference_mode()
+    def places(self, tokens: Tensor) -> Tensor:
+        """What the pooling head makes of each token, [places, width], if it sees no other."""
+        head = self._vision.get_submodule(
+            next(name for name, _ in self._vision.named_modules() if name.endswith("head"))
+        )
+        attention, tokens = head.attention, tokens.to(self._device)
+        weight, bias = attention.in_proj_weight.chunk(3)[2], attention.in_proj_bias.chunk(3)[2]
+        pooled = attention.out_proj(linear(tokens, weight, bias))
+        return normalize((pooled + head.mlp(head.layernorm(pooled))).cpu())
+
+    def _tokenised(self, texts: Sequence[str]) -> Tensor:
+        """SigLIP was trained on texts that were padded to their full length."""
+        length = self._text.config.max_position_embeddings
+        rows = self._tokenizer(list(texts), padding="max_length", max_length=length).input_ids
+        for text, row in zip(texts, rows, strict=True):
+            if len(row) > length:
+                raise InvalidOption(f"{text[:80]!r} is too long for SigLIP; use a few words.")
+            if self._tokenizer.unk_token_id in row:
+                raise InvalidOption(f"SigLIP lacks letters of {text[:80]!r}; write it in English.")
+        return torch.tensor(rows)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return _transformers().SiglipTokenizer.from_pretrained(self._folder)
+
+    @cached_property
+    def _text(self) -> Any:
+        return self._load(_transformers().SiglipTextModel)
+
+    @cached_property
+    def _vision(self) -> Any:
+        return self._load(_transformers().SiglipVisionModel)
+
+    def _load(self, tower: Any) -> Any:
+        model = tower.from_pretrained(self._folder, dtype=torch.float32, use_safetensors=True)
+        model = model.to(self._device).eval().requires_grad_(False)
+        for name, layer in list(model.named_modules()):
+            is_large = isinstance(layer, nn.Linear) and "encoder" in name
+            if self._is_fast and is_large and has_onednn(layer.weight):
+                model.set_submodule(name, _Int8(layer))
+        return model
+
+
+class _Int8(nn.Module):
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self._multiply = Int8Linear(layer)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self._multiply(tokens.flatten(0, 1)).view(*tokens.shape[:2], -1)
+
+
+def _fetched(own: Path) -> Path:
+    try:
+        return Path(snapshot_download(REPOSITORY, allow_patterns=_FILES))
+    except Exception as error:  # the hub client raises its own, its transport's and the OS's
+        raise DownloadFailed(
+            f"{REPOSITORY} could not be fetched ({type(error).__name__}); check the network, or "
+            f"put that repository's files into {own}."
+        ) from error
+
+
+def _transformers() -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # it would list the other tower as left over
+    transformers.logging.disable_progress_bar()
+    return transformers
