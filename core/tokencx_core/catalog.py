@@ -36,6 +36,15 @@ class Crop(BaseModel):
     keep_proportions: bool  # True: resized to the smallest size that covers `resize`
 
 
+class Stage(BaseModel):
+    """The feature map that holds the evidence, in a network that is no plain ViT."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    layer: str  # the module at which `ModelSpec.block` ends
+    grid: tuple[int, int]  # rows, columns
+
+
 def _is_none(value: object) -> bool:
     return value is None
 
@@ -66,9 +75,10 @@ class ModelSpec(BaseModel):
     input_width: int | None = None  # None: as the height
     crop: Crop | None = None  # None: the whole photo is resized to the input
     resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "bicubic"
-    patch_size: int  # outside the plain ViTs, the stride of the last feature map
-    channels: int
-    block: int  # the evidence block of new banks, counted from 1; 0 outside the plain ViTs
+    patch_size: int  # outside the plain ViTs, the stride of `stage` or of the last feature map
+    channels: int  # there
+    block: int  # the evidence block of new banks, counted from 1; 0: it has no concepts
+    stage: Stage | None = Field(None, exclude_if=_is_none)
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
     published_id: str | None = None  # `model_id` in the published banks, if it has one
@@ -79,12 +89,19 @@ class ModelSpec(BaseModel):
         return self.family == "vit"
 
     @property
+    def has_concepts(self) -> bool:
+        """False for a network that cannot be cut, or that 0.1.0 added and is no plain ViT."""
+        return self.plain_vit or self.stage is not None
+
+    @property
     def digest(self) -> str:
         """Changes when the model is probed, replaced or given another activation."""
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
     @property
     def grid(self) -> tuple[int, int]:
+        if self.stage:
+            return self.stage.grid
         height, width = self.size
         return height // self.patch_size, width // self.patch_size
 
@@ -168,14 +185,20 @@ _BASE_16: dict[str, Any] = {"input_size": 224, "patch_size": 16, "channels": 768
 IMAGENET: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
-def _backbone(name: str, family: str, weights: str, channels: int, **rest: Any) -> ModelSpec:
+def _backbone(
+    name: str, family: str, weights: str, block: int, layer: str, channels: int, **rest: Any
+) -> ModelSpec:
+    fields = {"input_size": 224, "patch_size": 16, **IMAGENET, **rest}
+    side = fields["input_size"] // fields["patch_size"]
     return ModelSpec(
         name=name,
         family=family,
         architecture=weights.partition(".")[0],
         repository=f"timm/{weights}",
         channels=channels,
-        **{"input_size": 224, "patch_size": 32, "block": 0, **IMAGENET, **rest},
+        block=block,
+        stage=Stage(layer=layer, grid=(side, side)),
+        **fields,
     )
 
 
@@ -210,30 +233,59 @@ BUILT_IN = {
             "resnet18",
             "ResNet",
             "resnet18.a1_in1k",
-            512,
+            8,
+            "layer3.1",
+            256,
             revision="491b427b45c94c7fb0e78b5474cc919aff584bbf",
         ),
         _backbone(
             "resnet50",
             "ResNet",
             "resnet50.a1_in1k",
-            2048,
+            15,
+            "layer3.5",
+            1024,
             revision="767268603ca0cb0bfe326fa87277f19c419566ef",
         ),
-        _backbone("swin_b", "Swin", "swin_base_patch4_window7_224.ms_in22k_ft_in1k", 1024),
-        _backbone("pvt_v2_b2", "PVT", "pvt_v2_b2.in1k", 512),
-        _backbone("maxvit_small", "MaxViT", "maxvit_small_tf_224.in1k", 768),
+        _backbone(
+            "swin_b",
+            "Swin",
+            "swin_base_patch4_window7_224.ms_in22k_ft_in1k",
+            22,
+            "layers.2.blocks.17",
+            512,
+        ),
+        _backbone("pvt_v2_b2", "PVT", "pvt_v2_b2.in1k", 16, "stages.2", 320),
+        _backbone(
+            "maxvit_small", "MaxViT", "maxvit_small_tf_224.in1k", 10, "stages.2.blocks.4", 384
+        ),
         _backbone(
             "mobilevitv2_100",
             "MobileViT",
             "mobilevitv2_100.cvnets_in1k",
-            512,
+            11,
+            "stages.3.1.conv_proj",
+            384,
             input_size=256,
             mean=(0, 0, 0),
             std=(1, 1, 1),
         ),
-        _backbone("efficientvit_b1", "EfficientViT", "efficientvit_b1.r224_in1k", 256),
-        _backbone("efficientvit_b2", "EfficientViT", "efficientvit_b2.r224_in1k", 384),
+        _backbone(
+            "efficientvit_b1",
+            "EfficientViT",
+            "efficientvit_b1.r224_in1k",
+            7,
+            "stages.2.blocks.3",
+            128,
+        ),
+        _backbone(
+            "efficientvit_b2",
+            "EfficientViT",
+            "efficientvit_b2.r224_in1k",
+            8,
+            "stages.2.blocks.4",
+            192,
+        ),
     )
 }
 

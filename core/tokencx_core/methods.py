@@ -19,7 +19,7 @@ class Method:
 
     def fits(self, spec: ModelSpec) -> bool:
         if self.name == TOKEN_CX:  # a label-free bank needs no head
-            return spec.plain_vit
+            return spec.has_concepts
         return spec.has_head and (not self.vit_only or (spec.plain_vit and spec.fast_path))
 
     def check(
@@ -38,6 +38,10 @@ class Method:
                     "leave out 'method', or give it a head with `tokencx models probe`."
                 )
             others = ", ".join(name for name, method in METHODS.items() if method.fits(spec))
+            if self.name == TOKEN_CX:
+                raise InvalidOption(
+                    f"{_lacks_concepts(spec)}, or name one of the methods {others}."
+                )
             kind = " with standard blocks and class-token pooling" if spec.plain_vit else ""
             raise InvalidOption(
                 f"The method {self.name} needs a plain ViT{kind}, which {spec.name} is not; "
@@ -65,7 +69,6 @@ METHODS = {
             TOKEN_CX,
             "Splits a class's evidence into concepts that were learned from its photos.",
             1.1,
-            vit_only=True,
             title="Token-CX",
         ),
         Method("saliency", "The size of the logit's gradient at each pixel.", 2, title="Gradient"),
@@ -148,9 +151,15 @@ METHODS = {
 def require_concepts(spec: ModelSpec) -> None:
     if not METHODS[TOKEN_CX].fits(spec):
         raise InvalidOption(
-            f"Banks hold the concepts of a plain ViT, which {spec.name} is not; choose another "
-            "model, or explain this one with a method such as grad_cam, which needs no bank."
+            f"{_lacks_concepts(spec)}, or use a method such as grad_cam, which needs no bank."
         )
+
+
+def _lacks_concepts(spec: ModelSpec) -> str:
+    return (
+        f"{spec.name} has no concepts, since no feature map was chosen for them; "
+        f"run `tokencx models set {spec.name} --concepts`"
+    )
 
 
 def find_method(name: str) -> Method:

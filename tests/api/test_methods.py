@@ -33,8 +33,9 @@ from tokencx_worker.models.loading import load_network
 PHOTO = picture(size=(80, 80))
 DATA = encode(PHOTO)
 ARGUMENTS = {"layers": (1, 1, 1, 1), "channels": (8, 8, 16, 16)}
+_AS_ADDED_BY_0_1 = {"repository": None, "block": 0, "stage": None}
 CNN = BUILT_IN["resnet18"].model_copy(
-    update={"name": "cnn", "repository": None, "input_size": 80, "architecture_args": ARGUMENTS}
+    update={"name": "cnn", "input_size": 80, "architecture_args": ARGUMENTS} | _AS_ADDED_BY_0_1
 )
 
 
@@ -97,12 +98,12 @@ def test_what_does_not_fit_is_a_bad_option(client, options, words):
     assert_problem(response, 422, "invalid_option", words)
 
 
-def test_only_a_plain_vit_gets_a_bank(client, both, capsys):
+def test_a_model_without_concepts_gets_no_bank(client, both, capsys):
     response = client.post("/banks/cnn/builds", json={"folder": "photos", "name": "mine"})
-    assert_problem(response, 422, "invalid_option", "plain ViT")
+    assert_problem(response, 422, "invalid_option", "models set cnn --concepts")
     flags = ["--model", "cnn", "--name", "mine", "--home", str(both.home)]
     assert main(["banks", "build", "photos", *flags]) == 1
-    assert "plain ViT" in capsys.readouterr().err
+    assert "models set cnn --concepts" in capsys.readouterr().err
 
 
 def test_a_method_too_slow_for_the_deadline_points_to_jobs(client, monkeypatch):

@@ -51,7 +51,7 @@ def add(
         int | None,
         typer.Option(
             help="Banks read the tokens that leave this block, counted from 1.",
-            show_default="3/4 of the depth",
+            show_default="3/4 of a ViT's depth; else the last map of about 14 x 14",
         ),
     ] = None,
     labels: Annotated[
@@ -180,7 +180,7 @@ def add(
     typer.echo(f"Added {name}: {_shape(spec)}, {_head(spec)}.")
     typer.echo(f"Input: {_input(spec)}, {spec.resample}; mean {spec.mean}, std {spec.std}.")
     if added.error is not None:
-        path = "fast" if spec.fast_path else "general"
+        path = "fast" if spec.fast_path and spec.plain_vit else "general"
         typer.echo(f"The {path} path agrees with plain autograd within {added.error:.0e}.")
     for note in added.notes:
         say(f"note: {note}")
@@ -192,15 +192,26 @@ def add(
 @app.command("set")
 def set_model(
     name: Name,
-    activation: Annotated[Activation, typer.Option(help=_ACTIVATION, show_default=False)],
+    activation: Annotated[Activation | None, typer.Option(help=_ACTIVATION)] = None,
+    concepts: Annotated[
+        bool,
+        typer.Option("--concepts", help="Give concepts to a CNN that version 0.1.0 added."),
+    ] = False,
     home: Home = None,
 ) -> None:
-    """Correct the activation of a model that you added. Its banks and saved concepts stay valid."""
+    """Correct a model that you added. Its banks and saved concepts stay valid."""
     from tokencx_core.models import set_activation
     from tokencx_core.settings import load_settings
 
-    spec = set_activation(load_settings(home=home).home, name, activation)
-    typer.echo(f"{name} has {_head(spec)} now.")
+    place = load_settings(home=home).home
+    if not (activation or concepts):
+        raise InvalidOption("There is nothing to set; give --activation or --concepts.")
+    if concepts:
+        from tokencx_worker.models.adding import give_concepts
+
+        typer.echo(f"{name} has concepts: {_shape(give_concepts(place, name))}.")
+    if activation:
+        typer.echo(f"{name} has {_head(set_activation(place, name, activation))} now.")
     say("Restart any server or worker that has loaded it.")
 
 
@@ -346,6 +357,9 @@ def _triple(flag: str, text: str | None) -> tuple[float, float, float] | None:
 
 
 def _shape(spec: "ModelSpec") -> str:
+    if spec.stage:
+        rows, columns = spec.grid
+        return f"{spec.family}, read at block {spec.block} ({spec.stage.layer}, {rows} x {columns})"
     if not spec.plain_vit:
         return spec.family
     return f"ViT/{spec.patch_size}, width {spec.channels}, read at block {spec.block}"
@@ -367,7 +381,7 @@ def _input(spec: "ModelSpec") -> str:
 
 
 def _next_step(spec: "ModelSpec") -> str:
-    if not spec.plain_vit:
+    if not spec.has_concepts:
         return f"Next: tokencx explain PHOTO --model {spec.name} --method grad_cam"
     kind = "" if spec.has_head else " --kind place"
     return f"Next: tokencx banks build PHOTOS --model {spec.name} --name first{kind} --activate"

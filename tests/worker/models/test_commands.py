@@ -89,15 +89,6 @@ def test_a_cut_file_and_a_config_that_names_other_weights_are_refused(tmp_path, 
     assert "cut off" in refusal(capsys, tmp_path, "add", "own", "--from", source)
 
 
-def test_a_transformer_of_another_kind_is_refused(tmp_path, capsys):
-    small = {"img_size": 32, "embed_dim": 16, "depth": 2, "num_heads": 2}
-    timm_folder(tmp_path / "source", "beit_base_patch16_224", **small)
-
-    message = refusal(capsys, tmp_path, "add", "own", "--from", tmp_path / "source")
-
-    assert "neither a plain ViT nor" in message
-
-
 def test_a_model_that_the_engine_gets_wrong_is_refused(tmp_path, capsys, monkeypatch):
     timm_folder(tmp_path / "source")
     embed = SplitViT.embed

@@ -122,12 +122,12 @@ def test_another_input_size_resamples_the_positions_as_timm_does(tmp_path):
     torch.testing.assert_close(ours.logits(images(spec)), theirs(images(spec)), atol=1e-4, rtol=0)
 
 
-def test_a_cnn_is_added_for_the_methods_that_need_no_bank(tmp_path):
+def test_a_cnn_is_added_with_a_map_that_is_fine_enough_for_parts(tmp_path):
     theirs = timm_folder(tmp_path / "source", "resnet10t", ["a", "b"], num_classes=2)
     spec, ours = add(tmp_path, tmp_path / "source", "--input-size", 64)
 
     assert not spec.plain_vit
-    assert (spec.grid, [info.label for info in spec.classes]) == ((2, 2), ["a", "b"])
+    assert (spec.grid, [info.label for info in spec.classes]) == ((8, 8), ["a", "b"])
     torch.testing.assert_close(ours.logits(images(spec)), theirs(images(spec)), atol=1e-3, rtol=0)
 
 

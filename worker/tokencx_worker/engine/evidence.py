@@ -1,7 +1,7 @@
 """A class's evidence E, scaled to a largest entry of 1.
 
 A recipe makes it from T, the patch tokens that leave the evidence block; G, the class logit's
-gradient there; and w, a Grad-CAM at the last block's first LayerNorm.
+gradient there; and w, a Grad-CAM late in the network.
 """
 
 from typing import NamedTuple
@@ -9,11 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokencx_worker.engine.maps import EPSILON, minmax
+from tokencx_worker.engine.maps import EPSILON, patch_weights
 from tokencx_worker.engine.recipes.published import PUBLISHED
 from tokencx_worker.engine.recipes.recipe import Recipe
+from tokencx_worker.engine.split import SplitNetwork
 from tokencx_worker.engine.versus import NO_CLASS, rivals
-from tokencx_worker.engine.vit import SplitViT
+
+__all__ = ["Evidence", "check_targets", "compute_evidence", "most_likely", "patch_weights"]
 
 # Gradients would underflow float16. The evidence is scaled afterwards, so this leaves no trace.
 _FLOAT16_GAIN = 64.0
@@ -39,7 +41,7 @@ def check_targets(targets: Tensor, classes: int) -> None:
 
 
 def compute_evidence(
-    vit: SplitViT,
+    vit: SplitNetwork,
     pixels: Tensor,
     targets: Tensor,
     block: int,
@@ -55,12 +57,12 @@ def compute_evidence(
     """
     tokens = vit.trunk(vit.normalise(pixels), block)
     with torch.enable_grad():
-        logits, normed = vit.tail(tokens.requires_grad_(), block, recipe.rules)
+        logits, late = vit.tail(tokens.requires_grad_(), block, recipe.rules)
     with torch.no_grad():
         count = targets.shape[1]
         ranked = logits.topk(min(count, vit.classes)).indices
         targets = torch.where(targets < 0, ranked.gather(1, (-1 - targets).clamp_min(0)), targets)
-        patches, spatial = tokens[:, vit.prefix :].float(), normed[:, vit.prefix :].float()
+        patches = tokens[:, vit.prefix :].float()
         evidence = patches.new_empty(len(patches), count, *patches.shape[1:])
         weights = patches.new_empty(evidence.shape[:3])
         gain = _FLOAT16_GAIN if vit.dtype == torch.float16 else 1.0
@@ -70,18 +72,10 @@ def compute_evidence(
             if others is not None:
                 other = others[:, slot, None]
                 chosen.scatter_add_(1, other.clamp_min(0), (other != NO_CLASS) * -gain)
-            by_token, by_normed = torch.autograd.grad(
-                logits, (tokens, normed), chosen, retain_graph=slot + 1 < count
+            by_token, by_late = torch.autograd.grad(
+                logits, (tokens, late), chosen, retain_graph=slot + 1 < count
             )
-            weights[:, slot] = patch_weights(spatial, by_normed[:, vit.prefix :])
-            found = recipe.evidence_on(
-                vit.grid, patches, by_token[:, vit.prefix :], weights[:, slot]
-            )
+            gradient, weights[:, slot] = vit.evidence_terms(by_token, late, by_late)
+            found = recipe.evidence_on(vit.grid, patches, gradient, weights[:, slot])
             torch.div(found, found.amax(dim=(1, 2), keepdim=True) + EPSILON, out=evidence[:, slot])
     return Evidence(logits.detach(), targets, weights, evidence)
-
-
-def patch_weights(tokens: Tensor, gradient: Tensor) -> Tensor:
-    """Grad-CAM: two of [images, patches, channels] -> [images, patches]."""
-    channel_weights = gradient.mean(dim=1, keepdim=True, dtype=torch.float32)
-    return minmax((channel_weights @ tokens.mT)[:, 0].relu())

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from tokencx_worker.engine.maps import upsample
 from tokencx_worker.engine.memory import halving
+from tokencx_worker.engine.split import SplitNetwork
 from tokencx_worker.engine.versus import Target, value_of
-from tokencx_worker.engine.vit import SplitViT
 
 
 def keep_and_drop(
-    vit: SplitViT, pixels: Tensor, heatmaps: Tensor, target: Target, batch: int
+    vit: SplitNetwork, pixels: Tensor, heatmaps: Tensor, target: Target, batch: int
 ) -> tuple[Tensor, Tensor]:
     """keep = relu(logit(x m) - logit(0)) and drop = relu(logit(x) - logit(x (1 - m))).
 

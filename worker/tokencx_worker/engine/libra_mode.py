@@ -62,7 +62,7 @@ class LibraMode(TorchFunctionMode):
         bias: Tensor | None = None,
         eps: float = 1e-5,
     ) -> Tensor:
-        rows = inputs.reshape(len(inputs), groups, -1) if grouped else inputs
+        rows = inputs.reshape(len(inputs), groups, -1) if grouped else inputs.flatten(-len(groups))
         centred = rows - rows.mean(dim=-1, keepdim=True)
         scale = (centred.detach().square().mean(dim=-1, keepdim=True) + eps).rsqrt()
         outputs, axis = (centred * scale).reshape(inputs.shape), 1 if grouped else -1

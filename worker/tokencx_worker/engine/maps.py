@@ -1,5 +1,6 @@
 """Scaling, enlarging and comparing maps."""
 
+import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, interpolate
 
@@ -35,3 +36,9 @@ def correlation(first: Tensor, second: Tensor) -> Tensor:
     first, second = (x - x.mean(dim=-1, keepdim=True) for x in (first, second))
     both_flat = ~(first.any(dim=-1) | second.any(dim=-1))
     return cosine_similarity(first, second, dim=-1) + both_flat
+
+
+def patch_weights(tokens: Tensor, gradient: Tensor) -> Tensor:
+    """Grad-CAM: two of [images, patches, channels] -> [images, patches]."""
+    channel_weights = gradient.mean(dim=1, keepdim=True, dtype=torch.float32)
+    return minmax((channel_weights @ tokens.mT)[:, 0].relu())

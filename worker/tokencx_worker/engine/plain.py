@@ -13,8 +13,8 @@ from tokencx_worker.engine.memory import halving
 from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.solvers.nmf import factorise_each
 from tokencx_worker.engine.solvers.nnls import Tables, prepare, solve
+from tokencx_worker.engine.split import SplitNetwork
 from tokencx_worker.engine.versus import check_versus
-from tokencx_worker.engine.vit import SplitViT
 
 RANK_WITHOUT_BANK = 4
 EPOCHS_FOR_ONE_IMAGE = 10
@@ -29,7 +29,7 @@ class Explanations(NamedTuple):
 
 
 class Engine:
-    def __init__(self, vit: SplitViT, *, batch: int = 4, cache_bytes: int = 2**26) -> None:
+    def __init__(self, vit: SplitNetwork, *, batch: int = 4, cache_bytes: int = 2**26) -> None:
         self.vit = vit
         self.batch = batch  # the most images in one pass
         self.sizes: tuple[int, ...] = (1,)  # of the passes that `warm_up` must run

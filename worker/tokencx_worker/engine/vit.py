@@ -1,24 +1,26 @@
-"""A timm ViT, cut where Token-CX needs it. Blocks count from 1.
-
-    pixels -> trunk: blocks 1 to b, no gradient -> tail: the other blocks and the head -> logits
+"""A timm ViT, split where Token-CX needs it.
 
 Both halves compute what timm computes, from timm's own weights, with less work. A block or head
 that is not plain (see `anatomy`) runs as timm wrote it: the general path.
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from tokencx_worker.engine import anatomy
+from tokencx_worker.engine.maps import patch_weights
 from tokencx_worker.engine.products import Products, fastest_products
 from tokencx_worker.engine.rules import PLAIN, Rules
+from tokencx_worker.engine.split import SplitNetwork
+
+_AFTER_BLOCKS = ("norm.", "attn_pool.", "fc_norm.", "head.", "head_dist.")
 
 
-class SplitViT:
+class SplitViT(SplitNetwork):
     def __init__(
         self,
         network: Any,  # a timm ViT, whose attributes `nn.Module` does not type
@@ -26,31 +28,21 @@ class SplitViT:
         std: tuple[float, ...],
         products: Products | None = None,
     ) -> None:
-        self.network = network
-        weight = self.network.patch_embed.proj.weight
-        self.device: torch.device = weight.device
-        self.dtype: torch.dtype = weight.dtype
+        super().__init__(network, mean, std)
         self.prefix: int = self.network.num_prefix_tokens
         self.grid: tuple[int, int] = tuple(self.network.patch_embed.grid_size)
         self.size: tuple[int, int] = tuple(self.network.patch_embed.img_size)
         self.channels: int = self.network.embed_dim
         self.classes: int = self.network.num_classes  # 0: no head
         self.depth = len(self.network.blocks)
-        self.mean, self.std = mean, std
-        self.products = products or fastest_products(weight)
+        self.evidence_blocks = range(1, self.depth)
+        self.products = products or fastest_products(network.patch_embed.proj.weight)
         self._plain = {layer for layer in network.blocks if anatomy.is_plain_block(layer)}
         self._prefix_alone = network.blocks[-1] in self._plain and anatomy.reads_prefix(network)
         self._apart = cache(_values_apart)
-        self._mean = torch.tensor(mean, device=self.device).view(-1, 1, 1)
-        self._std = torch.tensor(std, device=self.device).view(-1, 1, 1)
-
-    def normalise(self, pixels: Tensor) -> Tensor:
-        """uint8 [images, height, width, 3] -> float32 [images, 3, height, width]."""
-        return pixels.permute(0, 3, 1, 2).float().div_(255).sub_(self._mean).div_(self._std)
 
     @torch.no_grad()
     def trunk(self, images: Tensor, block: int) -> Tensor:
-        """Normalised images -> the tokens that leave `block`: [images, tokens, channels]."""
         tokens = self.embed(images)
         for layer in self.network.blocks[:block]:
             tokens = self.block(layer, tokens)
@@ -69,10 +61,7 @@ class SplitViT:
         return tokens
 
     def tail(self, tokens: Tensor, block: int, rules: Rules = PLAIN) -> tuple[Tensor, Tensor]:
-        """The tokens that leave `block` -> logits, and the last block's first LayerNorm.
-
-        With no head, the pooled features stand in for the logits.
-        """
+        """The late tokens are those that leave the last block's first LayerNorm."""
         *middle, last = self.network.blocks[block:]
         for layer in middle:
             tokens = self.block(layer, tokens, rules)
@@ -87,8 +76,21 @@ class SplitViT:
 
     @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:
-        """Normalised images -> [images, classes]."""
         return self.tail(self.trunk(images, self.depth - 1), self.depth - 1)[0]
+
+    def evidence_terms(
+        self, by_token: Tensor, late: Tensor, by_late: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        patches = slice(self.prefix, None)
+        return by_token[:, patches], patch_weights(late[:, patches].float(), by_late[:, patches])
+
+    def tail_parameters(self, block: int) -> dict[str, nn.Parameter]:
+        later = tuple(f"blocks.{at}." for at in range(block, self.depth)) + _AFTER_BLOCKS
+        return {n: own for n, own in self.network.named_parameters() if n.startswith(later)}
+
+    def on(self, network: nn.Module) -> Self:
+        # torch's own products, since the tuned ones hold their weights constant.
+        return type(self)(network, self.mean, self.std, Products())
 
     def block(
         self, layer: Any, tokens: Tensor, rules: Rules = PLAIN, mask: Tensor | None = None

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption
+from tokencx_worker.engine.cuts import layout_of
 from tokencx_worker.engine.methods.backbone import Backbone
 
 MOST_LAYERS = 9
@@ -100,6 +101,10 @@ class Layers:
     def _cells(self, output: Tensor) -> Tensor:
         """A view of a layer's output, without the class and register tokens."""
         if output.ndim == 3:
+            if self._backbone.stages and (
+                layout := layout_of((1, *output.shape[1:]), self._spec.size, channels_last=True)
+            ):
+                return torch.unflatten(output[:, layout.prefix :], 1, layout.grid)
             prefix = getattr(self._network, "num_prefix_tokens", 0)
             return torch.unflatten(output[:, prefix:], 1, self._spec.grid)
         channels_last = getattr(self._network, "output_fmt", None) == "NHWC"

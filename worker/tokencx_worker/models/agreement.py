@@ -4,9 +4,10 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tokencx_worker.engine.recipes import RECIPES
+from tokencx_worker.engine.stages import SplitStages, first_of, with_first
 from tokencx_worker.engine.vit import SplitViT
 
 TOLERANCE = 1e-3  # of the largest value
@@ -33,6 +34,36 @@ def disagreement(vit: SplitViT, images: Tensor, block: int, expected: list[Tenso
         pairs = list(zip(_measured(outputs, tokens, normed, vit.prefix), expected, strict=True))
         for rules in {recipe.rules for recipe in RECIPES.values()}:
             pairs.append((vit.tail(tokens, block, rules)[0].detach(), expected[0]))
+    return _largest_error(pairs)
+
+
+def stage_disagreement(split: SplitStages, images: Tensor) -> float:
+    """The same for any other network, with the gradient at the block that it is split at."""
+    seen: list[Tensor] = []
+    layer = split.network.get_submodule(split.layer)
+    layout = split.anatomy.cuts[split.block - 1].layout
+
+    def keep(module: nn.Module, inputs: object, output: Any) -> Any:
+        seen.append(first_of(output).detach().requires_grad_())
+        return with_first(output, seen[0].clone())
+
+    with layer.register_forward_hook(keep), torch.enable_grad():
+        expected = split.network(images)
+    tokens = split.trunk(images, split.block).requires_grad_()
+    with torch.enable_grad():
+        outputs = split.tail(tokens, split.block)[0]
+        ours, plain = torch.autograd.grad((outputs + expected)[:, 0].sum(), (tokens, seen[0]))
+        pairs = [(outputs, expected), (tokens, layout.tokens(seen[0]))]
+        for rules in {recipe.rules for recipe in RECIPES.values()}:
+            pairs.append((split.tail(tokens, split.block, rules)[0], expected))
+    # A unit within rounding of a ReLU's kink flips a few entries of a gradient altogether.
+    plain = layout.tokens(plain)
+    typical = (ours - plain).abs().median() / plain.abs().max().clamp_min(1e-30)
+    return max(_largest_error(pairs), float(typical))
+
+
+@torch.no_grad()
+def _largest_error(pairs: list[tuple[Tensor, Tensor]]) -> float:
     errors = [
         (ours - plain).abs().max() / plain.abs().max().clamp_min(1e-30) for ours, plain in pairs
     ]

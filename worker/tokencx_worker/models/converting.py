@@ -11,6 +11,7 @@ from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption, UnsupportedModel
 from tokencx_core.models import with_activation
 from tokencx_worker.engine import anatomy
+from tokencx_worker.engine.cuts import CannotCut
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import create_network, fingerprint
 from tokencx_worker.engine.tuned.checked import seeded_pixels
@@ -18,6 +19,7 @@ from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.models.activations import choose_activation
 from tokencx_worker.models.agreement import TOLERANCE, by_autograd, disagreement
 from tokencx_worker.models.checkpoint import Checkpoint, Choices
+from tokencx_worker.models.feature_maps import with_stage
 from tokencx_worker.models.labels import choose_labels
 from tokencx_worker.models.layouts import read_layout
 from tokencx_worker.models.layouts.filling import fill
@@ -31,7 +33,7 @@ from tokencx_worker.models.zero_shot import without_text
 class ConvertedModel:
     spec: ModelSpec
     weights: dict[str, Tensor]  # for `load_model`; they may share memory with the checkpoint's
-    error: float | None  # against plain autograd; None outside the ViTs, which run on it
+    error: float | None  # against plain autograd; None for a model without concepts
     notes: tuple[str, ...]  # what was assumed or left out
 
 
@@ -52,7 +54,10 @@ def convert(name: str, checkpoint: Checkpoint, choices: Choices | None = None) -
         weights |= text_head.placed(layout) if text_head else {}
         _choose_pixels(layout, choices)
         spec = _describe(name, checkpoint, layout, choices)
-        spec, error = _check(spec, assemble(spec, weights))
+        network = assemble(spec, weights)
+        spec, error = (
+            _check(spec, network) if spec.plain_vit else _cut(spec, network, layout, choices.block)
+        )
     except (
         LookupError,
         ValueError,
@@ -116,11 +121,6 @@ def _describe(name: str, checkpoint: Checkpoint, layout: Layout, choices: Choice
     with torch.device("meta"):
         network = create_network(layout.architecture, **layout.arguments)
     is_vit, own = anatomy.can_split(network), layout.preprocessing
-    if not is_vit and not network.num_classes:
-        raise UnsupportedModel(
-            f"{layout.architecture} is no plain ViT and has no head, so nothing can explain it; "
-            "use a version with a classifier, or give its head with --head-from."
-        )
     labels, notes = choose_labels(network.num_classes, choices.labels, checkpoint.config)
     fields: dict[str, Any] = {
         "input_size": own.size[0],
@@ -158,20 +158,28 @@ def _block(depth: int, chosen: int | None) -> int:
     return chosen or default_block(depth)
 
 
+def _cut(
+    spec: ModelSpec, network: Any, layout: Layout, block: int | None
+) -> tuple[ModelSpec, float | None]:
+    """As `_check`, for a network that is no plain ViT."""
+    spec = spec.model_copy(update={"fingerprint": fingerprint(network)})
+    try:
+        return with_stage(spec, network, block)
+    except CannotCut as cause:
+        last = network.forward_features(torch.zeros(1, 3, *spec.size))
+        if last.ndim != 4 or not spec.has_head:
+            raise UnsupportedModel(
+                f"{spec.architecture} {cause}, so nothing can explain it; use a plain ViT, or a "
+                "network with feature maps, such as a ResNet, ConvNeXt, EfficientNet or Swin."
+            ) from cause
+        layout.notes.append(f"It has no concepts, since it {cause}. The other methods work.")
+        return spec.model_copy(update={"patch_size": spec.input_size // last.shape[2]}), None
+
+
 def _check(spec: ModelSpec, network: Any) -> tuple[ModelSpec, float | None]:
-    """Run the model, and complete its description with what only a run shows."""
+    """Run a plain ViT, and complete its description with what only a run shows."""
     plain = Backbone(network, spec.mean, spec.std, plain_vit=False)
     images = torch.stack([plain.normalise(pixels) for pixels in seeded_pixels(1, spec.size)])
-    if not spec.plain_vit:
-        if network.forward_features(images).ndim != 4:
-            raise UnsupportedModel(
-                f"{spec.architecture} is neither a plain ViT nor a network with a feature map "
-                "(it may have relative or rotary positions, or another kind of block); "
-                "use a ViT, DeiT, DINOv2, MAE or CLIP of timm's VisionTransformer class."
-            )
-        stride = round(spec.input_size / plain.record(images).features(0)[0].shape[1])
-        found = {"patch_size": stride, "fingerprint": fingerprint(network)}
-        return spec.model_copy(update=found), None
     expected = by_autograd(network, images, spec.block)
     vit = SplitViT(anatomy.simplified(network), spec.mean, spec.std)
     if not (error := disagreement(vit, images, spec.block, expected)) <= TOLERANCE:

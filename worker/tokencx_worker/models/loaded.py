@@ -20,9 +20,11 @@ from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.solvers.nnls import MAX_RANK
+from tokencx_worker.engine.split import SplitNetwork
 from tokencx_worker.engine.tuned.checked import fast_vit
 from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.models.device import choose_device
+from tokencx_worker.models.feature_maps import split_of
 from tokencx_worker.models.loading import load_network, network_of
 
 
@@ -40,17 +42,18 @@ class LoadedModel:
         return "exact" if self.narrow in (None, self.backbone.vit) else "fast"
 
     @property
-    def vit(self) -> SplitViT:
-        assert self.backbone.vit, "Only a plain ViT can be cut at a block."
-        return self.backbone.vit
+    def vit(self) -> SplitNetwork:
+        """The network as concepts need it, whether it is a ViT or not."""
+        assert self.backbone.split, "The model has no concepts."
+        return self.backbone.split
 
     def check_bank(self, bank: Bank) -> None:
         """Raise unless the engine can read the bank on this model."""
         bank.check_weights(self.fingerprint)
         if bank.kind == "token_cx" and bank.recipe not in RECIPES:
             cause = f"uses the recipe {bank.recipe!r}, which this version of tokencx lacks"
-        elif not 1 <= bank.block < self.vit.depth:
-            cause = f"reads block {bank.block}, and this model offers 1 to {self.vit.depth - 1}"
+        elif bank.block not in (offered := self.vit.evidence_blocks):
+            cause = f"reads block {bank.block}, and this model offers {offered[0]} to {offered[-1]}"
         elif bank.rank > MAX_RANK:
             cause = f"has rank {bank.rank}, and the limit is {MAX_RANK}"
         else:
@@ -106,12 +109,14 @@ def load_model(
     if spec.sides:
         give_both_sides(network, spec.sides)
     with device_lock or nullcontext():
+        network = network.to(device)
         backbone = Backbone(
-            network.to(device),
+            network,
             spec.mean,
             spec.std,
             plain_vit=spec.plain_vit,
             activation=spec.activation,
+            stages=split_of(spec, network),
         )
         narrow = None
         if may_be_fast and settings.precision == "fast" and backbone.vit:

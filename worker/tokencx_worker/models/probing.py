@@ -1,7 +1,7 @@
-"""`models probe`: a linear head on a frozen ViT, fitted to labelled photos."""
+"""`models probe`: a linear head on a frozen network, fitted to labelled photos."""
 
 import math
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,19 +11,21 @@ import torch
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.metrics import r2_score
 from sklearn.model_selection import KFold, StratifiedKFold
-from torch import Tensor
+from torch import Tensor, nn
 
 from tokencx_core.catalog import Activation, ModelSpec, find_model, model_folder
 from tokencx_core.datasets import ClassPhotos, by_label, read_dataset
 from tokencx_core.errors import InvalidOption
+from tokencx_core.methods import require_concepts
 from tokencx_core.models import check_name, storing, with_activation, write_spec
 from tokencx_core.settings import Settings
 from tokencx_core.writes import writing
-from tokencx_worker.engine.networks import fingerprint
+from tokencx_worker.engine.networks import classifier_names, create_network, fingerprint
 from tokencx_worker.models.loaded import LoadedModel, load_model
 from tokencx_worker.models.loading import (
     HEAD_FILE,
     WEIGHTS_FILE,
+    assemble,
     network_of,
     read_weights,
     save_weights,
@@ -53,7 +55,7 @@ def probe_model(
     activation: Activation | None = None,
     on_progress: OnProgress = ignore,
 ) -> ProbedModel:
-    """Give a bare backbone its head; or, with `name`, make a new model of any ViT and a head."""
+    """Give a bare backbone its head; or, with `name`, make a new model of any other and a head."""
     source = find_model(settings.home, model)
     _check(settings.home, source, name, per_class)
     dataset = read_dataset(folder)
@@ -63,8 +65,7 @@ def probe_model(
     announce(dataset, on_progress)
     _require_photos(groups, {e.path for group in groups for e in group.entries}, activation)
     _targets(groups, [groups[0].entries[0].path], activation)  # raises before the long part
-    weights = read_weights(settings.home, source)
-    weights = {key: tensor for key, tensor in weights.items() if not key.startswith("head")}
+    weights = _without_head(source, read_weights(settings.home, source))
     bare = _with_labels(source, (), name=name or model, repository=None, layout="timm", head=None)
     loaded = load_model(settings, bare, weights=weights)
     reader = Reader(settings, bare, loaded.batch)
@@ -72,12 +73,9 @@ def probe_model(
     _require_photos(groups, found.keys(), activation)
     features, targets = torch.stack([*found.values()]), _targets(groups, [*found], activation)
 
-    weight, bias = fit_head(features, targets, activation)
-    heads = ("head", "head_dist") if hasattr(loaded.vit.network, "head_dist") else ("head",)
-    parts = {"weight": weight, "bias": bias}
-    head = {f"{layer}.{kind}": part.clone() for layer in heads for kind, part in parts.items()}
     labels = ("value",) if activation == "regression" else tuple(group.label for group in groups)
     spec = with_activation(_with_labels(bare, labels), activation)
+    head = _head_weights(spec, *fit_head(features, targets, activation))
     whole = fingerprint(network_of(spec, weights | head))
     spec = spec.model_copy(update={"fingerprint": whole, "bare_fingerprint": loaded.fingerprint})
     if name:
@@ -136,8 +134,7 @@ def _held_out(features: Tensor, targets: Tensor, activation: Activation) -> tupl
 
 
 def _check(home: Path, spec: ModelSpec, name: str | None, per_class: int) -> None:
-    if not spec.plain_vit:
-        raise InvalidOption(f"A probe needs a plain ViT, which {spec.name} is not; choose one.")
+    require_concepts(spec)
     if per_class < FOLDS:
         raise InvalidOption(f"The photos per class are {per_class}; use {FOLDS} or more.")
     if name is not None:
@@ -154,6 +151,38 @@ def _with_labels(spec: ModelSpec, labels: tuple[str, ...], **more: object) -> Mo
     arguments.pop("head_layers", None)
     changes = {"labels": labels, "architecture_args": arguments, "published_id": None}
     return spec.model_copy(update=changes | more)
+
+
+def _without_head(spec: ModelSpec, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    network = assemble(spec, weights)
+    head = tuple(f"{name}." for name in classifier_names(network))
+    return {key: own for key, own in network.state_dict().items() if not key.startswith(head)}
+
+
+def _head_weights(spec: ModelSpec, weight: Tensor, bias: Tensor) -> dict[str, Tensor]:
+    """Under timm's names. A classifier may be a 1 x 1 convolution, or follow a batch norm."""
+    with torch.device("meta"):
+        network = create_network(spec.architecture, **spec.architecture_args)
+    found: dict[str, Tensor] = {}
+    for name in classifier_names(network):
+        head = network.get_submodule(name).to_empty(device="cpu").requires_grad_(False)
+        for layer in head.modules():
+            if isinstance(layer, nn.BatchNorm1d):
+                layer.reset_parameters()
+                layer.running_var = torch.full([layer.num_features], 1 - layer.eps)
+            elif isinstance(layer, nn.Linear | nn.Conv2d) and _fits(layer, weight):
+                layer.load_state_dict({"weight": weight.view_as(layer.weight), "bias": bias})
+            elif list(layer.parameters(recurse=False)):
+                raise InvalidOption(
+                    f"The classifier of {spec.architecture} is no linear layer with a bias, so a "
+                    "probe cannot stand in for it; train its head with timm."
+                )
+        found |= head.state_dict(prefix=f"{name}.")
+    return found
+
+
+def _fits(layer: nn.Linear | nn.Conv2d, weight: Tensor) -> bool:
+    return layer.bias is not None and layer.weight.numel() == weight.numel()
 
 
 def _require_photos(groups: list[ClassPhotos], photos: Set[Path], activation: Activation) -> None:
@@ -202,10 +231,10 @@ def _features(
     """What the head will read. A photo of several classes is there once."""
     total = sum(min(per_class, len(group.entries)) for group in groups)
     features: dict[Path, Tensor] = {}
-    done, last = 0, model.vit.depth - 1
+    done, block = 0, model.spec.block
     for group in groups:
         for samples, pixels in reader.batches(group.photos(seed), on_progress, per_class):
-            rows = model.vit.tail(model.tokens(pixels, last), last)[0].cpu()
+            rows = model.vit.tail(model.tokens(pixels, block), block)[0].cpu()
             features |= {sample.path: row for sample, row in zip(samples, rows, strict=True)}
             on_progress(Progress(group.info.label, done := done + len(pixels), total))
     return features

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ServedModel(LoadedModel):
-    engine: Engine | None  # None where Token-CX does not fit: no ViT, or no head
+    engine: Engine | None  # None where Token-CX does not fit: no concepts, or no head
 
 
 class ServedModels:
@@ -88,7 +88,7 @@ class ServedModels:
     def _try_load(self, spec: ModelSpec) -> TokencxError | None:
         try:
             model, engine = load_model(self._settings, spec, device_lock=self.device_lock), None
-            if spec.plain_vit and spec.has_head:
+            if spec.has_concepts and spec.has_head:
                 precision = self._settings.precision
                 with self.device_lock:
                     engine = choose_engine(

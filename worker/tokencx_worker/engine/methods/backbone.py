@@ -1,4 +1,4 @@
-"""Any timm classifier, as the methods see it."""
+"""Any classifier, as the methods see it."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from tokencx_worker.engine.anatomy import is_plain
 from tokencx_worker.engine.memory import pass_size
 from tokencx_worker.engine.methods.trace import Trace
-from tokencx_worker.engine.products import Products
+from tokencx_worker.engine.split import SplitNetwork
+from tokencx_worker.engine.stages import SplitStages
 from tokencx_worker.engine.versus import Target, gradient_of
 from tokencx_worker.engine.vit import SplitViT
 
@@ -44,8 +45,8 @@ class TokenGraph(Graph):
     """Of a ViT that `Trace` does not know. Its feature map is the one that `Trace` gives."""
 
     def __init__(self, vit: SplitViT, images: Tensor) -> None:
-        # torch's own products, since the tuned ones copy each weight that passes a gradient.
-        self._vit = vit = SplitViT(vit.network, vit.mean, vit.std, Products())
+        # The tuned products would copy each weight that passes a gradient.
+        self._vit = vit = vit.on(vit.network)
         with torch.enable_grad():
             self._images = images.detach().requires_grad_()
             self._logits, self._features = vit.tail(vit.embed(self._images), 0)
@@ -59,6 +60,21 @@ class TokenGraph(Graph):
         return maps, gradient
 
 
+class StageGraph(Graph):
+    """Of a network that does not hand out its last feature map as timm's convolutional ones do."""
+
+    def __init__(self, stages: SplitStages, images: Tensor) -> None:
+        self._stages = stages
+        with torch.enable_grad():
+            self._images = images.detach().requires_grad_()
+            self._logits, self._features = stages.tail(self._images, 0)
+        self.logits = self._logits.detach()
+
+    def features(self, target: Target) -> tuple[Tensor, Tensor]:
+        maps, gradient = self._features.detach(), self._by(self._features, target)
+        return self._stages.last_map(maps)[0], self._stages.last_map(gradient)[0]
+
+
 class Backbone:
     """A frozen float32 network. `batch` images at most go through it at once."""
 
@@ -70,13 +86,27 @@ class Backbone:
         *,
         plain_vit: bool,
         activation: str = "softmax",
+        stages: SplitStages | None = None,
     ) -> None:
         self.network, self.activation = network, activation
         self.mean, self.std = mean, std
         self.vit = SplitViT(network, mean, std) if plain_vit else None
+        self.stages = stages
+        self.split: SplitNetwork | None = self.vit or stages  # None: it has no concepts
         self.traceable = plain_vit and is_plain(network)
         self.device = next(network.parameters()).device
         self.batch = pass_size(self.device, whole_graph=True)
+
+    def on(self, network: nn.Module) -> "Backbone":
+        """The same for a copy of the network."""
+        return Backbone(
+            network,
+            self.mean,
+            self.std,
+            plain_vit=self.vit is not None,
+            activation=self.activation,
+            stages=self.stages and self.stages.on(network),
+        )
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """uint8 [height, width, 3] -> float32 [3, height, width], on the device."""
@@ -92,6 +122,8 @@ class Backbone:
         return logits
 
     def record(self, images: Tensor) -> Graph | Trace:
+        if self.stages and not self.stages.has_own_features:
+            return StageGraph(self.stages, images)
         if self.vit is None:
             return Graph(self.network, images)
         return Trace(self.vit, images) if self.traceable else TokenGraph(self.vit, images)

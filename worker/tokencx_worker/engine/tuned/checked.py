@@ -12,6 +12,7 @@ from tokencx_worker.engine.cards import half_precision
 from tokencx_worker.engine.maps import correlation
 from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.recipes import RECIPES
+from tokencx_worker.engine.split import SplitNetwork
 from tokencx_worker.engine.tuned.int8 import Int8Products
 from tokencx_worker.engine.vit import SplitViT
 
@@ -27,9 +28,11 @@ class Mismatch(Exception):
     pass
 
 
-def choose_engine(vit: SplitViT, *, batch: int, block: int, precision: str) -> Engine:
+def choose_engine(vit: SplitNetwork, *, batch: int, block: int, precision: str) -> Engine:
     """`vit` is float32. `precision` is auto, exact or fast. The engine comes back warm."""
     plain = Engine(vit, batch=batch)
+    if not isinstance(vit, SplitViT):  # the tuned engines know a ViT's blocks
+        return warm_up(plain, block)
     if vit.device.type == "cuda" and precision != "exact":
         return tuned_or_plain(lambda: cuda_engine(vit, batch, block), plain, block)
     if precision == "fast":

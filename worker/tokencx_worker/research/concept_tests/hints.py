@@ -8,12 +8,13 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from tokencx_bank_store import Bank
 from tokencx_core.classes import EVERY_CLASS
 from tokencx_worker.engine.maps import correlation
 from tokencx_worker.engine.plain import Engine
-from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.engine.split import SplitNetwork
 from tokencx_worker.explaining.label_free import stored_concepts
 from tokencx_worker.research.concept_tests.statistics.results import NearbyConcept
 
@@ -25,8 +26,12 @@ def entry_for(bank: Bank, target: int) -> int | None:
     return entry if entry in bank.class_ids else None
 
 
-def bank_maps(vit: SplitViT, bank: Bank, entry: int, pixels: Tensor) -> Tensor:
-    """The activations of the entry's concepts: [images, rank, patches], on the host."""
+def bank_maps(vit: SplitNetwork, bank: Bank, entry: int, pixels: Tensor) -> Tensor:
+    """The activations of the entry's concepts: [images, rank, rows, columns], on the host."""
+    return torch.unflatten(_activations(vit, bank, entry, pixels), 2, vit.grid)
+
+
+def _activations(vit: SplitNetwork, bank: Bank, entry: int, pixels: Tensor) -> Tensor:
     if bank.kind == "token_cx":
         maps = (
             Engine(vit).explain(pixels, torch.full((len(pixels), 1), entry), bank, bank.block).maps
@@ -42,7 +47,8 @@ def bank_maps(vit: SplitViT, bank: Bank, entry: int, pixels: Tensor) -> Tensor:
 def nearest(
     cells: Tensor, maps: Tensor, entry: int, names: Mapping[int, str]
 ) -> list[NearbyConcept]:
-    """cells: [images, rows, columns]; maps: [images, rank, patches]. Over all cells at once."""
+    """cells: [images, rows, columns]; maps: of `bank_maps`. Over all cells at once."""
+    maps = interpolate(maps, cells.shape[1:], mode="bilinear")
     alike = correlation(maps.transpose(0, 1).flatten(1), cells.flatten()[None])
     best = alike.topk(min(_NEAREST, len(alike)))
     return [

@@ -70,15 +70,16 @@ class ConceptMapper:
                 theirs = torch.cat([theirs, self._bank_maps(examples[0])])
             findings.nearest = hints.nearest(ours, theirs, self._entry, self._given_names)
             for near in findings.nearest:
-                at = theirs[:, near.concept].sum(dim=1).argmax()
-                heatmap = minmax(theirs[at, near.concept]).view_as(ours[at]).numpy()
+                at = theirs[:, near.concept].sum(dim=(1, 2)).argmax()
+                strongest = theirs[at, near.concept]
+                heatmap = minmax(strongest.flatten()).view_as(strongest).numpy()
                 pictures.append(
                     Picture(f"bank concept {near.concept}", pixels[at].numpy(), heatmap)
                 )
         return scale, pictures
 
     def _open_bank(self, settings: Settings, model: LoadedModel, results: Results) -> None:
-        store, spec, vit = BankStore(settings.home), model.spec, model.backbone.vit
+        store, spec, vit = BankStore(settings.home), model.spec, model.backbone.split
         if vit is None or store.active(spec.name) is None:
             return
         bank = store.open(spec)

@@ -88,7 +88,7 @@ class ContenderMapper:
         self, spec: ModelSpec, backbone: Backbone, seed: int, narrow: SplitViT | None = None
     ) -> None:
         self.spec, self.backbone, self._seed = spec, backbone, seed
-        self._engine = Engine(narrow or backbone.vit) if backbone.vit else None
+        self._engine = Engine(narrow or backbone.split) if backbone.split else None
         self.curve_logits = (narrow or backbone).logits
 
     def map(self, contender: Contender, probe: Probe) -> Tensor:
@@ -135,8 +135,4 @@ class ContenderMapper:
             if weight.ndim > 1:
                 order = torch.randperm(weight.numel(), generator=draws).to(weight.device)
                 weight.copy_(weight.flatten()[order].view_as(weight))
-        spec = self.spec
-        backbone = Backbone(
-            network, spec.mean, spec.std, plain_vit=spec.plain_vit, activation=spec.activation
-        )
-        return ContenderMapper(spec, backbone, self._seed)
+        return ContenderMapper(self.spec, self.backbone.on(network), self._seed)
