@@ -15,7 +15,14 @@ from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.split import SplitNetwork
 from tokencx_worker.engine.versus import NO_CLASS, rivals
 
-__all__ = ["Evidence", "check_targets", "compute_evidence", "most_likely", "patch_weights"]
+__all__ = [
+    "Evidence",
+    "check_targets",
+    "compute_evidence",
+    "evidence_of_tokens",
+    "most_likely",
+    "patch_weights",
+]
 
 # Gradients would underflow float16. The evidence is scaled afterwards, so this leaves no trace.
 _FLOAT16_GAIN = 64.0
@@ -56,6 +63,18 @@ def compute_evidence(
     `versus`, int64 [images], holds a class whose logit is taken off each target's: see `rivals`.
     """
     tokens = vit.trunk(vit.normalise(pixels), block)
+    return evidence_of_tokens(vit, tokens, targets, block, recipe, versus)
+
+
+def evidence_of_tokens(
+    vit: SplitNetwork,
+    tokens: Tensor,
+    targets: Tensor,
+    block: int,
+    recipe: Recipe,
+    versus: Tensor | None = None,
+) -> Evidence:
+    """`compute_evidence`, from the tokens that leave `block`."""
     with torch.enable_grad():
         logits, late = vit.tail(tokens.requires_grad_(), block, recipe.rules)
     with torch.no_grad():
