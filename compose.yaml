@@ -3,7 +3,7 @@ name: tokencx
 
 x-environment: &environment
   TOKENCX_HOME: /var/lib/tokencx
-  TOKENCX_REDIS_URL: redis://redis:6379/0
+  TOKENCX_REDIS_URL: ${TOKENCX_REDIS_URL:-redis://redis:6379/0}
   TOKENCX_IMAGE_ROOTS: /photos
 
 x-service: &service
@@ -56,6 +56,8 @@ services:
       <<: *environment
       TOKENCX_MODELS:
       TOKENCX_API_KEYS:
+      # With no keys, these are the names by which other containers may call the API.
+      TOKENCX_ALLOWED_HOSTS: api,host.docker.internal,${TOKENCX_ALLOWED_HOSTS:-}
       # Beyond loopback, the API refuses to start until keys are set.
       TOKENCX_PUBLISHED_ON: ${TOKENCX_PUBLISHED_ON:-127.0.0.1}
     ports:

@@ -4,13 +4,15 @@ import asyncio
 import errno
 import logging
 import math
-import re
 import signal
 import socket
+from functools import partial
 
 import uvicorn
 
 from tokencx_api.app import create_app
+from tokencx_api.guards.connections import BoundedConnection
+from tokencx_api.guards.sites import is_on_loopback
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import InvalidSetting, NotReady
 from tokencx_core.settings import Settings
@@ -42,15 +44,21 @@ def serve_on_redis(settings: Settings) -> None:
         _run(settings, listener, queue, is_alone=False)
 
 
-def _run(settings: Settings, listener: socket.socket, queue: Queue, *, is_alone: bool) -> None:
-    _check_exposure(settings)
-    config = uvicorn.Config(
+def server_config(settings: Settings, queue: Queue) -> uvicorn.Config:
+    return uvicorn.Config(
         create_app(settings, queue),
+        http=partial(BoundedConnection, settings.request_timeout),  # type: ignore[arg-type]
+        ws="none",
         log_config=None,
         log_level="warning",
         access_log=False,
         timeout_graceful_shutdown=math.ceil(settings.request_timeout),
     )
+
+
+def _run(settings: Settings, listener: socket.socket, queue: Queue, *, is_alone: bool) -> None:
+    _check_exposure(settings)
+    config = server_config(settings, queue)
     server = uvicorn.Server(config)
     # uvicorn raises the signal again once it has drained, which would make that a failure.
     before = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
@@ -63,7 +71,7 @@ def _run(settings: Settings, listener: socket.socket, queue: Queue, *, is_alone:
 
 def _check_exposure(settings: Settings) -> None:
     address = settings.published_on or settings.host
-    if settings.api_keys or re.fullmatch(r"localhost|127(\.[0-9]+){3}|::1", address):
+    if settings.api_keys or is_on_loopback(settings):
         return
     if settings.published_on:
         raise InvalidSetting(

@@ -7,11 +7,14 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
+from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.gzip import GZipMiddleware
 
 from tokencx_api import label_studio, problems, web
-from tokencx_api.guards.bodies import BodyLimits
+from tokencx_api.guards.gate import Gate
 from tokencx_api.guards.keys import NEEDS_KEY, Keys
 from tokencx_api.guards.policy import BrowserPolicy
+from tokencx_api.guards.prefix import PathPrefix
 from tokencx_api.guards.request_log import RequestLog
 from tokencx_api.jobs.runner import JobRunner
 from tokencx_api.routes import banks, concepts, exemplars, explain, jobs, status
@@ -20,6 +23,7 @@ from tokencx_core import VERSION
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Queue
 
+_LARGE_ANSWER_BYTES = 4096
 _INTRODUCTION = (
     "Where the server has keys, send one as a Bearer token, or as the password of Basic "
     "authentication with any user. Every answer carries an `X-Request-ID`, which is yours if you "
@@ -62,10 +66,28 @@ def create_app(settings: Settings, queue: Queue) -> FastAPI:
     web.install(app)
     problems.install(app)
     _describe_exports(app)
-    app.add_middleware(BodyLimits, settings=settings)
-    app.add_middleware(RequestLog, metrics=service.metrics)
-    app.add_middleware(BrowserPolicy)
+    _guard(app, service)
     return app
+
+
+def _guard(app: FastAPI, service: Service) -> None:
+    """A request passes these from the last to the first."""
+    settings = service.settings
+    app.add_middleware(Gate, settings=settings, keys=app.state.keys, routes=app.routes)
+    app.add_middleware(BrowserPolicy)
+    app.add_middleware(PathPrefix, kept=settings.path_prefix)
+    if settings.cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["*"],
+        )
+    # Maps are digits, on which higher levels take several times as long and gain a sixth.
+    app.add_middleware(GZipMiddleware, minimum_size=_LARGE_ANSWER_BYTES, compresslevel=1)
+    app.add_middleware(RequestLog, metrics=service.metrics)
 
 
 def _describe_exports(app: FastAPI) -> None:

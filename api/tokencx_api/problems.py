@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
@@ -58,13 +59,16 @@ async def _handle(request: Request, error: Exception) -> Response:
         error = error.error
     if isinstance(error, HTTPException):
         return _routing_problem(request, error)
-    known = _as_own(error)
+    return response_to(_as_own(error), request.headers)
+
+
+def response_to(known: TokencxError, asked: Headers) -> Response:
     headers = {"Retry-After": str(known.retry_after)} if known.retry_after else {}
     if id := request_id.get():  # an uncaught error's answer passes no middleware
         headers["X-Request-ID"] = id
     if isinstance(known, Unauthorized):
         # A browser answers Basic with its own password box, and a page has a form for the key.
-        basic = "" if "x-requested-with" in request.headers else 'Basic realm="tokencx", '
+        basic = "" if "x-requested-with" in asked else 'Basic realm="tokencx", '
         headers["WWW-Authenticate"] = f'{basic}Bearer realm="tokencx"'
     return _problem(known.status, known.code, known.detail, headers)
 

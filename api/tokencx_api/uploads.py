@@ -8,8 +8,8 @@ import asyncio
 import base64
 import codecs
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import orjson
@@ -24,7 +24,6 @@ from tokencx_core.errors import (
     MalformedRequest,
     MissingImage,
     TooLarge,
-    UploadStalled,
 )
 from tokencx_core.schemas import REPEATABLE, ExplainOptions
 from tokencx_core.settings import Settings
@@ -43,7 +42,7 @@ _HOW = (
 
 
 async def read_upload(request: Request, settings: Settings) -> tuple[bytes, ExplainOptions]:
-    body = await read_body(request, settings)
+    body = await read_body(request)
     image, fields, file_name = await asyncio.to_thread(_unwrap, body, request.headers)
     if not image:
         others = f" (its fields: {[name[:40] for name, _ in fields[:8]]})" if fields else ""
@@ -55,22 +54,9 @@ async def read_upload(request: Request, settings: Settings) -> tuple[bytes, Expl
     return image, ExplainOptions.parse(defaults | given)
 
 
-async def read_body(request: Request, settings: Settings) -> bytes:
-    """`BodyLimits` bounds it. `request.body()` would keep it while the request waits in a queue."""
-    async with arriving(settings):
-        return b"".join([chunk async for chunk in request.stream()])
-
-
-@asynccontextmanager
-async def arriving(settings: Settings) -> AsyncIterator[None]:
-    """Gives the reading of a body, or of its next part, a request's time."""
-    try:
-        async with asyncio.timeout(settings.request_timeout):
-            yield
-    except TimeoutError:
-        raise UploadStalled(
-            f"The upload stalled, and {settings.request_timeout:g} s have passed; send it again."
-        ) from None
+async def read_body(request: Request) -> bytes:
+    """The gate bounds it. `request.body()` would keep it while the request waits in a queue."""
+    return b"".join([chunk async for chunk in request.stream()])
 
 
 def is_form(headers: Headers) -> bool:
@@ -96,6 +82,8 @@ def _unwrap(body: bytes, headers: Headers) -> tuple[bytes, Fields, str | None]:
 
 
 def _unwrap_json(body: bytes) -> tuple[bytes, Fields]:
+    if body.count(b",") > OPTIONS_BYTES:  # parsed, `{},` takes 24 times its three bytes
+        raise TooLarge(f"The JSON holds over {OPTIONS_BYTES:,} values; send an image and options.")
     try:
         fields = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
@@ -213,10 +201,13 @@ def merge_fields(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """A list gathers its values. Any other option may repeat only with the same value."""
     merged: dict[str, Any] = {name: [] for name in REPEATABLE}
     for name, value in fields:
+        parts = value if isinstance(value, list) else [value]
+        if any(isinstance(part, list | dict) for part in parts):
+            raise InvalidOption(f"The option {name[:80]!r} is nested; give it a plain value.")
         if value in (None, ""):  # a field that a form left blank
             merged.setdefault(name, None)
         elif name in REPEATABLE:
-            merged[name] += value if isinstance(value, list) else [value]
+            merged[name] += parts
         elif merged.get(name) is None or str(merged[name]).lower() == str(value).lower():
             merged[name] = value
         else:

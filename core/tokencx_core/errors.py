@@ -37,7 +37,7 @@ class Unauthorized(TokencxError):
 
 
 class Forbidden(TokencxError):
-    """The key may only explain and read, or the photo's host is not allowed."""
+    """The key may only explain and read, or a `Host`, `Origin` or photo's host is not allowed."""
 
     code, status = "forbidden", 403
 
@@ -148,6 +148,12 @@ class QueueFull(TokencxError):
     """Too many requests, upload bytes or jobs are waiting."""
 
     code, status, retry_after = "queue_full", 429, 1
+
+
+class HeadersTooLarge(TokencxError):
+    """The URL and the headers together pass 64 KiB."""
+
+    code, status = "headers_too_large", 431
 
 
 class DownloadFailed(TokencxError):

@@ -4,8 +4,17 @@ import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, ValidationError, field_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tokencx_core.errors import InvalidSetting
@@ -14,6 +23,7 @@ DEFAULT_MODELS = ("vit_b16_orig", "vit_b16", "deit_b16_distilled")  # see `prefe
 FALLBACK_MODEL = DEFAULT_MODELS[0]  # a released name
 MIB = 2**20
 ADMIN_PREFIX = "admin:"  # marks a key that may also build, activate and name
+PATH_PREFIX = r"(/[A-Za-z0-9_~@+-][A-Za-z0-9._~@+-]*)*"
 
 
 class Settings(BaseSettings):
@@ -28,6 +38,9 @@ class Settings(BaseSettings):
     redis_url: SecretStr | None = None
     api_keys: Annotated[tuple[SecretStr, ...], NoDecode] = ()
     published_on: str | None = None  # the address outside a container, where it is not `host`
+    allowed_hosts: Annotated[tuple[str, ...], NoDecode] = ()
+    cors_origins: Annotated[tuple[str, ...], NoDecode] = ()
+    path_prefix: str = ""
     log_format: Literal["text", "json"] | None = None
     heartbeat_file: Path | None = None
 
@@ -74,6 +87,36 @@ class Settings(BaseSettings):
                 f"give keys such as KEY1,{ADMIN_PREFIX}KEY2, in ASCII with no space, quote or colon"
             )
         return keys
+
+    @field_validator("allowed_hosts", mode="before")
+    @classmethod
+    def _split_hosts(cls, value: Any) -> Any:
+        given = _split(value) if isinstance(value, str) else value
+        hosts = [urlsplit(host if "//" in host else f"//{host}").hostname for host in given]
+        if not all(host and re.fullmatch(r"\*|[a-z0-9._:-]+", host) for host in hosts):
+            raise ValueError("give whole names, such as xai.example.org,host.docker.internal")
+        return hosts
+
+    @field_validator("cors_origins", mode="before")
+    @classmethod
+    def _split_origins(cls, value: Any, info: ValidationInfo) -> Any:
+        given = _split(value) if isinstance(value, str) else value
+        # As a browser writes them: with no path, and without the scheme's usual port.
+        shape = r"\*$|http://[\w.-]+(?=:80(/|$))|https://[\w.-]+(?=:443(/|$))"
+        shape += r"|[a-z-]+://[\w.:\[\]-]+(?=/|$)"
+        found = [re.match(shape, origin.lower()) for origin in given]
+        if not all(found):
+            raise ValueError("give origins such as https://label.example.org,http://localhost:8080")
+        if "*" in given and not info.data.get("api_keys"):
+            raise ValueError("with *, every site could use this server, so set TOKENCX_API_KEYS")
+        return [origin[0] for origin in found if origin]
+
+    @field_validator("path_prefix")
+    @classmethod
+    def _plain_path(cls, value: str) -> str:
+        if not re.fullmatch(PATH_PREFIX, path := f"/{value.strip('/')}".rstrip("/")):
+            raise ValueError("give a plain path, such as /xai")
+        return path
 
     @field_validator("home")
     @classmethod

@@ -91,8 +91,9 @@ def serving(settings, queue=None, **changes):
 
 @contextmanager
 def listening(app):
-    """The port of a real server."""
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
+    """The port of a real server, of an application or a whole configuration."""
+    config = app if isinstance(app, uvicorn.Config) else uvicorn.Config(app, log_config=None)
+    server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

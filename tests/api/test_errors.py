@@ -113,7 +113,8 @@ def test_a_late_answer_is_a_504(settings):
 
 def send(port, header, body=b""):
     connection = socket.create_connection(("127.0.0.1", port), timeout=60)
-    connection.sendall(f"POST /explain HTTP/1.1\r\nHost: test\r\n{header}\r\n\r\n".encode() + body)
+    head = f"POST /explain HTTP/1.1\r\nHost: localhost\r\n{header}\r\n\r\n"
+    connection.sendall(head.encode() + body)
     return connection
 
 

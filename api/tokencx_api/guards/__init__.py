@@ -1,1 +1,1 @@
-"""What stands before the routes: keys, limits on bodies, and the record of each request."""
+"""What stands before the routes: the gate and its checks, a proxy's prefix, and the request log."""

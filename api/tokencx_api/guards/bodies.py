@@ -1,15 +1,20 @@
-"""Bounds each request's body, and the memory that the bodies hold together."""
+"""Bounds each request's body in size and in time, and the memory that the bodies hold together."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive
 
 from tokencx_api.uploads import OPTIONS_BYTES, image_too_large, is_form
-from tokencx_core.errors import QueueFull, TokencxError, TooLarge
+from tokencx_core.errors import QueueFull, TokencxError, TooLarge, UploadStalled
 from tokencx_core.settings import MIB, Settings
 
-TASKS_BYTES = 64 * MIB  # of a call from Label Studio
+# Of a call from Label Studio. Parsed, `{},` takes 24 times its three bytes.
+TASKS_BYTES, TASKS_VALUES = 64 * MIB, 2_000_000
 
 
 class BodyRefused(HTTPException):
@@ -20,54 +25,75 @@ class BodyRefused(HTTPException):
         self.error = error
 
 
-class BodyLimits:
+@dataclass(frozen=True)
+class BodyLimit:
+    size: int
+    too_large: TooLarge
+    values: int | None = None  # the most objects, lists and strings of its JSON
+    goes_to_disk: bool = False  # it holds no memory, and may take hours while parts keep coming
+
+
+class Bodies:
     """A body counts from its first byte until its answer. A lone one always has room."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app = app
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._held = 0
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
-        (limit, too_large), own = self._limit(path, Headers(scope=scope)), 0
+    def limit(self, path: str, headers: Headers) -> BodyLimit:
+        """The route's. A body that is declared to pass it is an error."""
+        limit, declared = self._limit(path, headers), headers.get("content-length", "")
+        if declared.isdecimal() and int(declared) > limit.size:
+            raise limit.too_large
+        return limit
 
-        # Starlette counts, but would refuse in plain text, so the answer goes past it.
-        async def serve(scope: Scope, limited: Receive, _: Send) -> None:
-            async def counted() -> Message:
-                nonlocal own
-                try:
-                    message = await limited()
-                except HTTPException:
-                    raise BodyRefused(too_large) from None
-                size = 0 if path == "/jobs" else len(message.get("body", b""))  # it goes to disk
-                if size and self._held > max(own, self._settings.upload_memory_bytes - size):
+    @contextmanager
+    def reading(self, receive: Receive, limit: BodyLimit) -> Iterator[Receive]:
+        now, seconds = asyncio.get_running_loop().time, self._settings.request_timeout
+        started, size, values, own, has_ended = now(), 0, 0.0, 0, False
+
+        async def bounded() -> Message:
+            nonlocal size, values, own, has_ended
+            if has_ended:  # the route now listens for the caller's leaving
+                return await receive()
+            try:
+                async with asyncio.timeout_at((now() if limit.goes_to_disk else started) + seconds):
+                    message = await receive()
+            except TimeoutError:
+                detail = f"The upload stalled, and {seconds:g} s have passed; send it again."
+                raise BodyRefused(UploadStalled(detail)) from None
+            part, has_ended = message.get("body", b""), not message.get("more_body")
+            size += len(part)
+            if limit.values:
+                values += part.count(b"{") + part.count(b"[") + part.count(b'"') / 2
+            if size > limit.size or values > (limit.values or 0):
+                raise BodyRefused(limit.too_large)
+            if part and not limit.goes_to_disk:
+                if self._held > max(own, self._settings.upload_memory_bytes - len(part)):
                     self._held, own = self._held - own, 0  # at once, so that the others can finish
                     raise BodyRefused(QueueFull("Too many uploads are waiting; try again shortly."))
-                own += size
-                self._held += size
-                return message
-
-            await self._app(scope, counted, send)
+                own += len(part)
+                self._held += len(part)
+            return message
 
         try:
-            await RequestBodyLimitMiddleware(serve, limit)(scope, receive, send)
+            yield bounded
         finally:
             self._held -= own
 
-    def _limit(self, path: str, headers: Headers) -> tuple[int, TooLarge]:
+    def _limit(self, path: str, headers: Headers) -> BodyLimit:
         if path in ("/explain", "/web/preview"):
             image = self._settings.max_image_bytes  # base64 adds a third, and its line breaks
-            return image * 3 // 2 + OPTIONS_BYTES, image_too_large(image)
+            return BodyLimit(image * 3 // 2 + OPTIONS_BYTES, image_too_large(image))
         if path.startswith("/label-studio/"):
-            return TASKS_BYTES, TooLarge(f"The tasks pass {TASKS_BYTES:,} bytes; select fewer.")
+            cause = f"The tasks pass {TASKS_BYTES:,} bytes or {TASKS_VALUES:,} values"
+            return BodyLimit(TASKS_BYTES, TooLarge(f"{cause}; select fewer."), TASKS_VALUES)
         if path == "/jobs":
-            limit = self._settings.max_job_bytes if is_form(headers) else OPTIONS_BYTES
-            return limit, TooLarge(
-                f"The body is over {limit:,} bytes. Photos go in a multipart form, of up to "
+            size = self._settings.max_job_bytes if is_form(headers) else OPTIONS_BYTES
+            too_large = TooLarge(
+                f"The body is over {size:,} bytes. Photos go in a multipart form, of up to "
                 "TOKENCX_MAX_JOB_BYTES; split the job, or name a folder."
             )
-        return OPTIONS_BYTES, TooLarge(f"This route takes up to {OPTIONS_BYTES:,} bytes.")
+            return BodyLimit(size, too_large, goes_to_disk=is_form(headers))
+        too_large = TooLarge(f"This route takes up to {OPTIONS_BYTES:,} bytes.")
+        return BodyLimit(OPTIONS_BYTES, too_large)

@@ -57,8 +57,7 @@ class _Caller(HTTPBearer):
     """A security scheme, so that the OpenAPI file names it and /docs offers a field for the key."""
 
     async def __call__(self, request: Request) -> bool:  # type: ignore[override]
-        keys: Keys = request.app.state.keys
-        return keys.is_admin(request.headers.get("authorization", ""))
+        return bool(request.state.is_admin)  # the gate has checked the key
 
 
 NEEDS_KEY = Depends(
@@ -75,4 +74,4 @@ async def check_admin(is_admin: IsAdmin) -> None:
         )
 
 
-NEEDS_ADMIN = Depends(check_admin)
+NEEDS_ADMIN = Depends(check_admin)  # among a route's `dependencies`, where the gate finds it

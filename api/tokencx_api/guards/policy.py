@@ -2,6 +2,8 @@
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokencx_api.guards.prefix import route_path
+
 _BASE = (
     b"default-src 'none'; script-src 'self'; connect-src 'self'; "
     b"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
@@ -16,7 +18,7 @@ class BrowserPolicy:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        path = route_path(scope)
         headers = [
             (b"content-security-policy", _SWAGGER if path == "/docs" else _STRICT),
             (b"x-content-type-options", b"nosniff"),

@@ -14,7 +14,7 @@ from starlette.requests import Request
 
 from tokencx_api.jobs.schemas import BuildRequest
 from tokencx_api.service import Service, named_by_option
-from tokencx_api.uploads import Fields, FormReader, Sink, arriving, is_form, merge_fields, read_body
+from tokencx_api.uploads import Fields, FormReader, Sink, is_form, merge_fields, read_body
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.datasets import list_photos
@@ -178,7 +178,7 @@ def _check_count(count: int, settings: Settings) -> None:
 async def _receive(request: Request, job: Job, settings: Settings) -> tuple[list[str], Fields]:
     """The names of the uploads, which now lie in the job's folder, and the other fields."""
     if not is_form(request.headers):
-        return [], _plain_fields(await read_body(request, settings))
+        return [], _plain_fields(await read_body(request))
     names: list[str] = []
 
     def begin(field: str, file_name: str | None) -> Sink | None:
@@ -197,14 +197,11 @@ async def _receive(request: Request, job: Job, settings: Settings) -> tuple[list
 
         return append
 
-    form, stream = FormReader(request.headers, begin), request.stream()
-    while True:
-        async with arriving(settings):  # for each part, since the whole may take hours
-            chunk = await anext(stream, None)
-        if chunk is None:
-            return names, form.close()
+    form = FormReader(request.headers, begin)
+    async for chunk in request.stream():
         with writing(job.folder):
             await asyncio.to_thread(form.write, chunk)
+    return names, form.close()
 
 
 def _plain_fields(body: bytes) -> Fields:

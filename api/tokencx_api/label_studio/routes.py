@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 TheSettings = Annotated[LabelStudioSettings, Depends(load_settings)]
 _IN_FLIGHT = 8
+_MOST_ITEMS = 100_000
 
 
 class LabelStudioStatus(BaseModel):
@@ -42,7 +43,7 @@ class LabelingTask(BaseModel):
 
 
 class DrawnRegions(BaseModel):
-    result: list[Entry] = []
+    result: list[Entry] = Field([], max_length=_MOST_ITEMS, fail_fast=True)
 
 
 class PredictParams(BaseModel):
@@ -50,7 +51,7 @@ class PredictParams(BaseModel):
 
 
 class PredictRequest(BaseModel):
-    tasks: list[LabelingTask]
+    tasks: list[LabelingTask] = Field(max_length=_MOST_ITEMS, fail_fast=True)
     label_config: str
     params: PredictParams | None = None
 
