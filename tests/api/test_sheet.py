@@ -52,7 +52,9 @@ def test_the_format_follows_the_option_and_then_accept(client, accept, query, ex
 def test_a_cmyk_photo_appears_in_its_colour_and_proportions(client):
     green = Image.new("CMYK", (400, 100), (255, 0, 255, 0))
     pixels = np.array(sheet(client, encode(green, "JPEG")), int)
-    rows, columns = np.nonzero(pixels[..., 1] > pixels[..., [0, 2]].max(-1) + 60)
+    first_tile = pixels[:, : 24 + 320 + 6]
+    rows, columns = np.nonzero(first_tile[..., 1] > first_tile[..., [0, 2]].max(-1) + 60)
+    rows = rows[rows < rows.min() + 100]
     assert (np.ptp(columns) + 1) / (np.ptp(rows) + 1) == 4
 
 

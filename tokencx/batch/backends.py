@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 from tokencx.cli.terminal import say
 from tokencx.client import AsyncClient
 from tokencx_core.catalog import find_model
+from tokencx_core.exports.sheet_crops import CropSource
 from tokencx_core.schemas import (
     BankUsed,
+    ExemplarInfo,
     ExplainAnswer,
     ExplainOptions,
     ModelOptions,
@@ -31,10 +33,25 @@ class Backend:
     explain: Callable[[bytes], Awaitable[ExplainAnswer]]
     names: Callable[[BankUsed, int], Awaitable[Mapping[int, Naming]]]  # of a class's concepts
     settled: Settled
+    crops: CropSource
+
+
+@dataclass(frozen=True)
+class _ServerCrops:
+    client: AsyncClient
+    model: str
+
+    async def exemplars(self, bank: str, class_id: int) -> list[ExemplarInfo]:
+        return await self.client.exemplars(self.model, class_id, bank=bank)
+
+    async def crop(self, bank: str, class_id: int, exemplar: ExemplarInfo) -> bytes:
+        return await self.client.crop(self.model, class_id, exemplar, bank)
 
 
 @asynccontextmanager
 async def in_process(options: ModelOptions, settings: Settings) -> AsyncIterator[Backend]:
+    from tokencx_api.exemplars import LocalCrops
+
     service, model = await _start(options, settings)
 
     async def explain(data: bytes) -> ExplainAnswer:
@@ -48,7 +65,7 @@ async def in_process(options: ModelOptions, settings: Settings) -> AsyncIterator
         spec = await service.check(options.model_copy(update={"model": model}))
         settled = service.settle(spec, options)
         asked = ExplainOptions(**dict(settled.options))
-        yield Backend(explain, names, settled)
+        yield Backend(explain, names, settled, LocalCrops(service, model))
     finally:
         await service.queue.close()
 
@@ -96,7 +113,7 @@ async def on_server(url: str, options: ModelOptions, settings: Settings) -> Asyn
         while model != (model := model_for_run(statuses, options, has_bank(await client.banks()))):
             statuses = await _wait_for(model, models)
         settled = await _settle_on_server(client, model, options)
-        yield Backend(explain, names, settled)
+        yield Backend(explain, names, settled, _ServerCrops(client, model))
 
 
 async def _settle_on_server(client: AsyncClient, model: str, options: ModelOptions) -> Settled:

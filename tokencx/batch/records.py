@@ -12,6 +12,7 @@ from tokencx_core import VERSION, images
 from tokencx_core.budget import MemoryBudget
 from tokencx_core.exports import sheet
 from tokencx_core.exports.pictures import PREVIEW_SIDE
+from tokencx_core.exports.sheet_crops import CropFinder
 from tokencx_core.images.files import read_file
 from tokencx_core.schemas import ExplainAnswer, Naming
 from tokencx_core.settings import Settings
@@ -25,6 +26,7 @@ class Recorder:
         settled = backend.settled
         self._question = repr((VERSION, settled.options, settled.checksums)).encode()
         self._names: dict[int, Mapping[int, Naming]] = {}
+        self._crops = CropFinder(backend.crops)
         self.resumed = 0
 
     async def line(self, item: PhotoFile) -> str:
@@ -43,9 +45,10 @@ class Recorder:
         most = self._output.options.max_concepts
         if "png" in self._output.formats and not sheet.is_drawn(picture, most):
             header = images.probe(data, max_pixels=self._settings.max_pixels, at_least=PREVIEW_SIDE)
+            crops = await self._crops.for_sheet(answer, most)
             await self._budget.run(
                 header.decode_bytes,
-                lambda: write_atomically(picture, sheet.render_file(answer, data, most)),
+                lambda: write_atomically(picture, sheet.render_file(answer, data, most, crops)),
             )
         return line
 

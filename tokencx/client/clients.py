@@ -90,6 +90,12 @@ class Client:
         """The places that show a concept best: in the bank's photos, or in indexed ones."""
         return self._send(_exemplars(model, target, concept, bank, source)).exemplars
 
+    def crop(
+        self, model: str, target: str | int, exemplar: ExemplarInfo, bank: str | None = None
+    ) -> bytes:
+        """The JPEG of an exemplar that has a `crop_url`."""
+        return self._send(_crop(model, target, exemplar, bank))
+
     def close(self) -> None:
         self._http.close()
 
@@ -161,6 +167,11 @@ class AsyncClient:
     ) -> list[ExemplarInfo]:
         return (await self._send(_exemplars(model, target, concept, bank, source))).exemplars
 
+    async def crop(
+        self, model: str, target: str | int, exemplar: ExemplarInfo, bank: str | None = None
+    ) -> bytes:
+        return await self._send(_crop(model, target, exemplar, bank))
+
     async def aclose(self) -> None:
         await self._http.aclose()
 
@@ -223,6 +234,11 @@ def _exemplars(
     path = f"{_class_path(model, target)}/exemplars"
     query = {"concept": concept, "bank": bank, "source": source}
     return Call(path, ExemplarList.model_validate_json, query)
+
+
+def _crop(model: str, target: str | int, exemplar: ExemplarInfo, bank: str | None) -> Call[bytes]:
+    path = f"{_class_path(model, target)}/exemplars/{exemplar.concept}/{exemplar.rank}/crop"
+    return Call(path, bytes, {"bank": bank, "source": exemplar.source})
 
 
 def _class_path(model: str, target: str | int) -> str:

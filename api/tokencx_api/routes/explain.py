@@ -3,16 +3,19 @@
 import asyncio
 import time
 from collections.abc import Coroutine
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
+from tokencx_api.exemplars import LocalCrops
 from tokencx_api.formats import choose_format
 from tokencx_api.routes import TheService
 from tokencx_api.uploads import read_upload
 from tokencx_core.exports.formats import FORMATS
+from tokencx_core.exports.sheet_crops import CropFinder
 from tokencx_core.methods import METHODS
 from tokencx_core.regions import BYTES_PER_PIXEL
 from tokencx_core.schemas import ExplainAnswer, ExplainOptions
@@ -72,6 +75,10 @@ async def explain(request: Request, service: TheService) -> Response:
     )
     del data  # a full queue must not hold every upload
     result = await _while_connected(request, service.explain(prepared))
+    if chosen.needs_preview:
+        source = LocalCrops(service, result.answer.model)
+        crops = await CropFinder(source).for_sheet(result.answer, options.max_concepts)
+        result = replace(result, crops=crops)
     render = partial(chosen.render, result, options)
     if chosen.export:
         pixels = result.answer.image.width * result.answer.image.height

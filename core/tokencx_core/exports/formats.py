@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from PIL import Image
 
 from tokencx_core.exports import coco, cvat, label_studio, labelme, sheet
+from tokencx_core.exports.sheet_crops import ExemplarCrops
 from tokencx_core.regions import Labeled, find_regions
 from tokencx_core.schemas import ExplainAnswer, ExplainOptions
 
@@ -16,6 +17,7 @@ Export = Callable[[Iterable[Labeled], str], bytes]  # photos and a shape -> one 
 class AnsweredPhoto:
     answer: ExplainAnswer
     preview: Image.Image | None  # the upright photo, small, if it was asked for
+    crops: ExemplarCrops | None = None
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ FORMATS = {
     "json": Format("application/json", lambda result, _: result.answer.model_dump_json().encode()),
     "png": Format(
         "image/png",
-        lambda result, options: sheet.render(result.answer, result.preview, options.max_concepts),
+        lambda result, options: sheet.render(
+            result.answer, result.preview, options.max_concepts, result.crops
+        ),
         needs_preview=True,
         suffix=".png",
     ),
