@@ -25,7 +25,6 @@ FindPhoto = Callable[[str], Path | None]  # from an exemplar's `rel_path`
 
 EXEMPLARS = 7  # of each concept
 _SPREAD = 0.7  # of the window around a peak, in patches
-_PHOTOS_AT_ONCE = 4
 
 _Shown = tuple[Image.Image, list[Exemplar]]
 
@@ -42,20 +41,19 @@ class Embedder:
     def embed(self, class_id: int) -> Embeddings | None:
         """One pass for each photo serves all concepts. None if the class has no pictures."""
         shown = list(self._shown(class_id, "bank")) or list(self._shown(class_id, "index"))
-        concepts, wholes = None, []
-        for at in range(0, len(shown), _PHOTOS_AT_ONCE):
-            views, groups = zip(*shown[at : at + _PHOTOS_AT_ONCE], strict=True)
-            embedded, tokens = self.siglip.photos(views)
-            wholes.append(embedded)
-            if concepts is None:
-                concepts = torch.zeros(self.bank.rank, embedded.shape[1])
-            for grid, exemplars in zip(tokens, groups, strict=True):
-                places = self.siglip.places(_around(grid, exemplars, self.spec.grid))
-                for place, exemplar in zip(places, exemplars, strict=True):
-                    concepts[exemplar.concept] += place * exemplar.activation**2
-        if concepts is None:
+        if not shown:
             return None
-        whole = normalize(torch.cat(wholes).mean(dim=0), dim=0)
+        wholes, places, exemplars = [], [], []
+        for view, found in shown:
+            whole, tokens = self.siglip.photo(view)
+            wholes.append(whole)
+            places.append(_around(tokens, found, self.spec.grid))
+            exemplars += found
+        weights = torch.zeros(self.bank.rank, len(exemplars))
+        for at, exemplar in enumerate(exemplars):
+            weights[exemplar.concept, at] = exemplar.activation**2
+        concepts = weights @ self.siglip.places(torch.cat(places))
+        whole = normalize(torch.stack(wholes).mean(dim=0), dim=0)
         return Embeddings(normalize(concepts, eps=1e-30).numpy(), whole.numpy())
 
     def _shown(self, class_id: int, source: Source) -> Iterator[_Shown]:
@@ -79,8 +77,7 @@ class Embedder:
                     continue
             else:
                 continue
-            view = Image.fromarray(images.model_input(photo, self.spec))
-            yield view.resize((self.siglip.side,) * 2, Image.Resampling.BICUBIC), exemplars
+            yield Image.fromarray(images.model_input(photo, self.spec)), exemplars
 
 
 def _around(tokens: Tensor, exemplars: Sequence[Exemplar], grid: tuple[int, int]) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
@@ -16,11 +16,11 @@ from torch.nn.functional import linear, normalize
 from tokencx_core.errors import DownloadFailed, InvalidOption, InvalidSetting
 from tokencx_core.settings import Settings
 from tokencx_worker.engine.products import has_onednn
-from tokencx_worker.engine.tuned.int8 import Int8Linear
+from tokencx_worker.engine.tuned.int8 import Int8Linear, has_bfloat16
 from tokencx_worker.models.device import choose_device
 
 REPOSITORY = "google/siglip-base-patch16-224"
-_FILES = ["*.json", "model.safetensors", "spiece.model"]
+_FILES = ("config.json", "model.safetensors", "spiece.model", "tokenizer_config.json")
 _TEXTS_AT_ONCE = 32
 
 
@@ -41,7 +41,7 @@ class Siglip:
     def __init__(self, settings: Settings) -> None:
         require_siglip()
         self._device = choose_device(settings)
-        self._is_fast = settings.precision == "fast"
+        self._is_fast = settings.precision == "fast" and self._device.type == "cpu"
         own = settings.home / "siglip"
         self._folder = own if own.is_dir() else _fetched(own)
         self._embedded: dict[str, Tensor] = {}
@@ -56,26 +56,22 @@ class Siglip:
             self._embedded.update(zip(part, normalize(found.cpu()), strict=True))
         return torch.stack([self._embedded[text] for text in texts])
 
-    @property
-    def side(self) -> int:
-        return int(self._vision.config.image_size)
-
     @torch.inference_mode()
-    def photos(self, images: Sequence[Image.Image]) -> tuple[Tensor, Tensor]:
-        """From squares of `side` pixels: embeddings, and tokens, [photos, rows, columns, width]."""
-        pixels = torch.from_numpy(np.stack([np.asarray(image) for image in images]))
-        pixels = pixels.to(self._device).permute(0, 3, 1, 2) / 127.5 - 1
-        found = self._vision(pixels)
-        rows = self.side // self._vision.config.patch_size
-        tokens = found.last_hidden_state.unflatten(1, (rows, -1))
-        return normalize(found.pooler_output.cpu()), tokens.cpu()
+    def photo(self, image: Image.Image) -> tuple[Tensor, Tensor]:
+        """Its embedding, and its tokens, [rows, columns, width]. It is squeezed into a square."""
+        config = self._vision.config
+        square = image.resize((config.image_size,) * 2, Image.Resampling.BICUBIC)
+        pixels = torch.from_numpy(np.array(square)).to(self._device).permute(2, 0, 1) / 127.5 - 1
+        with torch.autocast("cpu", enabled=self._is_fast and has_bfloat16()):
+            found = self._vision(pixels[None])
+        rows = config.image_size // config.patch_size
+        tokens = found.last_hidden_state[0].unflatten(0, (rows, -1))
+        return normalize(found.pooler_output.float().cpu())[0], tokens.float().cpu()
 
     @torch.inference_mode()
     def places(self, tokens: Tensor) -> Tensor:
         """What the pooling head makes of each token, [places, width], if it sees no other."""
-        head = self._vision.get_submodule(
-            next(name for name, _ in self._vision.named_modules() if name.endswith("head"))
-        )
+        head = self._vision.head
         attention, tokens = head.attention, tokens.to(self._device)
         weight, bias = attention.in_proj_weight.chunk(3)[2], attention.in_proj_bias.chunk(3)[2]
         pooled = attention.out_proj(linear(tokens, weight, bias))
@@ -105,8 +101,10 @@ class Siglip:
         return self._load(_transformers().SiglipVisionModel)
 
     def _load(self, tower: Any) -> Any:
-        model = tower.from_pretrained(self._folder, dtype=torch.float32, use_safetensors=True)
-        model = model.to(self._device).eval().requires_grad_(False)
+        model = tower.from_pretrained(
+            self._folder, dtype=torch.float32, use_safetensors=True, attn_implementation="eager"
+        )
+        model = model.to(self._device).eval()
         for name, layer in list(model.named_modules()):
             is_large = isinstance(layer, nn.Linear) and "encoder" in name
             if self._is_fast and is_large and has_onednn(layer.weight):
@@ -117,20 +115,25 @@ class Siglip:
 class _Int8(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self._multiply = Int8Linear(layer)
+        self._multiply = Int8Linear(layer.requires_grad_(False))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self._multiply(tokens.flatten(0, 1)).view(*tokens.shape[:2], -1)
+        return self._multiply(tokens.flatten(0, 1).float()).view(*tokens.shape[:2], -1)
 
 
 def _fetched(own: Path) -> Path:
+    """Without a request to the hub, once the files are there."""
     try:
-        return Path(snapshot_download(REPOSITORY, allow_patterns=_FILES))
+        paths = [
+            try_to_load_from_cache(REPOSITORY, name) or hf_hub_download(REPOSITORY, name)
+            for name in _FILES
+        ]
     except Exception as error:  # the hub client raises its own, its transport's and the OS's
         raise DownloadFailed(
             f"{REPOSITORY} could not be fetched ({type(error).__name__}); check the network, or "
             f"put that repository's files into {own}."
         ) from error
+    return Path(str(paths[0])).parent
 
 
 def _transformers() -> Any:
