@@ -20,8 +20,8 @@ ACTIVE = "_active.json"  # in a model's folder; no bank's name starts with an un
 _FILE = "_defaults.json"
 # 0.1.0 answered with the first of these models that it could fetch, and else with this bank.
 _EARLIER_MODELS = ("vit_b16", "deit_b16_distilled")
-_EARLIER_BANK = "vit_b16_orig", "starter-2"
-_LATER_BANK = "imagenet"  # bundled with the same model
+EARLIER_BANK = "vit_b16_orig", "starter-2"
+LATER_BANK = "imagenet"  # bundled with the same model
 
 
 class Defaults(BaseModel):
@@ -69,13 +69,13 @@ def _stored(banks: Path) -> Defaults | None:
 
 
 def _from_traces(banks: Path) -> Defaults:
-    model, bank = _EARLIER_BANK
+    model, bank = EARLIER_BANK
     used = {pointer.parent.name for pointer in banks.glob(f"*/{ACTIVE}")}
     for folder in banks.glob("*/_names/*"):
-        if not folder.name.startswith(f"{_LATER_BANK}.") and any(folder.glob("*.json")):
+        if not folder.name.startswith(f"{LATER_BANK}.") and any(folder.glob("*.json")):
             used.add(folder.parents[1].name)
     # A user's own bank of the new name would hide the bundled one, and so answer unasked.
-    if not used and not (banks / model / _LATER_BANK).is_dir():
+    if not used and not (banks / model / LATER_BANK).is_dir():
         return Defaults()
     first = [name for name in _EARLIER_MODELS if name in used]
     return Defaults(first_models=first, banks={model: bank})

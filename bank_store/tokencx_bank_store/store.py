@@ -9,7 +9,14 @@ from pathlib import Path
 from tokencx_bank_store.bank import Bank
 from tokencx_bank_store.config import BankConfig
 from tokencx_bank_store.crops import Crops, Source
-from tokencx_bank_store.defaults import ACTIVE, Defaults, read_defaults, settle_defaults
+from tokencx_bank_store.defaults import (
+    ACTIVE,
+    EARLIER_BANK,
+    LATER_BANK,
+    Defaults,
+    read_defaults,
+    settle_defaults,
+)
 from tokencx_bank_store.draft import Draft, check_unused
 from tokencx_bank_store.places import BUNDLED
 from tokencx_core.catalog import NAME_PATTERN, ModelSpec
@@ -35,6 +42,10 @@ class BankStore:
     def has(self, model: str, name: str) -> bool:
         return _is_name(model) and self._find(model, name) is not None
 
+    def is_taken(self, model: str, name: str) -> bool:
+        """Version 0.1.0 let a user's bank have the name of one that is bundled now."""
+        return (self._own / model / name).is_dir() if name == LATER_BANK else self.has(model, name)
+
     def active(self, model: str) -> str | None:
         """Read from disk each time, so that a running server follows an activation."""
         if not _is_name(model):
@@ -43,6 +54,8 @@ class BankStore:
         def candidates() -> Iterator[str | None]:
             yield _read_active(self._own / model / ACTIVE)
             yield self.defaults().banks.get(model)
+            if (self._own / model / LATER_BANK).is_dir():  # which must not answer unasked
+                yield EARLIER_BANK[1] if model == EARLIER_BANK[0] else None
             yield _read_active(self._bundled / model / ACTIVE)
             yield min(_names_in(self._bundled, model), default=None)
 
@@ -93,7 +106,8 @@ class BankStore:
     def draft(self, spec: ModelSpec, name: str, config: BankConfig) -> Draft:
         """Start a new bank, or resume the draft of that name if its config is equal."""
         target = self.target(spec, name)
-        check_unused(self._bundled / spec.name / name)
+        if name != LATER_BANK:
+            check_unused(self._bundled / spec.name / name)
         return Draft(spec, target, config)
 
     def target(self, spec: ModelSpec, name: str) -> Path:

@@ -42,6 +42,9 @@ class BuildOptions(BaseModel):
     )
     seed: int = Field(0, ge=0, lt=2**32)
     activate: bool = Field(False, description="Make it the active bank once it is verified.")
+    suggest_names: bool = Field(
+        False, description="Then suggest names for its concepts, which needs the extra `siglip`."
+    )
 
 
 def limits_of(option: str) -> str:

@@ -23,13 +23,14 @@ from tokencx_core.text import printable as printable  # released under this path
 from tokencx_core.writes import sync, write_atomically, writing
 
 State = Literal["queued", "running", "finished", "failed", "cancelled"]
-Kind = Literal["explain", "build", "concept_test", "exemplars"]
+Kind = Literal["explain", "build", "concept_test", "exemplars", "naming"]
 
 # The kinds that the build worker takes, and the program that it runs for each in a child process.
 PROGRAMS: dict[Kind, str] = {
     "build": "tokencx_worker.jobs.build",
     "concept_test": "tokencx_worker.research.concept_tests.job",
     "exemplars": "tokencx_worker.jobs.exemplars",
+    "naming": "tokencx_worker.jobs.naming",
 }
 
 MAX_STARTS = 4  # of a job whose process dies each time, with no progress in between

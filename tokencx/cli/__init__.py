@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from tokencx.cli import banks, concepts, label_studio, models, slim, tokens
+from tokencx.cli import banks, concepts, label_studio, models, naming, slim, tokens
 from tokencx.cli.build import build, index
 from tokencx.cli.evaluate import evaluate
 from tokencx.cli.explain import explain
@@ -28,6 +28,8 @@ app.command()(explain)
 app.command()(evaluate)
 banks.app.command()(build)
 banks.app.command()(index)
+banks.app.command()(naming.name)
+banks.app.command()(naming.search)
 app.add_typer(models.app, name="models")
 app.add_typer(banks.app, name="banks")
 app.add_typer(concepts.app, name="concepts")

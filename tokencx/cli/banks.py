@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tokencx_bank_store import Bank, BankStore
     from tokencx_core.catalog import ModelSpec
 
-app = typer.Typer(help="List, fetch, check, switch and build concept banks.", no_args_is_help=True)
+app = typer.Typer(help="List, fetch, check, switch, build and name banks.", no_args_is_help=True)
 
 Model = Annotated[
     str | None,
@@ -91,11 +91,8 @@ def activate(
     home: Home = None,
 ) -> None:
     """Make a bank the one that answers. Running servers follow without a restart."""
-    store, specs = _store_and_models(model, home)
-    spec, *others = owners = _owners(store, specs, name)
-    if others:
-        listed = " and ".join(owner.name for owner in owners)
-        raise InvalidOption(f"{listed} each have a bank {name!r}; choose one with --model.")
+    spec = owner_of(name, model, home)
+    store, _ = _store_and_models(spec.name, home)
     store.activate(spec, name)
     _report(store, store.open(spec, name))
 
@@ -124,6 +121,14 @@ def import_folder(
         if activate or store.active(spec.name) is None:
             store.activate(spec, name)
         _report(store, bank)
+
+
+def owner_of(bank: str, model: str | None, home: Path | None) -> "ModelSpec":
+    spec, *others = owners = _owners(*_store_and_models(model, home), bank)
+    if others:
+        listed = " and ".join(owner.name for owner in owners)
+        raise InvalidOption(f"{listed} each have a bank {bank!r}; choose one with --model.")
+    return spec
 
 
 def _store_and_models(

@@ -96,6 +96,12 @@ def build(
     activate: Annotated[
         bool, typer.Option("--activate", help="Make the new bank the active one.")
     ] = False,
+    suggest_names: Annotated[
+        bool,
+        typer.Option(
+            "--suggest-names", help="Then suggest names for its concepts, as `banks name` does."
+        ),
+    ] = False,
     crops: Annotated[bool, typer.Option(help="Keep pictures of the exemplars.")] = True,
     precision: Precision = None,
     device: Device = None,

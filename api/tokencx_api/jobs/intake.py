@@ -155,7 +155,7 @@ def _staging(jobs: Jobs) -> Iterator[Job]:
 
 
 def _check_name(spec: ModelSpec, name: str, store: BankStore, jobs: Jobs) -> None:
-    if name in store.names(spec.name):
+    if store.is_taken(spec.name, name):
         raise BankExists(f"{spec.name} already has a bank {name!r}; choose another name.")
     for job, record in jobs.unfinished():
         if (record.kind, record.model, record.bank) == ("build", spec.name, name):

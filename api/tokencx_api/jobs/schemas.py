@@ -31,7 +31,7 @@ class JobInfo(BaseModel):
     options: dict[str, Any]
     folder: str | None = Field(description="Null where the photos were uploaded.")
     total: int | None = Field(
-        description="Photos, or for `exemplars` classes. Null until they are counted."
+        description="Photos, or for `exemplars` and `naming` classes. Null until they are counted."
     )
     done: int
     failed: int = Field(description="Photos that have an error in place of a result.")

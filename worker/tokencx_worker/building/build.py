@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tokencx_bank_store import Bank, BankConfig, BankStore
 from tokencx_core.builds import BuildOptions, limits_of
-from tokencx_core.catalog import find_model
+from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.classes import EVERY_CLASS
 from tokencx_core.datasets import ClassPhotos, Dataset, Sources, listing_digest, scoped
 from tokencx_core.errors import InvalidOption
@@ -25,7 +25,9 @@ from tokencx_worker.building import place
 from tokencx_worker.building.borrowing import FEW_PHOTOS, Lending
 from tokencx_worker.building.fitting import FittedClass, TokenCxFitter
 from tokencx_worker.models.loaded import LoadedModel, load_model
-from tokencx_worker.photos.progress import LeftOut, OnProgress, Progress, ignore
+from tokencx_worker.naming.banks import name_bank
+from tokencx_worker.naming.siglip import require_siglip
+from tokencx_worker.photos.progress import LeftOut, Notice, OnProgress, Progress, ignore
 from tokencx_worker.photos.reading import Reader, Sample, announce
 
 _RANK, _PER_CLASS = 4, 100
@@ -55,6 +57,8 @@ def build_bank(settings: Settings, plan: BuildPlan, on_progress: OnProgress = ig
     spec = find_model(settings.home, plan.model)
     check_kind(spec, vars(plan))
     require_concepts(spec)
+    if plan.suggest_names:
+        require_siglip()
     scope = plan.scope if plan.kind == "place" else "classes"
     dataset, groups = scoped(plan.folder, spec.classes, scope, plan.roots)
     announce(dataset, on_progress)
@@ -151,7 +155,17 @@ def build_from(
         )
     if plan.activate:
         store.activate(spec, plan.name)
+    if plan.suggest_names:
+        _name(settings, spec, bank, dataset, on_progress)
     return bank
+
+
+def _name(
+    settings: Settings, spec: ModelSpec, bank: Bank, dataset: Dataset, on_progress: OnProgress
+) -> None:
+    on_progress(Notice(f"{bank.name} is built. If its naming stops, run `tokencx banks name`."))
+    paths = {entry.name: entry.path for entry in dataset.entries}
+    name_bank(settings, spec, bank, find=paths.get, on_progress=on_progress)
 
 
 def _left_out(group: ClassPhotos) -> LeftOut:

@@ -14,8 +14,12 @@ def work(settings: Settings, job: Job, record: JobRecord, on_progress: OnProgres
     store, spec = BankStore(settings.home), find_model(settings.home, record.model)
     is_built = record.bank in store.names(spec.name)
     if is_built and store.open(spec, record.bank).config.provenance.get("job") == job.id:
-        if record.options["activate"]:  # a kill came between the last two steps
+        if record.options["activate"]:  # a kill came between the last steps
             store.activate(spec, record.bank)
+        if record.options.get("suggest_names"):
+            from tokencx_worker.naming.banks import name_bank
+
+            name_bank(settings, spec, store.open(spec, record.bank), on_progress=on_progress)
         return
 
     from tokencx_worker.building.build import BuildPlan, build_bank

@@ -1,4 +1,4 @@
-"""The vocabulary: ours in `words.toml`, and the lines that a user adds to it."""
+"""The words that may be suggested: ours in `words.toml`, and the lines that a user adds to it."""
 
 import tomllib
 from collections.abc import Iterable
@@ -30,17 +30,22 @@ class Vocabulary:
 
 
 def read_vocabulary(added: Iterable[str] = ()) -> Vocabulary:
-    """An added line reads `name`, `name | description`, or either after a kind and a colon."""
     tables = tomllib.loads(read_own_text(Path(__file__).with_name("words.toml")))
     objects = {
         _word(thing, "other"): [_word(part, "part") for part in parts]
         for thing, parts in tables.pop("parts").items()
     }
     ours = [_word(line, cast(Kind, kind)) for kind in tables for line in tables[kind]["words"]]
-    theirs = [_added(line) for line in map(tidy, added) if line and not line.startswith("#")]
-    if len(theirs) > MAX_WORDS:
-        raise InvalidOption(f"There are {len(theirs):,} words; give up to {MAX_WORDS:,}.")
-    return Vocabulary(objects, list({fold(word.name): word for word in ours + theirs}.values()))
+    by_name = {fold(word.name): word for word in ours + added_words(added)}
+    return Vocabulary(objects, list(by_name.values()))
+
+
+def added_words(lines: Iterable[str]) -> list[Word]:
+    """A line reads `name`, `name | description`, or either after a kind and a colon."""
+    words = [_added(line) for line in map(tidy, lines) if line and not line.startswith("#")]
+    if len(words) > MAX_WORDS:
+        raise InvalidOption(f"There are {len(words):,} words; give up to {MAX_WORDS:,}.")
+    return words
 
 
 def _word(line: str, kind: Kind) -> Word:
