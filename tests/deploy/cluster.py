@@ -75,8 +75,8 @@ def submitted(response):
 
 
 class RedisServer:
-    def __init__(self, folder):
-        self.folder, self.port = folder, free_port()
+    def __init__(self, folder, *flags):
+        self.folder, self.port, self._flags = folder, free_port(), flags
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.client = redis.Redis.from_url(self.url)
         folder.mkdir(parents=True, exist_ok=True)
@@ -92,7 +92,8 @@ class RedisServer:
         program = find_program("redis-server", "valkey-server")
         assert program, "no redis-server; `make redis` installs one"
         flags = f"--bind 127.0.0.1 --port {self.port} --appendonly yes --logfile redis.log"
-        self.process = subprocess.Popen([program, *flags.split(), "--save", ""], cwd=self.folder)
+        command = [program, *flags.split(), "--save", "", *self._flags]
+        self.process = subprocess.Popen(command, cwd=self.folder)
         wait_until(self._answers)
 
     def kill(self):

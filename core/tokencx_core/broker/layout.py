@@ -12,6 +12,7 @@ from rq import Queue
 from rq.job import Job
 from rq.serializers import JSONSerializer
 
+from tokencx_core.broker.failover import follow_failovers
 from tokencx_core.broker.wire import VERSION
 from tokencx_core.errors import InvalidSetting
 from tokencx_core.settings import Settings
@@ -73,4 +74,5 @@ def connect(kind: type[Client], settings: Settings) -> Client:
         raise InvalidSetting(
             "TOKENCX_REDIS_URL is not valid; use redis://HOST:PORT/DB, rediss:// or unix://."
         ) from None
+    follow_failovers(client.connection_pool)
     return client
