@@ -319,3 +319,28 @@ def test_finding_photos_skips_clutter_and_loops_but_follows_links(tmp_path):
     (tmp_path / "in/linked").symlink_to(tmp_path / "elsewhere")
     expected = [tmp_path / name for name in [*wanted, "in/linked/f.webp"]]
     assert find_photos(tmp_path / "in") == expected
+
+
+@pytest.mark.parametrize("format", ["PNG", "BMP", "TIFF"])
+@pytest.mark.parametrize("shape", [(1, 65_536), (65_536, 1)])
+def test_a_side_longer_than_jpegs_is_refused_from_the_header(format, shape):
+    line = np.zeros(shape, np.uint8)
+    with pytest.raises(TooLarge, match="65,535"):
+        probe(saved(line, format), max_pixels=LIMIT)
+    assert probe(saved(line[:65_535, :65_535], format), max_pixels=LIMIT).format == format
+
+
+@pytest.mark.parametrize(
+    ("format", "before", "part"),
+    [
+        ("PNG", b"IDAT", b"\0\0\0\0tEST" + struct.pack(">I", zlib.crc32(b"tEST"))),
+        ("PNG", b"IEND", b"\0\0\0\0IDAT" + struct.pack(">I", zlib.crc32(b"IDAT"))),
+        ("JPEG", b"\xff\xdb", b"\xff\xfe\0\2"),
+        ("GIF", b",\0\0\0\0", b"!\1\1a\0"),
+    ],
+)
+def test_a_file_of_endless_empty_parts_is_refused(format, before, part):
+    data = saved(UPRIGHT, format)
+    at = data.index(before) - 4 * (format == "PNG")
+    with pytest.raises(TooLarge, match="too many small parts"):
+        decode(data[:at] + part * 500_000 + data[at:], max_pixels=LIMIT)

@@ -14,6 +14,7 @@ from tokencx_core.images import colour, formats
 from tokencx_core.images.tiff import Bands
 from tokencx_core.tasks import Pixels
 
+MAX_SIDE = 65_535  # as in JPEG. Resizing takes memory for each row and column, however short
 # A reduced photo keeps at least this many pixels, each way, for each one that was asked for.
 _MARGIN = 2
 
@@ -128,6 +129,11 @@ def _open(data: bytes, format: str, max_pixels: int) -> tuple[Image.Image, int, 
         raise TooLarge(
             f"The image has {width} x {height} pixels, over the limit of {max_pixels:,}; "
             "scale it down or raise TOKENCX_MAX_PIXELS."
+        )
+    if max(width, height) > MAX_SIDE:
+        raise TooLarge(
+            f"The image has {width} x {height} pixels, and a side may have {MAX_SIDE:,}; "
+            "scale it down, or cut it."
         )
     if isinstance(image, Bands) and image.stored_bytes > _MOST_BYTES_A_PIXEL * max_pixels:
         raise TooLarge(

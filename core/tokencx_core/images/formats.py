@@ -18,7 +18,7 @@ from PIL.JpegImagePlugin import jpeg_factory
 from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
-from tokencx_core.errors import NotAnImage
+from tokencx_core.errors import NotAnImage, TooLarge
 from tokencx_core.images.colour import scale_to_8_bit
 from tokencx_core.images.tiff import Bands, open_tiff
 
@@ -40,9 +40,24 @@ _OTHERS = {
     "archive; unpack it (unzip or tar) and name the folder",
 }
 HEAD_BYTES = 512  # enough for every signature
+_FREE_READS = 200_000  # three for each chunk of the tallest PNG with one for each row
 
 
-class _WholeFile(io.BytesIO):
+class _File(io.BytesIO):
+    """Counts its reads. Pillow walks chunks and segments in Python, however empty they are."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self._reads_left = _FREE_READS + len(data) // 100  # GIF has two for every 256 bytes
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._reads_left -= 1
+        if self._reads_left < 0:
+            raise TooLarge("The file is cut into too many small parts; export it again.")
+        return super().read(size)
+
+
+class _WholeFile(_File):
     """Fails at its end, so that a cut-off JPEG does, even under `LOAD_TRUNCATED_IMAGES`."""
 
     def read(self, size: int | None = -1, /) -> bytes:
@@ -90,7 +105,7 @@ def open_header(data: bytes, format: str) -> Image.Image:
         "BMP": BmpImageFile,
         "AVIF": AvifImageFile,
     }
-    return decoders[format](io.BytesIO(data))
+    return decoders[format](io.BytesIO(data) if format == "BMP" else _File(data))  # BMP: by runs
 
 
 def pending_orientation(image: Image.Image, data: bytes, format: str) -> int:
@@ -110,14 +125,15 @@ def pending_orientation(image: Image.Image, data: bytes, format: str) -> int:
 
 def _late_png_exif(data: bytes) -> bytes | None:
     """An `eXIf` chunk may follow the pixels, where the header parser does not look."""
-    position = 8
-    while position + 8 <= len(data):
-        length, kind = struct.unpack_from(">I4s", data, position)
+    file = _File(data)
+    file.seek(8)
+    while len(head := file.read(8)) == 8:
+        length, kind = struct.unpack(">I4s", head)
         if kind == b"eXIf":
-            return data[position + 8 : position + 8 + length]
+            return file.read(length)
         if kind == b"IEND":
             break
-        position += length + 12
+        file.seek(length + 4, io.SEEK_CUR)
     return None
 
 
