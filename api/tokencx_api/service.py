@@ -64,6 +64,9 @@ class Service:
             versus=options.versus is not None,
         )
         task_maker(spec, options)  # resolves the classes
+        if options.bank:  # even for a method that reads none, so that a job and a request agree
+            with named_by_option():
+                await asyncio.to_thread(self.store.open, spec, options.bank)
         for name in options.concepts:
             await asyncio.to_thread(self.saved.get, spec.name, name)
         return spec

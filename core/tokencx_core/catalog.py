@@ -308,6 +308,6 @@ def find_model(home: Path, name: str) -> ModelSpec:
         raise UnknownModel(f"There is no model {name[:80]!r}; use one of {known}.")
     try:
         return ModelSpec.model_validate_json(path.read_text("utf-8-sig"))
-    except (ValidationError, UnicodeError) as error:
+    except (ValidationError, UnicodeError, OSError) as error:
         cause = " ".join(str(error).split())[:200]
         raise InvalidSetting(f"The model.json of {name!r} is not valid: {cause}") from None

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.api.support import StuckQueue, assert_problem, make_bank, picture, serving
+from tests.api.support import StuckQueue, assert_problem, encode, make_bank, picture, serving
+from tokencx.cli import main
 from tokencx_bank_store import Exemplar
 from tokencx_bank_store.exemplar_photos import PhotoFinder
 
@@ -130,3 +131,26 @@ def test_nothing_outside_the_roots_is_found(tmp_path):
         assert finder.find(rel_path) is None
     for rel_path in ("", "n01", "n01/loop.jpg", "a\0/b", "x" * 5000 + "/y"):
         assert finder.find(rel_path) is None
+
+
+def test_a_damaged_model_spoils_only_its_own_banks(settings, home, tiny, capsys):
+    make_bank(home, tiny, "first")
+    make_bank(home, tiny.model_copy(update={"name": "broken"}), "second")
+    (home / "models/broken").mkdir()
+    (home / "models/broken/model.json").write_text('{"name": "bro')
+    with serving(settings, StuckQueue()) as client:
+        errors = {bank["name"]: bank["error"] for bank in client.get("/banks").json()["banks"]}
+    assert errors["first"] is None
+    assert "model.json of 'broken'" in errors["second"]
+    assert main(["banks", "list", "--home", str(home)]) == 0
+    listed, said = capsys.readouterr()
+    assert "first" in listed
+    assert "model.json of 'broken'" in said
+    assert main(["banks", "verify", "--home", str(home)]) == 1
+
+
+@pytest.mark.parametrize("route", ["/explain", "/jobs"])
+@pytest.mark.parametrize("method", ["token_cx", "grad_cam"])
+def test_an_unknown_bank_is_the_same_error_for_every_method_and_route(client, route, method):
+    answer = client.post(f"{route}?method={method}&bank=nope", files={"image": encode(picture())})
+    assert_problem(answer, 422, "invalid_option", "nope")

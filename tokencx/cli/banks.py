@@ -1,13 +1,14 @@
 """`tokencx banks`: list, pull, verify, activate and import."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tokencx.cli.terminal import Home, print_table
-from tokencx_core.errors import InvalidBank, InvalidOption, UnknownBank
+from tokencx.cli.terminal import Home, print_table, say
+from tokencx_core.errors import InvalidBank, InvalidOption, InvalidSetting, UnknownBank
 
 if TYPE_CHECKING:
     from tokencx_bank_store import Bank, BankStore
@@ -66,14 +67,14 @@ def verify(
     home: Home = None,
 ) -> None:
     """Check banks against their checksums and their model."""
-    store, specs = _store_and_models(model, home)
+    faults: list[str] = []
+    store, specs = _store_and_models(model, home, say if name else faults.append)
     if name is None:
         banks = [(spec, each) for spec in specs for each in store.names(spec.name)]
     else:
         banks = [(spec, name) for spec in _owners(store, specs, name)]
     if not banks:
         raise UnknownBank("There is no bank to verify; see `tokencx banks --help` to get one.")
-    faults = []
     for spec, each in banks:
         try:
             store.verify(spec, each)
@@ -132,15 +133,22 @@ def owner_of(bank: str, model: str | None, home: Path | None) -> "ModelSpec":
 
 
 def _store_and_models(
-    model: str | None, home: Path | None
+    model: str | None, home: Path | None, on_damaged: Callable[[str], None] = say
 ) -> tuple["BankStore", list["ModelSpec"]]:
+    """The named model, or all that can be read."""
     from tokencx_bank_store import BankStore
     from tokencx_core.catalog import find_model, model_names
     from tokencx_core.settings import load_settings
 
-    home = load_settings(home=home).home
-    names = [model] if model else model_names(home)
-    return BankStore(home), [find_model(home, name) for name in names]
+    home, specs = load_settings(home=home).home, []
+    for name in [model] if model else model_names(home):
+        try:
+            specs.append(find_model(home, name))
+        except InvalidSetting as error:
+            if model:
+                raise
+            on_damaged(error.detail)
+    return BankStore(home), specs
 
 
 def _owners(store: "BankStore", specs: list["ModelSpec"], name: str) -> list["ModelSpec"]:

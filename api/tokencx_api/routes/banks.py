@@ -76,9 +76,14 @@ class Activation(BaseModel):
 @router.get("")
 def list_banks(service: TheService) -> BankList:
     """Every model's banks, which are active, and where they came from."""
-    home = service.settings.home
-    specs = [find_model(home, model) for model in model_names(home) if service.store.names(model)]
-    return BankList(banks=[info for spec in specs for info in _bank_infos(service.store, spec)])
+    home, store, banks = service.settings.home, service.store, list[BankInfo]()
+    for model in filter(store.names, model_names(home)):
+        try:
+            banks += list(_bank_infos(store, find_model(home, model)))
+        except TokencxError as error:
+            unusable = partial(BankInfo, model=model, active=False, error=error.detail)
+            banks += [unusable(name=name) for name in store.names(model)]
+    return BankList(banks=banks)
 
 
 @router.get("/{model}")
