@@ -34,6 +34,8 @@ x-worker: &worker
     context: .
     dockerfile: docker/Dockerfile
     target: worker
+    args:
+      TORCH: cpu
   environment:
     <<: *environment
     TOKENCX_MODELS:
@@ -83,7 +85,7 @@ services:
 
   redis:
     <<: *service
-    image: redis:7.4.2-alpine@sha256:02419de7eddf55aa5bcf49efb74e88fa8d931b4d77c07eff8a6b2144472b6952
+    image: redis:7.4.7-alpine@sha256:02f2cc4882f8bf87c79a220ac958f58c700bdec0dfb9b9ea61b62fb0e8f1bfcf
     user: redis
     command: [redis-server, --appendonly, "yes", --save, "", --maxmemory-policy, noeviction]
     volumes:

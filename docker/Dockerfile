@@ -1,4 +1,6 @@
 # Two images: `api`, with no torch, and `worker`, which serves on a CPU or an NVIDIA GPU.
+# With `--build-arg TORCH=cpu`, the worker has no CUDA, which is two thirds of its size.
+ARG TORCH=cuda
 FROM python:3.11.13-slim-bookworm@sha256:86adf8dbadc3d6e82ee5dd2c74bec2e1c2467cdad47886280501df722372d2e1 AS base
 ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore \
     TOKENCX_HOME=/var/lib/tokencx HF_HOME=/var/cache/huggingface
@@ -24,13 +26,23 @@ USER 10001
 EXPOSE 8000
 CMD ["tokencx", "api", "--host", "0.0.0.0", "--port", "8000"]
 
-FROM base AS worker
+FROM base AS torch-cpu
+COPY requirements/runtime.lock /tmp/
+# The locked versions of torch and torchvision, in PyTorch's own builds for the CPU.
+RUN grep -E '^torch(vision)?==' /tmp/runtime.lock > /tmp/torch.lock \
+    && grep -vE '^(torch==|torchvision==|triton==|nvidia-|cuda-)' /tmp/runtime.lock > /tmp/rest.lock
+RUN pip install --no-deps --index-url https://download.pytorch.org/whl/cpu --requirement /tmp/torch.lock \
+    && pip install --no-deps --requirement /tmp/rest.lock
+
+FROM base AS torch-cuda
 # On a GPU, Triton compiles its launcher at run time.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 COPY requirements/runtime.lock /tmp/
 RUN pip install --no-deps --requirement /tmp/runtime.lock
+
+FROM torch-${TORCH} AS worker
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/tokencx-*.whl
 USER 10001
 CMD ["tokencx", "worker"]

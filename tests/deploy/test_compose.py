@@ -1,4 +1,6 @@
 import re
+import shutil
+import subprocess
 
 import pytest
 
@@ -18,6 +20,7 @@ def test_only_the_api_is_published_and_only_on_loopback():
     published = [(name, p["host_ip"]) for name, s in services.items() for p in s.get("ports", ())]
     assert published == [("api", "127.0.0.1")]
     assert services["worker"]["environment"]["TOKENCX_MODELS"] is None  # so the home's own apply
+    assert services["worker"]["build"]["args"] == {"TORCH": "cpu"}
     for service in services.values():
         assert service["healthcheck"]["test"]
         assert service["restart"] == "unless-stopped"
@@ -38,12 +41,41 @@ def test_the_override_gives_both_workers_a_gpu_and_keeps_their_settings():
     services = compose_config("compose.gpu.yaml")["services"]
     for name in ("worker", "build-worker"):
         assert services[name]["deploy"]["resources"]["reservations"]["devices"]
+        assert services[name]["build"]["args"] == {"TORCH": "cuda"}
         assert {"TOKENCX_DEVICE", "TOKENCX_REDIS_URL"} <= set(services[name]["environment"])
+
+
+@needs_compose
+def test_the_env_file_may_name_another_redis_and_more_hosts():
+    given = {"TOKENCX_REDIS_URL": "rediss://mine:1/2", "TOKENCX_ALLOWED_HOSTS": "xai.example"}
+    services = compose_config(**given)["services"]
+    for name in ("api", "worker", "build-worker"):
+        assert services[name]["environment"]["TOKENCX_REDIS_URL"] == "rediss://mine:1/2"
+    hosts = Settings(allowed_hosts=services["api"]["environment"]["TOKENCX_ALLOWED_HOSTS"])
+    assert {"api", "xai.example"} < set(hosts.allowed_hosts)
+
+
+def test_redis_has_the_fix_of_cve_2025_49844():
+    version = re.search(r"image: redis:([0-9.]+)", (ROOT / "compose.yaml").read_text())[1]
+    assert [*map(int, version.split("."))] >= [7, 4, 6]
+
+
+def test_the_cpu_image_installs_all_of_the_lock_but_cuda(tmp_path):
+    lock = shutil.copy(ROOT / "requirements/runtime.lock", tmp_path)
+    command = re.search(r"^RUN (grep .*\n.*)", DOCKERFILE, re.MULTILINE)[1]
+    subprocess.run(command.replace("/tmp/", "./"), shell=True, check=True, cwd=tmp_path)
+    whole, torch, rest = (
+        set(re.findall(r"^(\S+)==", (tmp_path / name).read_text(), re.MULTILINE))
+        for name in (lock, "torch.lock", "rest.lock")
+    )
+    assert torch == {"torch", "torchvision"}
+    assert whole - rest == {name for name in whole if re.search("^torch|triton|nvidia|cuda", name)}
 
 
 def test_images_are_pinned_and_end_as_an_ordinary_user():
     text = DOCKERFILE + (ROOT / "compose.yaml").read_text()
-    images = set(re.findall(r"^(?:FROM| +image:) (\S+)", text, re.MULTILINE)) - {"base"}
+    images = set(re.findall(r"^(?:FROM| +image:) (\S+)", text, re.MULTILINE))
+    images -= {"base", "torch-${TORCH}"}
     assert [bool(re.search(r"@sha256:[0-9a-f]{64}$", image)) for image in images] == [True, True]
     assert DOCKERFILE.count("\nUSER 10001\n") == DOCKERFILE.count("\nCMD ") == 2
 
