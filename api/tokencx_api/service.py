@@ -25,9 +25,11 @@ from tokencx_core.preparing import PreparedPhoto as PreparedPhoto
 from tokencx_core.preparing import named_by_option as named_by_option
 from tokencx_core.preparing import prepare_photo, task_maker
 from tokencx_core.schemas import ModelOptions, Timings
-from tokencx_core.settings import Settings
+from tokencx_core.settings import MIB, Settings
 from tokencx_core.settling import Settled, choose_model, model_with_bank
 from tokencx_core.tasks import ModelStatus, Queue, Task
+
+_SMALL_DECODE_BYTES = 16 * MIB
 
 
 class Service:
@@ -128,13 +130,16 @@ class Service:
     async def _prepare(
         self, data: bytes, spec: ModelSpec, make_task: partial[Task], with_preview: bool
     ) -> PreparedPhoto:
-        header = await asyncio.to_thread(
-            images.probe, data, max_pixels=self.settings.max_pixels, at_least=spec.photo_side
-        )
-        decode = partial(prepare_photo, data, spec, make_task, self.settings.max_pixels)
-        return await self.budget.run(
-            header.decode_bytes, partial(decode, with_preview=with_preview)
-        )
+        """A small photo is probed and decoded in one visit to a thread, since each costs time."""
+        most = self.settings.max_pixels
+        decode = partial(prepare_photo, data, spec, make_task, most, with_preview=with_preview)
+
+        def decode_if_small() -> PreparedPhoto | int:
+            needed = images.probe(data, max_pixels=most, at_least=spec.photo_side).decode_bytes
+            return decode() if needed <= _SMALL_DECODE_BYTES else needed
+
+        found = await self.budget.run(_SMALL_DECODE_BYTES, decode_if_small)
+        return await self.budget.run(found, decode) if isinstance(found, int) else found
 
     @asynccontextmanager
     async def _until(self, deadline: float | None) -> AsyncIterator[None]:

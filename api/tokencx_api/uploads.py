@@ -32,6 +32,7 @@ Fields = list[tuple[str, Any]]
 Sink = Callable[[bytes], None]
 
 OPTIONS_BYTES = 64 * 1024  # room for everything in a body that is not the image
+_SMALL_BODY_BYTES = 256 * 1024  # unwrapped sooner than a thread wakes
 _MAX_FIELDS = 64
 _NAME_CHARACTERS = 1024
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,1024}\{")
@@ -43,7 +44,10 @@ _HOW = (
 
 async def read_upload(request: Request, settings: Settings) -> tuple[bytes, ExplainOptions]:
     body = await read_body(request)
-    image, fields, file_name = await asyncio.to_thread(_unwrap, body, request.headers)
+    if len(body) <= _SMALL_BODY_BYTES:
+        image, fields, file_name = _unwrap(body, request.headers)
+    else:
+        image, fields, file_name = await asyncio.to_thread(_unwrap, body, request.headers)
     if not image:
         others = f" (its fields: {[name[:40] for name, _ in fields[:8]]})" if fields else ""
         raise MissingImage(f"The request holds no image{others}; {_HOW}")
