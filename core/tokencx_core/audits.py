@@ -1,4 +1,4 @@
-"""The format of `audit.json`, which the worker writes and the API describes."""
+"""An audit's options, and its files, which the worker writes and the API describes."""
 
 from datetime import datetime
 from typing import Literal
@@ -6,6 +6,27 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 Strength = Literal["strong", "possible", "weak"]
+
+AUDIT_FILE, TABLE_FILE = "audit.json", "predictions.csv"
+PICTURES = "tokencx-crops"  # a folder, which no reader of photos enters
+PICTURE_NAME = r"(suspect|change|error)-[0-9]+(-[0-9]+)?\.jpg"
+
+
+class AuditOptions(BaseModel):
+    """Those that the command line and HTTP share."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    bank: str | None = Field(
+        None, description="Default: the active one. If there is none, one is built from the photos."
+    )
+    new_bank: bool = Field(
+        False, description="Build a bank from these photos, even if the model has one."
+    )
+    per_class: int | None = Field(
+        None, ge=1, description="The most photos from one class of each set. Default: all."
+    )
+    seed: int = Field(0, ge=0, lt=2**32)
 
 
 class _Part(BaseModel):
@@ -81,6 +102,7 @@ class Signs(_Part):
         description="The share of other photos that take the class when it is pasted on them, "
         "and not when something else is."
     )
+    loss: float | None = Field(description="The accuracy that is lost when it is painted over.")
 
 
 class Accuracies(_Part):

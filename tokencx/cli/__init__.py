@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from tokencx.cli import banks, concepts, label_studio, models, naming, slim, tokens
+from tokencx.cli.audit import audit
 from tokencx.cli.build import build, index
 from tokencx.cli.evaluate import evaluate
 from tokencx.cli.explain import explain
@@ -25,6 +26,7 @@ app.command()(api)
 app.command()(worker)
 app.command()(build_worker)
 app.command()(explain)
+app.command()(audit)
 app.command()(evaluate)
 banks.app.command()(build)
 banks.app.command()(index)

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from tokencx_core.audits import PICTURES
 from tokencx_core.errors import NotAnImage, NotFound, TokencxError, TooLarge
 from tokencx_core.images.decoding import Photo, decode
 from tokencx_core.roots import Roots, inside
@@ -24,6 +25,7 @@ PHOTO_SUFFIXES = {
 _CLUTTER = {
     *("__MACOSX", "__pycache__", "lost+found", "$RECYCLE.BIN", "System Volume Information"),
     *("@eaDir", "#recycle", "#snapshot", "@Recycle", "@Recently-Snapshot"),
+    PICTURES,  # an audit's own
 }
 _RECORD_START = re.compile(rb'\{"path":("(?:[^"\\]|\\.)*"),"format_version":[0-9]+,"stamp":"')
 

@@ -1,0 +1,76 @@
+"""Every class's things, ranked by suspicion. The foremost are tried out on the model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from tokencx_bank_store.suggestions import Suggested
+from tokencx_core.audits import Accuracies, Signs
+from tokencx_worker.auditing.rates import rate
+from tokencx_worker.auditing.signs import measure, name_sign
+from tokencx_worker.auditing.stages import Stage
+from tokencx_worker.auditing.survey import Survey, Surveyed
+from tokencx_worker.auditing.suspicion import LEAST_SUSPICION, foreignness, suspicion
+from tokencx_worker.auditing.things import Thing, find_things, sightings
+from tokencx_worker.auditing.trials import try_out
+
+_LEAST_TRIALS, _MOST_TRIALS = 8, 40
+_PHOTOS_A_TRIAL = 100  # a trial takes up to 60 passes, so trials add about half to a long audit
+
+
+@dataclass(frozen=True)
+class Lead:
+    thing: Thing
+    shown: Mapping[Surveyed, float]  # the photos that show it, the clearest first
+    signs: Signs
+    accuracy: Accuracies
+
+    @property
+    def suspicion(self) -> float:
+        return suspicion(self.signs)
+
+
+def find_leads(survey: Survey, suggested: Suggested, seed: int, stage: Stage) -> list[Lead]:
+    """One for each thing, by falling suspicion."""
+    count = min(max(len(survey.photos) // _PHOTOS_A_TRIAL, _LEAST_TRIALS), _MOST_TRIALS)
+    finding, trying = stage.split(len(survey.photos) / 4, 40 * count)
+    classes = [at for at in survey.explained_for if survey.bank.basis(at) is not None]
+    leads = []
+    for done, class_id in enumerate(classes, start=1):
+        things = find_things(survey, class_id)
+        for thing, shown in sightings(survey, things, survey.near(class_id)).items():
+            name = name_sign(thing, suggested.get(class_id, {}))
+            leads.append(_lead(survey, thing, shown, name))
+        finding.called("Finding what recurs").reach(done / len(classes))
+
+    leads.sort(key=lambda lead: -lead.suspicion)
+    worth_trying = [lead for lead in leads if foreignness(lead.signs) >= LEAST_SUSPICION][:count]
+    everywhere = sightings(survey, [lead.thing for lead in worth_trying], survey.photos)
+    by_thing = {lead.thing: lead for lead in leads}
+    for done, (thing, shown) in enumerate(everywhere.items(), start=1):
+        lead = _lead(survey, thing, shown, by_thing[thing].signs.name)
+        found = vars(try_out(survey, thing, shown, seed))
+        signs, accuracy = (
+            part.model_copy(update={name: found[name] for name in dict(part) if name in found})
+            for part in (lead.signs, lead.accuracy)
+        )
+        by_thing[thing] = replace(lead, signs=signs, accuracy=accuracy)
+        trying.called("Pasting the suspects").reach(done / len(everywhere))
+    return sorted(by_thing.values(), key=lambda lead: -lead.suspicion)
+
+
+def _lead(
+    survey: Survey, thing: Thing, shown: Mapping[Surveyed, float], name: float | None
+) -> Lead:
+    labelled = [
+        photo for photo in survey.by_class.get(thing.class_id, []) if photo.subject.class_ids
+    ]
+    others = [p for p in shown if p.subject.class_ids and thing.class_id not in p.classes]
+    accuracy = Accuracies(
+        with_it=rate(photo.is_right for photo in labelled if photo in shown),
+        without_it=rate(photo.is_right for photo in labelled if photo not in shown),
+        others_with_it=rate(photo.is_right for photo in others),
+        erased=None,
+        before_pasting=None,
+        pasted=None,
+    )
+    return Lead(thing, shown, measure(survey, thing, shown, accuracy, name), accuracy)

@@ -1,0 +1,105 @@
+"""The signs of a shortcut that need no further pass through the model."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tokencx_bank_store.suggestions import Suggestion
+from tokencx_core.audits import Accuracies, Signs
+from tokencx_core.errors import TokencxError
+from tokencx_worker.auditing.rates import rate, sure_gap
+from tokencx_worker.auditing.survey import Survey, Surveyed
+from tokencx_worker.auditing.things import Thing
+
+_EXAMPLES = 16
+_FOREIGN_KINDS = ("artefact", "person", "surroundings")
+
+Masks = NDArray[np.bool_]  # [photos, rows, columns]
+
+
+def measure(
+    survey: Survey,
+    thing: Thing,
+    shown: Mapping[Surveyed, float],
+    accuracy: Accuracies,
+    name: float | None,
+) -> Signs:
+    photos = thing.examples[:: -(-len(thing.examples) // _EXAMPLES)]
+    masks = np.stack([thing.patches(survey, photo) for photo in photos])
+    return Signs(
+        off_object=_off_object(photos, masks),
+        at_edge=at_edge(masks),
+        one_place=one_place(masks),
+        copies=_copies(survey, photos, masks),
+        name=name,
+        errors=_errors(survey, thing, shown, accuracy),
+        share=_share(survey, thing, photos),
+        lift=None,
+        flips=None,
+        loss=None,
+    )
+
+
+def name_sign(thing: Thing, suggested: Mapping[int, Suggestion]) -> float | None:
+    """None where no concept of the thing has a suggested name."""
+    if not suggested.keys() & set(thing.concepts):
+        return None
+    own = zip(map(suggested.get, thing.concepts), thing.weights.tolist(), strict=True)
+    return min(sum(weight for one, weight in own if one and one.kind in _FOREIGN_KINDS), 1)
+
+
+def at_edge(masks: Masks) -> float:
+    """0 for what lies as near the edge as patches do on average, or less, and 1 for the rim."""
+    down, across = (np.abs(np.linspace(-1, 1, side)) for side in masks.shape[1:])
+    outward = np.maximum(down[:, None], across)
+    own = np.mean([outward[mask].mean() for mask in masks])
+    return _between(own, outward.mean(), 1)
+
+
+def one_place(masks: Masks) -> float:
+    """How much of one photo's patches another's cover, beyond what their sizes would give."""
+    flat = masks.reshape(len(masks), -1).astype(float)
+    covered = flat @ flat.T / flat.sum(axis=1)
+    return _between(covered[~np.eye(len(flat), dtype=bool)].mean(), min(flat.mean(), 0.99), 1)
+
+
+def _off_object(photos: Sequence[Surveyed], masks: Masks) -> float | None:
+    outside = []
+    for photo, mask in zip(photos, masks, strict=True):
+        with suppress(TokencxError):
+            if photo.subject.in_boxes:
+                outside.append(1 - photo.subject.in_boxes()[mask].mean())
+    return _between(np.mean(outside), 0, 1) if len(outside) >= 2 else None
+
+
+def _copies(survey: Survey, photos: Sequence[Surveyed], masks: Masks) -> float:
+    features = torch.stack([survey.features(photo) for photo in photos])
+    own = [features[at][torch.from_numpy(mask).flatten()] for at, mask in enumerate(masks)]
+    best = torch.stack([(features @ rows.T).amax(dim=1).mean(dim=1) for rows in own])
+    return _between(float(best[~torch.eye(len(own), dtype=torch.bool)].median()), 0.5, 0.9)
+
+
+def _errors(
+    survey: Survey, thing: Thing, shown: Mapping[Surveyed, float], accuracy: Accuracies
+) -> float | None:
+    """The class is missed without it, or other classes' photos are taken for the class with it."""
+    own = thing.class_id
+    others = [p for p in survey.near(own) if p.subject.class_ids and own not in p.classes]
+    with_it, without_it = (
+        rate(photo.predicted == own for photo in others if (photo in shown) == has_it)
+        for has_it in (True, False)
+    )
+    gaps = sure_gap(accuracy.with_it, accuracy.without_it), sure_gap(with_it, without_it)
+    return max((gap for gap in gaps if gap is not None), default=None)
+
+
+def _share(survey: Survey, thing: Thing, photos: Sequence[Surveyed]) -> float:
+    sums = np.stack([survey.maps(photo, thing.class_id).sum(axis=(1, 2)) for photo in photos])
+    return _between((sums[:, thing.concepts].sum(axis=1) / sums.sum(axis=1)).mean(), 0, 1)
+
+
+def _between(value: float | np.floating, low: float | np.floating, high: float) -> float:
+    return float(np.clip((value - low) / (high - low), 0, 1))

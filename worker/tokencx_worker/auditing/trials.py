@@ -1,0 +1,97 @@
+"""What a thing does to the model: pasted on other classes' photos, and painted over in its own."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import chain, cycle, islice, zip_longest
+
+import torch
+from torch import Tensor
+
+from tokencx_core.audits import Rate
+from tokencx_worker.auditing.pasting import Cutout, erase, paste, widened
+from tokencx_worker.auditing.rates import rate
+from tokencx_worker.auditing.survey import Survey, Surveyed
+from tokencx_worker.auditing.things import Thing
+
+_PHOTOS = 20  # to paste on, and to paint over
+_DONORS = 8
+_HOST_CLASSES = 3  # or more, where those have too few photos
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The fields are those of `Signs` and `Accuracies`."""
+
+    lift: float | None = None
+    flips: float | None = None
+    loss: float | None = None
+    before_pasting: Rate | None = None
+    pasted: Rate | None = None
+    erased: Rate | None = None
+
+
+def try_out(survey: Survey, thing: Thing, shown: Mapping[Surveyed, float], seed: int) -> Trial:
+    draws, own = random.Random(seed), thing.class_id
+    carriers = [photo for photo in survey.by_class.get(own, []) if photo in shown]
+    carriers = draws.sample(carriers, min(len(carriers), _PHOTOS))
+    wiped = survey.passes.logits([erase(_cutout(survey, thing, photo)) for photo in carriers])
+    erased = rate(_are_right(carriers, wiped))
+    loss = erased and max(sum(p.is_right for p in carriers) / len(carriers) - erased.value, 0)
+    if not (hosts := _hosts(survey, own, shown, draws)):
+        return Trial(loss=loss, erased=erased)
+
+    cutouts = [_cutout(survey, thing, photo) for photo in thing.examples[:_DONORS]]
+    pixels = [host.subject.pixels() for host in hosts]
+    # Any paste hides part of a photo. So each also gets the same patches of another host.
+    others = [*pixels[1:], pixels[0]]
+    pasted = survey.passes.logits([*map(paste, cycle(cutouts), pixels)])
+    control = survey.passes.logits(
+        [
+            paste(Cutout(other, cutout.patches), host)
+            for cutout, host, other in zip(cycle(cutouts), pixels, others)
+        ]
+    )
+    rivals = torch.tensor([host.classes[0] for host in hosts])[:, None]
+
+    def margin(logits: Tensor) -> float:
+        """Of the class over each host's own. logits: [hosts, classes]."""
+        return float((logits[:, own] - logits.gather(1, rivals)[:, 0]).mean())
+
+    before = torch.stack([host.logits for host in hosts])
+    typical = torch.stack([photo.logits for photo in thing.examples]).mean(dim=0)
+    way = margin(typical.expand_as(before)) - margin(before)
+    lift = (margin(pasted) - max(margin(control), margin(before))) / way if way > 0 else 0
+    is_free = (before.argmax(dim=1) != own) & (control.argmax(dim=1) != own)
+    flips = (pasted.argmax(dim=1) == own)[is_free]
+    return Trial(
+        lift=min(max(lift, 0), 1),
+        flips=float(flips.float().mean()) if len(flips) else None,
+        loss=loss,
+        before_pasting=rate(host.is_right for host in hosts),
+        pasted=rate(_are_right(hosts, pasted)),
+        erased=erased,
+    )
+
+
+def _cutout(survey: Survey, thing: Thing, photo: Surveyed) -> Cutout:
+    return Cutout(photo.subject.pixels(), widened(thing.patches(survey, photo)))
+
+
+def _are_right(photos: list[Surveyed], logits: Tensor) -> list[bool]:
+    predicted = logits.argmax(dim=1).tolist()
+    return [best in photo.classes for photo, best in zip(photos, predicted, strict=True)]
+
+
+def _hosts(
+    survey: Survey, class_id: int, shown: Mapping[Surveyed, float], draws: random.Random
+) -> list[Surveyed]:
+    """Photos without the thing, from the likest classes in turn."""
+    classes: list[list[Surveyed]] = []
+    for other in survey.likest(class_id):
+        if len(classes) >= _HOST_CLASSES and sum(map(len, classes)) >= _PHOTOS:
+            break
+        free = [p for p in survey.by_class[other] if p not in shown and class_id not in p.classes]
+        classes.append(draws.sample(free, len(free)))
+    in_turns = dict.fromkeys(filter(None, chain(*zip_longest(*classes))))
+    return list(islice(in_turns, _PHOTOS))
