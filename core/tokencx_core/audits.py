@@ -23,6 +23,9 @@ class AuditOptions(BaseModel):
     new_bank: bool = Field(
         False, description="Build a bank from these photos, even if the model has one."
     )
+    suggest_names: bool = Field(
+        True, description="Suggest names for a new bank's concepts, if the extra `siglip` is there."
+    )
     per_class: int | None = Field(
         None, ge=1, description="The most photos from one class of each set. Default: all."
     )

@@ -13,6 +13,7 @@ _MOST_PRINTED = 3
 
 
 def audit(
+    context: typer.Context,
     photos: Annotated[
         list[Path],
         typer.Argument(
@@ -47,6 +48,13 @@ def audit(
             "what its own photos showed.",
         ),
     ] = False,
+    suggest_names: Annotated[
+        bool,
+        typer.Option(
+            help="Suggest names for a new bank's concepts, if the extra `siglip` is installed. The "
+            "first time, that downloads 0.8 GB."
+        ),
+    ] = True,
     per_class: Annotated[
         int | None,
         typer.Option(
@@ -71,7 +79,7 @@ def audit(
     from tokencx_worker.auditing.sentences import title
 
     settings = load_settings(precision=precision, device=device, home=home)
-    options = AuditOptions(bank=bank, new_bank=new_bank, per_class=per_class, seed=seed)
+    options = AuditOptions(**{name: context.params[name] for name in AuditOptions.model_fields})
     with reporting() as on_progress:
         plan = AuditPlan(photos, out, against, boxes, options)
         found = run_audit(settings, model, plan, on_progress)

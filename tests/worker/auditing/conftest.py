@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from tests.worker.research.concept_tests import planted
+from tokencx_core.audits import AuditOptions
 from tokencx_core.settings import Settings
 from tokencx_worker.auditing.run import AuditPlan, run_audit
 
 MODEL = planted.SPECS["vit"].name
+UNNAMED = AuditOptions(suggest_names=False)
 
 
 @pytest.fixture(scope="package")
@@ -40,7 +42,7 @@ def audited(sets, bare_home, tmp_path_factory):
     """An audit of both sets by a model with no bank: its result, folder and home."""
     root = tmp_path_factory.mktemp("audited")
     home = shutil.copytree(bare_home, root / "home")
-    plan = AuditPlan(sets / "validation", root / "out", sets / "production")
+    plan = AuditPlan(sets / "validation", root / "out", sets / "production", options=UNNAMED)
     return run_audit(Settings(home=home, device="cpu"), MODEL, plan), plan.out, home
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.worker.auditing.conftest import MODEL
+from tests.worker.auditing.conftest import MODEL, UNNAMED
 from tests.worker.research.concept_tests import planted
 from tokencx.cli import main
 from tokencx_bank_store import BankStore, ConceptNames
@@ -66,7 +66,8 @@ def test_a_stopped_audit_goes_on_and_a_finished_one_runs_no_pass(
     sets, bare_home, audited, tmp_path, monkeypatch
 ):
     settings = Settings(home=shutil.copytree(bare_home, tmp_path / "fresh"), device="cpu")
-    plan, steps = AuditPlan(sets / "validation", tmp_path / "out", sets / "production"), []
+    plan = AuditPlan(sets / "validation", tmp_path / "out", sets / "production", options=UNNAMED)
+    steps = []
 
     def stop(event):
         if isinstance(event, Progress) and event.done >= 40:
@@ -135,7 +136,8 @@ def test_the_command_reports_bad_photos_and_keeps_names_as_text(home, sets, tmp_
 
 
 def test_a_new_bank_leaves_the_active_one_and_a_sample_keeps_to_its_size(settings, sets, tmp_path):
-    options, store = AuditOptions(new_bank=True, per_class=5), BankStore(settings.home)
+    options = AuditOptions(new_bank=True, suggest_names=False, per_class=5)
+    store = BankStore(settings.home)
     active = store.active(MODEL)
     audit = run_audit(
         settings, MODEL, AuditPlan(sets / "production", tmp_path / "o", options=options)

@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tokencx_bank_store import Bank, BankStore
+from tokencx_bank_store.suggestions import Suggestions
+from tokencx_core.audits import AuditOptions
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.datasets import ClassPhotos, Dataset, Entry, listing_digest
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import DownloadFailed, InvalidOption
 from tokencx_core.roots import Roots
 from tokencx_core.settings import Settings
 from tokencx_worker.auditing.passes import Passes
 from tokencx_worker.auditing.stages import Stage
 from tokencx_worker.auditing.subjects import Subject, batches
 from tokencx_worker.building.build import BuildPlan, build_from
-from tokencx_worker.photos.progress import Event, Notice, Progress
+from tokencx_worker.naming.banks import name_bank
+from tokencx_worker.naming.siglip import is_installed
+from tokencx_worker.photos.progress import Notice
 from tokencx_worker.photos.resuming import digest
 
 _RANK = 6  # two more than usual, so that a mark need not share a concept with a part
@@ -26,7 +30,7 @@ def bank_from(
     passes: Passes,
     dataset: Dataset,
     subjects: Sequence[Subject],
-    seed: int,
+    options: AuditOptions,
     roots: Roots,
     stage: Stage,
 ) -> Bank:
@@ -35,9 +39,10 @@ def bank_from(
     Without the latter, no concept could show what pulled them. The name follows from the photos,
     so that a second run finds the bank or its draft. It becomes active if no other is.
     """
-    model, store = passes.model, BankStore(settings.home)
+    model, store, seed = passes.model, BankStore(settings.home), options.seed
     members: dict[int, list[Entry]] = defaultdict(list)
-    predicting, building = stage.split(1, 2)
+    names = options.suggest_names and is_installed()
+    predicting, building, naming = stage.split(1, 2, 4 * names)
     for part, pixels in batches(subjects, model.batch, stage.on_progress):
         for subject, best in zip(part, passes.logits(pixels).argmax(dim=1).tolist(), strict=True):
             assert subject.entry
@@ -53,19 +58,18 @@ def bank_from(
     name = f"audit-{digest(listing_digest(groups), seed, model.fingerprint, model.precision)[:8]}"
     if name not in store.names(model.spec.name):
         stage.on_progress(Notice(f"Building the bank {name} from these photos."))
-
-        def relay(event: Event) -> None:
-            if isinstance(event, Progress):
-                building.reach(event.done / event.total)
-            else:
-                stage.on_progress(event)
-
-        options = {"rank": _RANK, "per_class": _PER_CLASS, "seed": seed, "roots": roots}
-        plan = BuildPlan(dataset.sources, model.spec.name, name, **options)
-        build_from(settings, model, plan, dataset, groups, relay)
-    if store.active(model.spec.name) is None:
+        sizes = {"rank": _RANK, "per_class": _PER_CLASS}
+        plan = BuildPlan(dataset.sources, model.spec.name, name, **sizes, seed=seed, roots=roots)
+        build_from(settings, model, plan, dataset, groups, building.relay)
+    bank = store.open(model.spec, name)
+    if names and not Suggestions(settings.home, bank.model, bank).names():
+        try:
+            name_bank(settings, model.spec, bank, on_progress=naming.called("Naming").relay)
+        except DownloadFailed as error:
+            stage.on_progress(Notice(f"The concepts get no suggested names. {error.detail}"))
+    if store.active(model.spec.name) is None:  # last, so that a stopped run comes back here
         store.activate(model.spec, name)
-    return store.open(model.spec, name)
+    return bank
 
 
 def _group(spec: ModelSpec, dataset: Dataset, class_id: int, entries: list[Entry]) -> ClassPhotos:

@@ -82,9 +82,7 @@ def run_audit(
         if bank is None:
             building, stage = stage.split(1, 1)
             building = building.called("Building a bank")
-            bank = bank_from(
-                settings, passes, datasets[0], subjects, options.seed, plan.roots, building
-            )
+            bank = bank_from(settings, passes, datasets[0], subjects, options, plan.roots, building)
 
         def warnings() -> Iterator[str]:
             for dataset in datasets:

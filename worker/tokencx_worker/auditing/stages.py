@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from tokencx_worker.photos.progress import OnProgress, Progress
+from tokencx_worker.photos.progress import Event, OnProgress, Progress
 
 _STEPS = 100
 
@@ -26,6 +26,13 @@ class Stage:
         """Report that this share of the stage is done."""
         done = round(_STEPS * self._at(share))
         self.on_progress(Progress(self.label, done, _STEPS, "steps"))
+
+    def relay(self, event: Event) -> None:
+        """For work that has a count of its own."""
+        if isinstance(event, Progress):
+            self.reach(event.done / event.total)
+        else:
+            self.on_progress(event)
 
     def _at(self, share: float) -> float:
         return self.start + share * (self.end - self.start)

@@ -27,7 +27,7 @@ def foreignness(signs: Signs) -> float:
 def reliance(signs: Signs) -> float:
     """A share of the evidence alone cannot make a suspect strong."""
     measured = (signs.lift, signs.flips, signs.loss, signs.errors)
-    chances = (0.5 * signs.share, *(value or 0 for value in measured))
+    chances = (0.35 * signs.share, *(value or 0 for value in measured))
     return 1 - prod(1 - chance for chance in chances)
 
 
