@@ -18,7 +18,7 @@ from tokencx_worker.models.loading import load_network
 
 SPEC = BUILT_IN["vit_b16_orig"]
 SAMPLE = files("tokencx_api.web") / "static/samples/french-horn.jpg"
-HORN, BANK = 566, "starter-2"
+HORN, BANK = 566, "imagenet"
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def expected(tmp_path_factory, downloading):
     image = oracles.normalised(Image.open(SAMPLE).resize((224, 224), Image.Resampling.BICUBIC))
     basis, published = (BankStore(home).open(SPEC, name).basis(HORN) for name in (BANK, "starter"))
     logits, _, evidence = oracles.plain_evidence(network, image, HORN, SPEC.block)
-    saliency, parts = oracles.plain_parts(network, image, HORN, SPEC.block)
+    saliency, parts = oracles.plain_parts(network, image, HORN, SPEC.block, smooth=True)
     codes = oracles.exclusive_activations(parts, basis, 0.5).T
     default = {
         "saliency": oracles.minmax(saliency),

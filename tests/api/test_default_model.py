@@ -21,6 +21,7 @@ from tokencx.cli import main
 from tokencx.client.labels import default_model
 from tokencx_api.app import create_app
 from tokencx_bank_store import BankStore, ConceptNames
+from tokencx_core.catalog import BUILT_IN
 from tokencx_core.errors import InvalidBank
 from tokencx_core.settings import Settings
 from tokencx_core.settling import preferred_order
@@ -158,3 +159,13 @@ def test_the_published_bank_is_awaited_while_its_model_loads(settings):
     with serving(settings, queue) as client:
         response = client.post("/explain?bank=published", content=PHOTO)
     assert_problem(response, 503, "not_ready", f"Still loading {VIT}")
+
+
+def test_a_user_may_still_build_a_bank_named_imagenet_which_does_not_answer_unasked(tmp_path):
+    store = BankStore(tmp_path)
+    store.settle_defaults()
+    assert store.active(ORIG) == "imagenet" and not store.is_taken(ORIG, "imagenet")
+    own = make_bank(tmp_path, BUILT_IN[ORIG], "imagenet", activate=False)
+    assert store.active(ORIG) == "starter-2" and store.is_taken(ORIG, "imagenet")
+    store.activate(BUILT_IN[ORIG], "imagenet")
+    assert store.open(BUILT_IN[ORIG]).sha256 == own.sha256

@@ -40,11 +40,20 @@ def test_every_stage_matches_the_reference(data, vit, synset):
         np.testing.assert_allclose(ours[name].squeeze(), value, atol=1e-4, rtol=0, err_msg=name)
 
 
-@pytest.mark.parametrize(
-    ("asked", "name", "recipe"), [("starter", "starter", "published"), (None, "starter-2", "parts")]
-)
-def test_the_starter_banks_were_built_on_these_weights(vit, tmp_path, asked, name, recipe):
-    bank = BankStore(tmp_path).verify(SPEC, asked)
+def test_the_active_bank_has_concepts_and_exemplars_for_every_class(tmp_path):
+    bank = BankStore(tmp_path).verify(SPEC)
+    assert (bank.name, bank.fingerprint) == ("imagenet", SPEC.fingerprint)
+    assert bank.class_ids == tuple(range(1000))
+    for class_id in bank.class_ids:
+        assert len(bank.exemplars(class_id, limit=1)) == bank.rank
+        assert bank.diagnostics(class_id)["photos"] >= 1
+    shipped = bank.folder.parent.rglob("*")
+    assert sum(path.stat().st_size for path in shipped if "imagenet" in str(path)) < 30e6
+
+
+@pytest.mark.parametrize(("name", "recipe"), [("starter", "published"), ("starter-2", "parts")])
+def test_the_starter_banks_were_built_on_these_weights(vit, tmp_path, name, recipe):
+    bank = BankStore(tmp_path).verify(SPEC, name)
     assert bank.fingerprint == SPEC.fingerprint == fingerprint(vit.network)
     assert (bank.name, bank.rank, bank.recipe) == (name, 4, recipe)
     assert bank.class_ids == (0, 217, 482, 491, 497, 566, 569, 571, 574, 701)
