@@ -1,6 +1,19 @@
-// Every request goes through here, so that each carries the key and fails in plain words.
+// Every request goes through here: it carries the key, outlasts an outage, and fails in plain words.
+
+import { pause } from "./dom.js";
 
 const KEY = "tokencx-key";
+const UNREACHABLE = "The server cannot be reached. Check that tokencx is running.";
+const GATEWAY = [502, 503, 504]; // what a proxy says for a server that is away
+// In place of advice that is meant for programs.
+const WORDS = {
+  unknown_job: "That job does not exist. It may have expired.",
+  damaged_image: "This photo is damaged or cut short, so it cannot be read. Try another copy.",
+};
+
+/** Tells of `trouble`, whose detail is null once it is over, and of a key that is `refused`. */
+export const server = new EventTarget();
+const troubles = new Map(); // of the requests that wait for the server
 
 let key = sessionStorage.getItem(KEY);
 
@@ -15,45 +28,85 @@ export function forgetKey() {
   location.reload();
 }
 
-/** Paths start at the page, which a proxy may serve under a prefix. */
+/** Paths start at the page, which a proxy may serve under a prefix. The server's may hold it. */
 export function address(path, query = {}) {
-  const url = new URL(path.replace(/^\//, ""), document.baseURI);
+  const base = new URL(".", document.baseURI);
+  const url = new URL(path.startsWith(base.pathname) ? path : path.replace(/^\//, ""), base);
   for (const [name, value] of Object.entries(query)) {
     for (const each of [value].flat()) if ((each ?? "") !== "") url.searchParams.append(name, each);
   }
   return url;
 }
 
-export async function request(path, { query, json, file, ...options } = {}) {
-  const headers = {};
-  if (key)
-    headers.Authorization = `Basic ${btoa(String.fromCharCode(...new TextEncoder().encode(`:${key}`)))}`;
-  if (json || file)
-    headers["Content-Type"] = json ? "application/json" : "application/octet-stream";
-  const body = json ? JSON.stringify(json) : (file ?? options.body);
-  let response;
-  try {
-    response = await fetch(address(path, query), {
-      method: body ? "POST" : "GET",
-      ...options,
-      headers,
-      body,
-    });
-  } catch {
-    throw new Error("The server cannot be reached. Check that tokencx is running, and try again.");
-  }
-  if (response.ok) return response;
-  const problem = await response.json().catch(() => ({}));
-  throw new Error(
-    problem.detail ?? `The server answered with status ${response.status}. Try again.`,
-  );
+export function photoForm(files) {
+  const body = new FormData();
+  for (const file of files) body.append("image", file);
+  return body;
 }
 
-export const json = async (...given) => (await request(...given)).json();
-export const blob = async (...given) => (await request(...given)).blob();
+const problem = (message, code) => Object.assign(new Error(message), { code });
 
-export async function lines(...given) {
-  const text = await (await request(...given)).text();
+async function attempt(url, options, read) {
+  let response;
+  try {
+    response = await fetch(url, options);
+    if (response.ok) return await read(response);
+  } catch {
+    options.signal?.throwIfAborted();
+    throw problem(UNREACHABLE, "unreachable");
+  }
+  const { code, detail } = await response.json().catch(() => ({}));
+  if (!code && GATEWAY.includes(response.status)) throw problem(UNREACHABLE, "unreachable");
+  if (code === "unauthorized") server.dispatchEvent(new Event("refused"));
+  const bare = `The server answered with status ${response.status}. Try again.`;
+  throw problem(WORDS[code] ?? detail ?? bare, code);
+}
+
+function tell(asker, trouble) {
+  if (trouble) troubles.set(asker, trouble);
+  else if (!troubles.delete(asker)) return;
+  server.dispatchEvent(new CustomEvent("trouble", { detail: [...troubles.values()][0] ?? null }));
+}
+
+const isAlive = () =>
+  fetch(address("healthz")).then(
+    ({ ok }) => ok,
+    () => false,
+  );
+
+/** `read` takes the response apart. What changes nothing is repeated until the server answers. */
+export async function request(path, { query, json, file, ...given } = {}, read) {
+  const headers = { "X-Requested-With": "tokencx" }; // or a 401 opens the browser's password box
+  if (key)
+    headers.Authorization = `Basic ${btoa(String.fromCharCode(...new TextEncoder().encode(`:${key}`)))}`;
+  if (json) headers["Content-Type"] = "application/json";
+  const body = json ? JSON.stringify(json) : file ? photoForm([file]) : given.body;
+  const options = { method: body ? "POST" : "GET", ...given, headers, body };
+  const mayRepeat = options.method === "GET" || Boolean(file);
+  let cutOff = 0;
+  try {
+    for (let tries = 1; ; tries++) {
+      try {
+        return await attempt(address(path, query), options, read);
+      } catch (error) {
+        if (!mayRepeat || !["unreachable", "not_ready"].includes(error.code)) throw error;
+        // With a server that is alive, the fault lies with this upload, and will not pass.
+        if (file && error.code === "unreachable" && (await isAlive()) && ++cutOff === 2)
+          throw new Error(`${file.name} was cut off. It may have changed, or be too large.`);
+        tell(options, error.message);
+        await pause(Math.min(tries / 2, 3));
+      }
+    }
+  } finally {
+    tell(options, null);
+  }
+}
+
+export const json = (path, options) => request(path, options, (response) => response.json());
+export const blob = (path, options) => request(path, options, (response) => response.blob());
+
+export async function lines(path, options) {
+  const text = await request(path, options, (response) => response.text());
   return text
     .split("\n")
     .filter(Boolean)

@@ -23,7 +23,7 @@ const shown = (value) => value !== null && value !== undefined && value !== fals
 export function fill(element, ...children) {
   const key = element.contains(document.activeElement) && document.activeElement.dataset.key;
   element.replaceChildren(...children.flat(3).filter(shown));
-  if (key) element.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus();
+  if (key) element.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
 }
 
 export const field = (label, control) => h("label.field", h("span", label), control);
@@ -46,6 +46,7 @@ export function form(selector, submit, ...children) {
 
 /** The server's messages put commands between backticks. */
 const words = (text) => text.split("`").map((part, at) => (at % 2 ? h("code", part) : part));
+export const quiet = (text) => h("p.quiet", words(text));
 export const note = (text) => h("p.note", words(text));
 export const warning = (text) => h("p.note.warning", words(text));
 export const failure = (text) => h("p.note.failure", { role: "alert" }, words(text));
@@ -69,14 +70,22 @@ export function table(headings, rows) {
   return h("div.scrolls", { tabindex: 0 }, h("table", h("thead", head), h("tbody", body)));
 }
 
+/** It takes a step in the history, so that Back closes it and does nothing else. */
 export function openDialog(title, ...children) {
-  const close = h("button", { onclick: () => dialog.close() }, "Close");
+  const close = () => dialog.close();
+  const onclose = () => {
+    removeEventListener("popstate", close);
+    dialog.remove();
+    if (history.state === "dialog") history.back();
+  };
   const dialog = h(
     "dialog",
-    { "aria-label": title, onclose: () => dialog.remove() },
-    h("div.row.spread", h("h2", title), close),
+    { "aria-label": title, onclose },
+    h("div.row.spread", h("h2", title), h("button", { onclick: close }, "Close")),
     ...children,
   );
+  history.pushState("dialog", "");
+  addEventListener("popstate", close);
   document.body.append(dialog);
   dialog.showModal();
 }
@@ -84,7 +93,7 @@ export function openDialog(title, ...children) {
 /** Wraps work so that each call cancels the one before, and a failure is shown in `place`. */
 export function latest(place, work) {
   let controller;
-  return async (...given) => {
+  async function run(...given) {
     controller?.abort();
     controller = new AbortController();
     const { signal } = controller;
@@ -92,10 +101,34 @@ export function latest(place, work) {
     try {
       await work(signal, ...given);
     } catch (error) {
-      if (!signal.aborted) fill(place, failure(error.message));
+      // The form for the key answers a refused one.
+      if (!signal.aborted) fill(place, error.code !== "unauthorized" && failure(error.message));
     }
     if (!signal.aborted) place.ariaBusy = "false";
+  }
+  run.cancel = () => {
+    controller?.abort();
+    place.ariaBusy = "false";
   };
+  return run;
+}
+
+/** As `latest`, for work that must not be done twice: a call is dropped while one runs. */
+export function once(place, work) {
+  const run = latest(place, work);
+  return (...given) => place.ariaBusy !== "true" && run(...given);
+}
+
+/** A button that starts something. The second click of a double click does nothing. */
+export function starter(selector, attributes, ...children) {
+  const onclick = (event) => (event.detail > 1 ? event.preventDefault() : attributes.onclick?.());
+  return h(selector, { ...attributes, onclick }, ...children);
+}
+
+export function save(content, name) {
+  const href = URL.createObjectURL(content);
+  h("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
 export const percent = (fraction, digits = 0) => `${(100 * fraction).toFixed(digits)}%`;

@@ -1,13 +1,14 @@
 // Asks for a key if one is needed, waits for a model, and shows the view that the address names.
 
-import { forgetKey, json, setKey } from "./api.js";
+import { forgetKey, json, server, setKey } from "./api.js";
 import { auditView } from "./audit/view.js";
 import { banksView } from "./banks/view.js";
 import { failure, field, fill, form, h, latest, note, pause, select } from "./dom.js";
 import { explainView } from "./explain/view.js";
-import { loadBanks, loadModel, state } from "./state.js";
+import { loadBanks, loadModel, readyNames, state } from "./state.js";
 
-const [session, notice, place] = ["session", "notice", "view"].map((id) =>
+const MODEL = "tokencx-model";
+const [session, trouble, notice, place] = ["session", "trouble", "notice", "view"].map((id) =>
   document.getElementById(id),
 );
 const makers = new Map([
@@ -24,6 +25,7 @@ const route = latest(notice, async (signal) => {
   await Promise.all([loadBanks(), loadModel()]);
   signal.throwIfAborted();
   fill(notice);
+  drawSession();
   for (const tab of document.querySelectorAll(".top nav a"))
     tab.ariaCurrent = tab.hash === `#${name}` ? "page" : null;
   if (!views.has(name)) views.set(name, makers.get(name)());
@@ -32,6 +34,25 @@ const route = latest(notice, async (signal) => {
   view.show(Object.fromEntries(new URLSearchParams(query)));
 });
 
+function chooseModel(model) {
+  state.model = model;
+  state.edition += 1;
+  return route();
+}
+
+function drawSession() {
+  const onchange = ({ target }) => {
+    sessionStorage.setItem(MODEL, target.value);
+    chooseModel(target.value);
+  };
+  const names = [...new Set([...state.models, state.model])].map((name) => [name, name]);
+  fill(
+    session,
+    field("Model", select(names, state.model, { onchange, "data-key": "model" })),
+    state.access.keys && h("button", { onclick: forgetKey }, "Forget key"),
+  );
+}
+
 function askForKey(wasRefused) {
   const input = h("input", { name: "key", type: "password", required: true, autocomplete: "off" });
   const submit = ({ key }) => {
@@ -39,6 +60,9 @@ function askForKey(wasRefused) {
     start(true);
   };
   state.model = null;
+  state.access = {};
+  route.cancel();
+  for (const name of ["banks", "audit"]) views.delete(name); // they offer what the old key could do
   fill(session);
   fill(notice);
   fill(
@@ -58,8 +82,8 @@ function askForKey(wasRefused) {
 
 async function readyModels(signal) {
   const { models } = await json("models", { signal });
-  const ready = models.filter((model) => model.state === "ready");
-  if (ready.length) return ready.map((model) => model.name);
+  const ready = readyNames(models);
+  if (ready.length) return ready;
   const say = ({ name, reason }) =>
     reason
       ? failure(`${name} is not ready. ${reason}`)
@@ -74,26 +98,17 @@ const start = latest(notice, async (signal, isRetry) => {
   if (!state.access.allowed) return askForKey(isRetry);
   fill(place);
   const models = await readyModels(signal);
-  const choose = (model) => {
-    state.model = model;
-    state.edition += 1;
-    return route();
-  };
-  const onchange = (event) => choose(event.target.value);
-  fill(
-    session,
-    field(
-      "Model",
-      select(
-        models.map((name) => [name, name]),
-        models[0],
-        { onchange },
-      ),
-    ),
-    state.access.keys && h("button", { onclick: forgetKey }, "Forget key"),
-  );
-  await choose(models[0]);
+  await chooseModel(models.find((name) => name === sessionStorage.getItem(MODEL)) ?? models[0]);
 });
 
+let told = null;
+server.addEventListener("trouble", ({ detail }) => {
+  if (detail !== told) fill(trouble, detail && failure(`${detail} The page keeps trying.`));
+  told = detail;
+});
+server.addEventListener("refused", () => state.access.allowed && askForKey(false));
 addEventListener("hashchange", () => route());
+document.querySelector(".top nav").addEventListener("click", ({ target }) => {
+  if (target.hash && target.hash === location.hash) route();
+});
 start(false);

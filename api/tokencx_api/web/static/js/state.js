@@ -4,6 +4,7 @@ import { json } from "./api.js";
 
 export const state = {
   access: {},
+  models: [], // the names of those that are ready
   model: null,
   headless: false,
   digest: null, // of the chosen model
@@ -27,6 +28,9 @@ export async function loadBanks() {
   keep(model, { banks: (await json(`banks/${model}`)).banks });
 }
 
+export const readyNames = (models) =>
+  models.filter((model) => model.state === "ready").map(({ name }) => name);
+
 /** A model may be probed or replaced, and concepts saved, while the page is open. */
 export async function loadModel() {
   const { model } = state;
@@ -34,13 +38,13 @@ export async function loadModel() {
     ["models", "methods", `concepts/${model}`].map((path) => json(path)),
   );
   const { has_head, digest } = models.find(({ name }) => name === model) ?? {};
+  state.models = readyNames(models);
   keep(model, { headless: has_head === false, digest, methods, saved: concepts });
 }
 
-/** The bank of that name, or else the active one. */
-export function findBank(name) {
-  return state.banks.find((bank) => bank.name === name) ?? state.banks.find((bank) => bank.active);
-}
+/** The bank of that name, if there is one. With no name, the active one. */
+export const findBank = (name) =>
+  state.banks.find((bank) => (name ? bank.name === name : bank.active));
 
 export const EVERY_CLASS = -1; // the one class of a bank for all photos
 

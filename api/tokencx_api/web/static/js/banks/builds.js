@@ -1,11 +1,11 @@
 // Start a build, watch it, and activate the result.
 
-import { json, lines } from "../api.js";
-import { field, fill, form, h, latest, note, select } from "../dom.js";
-import { NO_FOLDERS, skippedPhotos, watchJob } from "../parts/jobs.js";
+import { json } from "../api.js";
+import { field, fill, form, h, latest, note, once, select, starter } from "../dom.js";
+import { leftOut, NO_FOLDERS, watchJob } from "../parts/jobs.js";
 import { findBank, link, loadBanks, state } from "../state.js";
 
-const RECIPES = ["parts", "balanced", "published"];
+const RECIPES = ["smooth_parts", "parts", "balanced", "published"];
 const KINDS = [
   ["token_cx", "Token-CX"],
   ["place", "PLACE, label-free"],
@@ -21,44 +21,48 @@ const SCOPES = [
   ["all", "One for all photos"],
 ];
 
+/** `update` follows a change of the model, or of its active bank. */
 export function buildSection(onBuilt, activate) {
-  const section = (...children) =>
-    h("section.card.stack", { "aria-label": "Build a bank" }, h("h2", "Build a bank"), ...children);
+  const offers = new Map(); // for each finished build, the place of its buttons
+  const section = (...children) => ({
+    element: h(
+      "section.card.stack",
+      { "aria-label": "Build a bank" },
+      h("h2", "Build a bank"),
+      ...children,
+    ),
+    update,
+  });
   if (!state.access.admin) return section(note("Building and activating need an admin key."));
   if (!state.access.folders)
     return section(note(`${NO_FOLDERS} Or run \`tokencx banks build FOLDER\` there.`));
   const [builds, problems] = [h("div.stack"), h("div")];
+
+  function update() {
+    for (const [{ model, bank: name }, place] of offers) {
+      const bank = model === state.model && findBank(name);
+      const offer = bank?.active
+        ? h("span.tag", `Activated ${name}`)
+        : h("button.primary", { onclick: () => activate(name) }, `Activate ${name}`);
+      const href = link("banks", { bank: name });
+      fill(place, Boolean(bank) && [offer, h("a", { href }, "See its concepts")]);
+    }
+  }
 
   function watch(id) {
     const place = h("div.stack");
     builds.prepend(place);
     latest(place, async (signal) => {
       const job = await watchJob(id, place, signal);
-      if (job.failed)
-        place.append(
-          skippedPhotos(await lines(job.results_url, { query: { limit: 100 } }), job.failed),
-        );
-      if (job.state !== "finished" || job.model !== state.model) return;
-      const { edition } = state;
+      place.append(await leftOut(job, signal));
+      if (job.state !== "finished") return;
+      offers.set(job, place.appendChild(h("div.row")));
       await loadBanks();
-      if (state.edition !== edition) onBuilt();
-      if (!state.banks.some(({ name, active }) => name === job.bank && !active)) return;
-      const onclick = async (event) => {
-        await activate(job.bank);
-        if (findBank()?.name === job.bank)
-          event.target.replaceWith(h("span.tag", `Activated ${job.bank}`));
-      };
-      place.append(
-        h(
-          "div.row",
-          h("button.primary", { onclick }, `Activate ${job.bank}`),
-          h("a", { href: link("banks", { bank: job.bank }) }, "See its concepts"),
-        ),
-      );
+      onBuilt();
     })();
   }
 
-  const start = latest(problems, async (_, values) => {
+  const start = once(problems, async (_, values) => {
     const given = Object.fromEntries(Object.entries(values).filter(([, value]) => value !== ""));
     const job = await json(`banks/${state.model}/builds`, { json: given });
     fill(problems);
@@ -121,7 +125,7 @@ export function buildSection(onBuilt, activate) {
       ),
       field("Kind", kind),
       options,
-      h("button.primary", { type: "submit" }, "Start build"),
+      starter("button.primary", { type: "submit" }, "Start build"),
     ),
     problems,
     builds,

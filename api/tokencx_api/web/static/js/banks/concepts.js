@@ -4,7 +4,7 @@ import { json } from "../api.js";
 import { field, fill, form, h, latest, note, percent, select } from "../dom.js";
 import { paged } from "../parts/concepts.js";
 import { loadExemplars } from "../parts/exemplars.js";
-import { conceptLabel } from "../parts/maps.js";
+import { conceptLabel, giveName, suggestion } from "../parts/names.js";
 import { state } from "../state.js";
 
 const PAGE = 25;
@@ -12,6 +12,8 @@ const SOURCES = [
   ["bank", "The bank's photos"],
   ["index", "Your indexed photos"],
 ];
+
+const drafts = new Map(); // names that were typed and not saved, which outlast a redrawing
 
 export async function classDetail(bank, classId, source, redraw, signal) {
   const path = `banks/${bank.model}/classes/${encodeURIComponent(classId)}`;
@@ -36,7 +38,7 @@ export async function classDetail(bank, classId, source, redraw, signal) {
     onchange: (event) => redraw(event.target.value),
     "data-key": "source",
   });
-  const row = (concept) => conceptRow(concept, `${path}/concepts/${concept.id}`, bank, exemplars);
+  const row = (concept) => conceptRow(concept, found.class_id, bank, exemplars);
   const concepts = found.concepts.toSorted((a, b) => (b.importance ?? 0) - (a.importance ?? 0));
   const rows = h("div.stack");
   const more = paged(rows, concepts, row, PAGE, "Show more concepts");
@@ -55,40 +57,53 @@ export async function classDetail(bank, classId, source, redraw, signal) {
   ];
 }
 
-function conceptRow(concept, path, bank, exemplars) {
-  const [title, status] = [h("h3", conceptLabel(concept)), h("div.quiet", { role: "status" })];
-  const save = latest(status, async (_, { name }) => {
-    const named = await json(path, { method: "PUT", query: { bank: bank.name }, json: { name } });
-    state.edition += 1;
-    fill(title, conceptLabel(named));
-    fill(status, named.name ? "Saved." : "Name removed.");
+function conceptRow(concept, classId, bank, exemplars) {
+  const [title, status] = [h("div.row"), h("div.quiet", { role: "status" })];
+  const key = [bank.model, bank.name, bank.sha256, classId, concept.id].join("/");
+  const save = latest(status, async (_, name) => {
+    concept.name = await giveName(bank, classId, concept.id, name);
+    drawTitle();
+    if (input.value !== name) return; // typed on meanwhile
+    drafts.delete(key);
+    fill(status, concept.name ? "Saved." : "Name removed.");
   });
   const input = h("input", {
     name: "name",
-    value: concept.name,
+    value: drafts.get(key) ?? concept.name,
     maxlength: 100,
     autocomplete: "off",
     placeholder: "What does it show?",
     "aria-label": `Name of concept ${concept.id}`,
+    "data-key": key,
+    oninput: () => {
+      drafts.set(key, input.value);
+      fill(status);
+    },
   });
-  const peaks = exemplars.activations(concept.id).map((value) => value.toFixed(2));
+  const button = h("button", { type: "submit" }, "Save");
+
+  function accept(name) {
+    input.value = name;
+    button.focus();
+    save(name);
+  }
+
+  function drawTitle() {
+    fill(
+      title,
+      h("h3", conceptLabel(concept)),
+      suggestion(concept, accept),
+      concept.importance >= 0 && h("span.tag", `importance ${concept.importance.toFixed(3)}`),
+    );
+  }
+
+  drawTitle();
   return h(
     "article.stack.named",
     h(
       "div.row.spread",
-      h(
-        "div.row",
-        title,
-        concept.importance >= 0 && h("span.tag", `importance ${concept.importance.toFixed(3)}`),
-        h(
-          "span.quiet",
-          peaks.length
-            ? `scores ${peaks.at(-1)} to ${peaks[0]} in its exemplars`
-            : "fires in no exemplar",
-        ),
-      ),
-      state.access.admin &&
-        form("form.row", save, status, input, h("button", { type: "submit" }, "Save")),
+      title,
+      state.access.admin && form("form.row", ({ name }) => save(name), status, input, button),
     ),
     exemplars.strip(concept.id),
   );

@@ -1,12 +1,13 @@
 // Banks: choose a bank and a class, and study its concepts.
 
 import { json } from "../api.js";
-import { count, failure, field, fill, h, latest, note, select } from "../dom.js";
+import { count, failure, field, fill, h, latest, note, quiet, select } from "../dom.js";
+import { matchLabel } from "../parts/names.js";
 import { EVERY_CLASS, findBank, link, loadBanks, state } from "../state.js";
 import { buildSection } from "./builds.js";
 import { classDetail } from "./concepts.js";
 
-const PAGE = 100;
+const LISTED = 1000;
 
 export function banksView() {
   const [header, list, detail, problems] = [
@@ -31,10 +32,14 @@ export function banksView() {
     await json(`banks/${state.model}/active`, { method: "PUT", json: { bank: name } });
     await loadBanks();
     fill(problems);
-    show(asked);
+    show(asked, false);
   });
 
   function drawHeader() {
+    if (!bank && asked.bank) {
+      const gone = `That bank no longer exists: ${state.model} has none named ${asked.bank}.`;
+      return fill(header, failure(gone), h("a", { href: "#banks" }, "See the active bank"));
+    }
     if (!bank)
       return fill(
         header,
@@ -72,31 +77,42 @@ export function banksView() {
     );
   }
 
-  const drawList = latest(list, async (signal, limit = PAGE) => {
+  function markChosen() {
+    for (const entry of list.querySelectorAll("a")) {
+      entry.ariaCurrent = entry.dataset.key === asked.class;
+      const box = entry.parentElement;
+      if (entry.dataset.key !== asked.class) continue;
+      // Only the list scrolls, where `scrollIntoView` would move the page too.
+      const above = entry.offsetTop - box.scrollTop;
+      if (above < 0 || above > box.clientHeight) box.scrollTop += above - box.clientHeight / 2;
+    }
+  }
+
+  const drawList = latest(list, async (signal) => {
     const q = search.value.trim();
-    const query = { bank: bank.name, q, limit, has_basis: q ? null : true };
+    const query = { bank: bank.name, q, limit: LISTED, has_basis: q ? null : true };
     const { classes, total } = await json(`banks/${state.model}/classes`, { query, signal });
     if (!asked.class && classes.length) {
       asked.class = String(classes[0].class_id);
       drawDetail();
     }
-    const entry = ({ class_id, label, has_basis }) =>
+    const entry = (match) =>
       h(
         "a.choice",
         {
-          href: link("banks", { bank: bank.name, class: class_id }),
-          "aria-current": String(class_id) === asked.class,
-          "data-key": class_id,
+          href: link("banks", { bank: bank.name, class: match.class_id }),
+          "data-key": match.class_id,
         },
-        h("span", label),
-        h("span.number", has_basis ? `#${class_id}` : "not in bank"),
+        matchLabel(match, classes, q),
+        h("span.number", match.has_basis ? `#${match.class_id}` : "not in bank"),
       );
-    const more = h("button", { onclick: () => drawList(1000) }, `Show more of ${total}`);
+    const rest = total > LISTED ? `; search to find those after the first ${LISTED}` : "";
     fill(
       list,
-      total ? h("div.choices.long", classes.map(entry)) : h("p.quiet", "No class matches."),
-      total > limit && limit === PAGE && more,
+      quiet(total ? `${count(total, "class", "classes")}${rest}.` : "No class matches."),
+      h("div.choices.long", classes.map(entry)),
     );
+    markChosen();
   });
 
   const drawDetail = latest(detail, async (signal, source) => {
@@ -106,18 +122,26 @@ export function banksView() {
     );
   });
 
-  function show(query) {
+  /** `isNavigation`: whether the user came here. Otherwise the same bank's class is left alone. */
+  function show(query, isNavigation = true) {
+    const identity = () => [bank?.model, bank?.name, bank?.sha256].join("/");
+    const before = identity();
     asked = query;
-    bank = findBank(asked.bank) ?? state.banks[0];
+    // A name that is gone must not lead to another bank, whose concepts would then be renamed.
+    bank = findBank(asked.bank) ?? (asked.bank ? undefined : state.banks[0]);
+    const isSame = identity() === before;
     drawHeader();
+    builds.update();
     browser.hidden = !bank || Boolean(bank.error);
-    if (browser.hidden) return;
+    if (browser.hidden) return fill(detail);
+    if (isSame && !isNavigation) return;
     chooser.hidden = bank.for_all;
     browser.className = bank.for_all ? "stack" : "browser";
-    if (!bank.for_all) drawList(list.querySelectorAll("a").length > PAGE ? 1000 : PAGE);
     if (bank.for_all || asked.class) drawDetail();
+    if (isSame && asked.class) markChosen();
+    else if (!bank.for_all) drawList();
   }
 
-  const builds = buildSection(() => show(asked), activate);
-  return { element: h("div.stack", header, problems, browser, builds), show };
+  const builds = buildSection(() => show(asked, false), activate);
+  return { element: h("div.stack", header, problems, browser, builds.element), show };
 }

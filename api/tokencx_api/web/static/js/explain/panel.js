@@ -1,25 +1,31 @@
 // One choice of class, bank and method, and its explanation.
 
 import { json } from "../api.js";
-import { bar, field, fill, form, h, latest, percent, select, warning } from "../dom.js";
+import { field, fill, h, latest, note, select, warning } from "../dom.js";
 import { savedChooser, stillSaved } from "../parts/concepts.js";
 import { loadExemplars } from "../parts/exemplars.js";
-import { EVERY_CLASS, findBank, state } from "../state.js";
+import { findBank, state } from "../state.js";
+import { ask, costOf, isSlow, waiting } from "./asking.js";
+import { classRows, classSearch, runnerUp, versusButton } from "./classes.js";
 import { exportBar } from "./exports.js";
-import { conceptCards, overview, savedCards } from "./maps.js";
 import { previewOf } from "./photos.js";
+import { CARDS, resultParts } from "./result.js";
 
+/** With no `target`, a panel explains the top class, or with `isSecond` the runner-up. */
 export function createPanel(label, choice = {}) {
   const [settings, classes, result] = [h("div.row.settings"), h("div.choices"), h("div.result")];
-  const status = h("p.quiet", { role: "status" });
+  const [status, weighing] = [h("p.quiet", { role: "status" }), h("div.weighing")];
   const [heading, search] = [h("h2", "Top classes"), classSearch((target) => change({ target }))];
-  const saved = h("div.contents");
+  const [saved, exports] = [h("div.contents"), exportBar()];
   let photo;
   let model;
   let digest;
   let answer;
 
   function change(changes) {
+    if ("target" in changes) Object.assign(choice, { versus: undefined, isSecond: false });
+    if ("versus" in changes && choice.isSecond && answer)
+      Object.assign(choice, { target: answer.explanations[0].class_id, isSecond: false });
     Object.assign(choice, changes);
     run();
   }
@@ -28,7 +34,7 @@ export function createPanel(label, choice = {}) {
     const methods = state.methods.filter((method) => method.models.includes(model));
     const method = methods.find(({ name }) => name === choice.method) ?? methods[0];
     const banks = state.banks.filter((bank) => !bank.error);
-    const bank = method?.concepts ? findBank(choice.bank) : undefined;
+    const bank = method?.concepts ? (findBank(choice.bank) ?? findBank()) : undefined;
     const menu = (name, choices, chosen) =>
       select(choices, chosen, {
         "data-key": name,
@@ -36,16 +42,13 @@ export function createPanel(label, choice = {}) {
       });
     const bankNames = banks.map(({ name }) => [name, name]);
     if (!findBank()) bankNames.unshift(["", "none"]);
+    const titles = methods.map((each) => [
+      each.name,
+      isSlow(each) ? `${each.title} (slow: ${costOf(each)})` : each.title,
+    ]);
     fill(
       settings,
-      field(
-        "Method",
-        menu(
-          "method",
-          methods.map(({ name }) => [name, name]),
-          method?.name,
-        ),
-      ),
+      field("Method", menu("method", titles, method?.name)),
       method?.concepts && banks.length > 0 && field("Bank", menu("bank", bankNames, bank?.name)),
     );
     choice.concepts = stillSaved(choice.concepts);
@@ -58,86 +61,97 @@ export function createPanel(label, choice = {}) {
     return { bank, method };
   }
 
-  function drawClasses() {
-    const [chosen] = answer.explanations;
-    const isRegression = answer.activation === "regression";
-    const offered = isRegression ? answer.outputs : answer.predictions;
-    fill(heading, isRegression ? "Outputs" : "Top classes");
-    const cells = ({ label, distinct_label, probability, value }) => [
-      h("bdi", distinct_label ?? label),
-      h("span.number", isRegression ? `${Number(value.toPrecision(4))}` : percent(probability, 1)),
-      ...(isRegression ? [] : [bar(probability)]),
-    ];
-    if (chosen.class_id === EVERY_CLASS) {
-      return fill(
-        classes,
-        offered.map((each) => h("div.choice.fixed", cells(each))),
-        h("p.quiet", "This bank is for all photos, so its concepts explain no single class."),
-      );
+  function cancel() {
+    run.cancel();
+    const again = h("button", { onclick: () => run() }, "Run it again");
+    fill(status);
+    fill(result, h("div.row.waiting", note("Cancelled."), again));
+    again.focus();
+  }
+
+  /** Contributions take many passes, so they follow the pictures. */
+  const weigh = latest(weighing, async (signal, parts, query) => {
+    let [explanation] = answer.explanations;
+    fill(weighing);
+    parts.show(explanation, true);
+    try {
+      const asked = { query: { ...query, contributions: true }, file: photo.file, signal };
+      const [weighed] = (await json("explain", asked)).explanations;
+      // A name may have been accepted meanwhile.
+      for (const concept of weighed.concepts)
+        concept.name ??= explanation.concepts.find(({ id }) => id === concept.id)?.name;
+      explanation = answer.explanations[0] = weighed;
+    } catch (error) {
+      signal.throwIfAborted();
+      const cause = error.code === "too_slow" ? "It takes too long on this server." : error.message;
+      fill(weighing, warning(`The concepts could not be weighed. ${cause}`));
     }
-    const listed = offered.some(({ class_id }) => class_id === chosen.class_id);
-    const button = (each) =>
+    parts.show(explanation, false);
+  });
+
+  async function draw(query, { preview, bank, method }, signal) {
+    const [explanation] = answer.explanations;
+    const { class_id, concepts } = explanation;
+    const unavailable = (error) => ({ remark: warning(error.message) });
+    const exemplars =
+      explanation.bank &&
+      (await loadExemplars(
+        model,
+        class_id,
+        { bank: explanation.bank.name, limit: 5 },
+        signal,
+      ).catch(unavailable));
+    signal.throwIfAborted();
+    const parts = resultParts(answer, { preview, bank, method, exemplars });
+    parts.show(explanation, false);
+    exports.aim(photo, query, answer);
+    fill(heading, answer.activation === "regression" ? "Outputs" : "Top classes");
+    fill(classes, classRows(answer, change));
+    fill(weighing);
+    fill(
+      result,
+      h("div.row.spread.headline", parts.sentence, versusButton(answer, change)),
+      parts.overview,
       h(
-        "button.choice",
-        {
-          "aria-pressed": each.class_id === chosen.class_id,
-          "data-key": each.class_id,
-          onclick: () => change({ target: each.class_id }),
-        },
-        cells(each),
-      );
-    fill(classes, offered.map(button), !listed && button(chosen));
+        "div.stack.details",
+        answer.warnings.map(warning),
+        parts.saved,
+        parts.cards,
+        weighing,
+        exports.element,
+      ),
+    );
+    if (state.headless || !concepts.some(({ score }) => score > 0)) return;
+    const start = () => weigh(parts, query);
+    if (concepts.length <= CARDS) start();
+    else fill(weighing, h("button", { onclick: start }, "Weigh the concepts (slow)"));
   }
 
   const run = latest(result, async (signal) => {
+    weigh.cancel();
     const { bank, method } = drawSettings();
-    const aimedAt = (target) => ({
-      model,
-      target: bank?.for_all ? undefined : target,
-      bank: bank?.name,
-      method: method?.name,
-      concepts: choice.concepts,
-    });
+    const query = { model, bank: bank?.name, method: method?.name, concepts: choice.concepts };
+    const aim = bank?.for_all ? {} : { target: choice.target, versus: choice.versus };
+    const top_k = choice.isSecond && !bank?.for_all ? 2 : undefined; // of which the last is shown
     fill(status, "Explaining…");
+    if (isSlow(method)) fill(result, waiting(model, method, cancel));
     try {
       const preview = await previewOf(photo, signal);
-      const found = await json("explain", {
-        query: aimedAt(choice.target),
-        file: photo.file,
-        signal,
-      });
-      const [explanation] = found.explanations;
-      const unavailable = (error) => ({ remark: warning(error.message) });
-      const exemplars =
-        explanation.bank &&
-        (await loadExemplars(
-          model,
-          explanation.class_id,
-          { bank: explanation.bank.name, limit: 5 },
-          signal,
-        ).catch(unavailable));
-      signal.throwIfAborted();
-      answer = found;
-      drawClasses();
-      fill(
-        result,
-        overview(answer, preview, bank, method),
-        h(
-          "div.stack.details",
-          answer.warnings.map(warning),
-          savedCards(answer, preview),
-          conceptCards(answer, preview, exemplars),
-          exportBar(photo.file, aimedAt(explanation.class_id), bank?.for_all),
-        ),
-      );
+      const found = await ask(photo.file, { ...query, ...aim, top_k }, method, signal);
+      answer = { ...found, explanations: found.explanations.slice(-1) };
+      if (!bank?.for_all) aim.target = answer.explanations[0].class_id;
+      await draw({ ...query, ...aim }, { preview, bank, method }, signal);
     } finally {
       if (!signal.aborted) fill(status);
     }
   });
 
-  function explain(next) {
-    if (photo && (next !== photo || model !== state.model || digest !== state.digest)) {
-      choice.target = undefined;
+  /** `keepsClass`: whether a class that the user chose stays with another photo. */
+  function explain(next, keepsClass) {
+    const isSameModel = model === state.model && digest === state.digest;
+    if (photo && (next !== photo || !isSameModel)) {
+      if (!keepsClass || !isSameModel) choice.target = undefined;
+      choice.versus = undefined;
       answer = undefined;
       fill(classes);
       fill(result);
@@ -146,54 +160,23 @@ export function createPanel(label, choice = {}) {
     run();
   }
 
+  function stop() {
+    run.cancel();
+    weigh.cancel();
+  }
+
   /** What is worth comparing with: the likeliest other class. */
   function alternative() {
-    const offered = answer ? [...answer.predictions, ...answer.outputs] : [];
-    const other = offered.find(({ class_id }) => class_id !== answer.explanations[0].class_id);
-    return { ...choice, target: other?.class_id };
+    const isTop = choice.target === undefined;
+    const target = isTop || !answer ? undefined : runnerUp(answer)?.class_id;
+    return { ...choice, target, versus: undefined, isSecond: isTop };
   }
 
   const controls = h("div.stack.controls", heading, classes, search, settings, saved, status);
   return {
     element: h("section.card.panel", { "aria-label": label }, h("div.layout", controls, result)),
     explain,
+    stop,
     alternative,
   };
-}
-
-function classSearch(onChoose) {
-  const matches = h("div.choices.matches", { "aria-live": "polite" });
-  const input = h("input", {
-    type: "search",
-    maxlength: 200,
-    placeholder: "Search any other class",
-    "aria-label": "Search any other class",
-    oninput: () => search(),
-  });
-
-  function choose(classId) {
-    input.value = "";
-    input.focus();
-    search();
-    onChoose(classId);
-  }
-
-  const search = latest(matches, async (signal, takeFirst) => {
-    const q = input.value.trim();
-    if (!q) return fill(matches);
-    const { classes } = await json(`models/${state.model}/classes`, {
-      query: { q, limit: 6 },
-      signal,
-    });
-    if (takeFirst && classes.length) return choose(classes[0].class_id);
-    const button = ({ class_id, label }) =>
-      h(
-        "button.choice",
-        { onclick: () => choose(class_id) },
-        h("bdi", label),
-        h("span.number", `#${class_id}`),
-      );
-    fill(matches, classes.length ? classes.map(button) : h("p.quiet", "No class matches."));
-  });
-  return form("form", () => search(true), input, matches);
 }

@@ -1,7 +1,7 @@
 // Photos come by drop, paste, the file picker or a sample.
 
 import { blob } from "../api.js";
-import { fill, h, latest } from "../dom.js";
+import { failure, fill, h, latest } from "../dom.js";
 
 const SAMPLES = [
   ["french-horn.jpg", "French horn"],
@@ -15,32 +15,69 @@ export async function previewOf(photo, signal) {
   return photo.preview;
 }
 
+/** Why a file cannot be sent, if it cannot. A folder looks like a file until it is read. */
+async function flawOf(file, isFolder) {
+  if (isFolder) return `${file.name} is a folder. Drop the photos in it, or give it to Audit.`;
+  if (!file.size) return `${file.name} is empty.`;
+  return file
+    .slice(0, 1)
+    .arrayBuffer()
+    .then(
+      () => null,
+      () => `${file.name} is a folder, or cannot be read.`,
+    );
+}
+
+/** `onChoose` gets a photo, or nothing once the last one is removed. */
 export function photoPicker(onChoose) {
   const photos = [];
-  const [list, problems] = [h("div.row.photos"), h("div")];
+  const [list, problems] = [h("div.row.photos"), h("div.stack.photos")];
+  let chosen;
 
-  function choose(chosen) {
-    const chip = (photo, at) =>
+  function chip(photo, at) {
+    const { name } = photo.file;
+    const title = photo.sample ? `${name} (sample)` : name;
+    const removal = { "aria-label": `Remove ${title}`, onclick: () => remove(at) };
+    return h(
+      "span.chip",
       h(
-        "button.chip",
+        "button",
         { "aria-pressed": photo === chosen, "data-key": at, onclick: () => choose(photo) },
-        h("bdi", photo.file.name),
-      );
-    fill(list, photos.length > 1 && photos.map(chip));
+        h("bdi", title),
+      ),
+      h("button", { ...removal, "data-key": `remove ${at}` }, "×"),
+    );
+  }
+
+  function choose(photo) {
+    chosen = photo;
+    fill(list, photos.map(chip));
     fill(problems);
     onChoose(chosen);
   }
 
-  function add(files) {
-    if (!files.length || !element.isConnected) return;
-    photos.push(...[...files].map((file) => ({ file })));
-    choose(photos.at(-files.length));
+  function remove(at) {
+    const [gone] = photos.splice(at, 1);
+    if (gone === chosen) choose(photos[at] ?? photos.at(-1));
+    else fill(list, photos.map(chip));
+    URL.revokeObjectURL(gone.preview);
   }
 
+  const add = latest(problems, async (_, given, folders = []) => {
+    const files = [...given];
+    if (!files.length || !element.isConnected) return;
+    const flaws = await Promise.all(files.map((file) => flawOf(file, folders.includes(file.name))));
+    const added = files.filter((_, at) => !flaws[at]).map((file) => ({ file }));
+    photos.push(...added);
+    if (added.length) choose(added[0]);
+    fill(problems, flaws.filter(Boolean).map(failure));
+  });
+
   const addSample = latest(problems, async (signal, name) => {
-    const known = photos.find(({ file }) => file.name === name);
-    if (known) choose(known);
-    else add([new File([await blob(`static/samples/${name}`, { signal })], name)]);
+    const sample = `static/samples/${name}`;
+    const known = () => photos.find((photo) => photo.sample === sample);
+    if (!known()) photos.push({ sample, file: new File([await blob(sample, { signal })], name) });
+    choose(known());
   });
 
   const input = h("input", { type: "file", multiple: true, hidden: true });
@@ -61,7 +98,7 @@ export function photoPicker(onChoose) {
     h(
       "div.intro",
       h("h2", "See why the model chose a class"),
-      h("p.quiet", "Which concepts it saw in your photo, where, and how strongly."),
+      h("p.quiet", "Which concepts it saw in your photo, where, and how much each mattered."),
     ),
     h(
       "div.row",
@@ -85,7 +122,9 @@ export function photoPicker(onChoose) {
     if (!element.isConnected) return;
     event.preventDefault();
     element.classList.remove("over");
-    add(event.dataTransfer.files);
+    const entries = [...event.dataTransfer.items].map((item) => item.webkitGetAsEntry());
+    const folders = entries.filter((entry) => entry?.isDirectory).map(({ name }) => name);
+    add(event.dataTransfer.files, folders);
   });
   return element;
 }

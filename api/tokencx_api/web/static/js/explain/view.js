@@ -21,7 +21,7 @@ export function explainView() {
       panels.push(createPanel("Comparison", panels[0].alternative()));
       panels[1].explain(photo);
     } else {
-      panels.pop();
+      panels.pop().stop();
     }
     fill(
       sides,
@@ -31,9 +31,12 @@ export function explainView() {
 
   const picker = photoPicker((chosen) => {
     photo = chosen;
-    element.classList.remove("empty");
-    fill(title, photo.file.name);
-    for (const panel of panels) panel.explain(photo);
+    element.classList.toggle("empty", !photo);
+    fill(title, photo?.file.name);
+    for (const panel of panels) {
+      if (photo) panel.explain(photo, panels.length > 1);
+      else panel.stop();
+    }
   });
   const toggle = h(
     "label.row",

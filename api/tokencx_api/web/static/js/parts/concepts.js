@@ -23,15 +23,15 @@ export function savedChooser(chosen, onChange) {
   return h("fieldset.row.saved", h("legend", "Saved concepts"), state.saved.map(option));
 }
 
-/** Draws `size` items into `place`, and gives the button that draws the next ones. */
-export function paged(place, items, draw, size, words) {
+/** Draws the `first` items into `place`, and gives the button that draws `size` more. */
+export function paged(place, items, draw, size, words, first = size) {
   let shown = 0;
-  const more = h("button", { onclick: () => extend() }, words);
-  function extend() {
-    place.append(...items.slice(shown, shown + size).map((item) => draw(item)));
-    shown += size;
+  const more = h("button", { onclick: () => extend(size) }, words);
+  function extend(number) {
+    place.append(...items.slice(shown, shown + number).map((item) => draw(item)));
+    shown += number;
     more.hidden = shown >= items.length;
   }
-  extend();
+  extend(first);
   return more;
 }

@@ -1,7 +1,8 @@
 // Strips of exemplar crops, and the whole photo behind a crop.
 
 import { json } from "../api.js";
-import { h, note, openDialog, percent } from "../dom.js";
+import { h, openDialog, percent, quiet } from "../dom.js";
+import { link, state } from "../state.js";
 import { overlay } from "./maps.js";
 import { picture } from "./pictures.js";
 
@@ -14,33 +15,28 @@ export async function loadExemplars(model, classId, query, signal) {
   const pictured = exemplars.filter((exemplar) => exemplar.crop_url);
   let remark = null;
   if (!pictured.length) {
-    const command = `tokencx banks index FOLDER --model ${model} --bank ${query.bank}`;
-    remark = note(
-      `This class has no exemplar crops yet. To find its concepts in your own photos, run \`${command}\` on the server. If you have the bank's own photos, add their folder to \`TOKENCX_IMAGE_ROOTS\`.`,
-    );
-  } else if (pictured[0].source === "index") {
+    const how = h("a", { href: link("audit", { task: "explain" }) }, "Explain some of your photos");
     remark = h(
       "p.quiet",
-      "These exemplars come from your own indexed photos, not from those that the bank was built on.",
+      "This bank has no exemplar pictures of the class yet. ",
+      state.access.admin && [how, ", and one click makes them its exemplars."],
     );
+  } else if (pictured[0].source === "index") {
+    remark = quiet("The exemplars come from your own photos, not those that the bank was built on.");
   }
   const strip = (concept) => {
     const own = pictured.filter((exemplar) => exemplar.concept === concept);
     if (own.length) return h("div.strip", own.map(cropButton));
-    return pictured.length ? h("p.quiet", "No photo with a crop shows this concept.") : null;
+    return pictured.length ? quiet("No photo with a crop shows this concept.") : null;
   };
-  const activations = (concept) =>
-    exemplars
-      .filter((exemplar) => exemplar.concept === concept)
-      .map(({ activation }) => activation);
-  return { strip, activations, remark, sources, source: pictured[0]?.source };
+  return { strip, remark, sources, source: pictured[0]?.source };
 }
 
 function cropButton(exemplar) {
   const label = `Exemplar ${exemplar.rank}: ${exemplar.rel_path}`;
   return h(
     "button.crop",
-    { title: label, onclick: () => showPhoto(exemplar) },
+    { title: label, onclick: () => showPhoto(exemplar), "data-key": exemplar.crop_url },
     picture(exemplar.crop_url, label),
   );
 }

@@ -1,42 +1,73 @@
-// Watching a job or a build.
+// Watching a job of any kind.
 
-import { json } from "../api.js";
-import { count, failure, fill, h, latest, pause, warning } from "../dom.js";
+import { json, lines } from "../api.js";
+import { count, failure, fill, h, latest, once, pause, starter, warning } from "../dom.js";
+
+const LISTED = 100; // of the photos that could not be used
+// What a kind of job is called, and what it counts.
+const KINDS = {
+  build: [({ bank }) => `Build of ${bank}`, "photo"],
+  exemplars: [() => "Exemplars", "class", "classes"],
+};
 
 /** Shows a job's progress in `place` until it ends, and returns it as it ended. */
 export async function watchJob(id, place, signal) {
-  const problems = h("div");
-  const cancel = latest(problems, () => json(`jobs/${id}`, { method: "DELETE" }));
-  for (;;) {
-    const job = await json(`jobs/${id}`, { signal });
-    const photos =
-      job.total === null ? "counting photos" : `${job.done} of ${count(job.total, "photo")}`;
-    const subject = job.kind === "build" ? `Build of ${job.bank}` : "Job";
-    fill(
-      place,
-      h(
-        "div.row",
-        h("span", `${subject} ${job.state}: ${photos}.`),
-        !job.ended_at &&
-          h("progress", { value: job.done, max: job.total || 1, "aria-label": "Progress" }),
-        !job.ended_at && h("button", { onclick: cancel, "data-key": "cancel" }, "Cancel"),
-      ),
-      job.error && (job.ended_at ? failure : warning)(job.error.detail),
-      problems,
-    );
-    if (job.ended_at) return job;
-    await pause(0.7);
+  const path = `jobs/${encodeURIComponent(id)}`;
+  const [words, remark, problems] = [h("span"), h("div"), h("div")];
+  const progress = h("progress", { "aria-label": "Progress" });
+  const onclick = latest(problems, () => json(path, { method: "DELETE" }));
+  const cancel = h("button", { onclick }, "Cancel");
+  for (let told; ; await pause(0.7)) {
+    const job = await json(path, { signal });
+    const [subject, ...unit] = KINDS[job.kind] ?? [() => "Job", "photo"];
+    const done = job.total === null ? "" : `: ${job.done} of ${count(job.total, ...unit)}`;
+    fill(words, `${subject(job)} ${job.state}${done}.`);
+    Object.assign(progress, { max: job.total || 1, value: job.done });
+    // Drawn once, since a button that is replaced under the pointer loses its click.
+    if (!place.contains(words)) fill(place, h("div.row", words, progress, cancel), remark, problems);
+    if (job.ended_at || told !== job.error?.detail)
+      fill(remark, job.error && (job.ended_at ? failure : warning)(job.error.detail));
+    told = job.error?.detail;
+    if (!job.ended_at) continue;
+    progress.remove();
+    cancel.remove();
+    return job;
   }
+}
+
+/** A button that starts a job by a POST to `path`, and watches it in its own place. */
+export function jobButton(words, path, query, onFinished) {
+  const output = h("div.stack", { "aria-live": "polite" });
+  const onclick = once(output, async (signal) => {
+    const { id } = await json(path, { method: "POST", query });
+    const job = await watchJob(id, output, signal);
+    if (job.state === "finished") await onFinished(job, output);
+  });
+  return [starter("button", { onclick }, words), output];
 }
 
 /** Result lines that hold an error. */
 export function skippedPhotos(results, total) {
   const items = results
-    .slice(0, 100)
+    .slice(0, LISTED)
     .map(({ path, error }) => h("li", h("bdi", path), `: ${error.detail}`));
   return (
     total > 0 &&
     h("details", h("summary", `${count(total, "photo")} could not be used`), h("ul", items))
+  );
+}
+
+/** The classes and photos that a job skipped, for the kinds whose results hold nothing else. */
+export async function leftOut(job, signal) {
+  const results = await lines(job.results_url, { query: { limit: job.failed + 1000 }, signal });
+  const isClass = (result) => result.class !== undefined;
+  return h(
+    "div.stack",
+    results.filter(isClass).map(({ error }) => warning(error.detail)),
+    skippedPhotos(
+      results.filter((result) => !isClass(result)),
+      job.failed,
+    ),
   );
 }
 

@@ -1,6 +1,6 @@
 // An <img> cannot send the key, so pictures are fetched, once they are nearly in view.
 
-import { blob } from "../api.js";
+import { request } from "../api.js";
 import { h } from "../dom.js";
 
 const loaders = new WeakMap();
@@ -14,11 +14,16 @@ const watcher = new IntersectionObserver(
   { rootMargin: "1000px" },
 );
 
-export function picture(path, alt) {
+const read = async (response) => [await response.blob(), response.headers.has("X-Photo-Changed")];
+
+/** `onFetched` hears whether a job's photo has changed since the job was given it. */
+export function picture(path, alt, onFetched) {
   const image = h("img", { alt, onload: () => URL.revokeObjectURL(image.src) });
   loaders.set(image, async () => {
     try {
-      image.src = URL.createObjectURL(await blob(path));
+      const [content, hasChanged] = await request(path, {}, read);
+      image.src = URL.createObjectURL(content);
+      onFetched?.(hasChanged);
     } catch (error) {
       image.replaceWith(h("span.missing", { title: error.message }, error.message));
     }

@@ -1,0 +1,112 @@
+// Choosing the class to explain, and the one to hold against it.
+
+import { json } from "../api.js";
+import { bar, count, fill, form, h, latest, percent, quiet } from "../dom.js";
+import { className, matchLabel } from "../parts/names.js";
+import { EVERY_CLASS, state } from "../state.js";
+
+const MATCHES = 50;
+
+export const offered = (answer) => [...answer.predictions, ...answer.outputs];
+
+/** The likeliest class beside the explained one. */
+export const runnerUp = (answer) =>
+  offered(answer).find(({ class_id }) => class_id !== answer.explanations[0].class_id);
+
+export function classRows(answer, change) {
+  const [[chosen], classes] = [answer.explanations, offered(answer)];
+  const isRegression = answer.activation === "regression";
+  const cells = (each) => [
+    h("bdi", className(each)),
+    h(
+      "span.number",
+      isRegression ? `${Number(each.value.toPrecision(4))}` : percent(each.probability, 1),
+    ),
+    !isRegression && bar(each.probability),
+  ];
+  if (chosen.class_id === EVERY_CLASS) {
+    return [
+      classes.map((each) => h("div.choice.fixed", cells(each))),
+      quiet("This bank is for all photos, so its concepts explain no single class."),
+    ];
+  }
+  function row(each) {
+    const { class_id } = each;
+    const [isChosen, isRival] = [chosen, chosen.versus].map((one) => one?.class_id === class_id);
+    const explain = {
+      "aria-pressed": isChosen,
+      "data-key": class_id,
+      // The top class stays "the top class" when the photo changes.
+      onclick: () => change({ target: each === classes[0] ? undefined : class_id }),
+    };
+    const words = `${className(chosen)} versus ${className(each)}`;
+    const contrast = {
+      title: words,
+      "aria-label": words,
+      "aria-pressed": isRival,
+      "data-key": `versus ${class_id}`,
+      onclick: () => change({ versus: isRival ? undefined : class_id }),
+    };
+    return h(
+      "div.class",
+      h("button.choice", explain, cells(each)),
+      !isChosen && !isRegression && h("button.small", contrast, "vs"),
+    );
+  }
+  const isListed = classes.some(({ class_id }) => class_id === chosen.class_id);
+  return [classes.map(row), !isListed && row({ ...chosen, value: chosen.logit })];
+}
+
+/** One click from "why this class" to "why this class and not the next", and back. */
+export function versusButton(answer, change) {
+  const [[chosen], rival] = [answer.explanations, runnerUp(answer)];
+  if (!rival || chosen.class_id === EVERY_CLASS || answer.activation === "regression") return null;
+  const onclick = () => change({ versus: chosen.versus ? undefined : rival.class_id });
+  const words = chosen.versus
+    ? `Explain ${className(chosen)} alone`
+    : `Why not ${className(rival)}?`;
+  return h("button", { onclick, "data-key": "versus" }, words);
+}
+
+export function classSearch(onChoose) {
+  const matches = h("div", { "aria-live": "polite" });
+  const input = h("input", {
+    type: "search",
+    maxlength: 200,
+    placeholder: "Search any other class",
+    "aria-label": "Search any other class",
+    oninput: () => search(),
+  });
+
+  function choose(classId) {
+    input.value = "";
+    input.focus();
+    search();
+    onChoose(classId);
+  }
+
+  const search = latest(matches, async (signal, takeFirst) => {
+    const q = input.value.trim();
+    if (!q) return fill(matches);
+    const { classes, total } = await json(`models/${state.model}/classes`, {
+      query: { q, limit: MATCHES },
+      signal,
+    });
+    if (!total) return fill(matches, quiet("No class matches."));
+    if (takeFirst) return choose(classes[0].class_id);
+    const button = (match) =>
+      h(
+        "button.choice",
+        { onclick: () => choose(match.class_id) },
+        matchLabel(match, classes, q),
+        h("span.number", `#${match.class_id}`),
+      );
+    const shown = total > MATCHES ? `; these are the best ${MATCHES}` : "";
+    fill(
+      matches,
+      quiet(`${count(total, "class matches", "classes match")}${shown}.`),
+      h("div.choices.matches", classes.map(button)),
+    );
+  });
+  return form("form", () => search(true), input, matches);
+}
