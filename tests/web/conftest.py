@@ -9,7 +9,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.api.support import listening, make_bank, wait_until
 from tests.deploy.cluster import class_photos
-from tests.labeling.own import MarkQueue, furnish
+from tests.labeling.own import furnish
+from tests.web.marks import WeighingQueue
 from tests.web.support import ADMIN, MARKUP, READER
 from tokencx_api.app import create_app
 from tokencx_core.settings import Settings
@@ -20,9 +21,14 @@ PATIENCE = 180_000  # milliseconds; only a failing test waits for it
 
 
 @pytest.fixture(scope="package")
-def api(home_template, tmp_path_factory, tiny):
+def folder(tmp_path_factory):
+    """It holds the shared server's `home`, and its image `root`."""
+    return tmp_path_factory.mktemp("web").resolve()
+
+
+@pytest.fixture(scope="package")
+def api(home_template, folder, tiny):
     """`built` is active, and its photos have gone. `bare` has no crops."""
-    folder = tmp_path_factory.mktemp("web").resolve()
     home = shutil.copytree(home_template, folder / "home")
     photos = class_photos(folder / "root" / "photos", 2, 3)
     (photos / "0" / "0.jpg").rename(photos / "0" / f"{MARKUP}.jpg")
@@ -100,7 +106,7 @@ def own_page(browser, console, tmp_path):
     """The page of a server that has the models `own` and `bare`."""
     furnish(tmp_path)
     with (
-        listening(create_app(Settings(home=tmp_path), MarkQueue(tmp_path))) as port,
+        listening(create_app(Settings(home=tmp_path), WeighingQueue(tmp_path))) as port,
         tab(browser, f"http://127.0.0.1:{port}", console) as page,
     ):
         page.goto("/")

@@ -1,5 +1,6 @@
 """Steps that the browser tests share."""
 
+import re
 from pathlib import Path
 
 from playwright.sync_api import expect
@@ -19,18 +20,65 @@ def settled(page):
     expect(page.locator("[aria-busy=true]")).to_have_count(0)
 
 
-def upload(page, data, name="photo.png"):
+def upload(page, data, name="photo.png", waits=True):
     with page.expect_file_chooser() as chooser:
         button(page, "Choose photos").click()
-    chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": data})
-    settled(page)
+    chooser.value.set_files(as_files({name: data}))
+    expect(page.locator(".toolbar .file")).to_have_text(name)
+    if waits:
+        settled(page)
 
 
 def choose_class(panel, label):
     search = panel.get_by_label("Search any other class")
     search.fill(label)
     search.press("Enter")
-    expect(panel.get_by_role("heading", name=f"Why “{label}”")).to_be_visible()
+    expect(panel.locator(".sentence h2")).to_contain_text(f"{label}:")
+    settled(panel)
+
+
+def download(page, panel, format):
+    panel.get_by_label("Format").select_option(format)
+    with page.expect_download() as saved:
+        button(panel, "Download").click()
+    return saved.value
+
+
+def as_files(photos):
+    return [
+        {"name": name, "mimeType": "image/png", "buffer": data} for name, data in photos.items()
+    ]
+
+
+def finished(api, response):
+    """The id of a job that was just submitted, once it has finished."""
+    path = f"/jobs/{response.raise_for_status().json()['id']}"
+    wait_until(lambda: api.get(path).json()["ended_at"])
+    job = api.get(path).json()
+    assert job["state"] == "finished", job
+    return job["id"]
+
+
+class Held:
+    """Keeps the page's requests that fit a pattern from the server, until they are let go."""
+
+    def __init__(self, page, pattern):
+        self.page, self.routes, self.is_open = page, [], False
+        page.route(re.compile(pattern), self._take)
+
+    def _take(self, route):
+        self.routes.append(route)
+        if self.is_open:
+            route.continue_()
+
+    def wait(self):
+        wait_until(lambda: self.page.wait_for_timeout(1) or self.routes)
+
+    def let_go(self):
+        self.wait()
+        self.is_open = True
+        for route in self.routes.copy():
+            route.continue_()
 
 
 def expect_loaded(image):
@@ -45,14 +93,14 @@ def expect_loaded(image):
 
 
 def expect_logged(page, console, words):
-    """Takes an expected error out of the console. The page may show it before it is logged."""
+    """Takes expected errors out of the console. The page may show them before they are logged."""
 
     def is_logged():
         page.wait_for_timeout(1)  # events arrive only during a call
         return any(words in line for line in console)
 
     wait_until(is_logged)
-    console.remove(next(line for line in console if words in line))
+    console[:] = [line for line in console if words not in line]
 
 
 def check_access(page):

@@ -2,7 +2,15 @@ import httpx
 from playwright.sync_api import expect
 
 from tests.api.support import encode, picture
-from tests.web.support import READER, button, check_access, expect_loaded, expect_logged
+from tests.web.support import (
+    READER,
+    button,
+    check_access,
+    choose_class,
+    expect_loaded,
+    expect_logged,
+    upload,
+)
 
 
 def test_a_key_is_asked_for_and_a_readers_key_only_reads(stranger):
@@ -17,6 +25,10 @@ def test_a_key_is_asked_for_and_a_readers_key_only_reads(stranger):
     expect_loaded(page.locator(".crop img").first)
     expect(page.get_by_text("Naming a concept needs an admin key.")).to_be_visible()
     expect(button(page, "Start build")).to_have_count(0)
+    page.get_by_role("link", name="Explain", exact=True).click()
+    upload(page, encode(picture()))
+    choose_class(page, "tench")
+    expect(page.get_by_role("link", name="these concepts")).to_have_text("See these concepts")
     button(page, "Forget key").click()
     expect(page.get_by_label("API key")).to_be_visible()
 

@@ -1,4 +1,6 @@
 import json
+import re
+import shutil
 from typing import get_args
 
 import pytest
@@ -7,6 +9,7 @@ from playwright.sync_api import expect
 from tests.api.support import encode, picture
 from tests.web.support import (
     MARKUP,
+    Held,
     button,
     check_access,
     choose_class,
@@ -14,7 +17,7 @@ from tests.web.support import (
     expect_logged,
     upload,
 )
-from tokencx_core.recipes import RecipeName
+from tokencx_core.recipes import DEFAULT_RECIPE, RecipeName
 
 
 def test_a_class_is_found_and_a_crop_opens_its_photo(page, api):
@@ -50,8 +53,11 @@ def test_a_name_stays_text_and_reaches_answers_and_exports(page):
     page.get_by_label("Name of concept 1").fill(MARKUP)
     page.keyboard.press("Enter")
     expect(page.get_by_role("heading", name=MARKUP)).to_be_visible()
+    expect(page.get_by_text("Saved.")).to_be_visible()
+    page.keyboard.type(" and more")
+    expect(page.get_by_text("Saved.")).to_have_count(0)
 
-    page.get_by_role("link", name="Explain").click()
+    page.get_by_role("link", name="Explain", exact=True).click()
     expect(page.locator(".concept").get_by_role("heading", name=MARKUP)).to_be_visible()
     page.get_by_label("Format").select_option("coco")
     page.get_by_label("Regions").select_option("concepts")
@@ -62,9 +68,13 @@ def test_a_name_stays_text_and_reaches_answers_and_exports(page):
     )
 
 
-def test_a_build_is_started_watched_across_a_reload_and_activated(page, api, console):
+def test_a_build_is_started_once_watched_across_a_reload_and_activated(page, api, folder, console):
+    photos = shutil.copytree(folder / "root" / "photos", folder / "root" / "three")
+    (photos / "church").mkdir()
+    (photos / "church" / "broken.jpg").write_bytes(b"not a photo")
     page.goto("/#banks")
     expect(page.get_by_label("Recipe").locator("option")).to_have_count(len(get_args(RecipeName)))
+    expect(page.get_by_label("Recipe")).to_have_value(DEFAULT_RECIPE)
     page.get_by_label("Folder", exact=True).fill("elsewhere")
     page.get_by_label("New bank's name").fill("new")
     page.get_by_label("Concepts a class").fill("2")
@@ -72,12 +82,21 @@ def test_a_build_is_started_watched_across_a_reload_and_activated(page, api, con
     expect(page.get_by_role("alert")).to_contain_text("not a folder under TOKENCX_IMAGE_ROOTS")
     expect_logged(page, console, "422")
 
-    page.get_by_label("Folder").fill("photos")
-    button(page, "Start build").click()
+    page.get_by_label("Folder").fill("three")
+    button(page, "Start build").dblclick()
     expect(page.get_by_role("progressbar")).to_be_visible()
+    held = Held(page, r"/jobs/\w+$")
     page.reload()
-    expect(page.get_by_text("Build of new finished: 7 of 7 photos.")).to_be_visible()
-    expect(page.get_by_text("1 photo could not be used")).to_be_visible()
+    typed = page.get_by_label("Name of concept 0")
+    typed.fill("half a na")
+    held.let_go()
+    expect(page.get_by_text("Build of new finished")).to_be_visible()
+    assert [job["bank"] for job in api.get("/jobs").json()["jobs"]].count("new") == 1
+    expect(page.get_by_text("2 photos could not be used")).to_be_visible()
+    expect(page.locator(".warning")).to_contain_text(re.compile("church.* left out"))
+    expect(button(page, "Activate new")).to_be_visible()
+    expect(typed).to_have_value("half a na")
+    expect(typed).to_be_focused()
     button(page, "Activate new").click()
     expect(page.get_by_text("Activated new")).to_be_visible()
     assert api.get("/models").json()["models"][0]["active_bank"] == "new"
@@ -87,6 +106,7 @@ def test_a_build_is_started_watched_across_a_reload_and_activated(page, api, con
     button(page, "Activate").click()
     expect(page.get_by_text("Active", exact=True)).to_be_visible()
     assert api.get("/models").json()["models"][0]["active_bank"] == "built"
+    expect(page.get_by_text("Activated new")).to_have_count(0)
 
 
 def test_a_place_bank_for_all_is_built_and_its_concepts_are_ranked_and_named(page, api):

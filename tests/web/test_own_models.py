@@ -12,16 +12,17 @@ from tests.api.support import encode
 from tests.labeling import own
 from tests.web.support import button, check_access, expect_loaded, upload
 
+INSIDE = np.add(own.VIEW, (6, 6, -6, -6))
+
 
 def assert_on_the_mark(frame, box):
-    """The hot part of the map is centred on the mark, and what was not seen is pale."""
+    """The outline of the map is centred on the mark, and what was not seen is pale."""
     expect(frame.locator("canvas")).to_have_count(1)
     expect_loaded(frame.locator("img"))
     shown = np.array(
         Image.open(io.BytesIO(frame.screenshot())).convert("RGB").resize(own.SIZE), int
     )
-    hot = (shown[..., 0] > 150) & (shown[..., 0] > shown[..., 2] + 40) & own.pixels_of(own.VIEW)
-    rows, columns = np.nonzero(hot)
+    rows, columns = np.nonzero((shown.max(axis=2) > 110) & own.pixels_of(INSIDE))
     centre = [(box[0] + box[2]) / 2, (box[1] + box[3]) / 2]
     assert [columns.mean(), rows.mean()] == pytest.approx(centre, abs=10)
     assert shown[120, 520].min() > 170 > shown[70, 290].max()
@@ -30,10 +31,10 @@ def assert_on_the_mark(frame, box):
 def test_maps_lie_on_the_marks_and_labels_stay_text(own_page):
     page = own_page
     upload(page, own.turned())
-    expect(page.get_by_role("heading", name=f"Why “{own.FIRST}”")).to_be_visible()
-    expect(page.locator(".controls > .choices button")).to_contain_text([own.FIRST, "1: twin"])
+    expect(page.locator(".sentence h2")).to_contain_text(f"{own.FIRST}:")
+    expect(page.locator(".controls .class > .choice")).to_contain_text([own.FIRST, "1: twin"])
     expect(page.get_by_text("The model crops")).to_be_visible()
-    assert_on_the_mark(page.locator(".overview .overlay").first, own.RED)
+    assert_on_the_mark(page.locator(".overview .overlay").last, own.RED)
 
     page.get_by_role("checkbox", name=own.SAVED).check()
     assert_on_the_mark(page.locator(".concept", has_text=own.SAVED).locator(".overlay"), own.GREEN)
@@ -44,7 +45,7 @@ def test_maps_lie_on_the_marks_and_labels_stay_text(own_page):
     assert [each["name"] for each in categories] == [own.FIRST, own.SAVED]
 
     page.get_by_label("Bank").select_option("all")
-    expect(page.get_by_role("heading", name="Concepts in this photo")).to_be_visible()
+    expect(page.locator(".sentence h2")).to_contain_text("this photo:")
     expect(page.locator(".controls .fixed")).to_have_count(2)
     expect(page.get_by_label("Search any other class")).to_be_hidden()
     check_access(page)
@@ -78,10 +79,10 @@ def test_an_audit_is_sorted_by_a_saved_concept(own_page):
     page.get_by_role("checkbox", name=own.SAVED).check()
     button(page, "Start audit").click()
     expect(page.get_by_role("heading", name="all photos 3 photos")).to_be_visible()
-    expect(page.locator(".tile .file")).to_have_text(["0.3.png", "0.9.png", "1.0.png"])
+    expect(page.locator(".tile .path")).to_have_text(["0.3.png", "0.9.png", "1.0.png"])
     expect(page.get_by_role("row", name=own.SAVED)).to_contain_text("1 of 3")
     page.get_by_label("Order").select_option("Highest peak first")
-    expect(page.locator(".tile .file")).to_have_text(["1.0.png", "0.9.png", "0.3.png"])
+    expect(page.locator(".tile .path")).to_have_text(["1.0.png", "0.9.png", "0.3.png"])
     assert_on_the_mark(page.locator(".tile .overlay").first, own.GREEN)
 
     rows = page.locator("tbody tr")

@@ -48,4 +48,5 @@ export const findBank = (name) =>
 
 export const EVERY_CLASS = -1; // the one class of a bank for all photos
 
-export const link = (view, query) => `#${view}?${new URLSearchParams(query)}`;
+export const link = (view, query) =>
+  `#${view}?${new URLSearchParams(Object.entries(query).filter(([, value]) => value !== undefined))}`;

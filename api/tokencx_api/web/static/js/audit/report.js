@@ -3,16 +3,11 @@
 import { lines } from "../api.js";
 import { bar, count, field, fill, h, note, openDialog, percent, select, table } from "../dom.js";
 import { paged } from "../parts/concepts.js";
-import {
-  conceptColour,
-  conceptLabel,
-  conceptName,
-  heatLayer,
-  inView,
-  overlay,
-} from "../parts/maps.js";
-import { picture } from "../parts/pictures.js";
-import { link, state } from "../state.js";
+import { heatLayer } from "../parts/layers.js";
+import { inView } from "../parts/maps.js";
+import { bankLink, conceptColour, conceptLabel, conceptName } from "../parts/names.js";
+import { state } from "../state.js";
+import { jobPhoto, photoTile } from "./photos.js";
 import { strength } from "./summary.js";
 
 const PAGE = 24;
@@ -28,14 +23,21 @@ const ORDERS = [
 
 const isSaved = ({ id }) => id === undefined;
 
-export function classReport(job, { explained, label, bank, concepts, photos }) {
-  const heading = h("h2", label, h("span.quiet", ` ${count(photos.length, "photo")}`));
+/** `view` holds the sort as the address has it, and `remember` hears of each change. */
+export function classReport(job, { explained, label, bank, concepts, photos }, view, remember) {
+  const heading = h("h2", h("bdi", label), h("span.quiet", ` ${count(photos.length, "photo")}`));
+  function tiles(sorted, concept) {
+    const grid = h("div.gallery");
+    const draw = (photo) => tile(job, explained, concept, photo);
+    return [grid, paged(grid, sorted, draw, PAGE, "Show more photos")];
+  }
   if (!concepts.length) {
     return [
       heading,
       note(
-        "These photos have no concepts in common: the bank lacks the class, or the job's method gives none.",
+        "These photos have no concepts in common: the bank lacks the class, or the job's method gives none. Each shows its saliency.",
       ),
+      tiles(photos),
     ];
   }
   const strengths = concepts.map((concept) => ({ ...concept, ...strength(photos, concept.at) }));
@@ -46,10 +48,15 @@ export function classReport(job, { explained, label, bank, concepts, photos }) {
   const gallery = h("div.stack");
   const by = select(
     [...saved, ...found].map((concept) => [concept.at, conceptName(concept)]),
-    (saved[0] ?? found[0]).at,
-    { onchange: () => sort() },
+    view.by ?? (saved[0] ?? found[0]).at,
+    { onchange },
   );
-  const order = select(ORDERS, ORDERS[0][0], { onchange: () => sort() });
+  const order = select(ORDERS, view.order, { onchange });
+
+  function onchange() {
+    sort();
+    remember({ by: by.value, order: order.value });
+  }
 
   function sort() {
     const concept = concepts[by.value];
@@ -58,9 +65,7 @@ export function classReport(job, { explained, label, bank, concepts, photos }) {
     if (order.selectedOptions[0].disabled) order.selectedIndex = 0;
     const [measure, sign] = order.value.split(" ");
     const sorted = photos.toSorted((a, b) => sign * (a[measure][by.value] - b[measure][by.value]));
-    const grid = h("div.gallery");
-    const draw = (photo) => tile(job, explained, concept, photo);
-    fill(gallery, grid, paged(grid, sorted, draw, PAGE, "Show more photos"));
+    fill(gallery, tiles(sorted, concept));
   }
 
   sort();
@@ -70,7 +75,7 @@ export function classReport(job, { explained, label, bank, concepts, photos }) {
       heading,
       bank &&
         job.model === state.model &&
-        h("a", { href: link("banks", { bank, class: explained }) }, "Name these concepts"),
+        bankLink(bank, explained),
     ),
     saved.length > 0 && savedTable(saved, photos),
     found.length > 0 && conceptTable(found, photos),
@@ -112,48 +117,40 @@ function conceptTable(found, photos) {
   return place;
 }
 
-function tile(job, classId, concept, { index, path, probability, share, score, peak }) {
+function figuresOf(concept, { share, score, peak }) {
   const scored = `score ${score[concept.at].toFixed(2)}`;
-  const figures = isSaved(concept)
+  return isSaved(concept)
     ? `${scored}, peak ${peak[concept.at].toFixed(2)}`
     : `share ${percent(share[concept.at])}, ${scored}`;
+}
 
-  const mapIn = ({ explanations, saved_concepts }) =>
-    isSaved(concept)
-      ? saved_concepts.find(({ name }) => name === concept.name)
-      : explanations
-          .find(({ class_id }) => class_id === classId)
-          .concepts.find(({ id }) => id === concept.id);
+/** A photo with the map of `concept`, or with none its saliency. */
+function tile(job, classId, concept, photo) {
+  const { index, path, probability } = photo;
+  const likely = typeof probability === "number" && `probability ${percent(probability, 1)}`;
+  const figures = concept ? figuresOf(concept, photo) : likely;
 
-  function mapped(size) {
-    const frame = overlay(picture(`jobs/${job.id}/images/${index}?size=${size}`, ""));
-    lines(job.results_url, { query: { offset: index, limit: 1 } }).then(
-      ([answer]) => frame.append(inView(answer, heatLayer(mapIn(answer).heatmap))),
-      (error) => frame.append(h("span.missing", error.message)),
-    );
-    return frame;
+  function mapIn({ explanations, saved_concepts }) {
+    if (concept && isSaved(concept))
+      return saved_concepts.find(({ name }) => name === concept.name).heatmap;
+    const { saliency, concepts } = explanations.find(({ class_id }) => class_id === classId);
+    return concept ? concepts.find(({ id }) => id === concept.id).heatmap : saliency;
+  }
+
+  async function layer() {
+    const [answer] = await lines(job.results_url, { query: { offset: index, limit: 1 } });
+    return inView(answer, heatLayer(mapIn(answer), concept?.id));
   }
 
   const enlarge = () =>
     openDialog(
       path,
-      h(
-        "div.figures",
-        overlay(picture(`jobs/${job.id}/images/${index}?size=800`, "The photo")),
-        mapped(800),
-      ),
+      h("div.figures", jobPhoto(job, index, 800), jobPhoto(job, index, 800, layer)),
       h(
         "p.quiet",
-        `${conceptName(concept)}: ${figures}.`,
-        typeof probability === "number" &&
-          ` The class has a probability of ${percent(probability, 1)}.`,
+        concept && `${conceptName(concept)}: ${figures}. `,
+        likely && `The class has a ${likely}.`,
       ),
     );
-  return h(
-    "button.tile",
-    { onclick: enlarge, title: path },
-    h("span.frame", mapped(320)),
-    h("bdi.file", path),
-    h("span.quiet", figures),
-  );
+  return photoTile(jobPhoto(job, index, 320, layer), path, figures, enlarge);
 }

@@ -46,8 +46,8 @@ function add(classes, named, { index, path, saved_concepts = [] }, { class_id, b
       id: named.class_id,
       label: named.distinct_label ?? named.label,
       explained: class_id,
-      bank: bank?.name,
-      concepts: all.map(({ id, name }, at) => ({ id, name, at })),
+      bank,
+      concepts: all.map(({ id, name, suggested_name }, at) => ({ id, name, suggested_name, at })),
       photos: [],
     });
   }

@@ -2,7 +2,7 @@
 
 import { json } from "../api.js";
 import { field, fill, form, h, latest, note, once, select, starter } from "../dom.js";
-import { leftOut, NO_FOLDERS, watchJob } from "../parts/jobs.js";
+import { leftOut, NO_FOLDERS, recentJobs, watchJob } from "../parts/jobs.js";
 import { findBank, link, loadBanks, state } from "../state.js";
 
 const RECIPES = ["smooth_parts", "parts", "balanced", "published"];
@@ -71,8 +71,7 @@ export function buildSection(onBuilt, activate) {
 
   // A build outlives the page, so those under way are picked up again, and the newest too.
   latest(problems, async () => {
-    const { jobs } = await json("jobs", { query: { limit: 1000 } });
-    const known = jobs.filter(({ kind }) => kind === "build");
+    const known = await recentJobs(["build"]);
     for (const job of known.filter((job, at) => at === 0 || !job.ended_at).reverse()) watch(job.id);
   })();
 

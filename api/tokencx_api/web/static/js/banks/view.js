@@ -37,7 +37,7 @@ export function banksView() {
 
   function drawHeader() {
     if (!bank && asked.bank) {
-      const gone = `That bank no longer exists: ${state.model} has none named ${asked.bank}.`;
+      const gone = `That bank no longer exists: ${asked.bank} of ${state.model} was ${findBank(asked.bank) ? "built anew, with other concepts" : "removed"}.`;
       return fill(header, failure(gone), h("a", { href: "#banks" }, "See the active bank"));
     }
     if (!bank)
@@ -115,7 +115,7 @@ export function banksView() {
     markChosen();
   });
 
-  const drawDetail = latest(detail, async (signal, source) => {
+  const drawDetail = latest(detail, async (signal, source = asked.source) => {
     fill(
       detail,
       await classDetail(bank, bank.for_all ? EVERY_CLASS : asked.class, source, drawDetail, signal),
@@ -129,6 +129,7 @@ export function banksView() {
     asked = query;
     // A name that is gone must not lead to another bank, whose concepts would then be renamed.
     bank = findBank(asked.bank) ?? (asked.bank ? undefined : state.banks[0]);
+    if (asked.sha256 && !bank?.sha256?.startsWith(asked.sha256)) bank = undefined;
     const isSame = identity() === before;
     drawHeader();
     builds.update();

@@ -68,7 +68,7 @@ export function resultParts(answer, { preview, bank, method, exemplars }) {
       h(
         "div.row.spread",
         h("h2", "Concepts", isLong && h("span.quiet", tally)),
-        explanation.bank && bankLink(explanation.bank.name, class_id),
+        explanation.bank && bankLink(explanation.bank, class_id),
       ),
       quiet(measure.meaning),
       grid,

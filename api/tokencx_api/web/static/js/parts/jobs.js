@@ -10,6 +10,12 @@ const KINDS = {
   exemplars: [() => "Exemplars", "class", "classes"],
 };
 
+/** The newest jobs of these kinds. */
+export async function recentJobs(kinds, signal) {
+  const { jobs } = await json("jobs", { query: { limit: 1000 }, signal });
+  return jobs.filter(({ kind }) => kinds.includes(kind));
+}
+
 /** Shows a job's progress in `place` until it ends, and returns it as it ended. */
 export async function watchJob(id, place, signal) {
   const path = `jobs/${encodeURIComponent(id)}`;

@@ -4,8 +4,8 @@ import { h } from "../dom.js";
 import { badge, conceptColour } from "./names.js";
 
 const SIDE = 336;
-const LINE = 2; // an outline's width, in the canvas's pixels
-const OUTLINED = 0.5; // of a map's highest value
+const LINE = 3; // an outline's width, in the canvas's pixels
+const OUTLINED = 0.35; // of a map's highest value
 const FAINT = 0.1; // of the strongest patch; below it a place gets no concept
 const TINT = 56; // of 255, inside a concept's region
 const LINEAR = ["parts", "smooth_parts"]; // the other recipes' heatmaps are roots

@@ -65,10 +65,11 @@ export async function giveName(bank, classId, id, name) {
   return named.name;
 }
 
-export const bankLink = (bank, classId) =>
+/** The checksum keeps it from leading to another bank that has taken the name. */
+export const bankLink = ({ name, sha256 }, classId) =>
   h(
     "a",
-    { href: link("banks", { bank, class: classId }) },
+    { href: link("banks", { bank: name, class: classId, sha256: sha256.slice(0, 12) }) },
     state.access.admin ? "Name these concepts" : "See these concepts",
   );
 

@@ -1,0 +1,71 @@
+"""The sentence that leads an explanation: contributions, versus and suggested names."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.labeling import own
+from tests.web.support import MARKUP, Held, button, check_access, expect_logged, upload
+from tokencx_bank_store import BankStore
+from tokencx_bank_store.suggestions import Suggestion, Suggestions
+
+
+@pytest.fixture
+def page(own_page, tmp_path):
+    bank = BankStore(tmp_path).open(own.OWN, "classes")
+    names = {
+        k: Suggestion(name=name, kind="part", confidence=0.8)
+        for k, name in enumerate(["tail", "face"])
+    }
+    Suggestions(tmp_path, "own", bank).write_names({0: names}, "a test")
+    return own_page
+
+
+def test_the_pictures_come_first_and_then_one_measure_for_each_concept(page):
+    held = Held(page, "contributions=true")
+    upload(page, own.turned(), waits=False)
+    sentence, measures = page.locator(".sentence h2"), page.locator(".concept .measure")
+    expect(sentence).to_have_text(f"{own.FIRST}: the face and the tail show most strongly")
+    expect(page.locator(".concept canvas")).to_have_count(2)
+    expect(measures).to_have_text(["…", "…"])
+
+    held.let_go()
+    expect(sentence).to_have_text(f"{own.FIRST}: mostly the face (+2.1) and the tail (+1.2)")
+    expect(measures).to_have_text(["+2.1", "+1.2"])
+    expect(page.get_by_text("Each figure is a contribution")).to_contain_text("give +3.3")
+    check_access(page)
+
+    button(page, "Why not 1: twin?").click()
+    expect(sentence).to_have_text(
+        f"{own.FIRST}, not 1: twin: mostly the tail (+0.9), despite the face (-0.4)"
+    )
+    expect(measures).to_have_text(["+0.9", "-0.4"])
+    button(page, f"Explain {own.FIRST} alone").click()
+    expect(measures).to_have_text(["+2.1", "+1.2"])
+
+
+def test_a_suggestion_is_marked_and_accepted_and_the_users_own_name_wins(page):
+    upload(page, own.turned())
+    expect(page.locator(".sentence .suggested")).to_have_text(["face", "tail"])
+    expect(page.locator(".concept")).to_contain_text(["model-labelled"] * 2)
+    button(page, "Accept “face” for concept 1").click()
+    expect(page.locator(".sentence .suggested")).to_have_text(["tail"])
+    expect(page.locator(".concept").first).not_to_contain_text("model-labelled")
+
+    page.get_by_role("link", name="Name these concepts").click()
+    expect(page.get_by_label("Name of concept 1")).to_have_value("face")
+    expect(button(page, "Accept “tail” for concept 0")).to_be_visible()
+    page.get_by_label("Name of concept 0").fill(MARKUP)
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("model-labelled", exact=True)).to_have_count(0)
+    page.get_by_role("link", name="Explain", exact=True).click()
+    expect(page.locator(".sentence .thing")).to_have_text(["face", MARKUP])
+    expect(page.locator(".suggested")).to_have_count(0)
+
+
+def test_shares_are_shown_and_explained_where_the_weighing_fails(page, console):
+    page.route("**/explain?*contributions*", lambda route: route.fulfill(status=500))
+    upload(page, own.turned())
+    expect(page.locator(".concept .measure")).to_have_text(["63%", "38%"])
+    expect(page.get_by_text("not how much it mattered")).to_be_visible()
+    expect(page.get_by_text("could not be weighed")).to_be_visible()
+    expect_logged(page, console, "500")
