@@ -21,4 +21,10 @@ export function jobPhoto(job, index, size, layer) {
 }
 
 export const photoTile = (frame, path, words, onclick) =>
-  h("button.tile", { onclick }, h("span.frame", frame), h("bdi.path", path), h("span.quiet", words));
+  h(
+    "button.tile",
+    { onclick },
+    h("span.frame", frame),
+    h("bdi.path", path),
+    h("span.quiet", words),
+  );

@@ -70,13 +70,7 @@ export function classReport(job, { explained, label, bank, concepts, photos }, v
 
   sort();
   return [
-    h(
-      "div.row.spread",
-      heading,
-      bank &&
-        job.model === state.model &&
-        bankLink(bank, explained),
-    ),
+    h("div.row.spread", heading, bank && job.model === state.model && bankLink(bank, explained)),
     saved.length > 0 && savedTable(saved, photos),
     found.length > 0 && conceptTable(found, photos),
     h("div.row.ends", field("Sort photos by", by), field("Order", order)),

@@ -22,7 +22,9 @@ export async function loadExemplars(model, classId, query, signal) {
       state.access.admin && [how, ", and one click makes them its exemplars."],
     );
   } else if (pictured[0].source === "index") {
-    remark = quiet("The exemplars come from your own photos, not those that the bank was built on.");
+    remark = quiet(
+      "The exemplars come from your own photos, not those that the bank was built on.",
+    );
   }
   const strip = (concept) => {
     const own = pictured.filter((exemplar) => exemplar.concept === concept);

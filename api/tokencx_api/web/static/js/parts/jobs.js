@@ -30,7 +30,8 @@ export async function watchJob(id, place, signal) {
     fill(words, `${subject(job)} ${job.state}${done}.`);
     Object.assign(progress, { max: job.total || 1, value: job.done });
     // Drawn once, since a button that is replaced under the pointer loses its click.
-    if (!place.contains(words)) fill(place, h("div.row", words, progress, cancel), remark, problems);
+    if (!place.contains(words))
+      fill(place, h("div.row", words, progress, cancel), remark, problems);
     if (job.ended_at || told !== job.error?.detail)
       fill(remark, job.error && (job.ended_at ? failure : warning)(job.error.detail));
     told = job.error?.detail;
