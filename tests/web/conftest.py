@@ -1,7 +1,6 @@
 """One real server, with keys, and one Chromium. Every test also checks the console."""
 
 import shutil
-from contextlib import contextmanager
 
 import httpx
 import pytest
@@ -9,15 +8,13 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.api.support import listening, make_bank, wait_until
 from tests.deploy.cluster import class_photos
-from tests.labeling.own import furnish
+from tests.labeling.own import OWN, furnish, install
 from tests.web.marks import WeighingQueue
-from tests.web.support import ADMIN, MARKUP, READER
+from tests.web.support import ADMIN, MARKUP, PATIENCE, READER, tab
 from tokencx_api.app import create_app
 from tokencx_core.settings import Settings
 from tokencx_worker.building.build import BuildPlan, build_bank
 from tokencx_worker.queues.embedded import EmbeddedQueue
-
-PATIENCE = 180_000  # milliseconds; only a failing test waits for it
 
 
 @pytest.fixture(scope="package")
@@ -77,22 +74,6 @@ def console():
     assert messages == []
 
 
-@contextmanager
-def tab(browser, origin, console):
-    context = browser.new_context(
-        base_url=origin,
-        viewport={"width": 1200, "height": 800},
-        permissions=["clipboard-read", "clipboard-write"],
-    )
-    context.set_default_timeout(PATIENCE)
-    page, own = context.new_page(), (f"{origin}/", "blob:", "data:")
-    page.on("console", lambda line: line.type == "error" and console.append(line.text))
-    page.on("pageerror", lambda error: console.append(str(error)))
-    page.on("request", lambda sent: sent.url.startswith(own) or console.append(sent.url))
-    yield page
-    context.close()
-
-
 @pytest.fixture
 def stranger(browser, api, console):
     """A tab that has no key yet. A test that fails leaves no other bank active for the next."""
@@ -102,11 +83,16 @@ def stranger(browser, api, console):
 
 
 @pytest.fixture
-def own_page(browser, console, tmp_path):
-    """The page of a server that has the models `own` and `bare`."""
+def own_page(browser, console, tmp_path, request):
+    """The page of a server that has the models `own` and `bare`, and no build worker.
+
+    A parameter is the head of `own`.
+    """
     furnish(tmp_path)
+    install(tmp_path, OWN.model_copy(update={"head": getattr(request, "param", None)}))
+    settings = Settings(home=tmp_path, image_roots=(tmp_path,))
     with (
-        listening(create_app(Settings(home=tmp_path), WeighingQueue(tmp_path))) as port,
+        listening(create_app(settings, WeighingQueue(tmp_path))) as port,
         tab(browser, f"http://127.0.0.1:{port}", console) as page,
     ):
         page.goto("/")

@@ -16,6 +16,8 @@ class WeighingQueue(MarkQueue):
     async def explain(self, task):
         outcome = await super().explain(task)
         weighed = tuple(_weighed(each, task) for each in outcome.explanations)
+        if self.loaded[task.model].activation == "regression":
+            weighed = tuple(replace(each, probability=None) for each in weighed)
         return replace(outcome, explanations=weighed)
 
 

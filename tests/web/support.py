@@ -1,15 +1,34 @@
 """Steps that the browser tests share."""
 
 import re
+from contextlib import contextmanager
 from pathlib import Path
 
 from playwright.sync_api import expect
 
 from tests.api.support import wait_until
+from tokencx_core.jobs import Jobs
 
 ADMIN, READER = "admin-key-0123456789", "reader-key-0123456789"
 MARKUP = "<img src=x onerror=alert(1)> & 'ö'"
 AXE = Path(__file__).parents[2] / "node_modules" / "axe-core" / "axe.min.js"
+PATIENCE = 180_000  # milliseconds; only a failing test waits for it
+
+
+@contextmanager
+def tab(browser, origin, console):
+    context = browser.new_context(
+        base_url=origin,
+        viewport={"width": 1200, "height": 800},
+        permissions=["clipboard-read", "clipboard-write"],
+    )
+    context.set_default_timeout(PATIENCE)
+    page, own = context.new_page(), (f"{origin}/", "blob:", "data:")
+    page.on("console", lambda line: line.type == "error" and console.append(line.text))
+    page.on("pageerror", lambda error: console.append(str(error)))
+    page.on("request", lambda sent: sent.url.startswith(own) or console.append(sent.url))
+    yield page
+    context.close()
 
 
 def button(scope, name):
@@ -57,6 +76,13 @@ def finished(api, response):
     job = api.get(path).json()
     assert job["state"] == "finished", job
     return job["id"]
+
+
+def waiting_job(page, home):
+    """The one job that the page has started, for a test that does the build worker's part."""
+    wait_until(lambda: page.wait_for_timeout(1) or Jobs(home).unfinished())
+    [found] = Jobs(home).unfinished()
+    return found
 
 
 class Held:

@@ -2,13 +2,17 @@ import httpx
 from playwright.sync_api import expect
 
 from tests.api.support import encode, picture
+from tests.api.test_proxy import behind_nginx, needs_nginx
 from tests.web.support import (
+    ADMIN,
     READER,
+    as_files,
     button,
     check_access,
     choose_class,
     expect_loaded,
     expect_logged,
+    tab,
     upload,
 )
 
@@ -54,3 +58,22 @@ def test_the_reference_works_under_its_policy(page):
     page.get_by_role("button", name="Try it out").click()
     page.get_by_role("button", name="Execute").click()
     expect(page.locator(".live-responses-table")).to_contain_text('"alive"')
+
+
+@needs_nginx
+def test_the_page_works_under_a_proxys_prefix(browser, api, console, tmp_path):
+    with behind_nginx(api.base_url.port, tmp_path) as url, tab(browser, url, console) as page:
+        page.goto(f"{url}/")
+        page.get_by_label("API key").fill(ADMIN)
+        page.keyboard.press("Enter")
+        button(page, "Cat").click()
+        choose_class(page, "tench")
+        expect_loaded(page.locator(".crop img").first)
+        button(page, "Copy curl call").click()
+        expect(page.locator(".exports pre")).to_contain_text(f"{url}/explain?")
+        page.goto(f"{url}/#audit?task=explain")
+        page.get_by_label("Photos", exact=True).set_input_files(
+            as_files({"a.png": encode(picture())})
+        )
+        button(page, "Start audit").click()
+        expect(page.locator(".tile canvas")).to_have_count(1)

@@ -17,8 +17,8 @@ INSIDE = np.add(own.VIEW, (6, 6, -6, -6))
 
 def assert_on_the_mark(frame, box):
     """The outline of the map is centred on the mark, and what was not seen is pale."""
-    expect(frame.locator("canvas")).to_have_count(1)
     expect_loaded(frame.locator("img"))
+    expect(frame.locator("canvas")).to_have_count(1)
     shown = np.array(
         Image.open(io.BytesIO(frame.screenshot())).convert("RGB").resize(own.SIZE), int
     )

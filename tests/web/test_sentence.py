@@ -4,19 +4,24 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.labeling import own
-from tests.web.support import MARKUP, Held, button, check_access, expect_logged, upload
+from tests.web.support import MARKUP, Held, button, check_access, expect_logged, upload, waiting_job
+from tokencx_api.jobs.schemas import BuildRequest
 from tokencx_bank_store import BankStore
 from tokencx_bank_store.suggestions import Suggestion, Suggestions
 
 
-@pytest.fixture
-def page(own_page, tmp_path):
-    bank = BankStore(tmp_path).open(own.OWN, "classes")
+def suggest_names(home):
+    bank = BankStore(home).open(own.OWN, "classes")
     names = {
         k: Suggestion(name=name, kind="part", confidence=0.8)
         for k, name in enumerate(["tail", "face"])
     }
-    Suggestions(tmp_path, "own", bank).write_names({0: names}, "a test")
+    Suggestions(home, "own", bank).write_names({0: names}, "a test")
+
+
+@pytest.fixture
+def page(own_page, tmp_path):
+    suggest_names(tmp_path)
     return own_page
 
 
@@ -69,3 +74,41 @@ def test_shares_are_shown_and_explained_where_the_weighing_fails(page, console):
     expect(page.get_by_text("not how much it mattered")).to_be_visible()
     expect(page.get_by_text("could not be weighed")).to_be_visible()
     expect_logged(page, console, "500")
+
+
+def test_a_bank_starts_its_naming_job_and_shows_the_names_when_it_ends(own_page, tmp_path):
+    page = own_page
+    page.get_by_role("link", name="Banks").click()
+    page.get_by_label("More words").fill("a weld, a scratch,")
+    button(page, "Suggest names").dblclick()
+    job, record = waiting_job(page, tmp_path)
+    assert (record.kind, record.bank) == ("naming", "classes")
+    assert record.options["words"] == ["a weld", "a scratch"]
+    page.reload()
+    expect(page.get_by_text("Naming queued")).to_be_visible()
+    suggest_names(tmp_path)
+    job.end("finished")
+    expect(page.locator("article.named .suggested")).to_have_text(["tail", "face"])
+
+    page.get_by_label("Folder", exact=True).fill("models")
+    page.get_by_label("New bank's name").fill("named")
+    page.get_by_label("Then suggest names").check()
+    with page.expect_request("**/builds") as sent:
+        button(page, "Start build").click()
+    assert BuildRequest(**sent.value.post_data_json).suggest_names
+
+
+@pytest.mark.parametrize(
+    ("own_page", "figures", "words", "contrasts"),
+    [
+        ("sigmoid", ["70.0%", "30.0%"], "Each class is judged alone", 1),
+        ("regression", ["0.7", "0.3"], "how much the concept raises the output", 0),
+    ],
+    indirect=["own_page"],
+)
+def test_other_heads_are_read_in_their_own_terms(own_page, figures, words, contrasts):
+    upload(own_page, own.turned())
+    expect(own_page.locator(".class .number")).to_have_text(figures)
+    expect(own_page.get_by_text(words)).to_be_visible()
+    expect(own_page.get_by_role("button", name=" vs ")).to_have_count(contrasts)
+    expect(own_page.get_by_role("button", name="Why not")).to_have_count(0)

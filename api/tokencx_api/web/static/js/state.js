@@ -7,6 +7,7 @@ export const state = {
   models: [], // the names of those that are ready
   model: null,
   headless: false,
+  multiLabel: false,
   digest: null, // of the chosen model
   methods: [],
   banks: [], // of the chosen model
@@ -37,9 +38,15 @@ export async function loadModel() {
   const [{ models }, { methods }, { concepts }] = await Promise.all(
     ["models", "methods", `concepts/${model}`].map((path) => json(path)),
   );
-  const { has_head, digest } = models.find(({ name }) => name === model) ?? {};
+  const { has_head, multi_label, digest } = models.find(({ name }) => name === model) ?? {};
   state.models = readyNames(models);
-  keep(model, { headless: has_head === false, digest, methods, saved: concepts });
+  keep(model, {
+    headless: has_head === false,
+    multiLabel: multi_label,
+    digest,
+    methods,
+    saved: concepts,
+  });
 }
 
 /** The bank of that name, if there is one. With no name, the active one. */

@@ -26,7 +26,7 @@ export function auditView() {
   const show = latest(report, async (signal, view) => {
     starter.update(view);
     fill(report);
-    const jobs = await recentJobs(Object.keys(READERS), signal);
+    const { jobs } = await recentJobs(Object.keys(READERS), signal);
     const id = view.job || jobs[0]?.id;
     drawChooser(jobs, id);
     if (!id) return;

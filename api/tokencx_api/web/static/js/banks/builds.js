@@ -2,7 +2,7 @@
 
 import { json } from "../api.js";
 import { field, fill, form, h, latest, note, once, select, starter } from "../dom.js";
-import { leftOut, NO_FOLDERS, recentJobs, watchJob } from "../parts/jobs.js";
+import { leftOut, NO_FOLDERS, nameInput, recentJobs, watchJob } from "../parts/jobs.js";
 import { findBank, link, loadBanks, state } from "../state.js";
 
 const RECIPES = ["smooth_parts", "parts", "balanced", "published"];
@@ -71,7 +71,7 @@ export function buildSection(onBuilt, activate) {
 
   // A build outlives the page, so those under way are picked up again, and the newest too.
   latest(problems, async () => {
-    const known = await recentJobs(["build"]);
+    const { jobs: known } = await recentJobs(["build"]);
     for (const job of known.filter((job, at) => at === 0 || !job.ended_at).reverse()) watch(job.id);
   })();
 
@@ -112,18 +112,14 @@ export function buildSection(onBuilt, activate) {
       "form.row.ends",
       start,
       field("Folder", h("input", { name: "folder", required: true })),
-      field(
-        "New bank's name",
-        h("input", {
-          name: "name",
-          required: true,
-          maxlength: 64,
-          pattern: "[A-Za-z0-9][A-Za-z0-9._\\-]*",
-          title: "Letters, digits, dots, dashes and underscores",
-        }),
-      ),
+      field("New bank's name", nameInput()),
       field("Kind", kind),
       options,
+      h(
+        "label.row.ticked",
+        h("input", { type: "checkbox", name: "suggest_names", value: "true" }),
+        "Then suggest names",
+      ),
       starter("button.primary", { type: "submit" }, "Start build"),
     ),
     problems,

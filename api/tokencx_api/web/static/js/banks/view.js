@@ -6,6 +6,7 @@ import { matchLabel } from "../parts/names.js";
 import { EVERY_CLASS, findBank, link, loadBanks, state } from "../state.js";
 import { buildSection } from "./builds.js";
 import { classDetail } from "./concepts.js";
+import { namingOffer } from "./naming.js";
 
 const LISTED = 1000;
 
@@ -25,6 +26,7 @@ export function banksView() {
   });
   const chooser = h("section.card.stack", { "aria-label": "Classes" }, search, list);
   const browser = h("div.browser", chooser, detail);
+  const namings = new Map(); // one for each bank, so that its progress outlasts a redrawing
   let asked = {};
   let bank;
 
@@ -34,6 +36,16 @@ export function banksView() {
     fill(problems);
     show(asked, false);
   });
+
+  const identity = () => [bank?.model, bank?.name, bank?.sha256].join("/");
+
+  function naming() {
+    if (bank.error || !state.access.admin) return [];
+    const own = identity();
+    const redraw = () => own === identity() && drawDetail();
+    if (!namings.has(own)) namings.set(own, namingOffer(bank, redraw));
+    return namings.get(own);
+  }
 
   function drawHeader() {
     if (!bank && asked.bank) {
@@ -48,6 +60,7 @@ export function banksView() {
     const onchange = (event) => {
       location.hash = link("banks", { bank: event.target.value });
     };
+    const [offer, progress] = naming();
     const source = bank.provenance?.source;
     const size = bank.for_all
       ? `${count(bank.rank, "concept")} for all photos`
@@ -72,7 +85,9 @@ export function banksView() {
           h("button.primary", { onclick: () => activate(bank.name) }, "Activate"),
         !bank.error &&
           h("p.quiet", `${size}, ${method}${typeof source === "string" ? `, from ${source}` : ""}`),
+        offer,
       ),
+      progress,
       bank.error && failure(bank.error),
     );
   }
@@ -124,7 +139,6 @@ export function banksView() {
 
   /** `isNavigation`: whether the user came here. Otherwise the same bank's class is left alone. */
   function show(query, isNavigation = true) {
-    const identity = () => [bank?.model, bank?.name, bank?.sha256].join("/");
     const before = identity();
     asked = query;
     // A name that is gone must not lead to another bank, whose concepts would then be renamed.

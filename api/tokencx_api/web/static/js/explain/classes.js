@@ -9,6 +9,9 @@ const MATCHES = 50;
 
 export const offered = (answer) => [...answer.predictions, ...answer.outputs];
 
+/** Whether its classes compete. The two sides of a single logit have nothing to contrast. */
+const isChoice = (answer) => answer.activation === "softmax";
+
 /** The likeliest class beside the explained one. */
 export const runnerUp = (answer) =>
   offered(answer).find(({ class_id }) => class_id !== answer.explanations[0].class_id);
@@ -39,7 +42,7 @@ export function classRows(answer, change) {
       // The top class stays "the top class" when the photo changes.
       onclick: () => change({ target: each === classes[0] ? undefined : class_id }),
     };
-    const words = `${className(chosen)} versus ${className(each)}`;
+    const words = `${className(chosen)} vs ${className(each)}`;
     const contrast = {
       title: words,
       "aria-label": words,
@@ -50,17 +53,22 @@ export function classRows(answer, change) {
     return h(
       "div.class",
       h("button.choice", explain, cells(each)),
-      !isChosen && !isRegression && h("button.small", contrast, "vs"),
+      !isChosen && (isChoice(answer) || state.multiLabel) && h("button.small", contrast, "vs"),
     );
   }
   const isListed = classes.some(({ class_id }) => class_id === chosen.class_id);
-  return [classes.map(row), !isListed && row({ ...chosen, value: chosen.logit })];
+  return [
+    classes.map(row),
+    !isListed && row({ ...chosen, value: chosen.logit }),
+    state.multiLabel && quiet("Each class is judged alone, so several may be likely at once."),
+  ];
 }
 
 /** One click from "why this class" to "why this class and not the next", and back. */
 export function versusButton(answer, change) {
   const [[chosen], rival] = [answer.explanations, runnerUp(answer)];
-  if (!rival || chosen.class_id === EVERY_CLASS || answer.activation === "regression") return null;
+  if (!rival || chosen.class_id === EVERY_CLASS || !(isChoice(answer) || chosen.versus))
+    return null;
   const onclick = () => change({ versus: chosen.versus ? undefined : rival.class_id });
   const words = chosen.versus
     ? `Explain ${className(chosen)} alone`

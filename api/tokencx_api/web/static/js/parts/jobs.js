@@ -8,12 +8,13 @@ const LISTED = 100; // of the photos that could not be used
 const KINDS = {
   build: [({ bank }) => `Build of ${bank}`, "photo"],
   exemplars: [() => "Exemplars", "class", "classes"],
+  naming: [() => "Naming", "class", "classes"],
 };
 
 /** The newest jobs of these kinds. */
 export async function recentJobs(kinds, signal) {
   const { jobs } = await json("jobs", { query: { limit: 1000 }, signal });
-  return jobs.filter(({ kind }) => kinds.includes(kind));
+  return { jobs: jobs.filter(({ kind }) => kinds.includes(kind)) };
 }
 
 /** Shows a job's progress in `place` until it ends, and returns it as it ended. */
@@ -77,6 +78,17 @@ export async function leftOut(job, signal) {
     ),
   );
 }
+
+/** For the name of the bank or the model that a job makes. */
+export const nameInput = (value) =>
+  h("input", {
+    name: "name",
+    value,
+    required: true,
+    maxlength: 64,
+    pattern: "[A-Za-z0-9][A-Za-z0-9._\\-]*",
+    title: "Letters, digits, dots, dashes and underscores",
+  });
 
 export const NO_FOLDERS =
   "This server reads no folders. To allow some, set `TOKENCX_IMAGE_ROOTS` where it runs.";
