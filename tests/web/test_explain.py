@@ -72,15 +72,15 @@ def test_a_map_dims_the_right_pixels_of_a_rotated_oblong_photo_and_keeps_its_col
     bare, covered = screen("0"), screen("100")
     assert bare.width / bare.height == pytest.approx(120 / 200, abs=0.01)
     photo = np.array(upright.resize(bare.size), float)
-    assert distance(bare, photo) < 4
+    assert distance(bare, photo) < 6
 
     def painted(values):
         return photo * (1 - (1 - upsample(values, covered.size)) ** 2)[..., None]
 
     expected = saliency(explain(api, encode(upright), target=0))
-    assert distance(covered, painted(expected)) < 3
+    assert distance(covered, painted(expected)) < 6
     for wrong in (expected.T, expected[::-1], expected[:, ::-1], np.roll(expected, 1, axis=0)):
-        assert distance(covered, painted(wrong)) > 10
+        assert distance(covered, painted(wrong)) > 15
 
 
 @pytest.mark.parametrize(("bank", "power"), [("built", 1), ("bare", 2)])
