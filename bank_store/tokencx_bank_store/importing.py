@@ -10,10 +10,12 @@ from tokencx_bank_store.bases import BASES
 from tokencx_bank_store.config import read_config
 from tokencx_bank_store.disk import CHECKSUMS, read_checksums, sha256_of
 from tokencx_bank_store.identity import claimed_models, model_called
+from tokencx_bank_store.places import BUNDLED, companion_folder
 from tokencx_bank_store.store import BankStore
 from tokencx_bank_store.tables import DIAGNOSTICS, EXEMPLARS, write_diagnostics
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidBank, NotFound
+from tokencx_core.writes import writing
 
 DATASET_CHECKSUMS = f"checksums/{CHECKSUMS}"
 
@@ -52,7 +54,8 @@ def copy_bank(store: BankStore, spec: ModelSpec, bank: Bank, provenance: Mapping
             write_diagnostics(staging / DIAGNOSTICS, spec, [(i, {}) for i in bank.class_ids])
 
     bank.verify()
-    with store.draft(spec, bank.name, bank.config) as draft:
+    config = bank.config.model_copy(update={"model": spec.name})
+    with store.draft(spec, bank.name, config) as draft:
         if bank_parts(bank.folder) == [bank.folder]:
             return draft.finish_with(copy_files, provenance)
         draft.done.clear()  # an earlier, killed import may have come from another folder
@@ -61,6 +64,19 @@ def copy_bank(store: BankStore, spec: ModelSpec, bank: Bank, provenance: Mapping
                 exemplars, diagnostics = bank.exemplars(class_id), bank.diagnostics(class_id)
                 draft.add_class(class_id, basis, exemplars, diagnostics)
         return draft.finish(provenance)
+
+
+def copy_with_companions(store: BankStore, spec: ModelSpec, bank: Bank, source: BankStore) -> Bank:
+    """Copy a bank of `source` to a model with the same weights, with its crops and names."""
+    copy = copy_bank(store, spec, bank, {})
+    target = store.home / "banks" / spec.name
+    with writing(target):
+        for root in (BUNDLED, source.home / "banks"):
+            for kind in (root / bank.model).glob("_*"):
+                if (folder := companion_folder(kind.parent, kind.name, bank)).is_dir():
+                    place = companion_folder(target, kind.name, copy)
+                    shutil.copytree(folder, place, dirs_exist_ok=True)
+    return copy
 
 
 def _bank_folders(folder: Path) -> list[Path]:

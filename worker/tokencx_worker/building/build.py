@@ -52,9 +52,14 @@ class BuildPlan(BuildOptions):
             raise InvalidOption(f"The option {option!r} is {first['input']!r}; {cure}.") from None
 
 
-def build_bank(settings: Settings, plan: BuildPlan, on_progress: OnProgress = ignore) -> Bank:
+def build_bank(
+    settings: Settings,
+    plan: BuildPlan,
+    on_progress: OnProgress = ignore,
+    model: LoadedModel | None = None,
+) -> Bank:
     """Build, verify and perhaps activate a bank. Run again, it resumes after the last class."""
-    spec = find_model(settings.home, plan.model)
+    spec = model.spec if model else find_model(settings.home, plan.model)
     check_kind(spec, vars(plan))
     require_concepts(spec)
     if plan.suggest_names:
@@ -62,7 +67,7 @@ def build_bank(settings: Settings, plan: BuildPlan, on_progress: OnProgress = ig
     scope = plan.scope if plan.kind == "place" else "classes"
     dataset, groups = scoped(plan.folder, spec.classes, scope, plan.roots)
     announce(dataset, on_progress)
-    model = load_model(settings, spec, may_be_fast=True)
+    model = model or load_model(settings, spec, may_be_fast=True)
     return build_from(settings, model, plan, dataset, groups, on_progress)
 
 

@@ -19,6 +19,7 @@ from tokencx_worker.explaining.outcomes import is_late
 from tokencx_worker.explaining.saved_concepts import map_saved_concepts
 from tokencx_worker.explaining.token_cx import explain_token_cx
 from tokencx_worker.explaining.weights import weigh
+from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.models.served import ServedModel, ServedModels
 
 log = logging.getLogger(__name__)
@@ -28,13 +29,20 @@ TaskResult = Outcome | TokencxError
 
 class BatchExplainer:
     def __init__(
-        self, settings: Settings, is_awaited: Callable[[Task], bool] = lambda _: True
+        self,
+        settings: Settings,
+        is_awaited: Callable[[Task], bool] = lambda _: True,
+        *,
+        only: LoadedModel | None = None,
     ) -> None:
-        """A slow method stops between two passes once its task is no longer awaited."""
+        """A slow method stops between two passes once its task is no longer awaited.
+
+        A model given as `only` is ready at once, in place of those that the settings name.
+        """
         self._is_awaited = is_awaited
         self._store = BankStore(settings.home)
         self._saved = SavedConcepts(settings.home)
-        self.models = ServedModels(settings, self._store)
+        self.models = ServedModels(settings, self._store, only)
         self.last_progress = 0.0  # by `time.monotonic`: tells a slow method from a stuck one
 
     def run(self, tasks: Sequence[Task]) -> list[TaskResult]:

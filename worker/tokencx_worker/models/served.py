@@ -27,7 +27,9 @@ class ServedModel(LoadedModel):
 class ServedModels:
     """`load` runs in one thread while others read, so a model serves as soon as it is ready."""
 
-    def __init__(self, settings: Settings, store: BankStore) -> None:
+    def __init__(
+        self, settings: Settings, store: BankStore, only: LoadedModel | None = None
+    ) -> None:
         self._settings = settings
         self._store = store
         self.device = choose_device(settings)
@@ -35,12 +37,16 @@ class ServedModels:
         self.batch = settings.max_batch or 2 * pass_size(self.device)
         # Recording a CUDA graph fails if another thread uses the device meanwhile.
         self.device_lock = threading.Lock()
-        store.settle_defaults()
-        names = store.preferred_models(settings)
+        if only is None:
+            store.settle_defaults()
+        names = () if only else store.preferred_models(settings)
         self._specs = [find_model(settings.home, name) for name in names]
         self._ready: dict[str, ServedModel] = {}
         self._status = {name: ModelStatus(name, "loading") for name in names}
         self.lost: str | None = None  # why the device is of no more use
+        if only:
+            self._ready[only.spec.name] = self._with_engine(only)
+            self._report(ModelStatus(only.spec.name, "ready", device=str(self.device)))
 
     def status(self) -> list[ModelStatus]:
         if self.lost:
@@ -87,13 +93,8 @@ class ServedModels:
 
     def _try_load(self, spec: ModelSpec) -> TokencxError | None:
         try:
-            model, engine = load_model(self._settings, spec, device_lock=self.device_lock), None
-            if spec.has_concepts and spec.has_head:
-                precision = self._settings.precision
-                with self.device_lock:
-                    engine = choose_engine(
-                        model.vit, batch=model.batch, block=spec.block, precision=precision
-                    )
+            loaded = load_model(self._settings, spec, device_lock=self.device_lock)
+            model = self._with_engine(loaded)
             self._fetch_published_bank(spec)
         except TokencxError as error:
             return error
@@ -101,8 +102,17 @@ class ServedModels:
             log.exception("Loading %s failed.", spec.name)
             self.check_device()
             return TokencxError(f"Loading {spec.name} failed: {error!r}.")
-        self._ready[spec.name] = ServedModel(**vars(model), engine=engine)
+        self._ready[spec.name] = model
         return None
+
+    def _with_engine(self, model: LoadedModel) -> ServedModel:
+        spec, engine, precision = model.spec, None, self._settings.precision
+        if spec.has_concepts and spec.has_head:
+            with self.device_lock:
+                engine = choose_engine(
+                    model.vit, batch=model.batch, block=spec.block, precision=precision
+                )
+        return ServedModel(**vars(model), engine=engine)
 
     def _fetch_published_bank(self, spec: ModelSpec) -> None:
         if spec.published_id is None or self._store.active(spec.name) is not None:

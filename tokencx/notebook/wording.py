@@ -1,0 +1,32 @@
+"""The worker's messages name commands and flags. A notebook has methods and keywords for them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tokencx_core.errors import TokencxError, error_with
+
+_REWORDED = {
+    r"`tokencx banks build [^`]*--kind place[^`]*`": "`Explainer.fit(photos, kind='place')`",
+    r"`tokencx banks build[^`]*`": "`Explainer.fit`",
+    r"`tokencx models probe`": "`Explainer.save` and then `tokencx models probe`",
+    r"(?<![\w-])--([a-z][a-z-]*)(?=[^`]*(`[^`]*`[^`]*)*$)": r"\1=",  # outside a command
+    r"-(?=[a-z-]+=)": "_",
+    r"No file (give|name)s": r"The model does not \1",
+}
+
+
+def reworded(text: str) -> str:
+    for old, new in _REWORDED.items():
+        text = re.sub(old, new, text)
+    return text
+
+
+@contextmanager
+def rewording() -> Iterator[None]:
+    try:
+        yield
+    except TokencxError as error:
+        if (detail := reworded(error.detail)) == error.detail:
+            raise
+        raise error_with(error.code, detail) from error.__cause__
