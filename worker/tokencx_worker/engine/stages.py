@@ -103,7 +103,8 @@ class SplitStages(SplitNetwork):
     ) -> tuple[Tensor, Tensor]:
         """A stride of 2 gives every other cell most of the gradient, which this blur evens out."""
         weights = self.last_map(by_late).mean(dim=(2, 3), keepdim=True)
-        cam = upsample((weights * self.last_map(late)).sum(dim=1).relu(), self.grid)
+        cam = (weights * self.last_map(late)).sum(dim=1)
+        cam = upsample((cam - cam.mean(dim=(1, 2), keepdim=True)).relu(), self.grid)
         return blur(by_token[:, self.prefix :], self.grid, 0.5), minmax(cam.flatten(1))
 
     def tail_parameters(self, block: int) -> dict[str, nn.Parameter]:
