@@ -76,4 +76,4 @@ def run_worker(scale: Scale) -> str:
         settings = Settings(
             home=Path(folder), models=("many", "two"), device="cuda", max_batch=scale.batches[-1]
         )
-        return asyncio.run(drive(EmbeddedQueue(settings), spec.photo_side, scale))
+        return asyncio.run(drive(EmbeddedQueue(settings, takes_jobs=False), spec.photo_side, scale))

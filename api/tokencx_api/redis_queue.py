@@ -15,7 +15,10 @@ from rq import Queue, Retry
 from rq.job import Job
 
 from tokencx_core.broker import layout, wire
+from tokencx_core.broker.chunks import RedisChunks
+from tokencx_core.chunks import offer
 from tokencx_core.errors import NotReady, QueueFull, TokencxError
+from tokencx_core.jobs import PROGRAMS, Jobs
 from tokencx_core.settings import Settings
 from tokencx_core.settling import preferred_order
 from tokencx_core.tasks import ModelStatus, Outcome, Task
@@ -51,6 +54,7 @@ class RedisQueue:
         self._settings = settings
         self._redis: Any = layout.connect(AsyncRedis, settings)
         self._blocking = layout.connect(Redis, settings)  # RQ's own calls need this kind
+        self._chunks = RedisChunks(self._blocking, settings.worker_lease)
         self._connections = asyncio.Semaphore(16)
         self._name = uuid.uuid4().hex
         self._waiters: dict[str, _Waiter] = {}
@@ -125,15 +129,16 @@ class RedisQueue:
         return {"single": count("single") + count("retry"), "bulk": count("bulk")}
 
     async def offer_build(self, job_id: str) -> None:
-        def offer() -> None:
-            queue = layout.rq_queue(layout.BUILDS, self._blocking)
-            if not Job.exists(job_id, self._blocking):
-                queue.remove(job_id)
-                # It expires, so that an offer which a dying worker took is made again.
+        def enqueue() -> None:
+            job = Jobs(self._settings.home).get(job_id)
+            if (record := job.read()).kind in PROGRAMS:
+                queue = layout.rq_queue(layout.BUILDS, self._blocking)
                 queue.enqueue(layout.BUILD, job_id=job_id, ttl=10)
+            else:
+                offer(self._chunks, job, record.model, self._chunks.known(record.model))
 
         async with self._pipeline():
-            await asyncio.to_thread(offer)
+            await asyncio.to_thread(enqueue)
 
     async def _send(self, task: Task, job: Job, queue: Queue) -> None:
         keys = job_key, task_key = layout.task_keys(job.id)

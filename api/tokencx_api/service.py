@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -16,8 +16,6 @@ from tokencx_core.budget import MemoryBudget
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import (
     DeadlinePassed,
-    NotReady,
-    UnknownModel,
 )
 from tokencx_core.exports.formats import AnsweredPhoto
 from tokencx_core.methods import find_method
@@ -91,17 +89,6 @@ class Service:
             spec = await self.check(options)
             make_task = partial(task_maker(spec, options), deadline=deadline)
             return await self._prepare(data, spec, make_task, with_preview)
-
-    async def prepare_bulk(self, read: Callable[[], bytes], options: ModelOptions) -> PreparedPhoto:
-        """Read and decode a job's photo, if a worker is there. Its options were checked, and it
-        has no deadline."""
-        try:
-            spec = self.spec(await self.models(), options.model)
-        except UnknownModel as error:  # its workers have gone, and others are left
-            raise NotReady(error.detail) from None
-        data = await asyncio.to_thread(read)
-        make_task = partial(task_maker(spec, options), bulk=True)
-        return await self._prepare(data, spec, make_task, with_preview=False)
 
     async def explain(self, prepared: PreparedPhoto) -> AnsweredPhoto:
         task = prepared.task

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.deployment import compose, costs, failures
+from benchmarks.deployment import compose, costs, failures, jobs
 
 TRIALS = {
     "kill": failures.kill_workers,
@@ -19,9 +19,15 @@ TRIALS = {
     "crowd": costs.crowd,
     "latency": costs.latency,
     "throughput": costs.throughput,
-    "overhead": costs.overhead,
-    "scale": costs.scale,
     "rest": costs.rest,
+    "overhead": jobs.overhead,
+    "spread": jobs.spread,
+    "beside": jobs.beside,
+    "frozen": jobs.frozen,
+    "evict": jobs.evict,
+    "results": jobs.results_fill_the_disk,
+    "scale": jobs.scale,
+    "list": jobs.listing,
 }
 ON_REQUEST = {"compose": compose.clean_environments}  # installs torch again: 6 GB
 

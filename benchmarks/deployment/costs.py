@@ -4,42 +4,20 @@ import asyncio
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
 
 import httpx
 import numpy as np
-import psutil
 
 from benchmarks.deployment.rig import (
-    WIDE,
     deployment,
-    install,
-    linked_photos,
+    job_seconds,
     megabytes,
     peak_megabytes,
 )
 from tests.api.support import encode, picture, saliency
-from tests.deploy.cluster import ask, job_when, results, submitted
+from tests.deploy.cluster import ask
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Task
-
-
-def _cpu_seconds(**processes):
-    return {name: sum(psutil.Process(p.pid).cpu_times()[:2]) for name, p in processes.items()}
-
-
-def _cpu_ms_each(before, count, **processes):
-    return {
-        k: round((v - before[k]) * 1e3 / count, 2) for k, v in _cpu_seconds(**processes).items()
-    }
-
-
-def _job_seconds(api, photos):
-    url = submitted(api.http.post("/jobs", json={"folder": photos, "target": 0}))
-    job = job_when(api.http, url, lambda job: job["ended_at"] or time.sleep(0.5))
-    assert (job["state"], job["failed"]) == ("finished", 0), job
-    began, ended = (datetime.fromisoformat(job[key]) for key in ("created_at", "ended_at"))
-    return (ended - began).total_seconds(), url
 
 
 def crowd(folder, callers=200, waves=5):
@@ -121,58 +99,12 @@ def throughput(folder, count=32, rounds=2):
             for at in range(0, count, batch):
                 assert not any(isinstance(r, Exception) for r in engine.run(tasks[at : at + batch]))
             direct += time.perf_counter() - start
-            served += _job_seconds(api, str(photos))[0]
+            served += job_seconds(api, str(photos))[0]
     rates = {"engine": count * rounds / direct, "redis": count * rounds / served}
     return direct / served >= 0.9, {
         "photos_a_second": {name: round(rate, 2) for name, rate in rates.items()},
         "ratio": round(direct / served, 3),
     }
-
-
-def overhead(folder, count=1500):
-    """What a photo costs around the model, at ViT-B's sizes.
-
-    The model is the small one, widened to 224 pixels; its time in the worker is taken off.
-    """
-    model, photos = "wide", folder / "photos"
-    linked_photos(photos, count, size=(500, 375))
-    with deployment(folder, models=model, max_batch=64, job_window=256) as cluster:
-        install(cluster.home, WIDE)
-        worker = cluster.start("worker", faults=True)
-        api = cluster.ready(cluster.api())
-        ask(api, encode(picture()), target=0).raise_for_status()
-        parts = {"api": api, "worker": worker, "redis": cluster.redis.process}
-        before, info = _cpu_seconds(**parts), cluster.redis.client.info()
-        (cluster.home / "engine-seconds").write_text("")
-        _, url = _job_seconds(api, str(photos))
-        cpu = _cpu_ms_each(before, count, **parts)
-        engine = sum(map(float, (cluster.home / "engine-seconds").read_text().split()))
-        cpu["worker"] = round(cpu["worker"] - engine * 1e3 / count, 2)
-        sent = cluster.redis.client.info()["total_net_input_bytes"] - info["total_net_input_bytes"]
-        stored = (cluster.home / url[1:] / "results.jsonl").stat().st_size
-    return True, {
-        "cpu_ms_a_photo": cpu,
-        "kb_into_redis": round(sent / count / 1e3),
-        "kb_a_result": round(stored / count / 1e3, 1),
-    }
-
-
-def scale(folder):
-    """A job of ten times the photos must take time in proportion, and no more memory."""
-    sizes = {count: linked_photos(folder / "photos" / str(count), count) for count in (1000, 10000)}
-    with deployment(folder) as cluster:
-        worker = cluster.start("worker")
-        api = cluster.ready(cluster.api())
-        _job_seconds(api, linked_photos(folder / "photos" / "warm", 100))
-        seconds, peaks = {}, {}
-        for count, photos in sizes.items():
-            with peak_megabytes(api=api, worker=worker, redis=cluster.redis.process) as peak:
-                seconds[count], url = _job_seconds(api, photos)
-                assert len(results(api.http, url, maps=False)) == count
-            peaks[count] = peak
-    ratio = seconds[10000] / seconds[1000]
-    is_flat = all(peaks[10000][part] < peaks[1000][part] + 15 for part in peaks[1000])
-    return ratio < 12 and is_flat, {"seconds": seconds, "ratio": round(ratio, 1), "peak_mb": peaks}
 
 
 def rest(folder):

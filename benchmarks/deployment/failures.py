@@ -1,7 +1,8 @@
 """Trials that break something. Each returns whether it met its target, and its figures."""
 
+import math
 import os
-import subprocess
+import re
 import time
 from collections import Counter
 from contextlib import suppress
@@ -9,26 +10,35 @@ from contextlib import suppress
 import numpy as np
 import psutil
 
-from benchmarks.deployment.rig import Callers, deployment, linked_photos
+from benchmarks.deployment.rig import (
+    Callers,
+    deployment,
+    is_whole,
+    linked_photos,
+    small_disk,
+    submit,
+)
 from tests.api.support import make_bank, saliency, wait_until
 from tests.conftest import TINY
 from tests.deploy.cluster import POISON, ask, class_photos, job_when, results, submitted
 from tokencx_bank_store import BankStore
-
-
-def _submit(api, photos):
-    return submitted(api.http.post("/jobs", json={"folder": photos, "target": 0}))
-
-
-def _is_whole(api, job):
-    ended, lines = job_when(api.http, job), results(api.http, job, maps=False)
-    answered = [line["index"] for line in lines if "explanations" in line]
-    return ended["state"] == "finished" and answered == list(range(ended["total"]))
+from tokencx_core.chunks import to_do
+from tokencx_core.jobs import Jobs
 
 
 def _claimed(redis):
     entries = [entry for key in redis.keys("rq:wip:*") for entry in redis.zrange(key, 0, -1)]
     return [b"rq:job:" + entry.partition(b":")[0] for entry in entries]
+
+
+def _is_recovered(cluster, keys):
+    """A request's key goes with the delivery of its result. A chunk's photos must be stored."""
+    for key in keys:
+        if found := re.fullmatch(r"rq:job:([0-9a-f]{32})-([0-9]+)-([0-9]+)", key.decode()):
+            left = to_do(Jobs(cluster.home).get(found[1]).read(), int(found[2]))
+            if next(left, (math.inf,))[0] < int(found[3]):
+                return False
+    return not cluster.redis.client.exists(*keys)
 
 
 def kill_workers(folder, kills=20):
@@ -45,19 +55,18 @@ def kill_workers(folder, kills=20):
                 with cluster.holding(worker, at_least=2) as caught:
                     with cluster.holding(workers[1 - number % 2]):
                         if number % 2:
-                            jobs.append(_submit(api, photos))
+                            jobs.append(submit(api, photos))
                         ids = caught()
                     worker.kill()
                     killed, claimed = time.monotonic(), _claimed(cluster.redis.client)
-                assert len(claimed) >= len(ids)
-                # A job's key goes in the transaction that delivers its result.
-                wait_until(lambda keys=claimed: not cluster.redis.client.exists(*keys))
+                assert claimed
+                wait_until(lambda keys=claimed: _is_recovered(cluster, keys))
                 recoveries.append(time.monotonic() - killed)
                 victims["job photos" if any(ids[0] in job for job in jobs) else "requests"] += len(
                     ids
                 )
                 wait_until(lambda worker=worker: worker not in workers)
-        whole = sum(_is_whole(api, job) for job in jobs)
+        whole = sum(is_whole(api, job) for job in jobs)
     statuses = callers.statuses()
     return set(statuses) == {200} and whole == len(jobs) and max(recoveries) <= 15, {
         "kills": kills,
@@ -75,7 +84,7 @@ def restart_redis(folder):
     with deployment(folder) as cluster:
         worker, builder = cluster.start("worker", faults=True), cluster.start("build-worker")
         api = cluster.ready(cluster.api())
-        job = _submit(api, photos)
+        job = submit(api, photos)
         with Callers(api, 4, pause=0.1) as callers:
             done = job_when(api.http, job, lambda job: job["done"])["done"]
             cluster.redis.kill()
@@ -84,7 +93,7 @@ def restart_redis(folder):
             back = time.monotonic()
             wait_until(lambda: api.http.get("/readyz").is_success)
             recovery = time.monotonic() - back
-            whole = _is_whole(api, job)
+            whole = is_whole(api, job)
         body = {"folder": str(classes), "name": "after"}
         build = job_when(api.http, submitted(api.http.post("/banks/tiny/builds", json=body)))
         alive = all(process.poll() is None for process in (api, worker, builder))
@@ -110,7 +119,7 @@ def poison(folder):
             code = ask(api, POISON, "poison").json().get("code")
             tries = sum("poison" in batch for batch in cluster.batches())
             wait_until(lambda: api.http.get("/readyz").is_success)
-            job = _submit(api, photos)
+            job = submit(api, photos)
             ended = job_when(api.http, job)
         failed = [line["path"] for line in results(api.http, job) if "error" in line]
     statuses = callers.statuses()  # 503: both workers were down, so the request was not accepted
@@ -159,11 +168,9 @@ def kill_build(folder):
 def full_disk(folder):
     """The home is a real file system of 8 MB, which needs the right to mount one."""
     photos, disk = class_photos(folder / "photos", 30, 8), folder / "home"
-    disk.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk]
-    if (refusal := subprocess.run(mount, capture_output=True, text=True)).returncode:
-        return None, {"reason": refusal.stderr.strip()}
-    try:
+    with small_disk(disk) as refusal:
+        if refusal:
+            return None, {"reason": refusal}
         with deployment(folder) as cluster:
             cluster.logs = folder
             cluster.start("worker", faults=True), cluster.start("build-worker")
@@ -181,8 +188,6 @@ def full_disk(folder):
             job_when(api.http, _build(api, photos, "undisturbed"))
             same = store.verify(TINY).sha256 == store.verify(TINY, "undisturbed").sha256
             skipped = [line["error"]["detail"] for line in results(api.http, job)]
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
     seen = held["error"] and held["error"]["code"], active, state, same
     return seen == ("disk_full", "first", "finished", True) and set(callers.statuses()) == {200}, {
         "while_full": f"{held['state']}, {seen[0]}, active bank {active}",

@@ -1,15 +1,18 @@
 """What the trials share: a home with the tests' small model, and callers that keep asking."""
 
+import json
+import subprocess
 import threading
 import time
 from collections import Counter
 from contextlib import contextmanager
+from datetime import datetime
 
 import psutil
 
 from tests.api.support import encode, make_bank, picture
 from tests.conftest import TINY
-from tests.deploy.cluster import Cluster, RedisServer, ask
+from tests.deploy.cluster import Cluster, RedisServer, ask, job_when, submitted
 from tokencx_core.catalog import model_folder
 
 WIDE = TINY.model_copy(
@@ -47,12 +50,26 @@ def deployment(folder, **settings):
         yield cluster
 
 
-def linked_photos(folder, count, size=(150, 100)):
+@contextmanager
+def small_disk(folder):
+    """A real file system of 8 MB. Gives the system's refusal, if there is no right to mount one."""
+    folder.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", folder]
+    if (refusal := subprocess.run(mount, capture_output=True, text=True)).returncode:
+        yield refusal.stderr.strip()
+        return
+    try:
+        yield None
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def linked_photos(folder, count, size=(150, 100), draw=picture):
     """`count` photos that are links to 50 files."""
     folder.mkdir(parents=True)
     for number in range(count):
         if number < 50:
-            picture(number, size).save(folder / f"{number:05}.jpg")
+            draw(number, size).save(folder / f"{number:05}.jpg", quality=90)
         else:
             (folder / f"{number:05}.jpg").hardlink_to(folder / f"{number % 50:05}.jpg")
     return str(folder)
@@ -96,8 +113,40 @@ class Callers:
                 self.answers[name] = time.monotonic(), response
 
 
+def family(process):
+    """With its children, such as a worker's decoders."""
+    parent = psutil.Process(process.pid)
+    return [parent, *parent.children(recursive=True)]
+
+
 def megabytes(process):
-    return round(psutil.Process(process.pid).memory_info().rss / 1e6, 1)
+    return round(sum(each.memory_info().rss for each in family(process)) / 1e6, 1)
+
+
+def cpu_seconds(**processes):
+    return {k: sum(sum(each.cpu_times()[:4]) for each in family(p)) for k, p in processes.items()}
+
+
+def submit(api, photos, **options):
+    return submitted(api.http.post("/jobs", json={"folder": str(photos), "target": 0, **options}))
+
+
+def job_seconds(api, photos):
+    url = submit(api, photos)
+    while not (job := api.http.get(url).json())["ended_at"]:
+        time.sleep(0.5)
+    assert (job["state"], job["failed"]) == ("finished", 0), job
+    began, ended = (datetime.fromisoformat(job[key]) for key in ("created_at", "ended_at"))
+    return (ended - began).total_seconds(), url
+
+
+def is_whole(api, url):
+    """It finishes, with an answer for each photo, in order."""
+    ended = job_when(api.http, url)
+    with api.http.stream("GET", f"{url}/results") as response:
+        lines = map(json.loads, response.iter_lines())
+        answered = [line["index"] for line in lines if "explanations" in line]
+    return ended["state"] == "finished" and answered == list(range(ended["total"]))
 
 
 @contextmanager
@@ -105,7 +154,7 @@ def peak_megabytes(**processes):
     peaks, done = dict.fromkeys(processes, 0), threading.Event()
 
     def watch():
-        while not done.wait(0.05):
+        while not done.wait(0.2):
             peaks.update({k: max(peaks[k], megabytes(p)) for k, p in processes.items()})
 
     watcher = threading.Thread(target=watch)

@@ -47,6 +47,7 @@ class Settings(BaseSettings):
     device: str = "auto"
     precision: Literal["auto", "exact", "fast"] = "auto"
     threads: PositiveInt | None = None
+    decoders: PositiveInt | None = None
     max_batch: PositiveInt | None = None
     max_queue: PositiveInt = 256
 
@@ -61,6 +62,7 @@ class Settings(BaseSettings):
     max_jobs: PositiveInt = 64
     max_job_images: PositiveInt = 100_000
     max_job_bytes: PositiveInt = 4096 * MIB
+    max_result_bytes: PositiveInt = 10240 * MIB
     job_window: PositiveInt | None = None
     job_retention: float = Field(default=7 * 24 * 3600.0, gt=0, le=1e10)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tokencx_core.catalog import BUILT_IN
 from tokencx_core.errors import NotReady, UnknownModel
+from tokencx_core.methods import find_method
 from tokencx_core.schemas import BankInfo, ModelOptions
 from tokencx_core.settings import DEFAULT_MODELS, Settings
 from tokencx_core.tasks import ModelStatus
@@ -12,6 +13,8 @@ from tokencx_core.tasks import ModelStatus
 PUBLISHED_BANK = "published"
 
 HasBank = Callable[[str, str], bool]  # a model and a bank, by name
+
+NO_BANK = ""  # as a task's bank: none, even if one has become active
 
 
 @dataclass(frozen=True)
@@ -76,3 +79,9 @@ def choose_model(statuses: Sequence[ModelStatus], name: str | None) -> str:
         raise NotReady(f"Still loading {' and '.join(loading)}; try again in a few seconds.")
     failures = [f"{status.name} could not be loaded: {status.reason}" for status in candidates]
     raise NotReady(" ".join(failures) or "No worker is running; start one.")
+
+
+def requests_at_once(options: ModelOptions) -> int:
+    """For a run of many photos. Slow ones go singly, or each would use up the next one's time."""
+    passes = find_method(options.method).passes * (len(options.target) or options.top_k)
+    return 1 if passes > 4 or options.interventions or options.contributions else 8

@@ -2,12 +2,16 @@
 
 import errno
 import os
+import random
+import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tokencx_core.errors import DiskFull, TokencxError
+
+_PATIENCE_SECONDS = 1.0  # with another writer of the same file
 
 
 @contextmanager
@@ -43,3 +47,36 @@ def write_atomically(path: Path, data: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def update_atomically(path: Path, change: Callable[[], bytes | None]) -> None:
+    """Replace a file by what `change` makes of it. None leaves it. No other update comes between.
+
+    A lock would let a frozen process stop all others. So a writer first makes its draft, then
+    deletes those of its rivals, and only then reads. Whoever has lost its draft begins again.
+    """
+    prefix = f".{path.name}."
+
+    def drafts() -> list[Path]:
+        return [each for each in path.parent.iterdir() if each.name.startswith(prefix)]
+
+    while True:
+        give_up = time.monotonic() + _PATIENCE_SECONDS
+        while drafts() and time.monotonic() < give_up:
+            time.sleep(random.uniform(0.001, 0.005))
+        draft = path.with_name(prefix + uuid.uuid4().hex)
+        try:
+            with draft.open("xb") as file:
+                for rival in set(drafts()) - {draft}:
+                    rival.unlink(missing_ok=True)
+                if (data := change()) is None:
+                    return
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            with suppress(FileNotFoundError):
+                draft.replace(path)
+                return
+        finally:
+            draft.unlink(missing_ok=True)
+        time.sleep(random.uniform(0, 0.005))

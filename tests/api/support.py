@@ -36,6 +36,9 @@ class StuckQueue:
     async def models(self):
         return self.statuses
 
+    async def offer_build(self, job_id):
+        pass
+
     async def explain(self, task):
         self.asked.append(task)
         if self.error:

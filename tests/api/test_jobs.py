@@ -1,9 +1,7 @@
-import errno
 import io
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -129,14 +127,11 @@ def test_a_refused_job_leaves_nothing_behind(settings, home):
     assert [path.name for path in (home / "jobs").rglob("*")] == ["_open"]
 
 
-def test_a_cancel_stops_the_work_and_makes_room(settings):
-    queue = StuckQueue()
-    with serving(settings, queue, max_jobs=1, job_window=2) as client:
+def test_a_cancel_makes_room(settings):
+    with serving(settings, StuckQueue(), max_jobs=1) as client:
         url = submitted(client.post("/jobs?folder=photos"))
-        wait_until(lambda: len(queue.asked) == 2)
         assert_problem(client.post("/jobs?folder=photos"), 429, "queue_full")
         assert client.delete(url).json()["state"] == "cancelled"
-        assert (queue.cancelled, len(queue.asked)) == (True, 2)
         submitted(client.post("/jobs?folder=photos"))
         client.delete(f"{url}?purge=true")
         assert_problem(client.get(url), 404, "unknown_job")
@@ -160,23 +155,6 @@ def test_a_photo_that_kept_killing_the_server_is_passed_over(settings, home):
     with serving(settings) as client:
         assert job_when(client, url)["failed"] == 1
         assert results(client, url)[0]["error"]["code"] == "worker_died"
-
-
-def test_a_full_disk_holds_a_job_up_and_loses_nothing(client, monkeypatch):
-    monkeypatch.setattr(jobs, "_PAUSE_SECONDS", 0.1)
-    real = Path.open
-
-    def full(path, mode="r", *rest, **options):
-        if (path.name, mode) == ("results.jsonl", "r+b"):
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return real(path, mode, *rest, **options)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "open", full)
-        url = submitted(client.post("/jobs?folder=photos"))
-        assert job_when(client, url, lambda job: job["error"])["error"]["code"] == "disk_full"
-    assert job_when(client, url)["error"] is None
-    assert [line["index"] for line in results(client, url)] == [*range(6)]
 
 
 def test_ended_jobs_expire_and_unfinished_ones_do_not(settings, home):

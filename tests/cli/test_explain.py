@@ -210,3 +210,19 @@ def test_contributions_and_versus_reach_the_table_and_the_terminal(run, where):
     assert {(row["versus_label"], row["summary"]) for row in rows} == {
         ("goldfish", found["summary"])
     }
+
+
+def test_a_slow_methods_photos_do_not_use_up_each_others_time(run, where, monkeypatch):
+    waiting, seen, real = [], [], EmbeddedQueue.explain
+
+    async def counted(queue, task):
+        waiting.append(task)
+        seen.append((len(waiting), task.deadline is not None))
+        try:
+            return await real(queue, task)
+        finally:
+            waiting.remove(task)
+
+    monkeypatch.setattr(EmbeddedQueue, "explain", counted)
+    assert run("a", "--method", "smoothgrad", *where)[0] == 0
+    assert seen == [(1, bool(where))] * 3

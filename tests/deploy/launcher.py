@@ -2,7 +2,8 @@
 
 A photo of one grey kills its worker. While `hold-<pid>` exists, a batch of at least the size in
 that file waits, and says so in `held-<pid>`. Each batch's request ids are added to `computed`,
-and its CPU time to `engine-seconds`.
+and its CPU time to `engine-seconds`. If `waits` exists at the start, the model runs once, and then
+only waits that many seconds for each photo.
 """
 
 import json
@@ -18,8 +19,21 @@ from pathlib import Path
 POISON_GREY = 13
 
 
+def only_waiting(run, seconds):
+    first = []
+
+    def waiting(self, tasks):
+        first[:] = first or run(self, tasks[:1])
+        time.sleep(seconds * len(tasks))
+        return first * len(tasks)
+
+    return waiting
+
+
 def with_faults(run):
     home, pid = Path(os.environ["TOKENCX_HOME"]), os.getpid()
+    if (home / "waits").exists():
+        run = only_waiting(run, float((home / "waits").read_text()))
 
     def faulty(self, tasks):
         ids = json.dumps([task.request_id for task in tasks])
@@ -33,10 +47,10 @@ def with_faults(run):
                 time.sleep(0.005)
         if any((task.pixels == POISON_GREY).all() for task in tasks):
             os.kill(pid, signal.SIGKILL)
-        start = time.process_time()
+        start = time.thread_time()
         results = run(self, tasks)
         with (home / "engine-seconds").open("a") as log:
-            log.write(f"{time.process_time() - start}\n")
+            log.write(f"{time.thread_time() - start}\n")
         return results
 
     return faulty

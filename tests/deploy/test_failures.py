@@ -15,6 +15,7 @@ from tests.api.support import assert_problem, encode, make_bank, picture, wait_u
 from tests.deploy.cluster import POISON, ask, class_photos, depth, job_when, results, submitted
 from tokencx_bank_store import BankStore
 from tokencx_core.broker import layout
+from tokencx_core.jobs import Jobs
 
 PHOTO = encode(picture())
 
@@ -86,20 +87,27 @@ def test_everything_recovers_from_a_redis_that_lost_its_data(
     assert ask(api, PHOTO).status_code == 200
 
 
-def test_another_api_process_takes_over_a_job_and_repeats_no_line(cluster, api, tmp_path):
-    photos = class_photos(tmp_path / "photos", 1, 400)
+def test_a_job_finishes_with_no_api_and_a_frozen_worker(cluster, api, tmp_path):
+    photos = class_photos(tmp_path / "photos", 1, 60)
     worker = cluster.ready(cluster.start("worker", faults=True))
     cluster.ready(api)
-    job = submit(api, photos)
-    job_when(api.http, job, lambda job: job["done"])
-    with cluster.holding(worker):
+    with cluster.holding(worker, at_least=2) as caught:
+        job = submit(api, photos)
+        caught()
         api.kill()
-        api.wait()
-    with (cluster.home / job.lstrip("/") / "results.jsonl").open("a") as file:
-        file.write('{"index": 999, "cut sh')
-    other = cluster.api()
-    assert job_when(other.http, job)["failed"] == 0
-    assert [line["index"] for line in results(other.http, job)] == [*range(400)]
+        worker.send_signal(signal.SIGSTOP)
+    cluster.start("worker", faults=True)
+    stored = Jobs(cluster.home).get(job.rpartition("/")[2])
+    wait_until(lambda: stored.read().ended_at)
+    before = list(stored.results(stored.read()))
+    worker.send_signal(signal.SIGCONT)
+    worker.send_signal(signal.SIGTERM)
+    assert worker.wait() == 0
+    assert (stored.read().state, stored.read().failed) == ("finished", 0)
+    assert list(stored.results(stored.read())) == before
+    lines = [json.loads(line) for line in before]
+    assert [line["index"] for line in lines] == [*range(60)]
+    assert [line["path"] for line in lines] == sorted(f"0/{n}.jpg" for n in range(60))
 
 
 def test_sigterm_drains_and_the_logs_follow_a_request(cluster, api, pool):

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import TYPE_CHECKING
 
@@ -21,7 +21,7 @@ from tokencx_core.schemas import (
     Naming,
 )
 from tokencx_core.settings import Settings
-from tokencx_core.settling import Settled, has_bank, model_for_run
+from tokencx_core.settling import NO_BANK, Settled, has_bank, model_for_run
 from tokencx_core.tasks import ModelStatus
 
 if TYPE_CHECKING:
@@ -56,7 +56,9 @@ async def in_process(options: ModelOptions, settings: Settings) -> AsyncIterator
 
     async def explain(data: bytes) -> ExplainAnswer:
         prepared = await service.prepare(data, asked, with_preview=False, started=time.time())
-        return (await service.explain(prepared)).answer
+        # As in a job: no deadline, and no bank that has become active since the start.
+        task = replace(prepared.task, deadline=None, bank=asked.bank or NO_BANK)
+        return (await service.explain(replace(prepared, task=task))).answer
 
     async def names(bank: BankUsed, class_id: int) -> Mapping[int, Naming]:
         return service.names.with_suggestions(model, bank, class_id)
@@ -83,7 +85,7 @@ async def _start(options: ModelOptions, settings: Settings) -> tuple["Service", 
     while True:
         model = model_for_run([*statuses.values()], options, store.has)
         own = settings.model_copy(update={"models": (model,)})
-        service = Service(own, EmbeddedQueue(own))
+        service = Service(own, EmbeddedQueue(own, takes_jobs=False))
         await service.queue.start()
         async with AsyncExitStack() as unless_ready:
             unless_ready.push_async_callback(service.queue.close)

@@ -18,8 +18,8 @@ from tokencx_core.datasets import Dataset, join, list_photos
 from tokencx_core.errors import InvalidOption
 from tokencx_core.schemas import ModelOptions
 from tokencx_core.settings import Settings
+from tokencx_core.settling import requests_at_once
 
-_IN_FLIGHT = 8
 _LISTED = 20
 
 
@@ -52,7 +52,8 @@ async def explain_paths(
         recorder = Recorder(backend, settings, output)
         # In a terminal the lines would bury the progress, and the folder has them all.
         quiet = output is not None and sys.stdout.isatty()
-        skipped = await _explain_all(items, recorder, min(_IN_FLIGHT, settings.max_queue), quiet)
+        at_once = min(requests_at_once(options), settings.max_queue)
+        skipped = await _explain_all(items, recorder, at_once, quiet)
     done = [item for item in items if item.path not in skipped]
     skipped |= {path: error.detail for path, error in photos.unreadable.items()}
     if output:

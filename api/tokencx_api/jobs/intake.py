@@ -4,18 +4,20 @@ import asyncio
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
 from pathlib import Path
 from urllib.parse import parse_qsl
 
 import orjson
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from starlette.requests import Request
 
 from tokencx_api.jobs.schemas import BuildRequest
 from tokencx_api.service import Service, named_by_option
 from tokencx_api.uploads import Fields, FormReader, Sink, is_form, merge_fields, read_body
 from tokencx_bank_store import BankStore
+from tokencx_bank_store.checksums import checksums
 from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.datasets import list_photos
 from tokencx_core.errors import (
@@ -23,19 +25,23 @@ from tokencx_core.errors import (
     InvalidOption,
     MalformedRequest,
     MissingImage,
+    NotFound,
+    NotReady,
     QueueFull,
     TooLarge,
 )
+from tokencx_core.images.files import is_photo, walk
 from tokencx_core.job_photos import write_stamps
 from tokencx_core.jobs import Job, JobRecord, Jobs
 from tokencx_core.methods import TOKEN_CX, require_concepts
 from tokencx_core.recipes import check_kind
-from tokencx_core.roots import folder_under
+from tokencx_core.roots import Roots, folder_under
 from tokencx_core.schemas import ModelOptions
 from tokencx_core.settings import Settings
 from tokencx_core.text import printable
-from tokencx_core.writes import writing
+from tokencx_core.writes import sync, writing
 
+_ADMITTING_SECONDS = 20
 _HOW = (
     "upload each as a multipart field 'image' (curl -F image=@a.jpg -F image=@b.jpg), "
     "or name a 'folder' under TOKENCX_IMAGE_ROOTS."
@@ -58,37 +64,56 @@ async def accept_photos(request: Request, service: Service, jobs: Jobs) -> Job:
         spec = await service.check(options)
 
         def submit() -> None:
-            bank = service.settle(spec, options).options.bank
-            source, paths = (None, names) if names else _photos_in(str(folder), settings)
-            _check_count(len(paths), settings)
-            total = job.write_paths(iter(paths))
+            settled = service.settle(spec, options).options
+            source, paths = (None, iter(names)) if names else _photos_in(str(folder), settings)
+            total = job.write_paths(islice(paths, settings.max_job_images + 1))
+            _check_count(total, settings)
             if source:
-                write_stamps(job, (source / path for path in paths))
+                write_stamps(job, (source / path for path in job.paths()))
             record = JobRecord(
+                format_version=2,
                 kind="explain",
                 model=spec.name,
-                bank=bank,
+                bank=settled.bank,
                 options=options.model_dump(exclude={"model", "bank"}),
                 folder=source and str(source),
                 created_at=time.time(),
                 total=total,
+                checksums=checksums(service.store, spec, settled),
             )
-            job.submit(record)
+            with writing(job.folder):
+                for upload in job.uploads.iterdir():  # the slow part, before others must wait
+                    sync(upload)
+            with _admitting(jobs, settings):
+                job.submit(record)
 
         await asyncio.to_thread(submit)
     return job
 
 
-def _photos_in(given: str, settings: Settings) -> tuple[Path, list[str]]:
+def _photos_in(given: str, settings: Settings) -> tuple[Path, Iterator[str]]:
     """A subfolder that cannot be read counts as a photo, so that a result line says why."""
-    source = folder_under(settings.image_roots, given)
+    source, roots = folder_under(settings.image_roots, given), settings.image_roots
+    with suppress(NotFound):
+        if source.is_dir() and any(map(is_photo, walk(source, lambda *_: None, roots))):
+            return source, _walked(source, roots)
     try:
-        found = list_photos(source, settings.image_roots, most=settings.max_job_images + 1)
+        found = list_photos(source, roots)  # which also says why a folder has none
     except InvalidOption as error:
         raise MissingImage(printable(error.detail)) from None
     paths = [entry.relative for entry in found.entries]
     paths += [Path(os.path.relpath(path, found.folder)).as_posix() for path in found.unreadable]
-    return found.folder, sorted(paths, key=Path) if source.is_dir() else paths
+    return found.folder, iter(paths)
+
+
+def _walked(folder: Path, roots: Roots) -> Iterator[str]:
+    """In order, and never all in memory."""
+    found: list[Path] = []
+    for file in chain(walk(folder, lambda path, _: found.append(path), roots), [None]):
+        if file and is_photo(file):
+            found.append(file)
+        yield from ("/".join(path.parts[len(folder.parts) :]) for path in found)
+        found.clear()
 
 
 def accept_build(model: str, asked: BuildRequest, service: Service, jobs: Jobs) -> Job:
@@ -105,10 +130,10 @@ def accept_build(model: str, asked: BuildRequest, service: Service, jobs: Jobs) 
         folder=str(folder),
         created_at=time.time(),
     )
-    # Two requests at once, as from a double click, must not both find the name free.
-    with writing(settings.home), FileLock(settings.home / "jobs" / ".naming.lock"):
+    with _staging(jobs) as job, _admitting(jobs, settings):
         _check_name(spec, asked.name, service.store, jobs)
-        return accept(record, settings, jobs)
+        job.submit(record)
+    return job
 
 
 def accept_exemplars(source: Job, service: Service, jobs: Jobs) -> Job:
@@ -138,10 +163,25 @@ def accept_exemplars(source: Job, service: Service, jobs: Jobs) -> Job:
 
 def accept(record: JobRecord, settings: Settings, jobs: Jobs) -> Job:
     """Store a job for the build worker."""
-    _check_room(jobs, settings)
-    with _staging(jobs) as job:
+    with _staging(jobs) as job, _admitting(jobs, settings):
         job.submit(record)
     return job
+
+
+@contextmanager
+def _admitting(jobs: Jobs, settings: Settings) -> Iterator[None]:
+    """One job at a time over all API processes, so that two cannot take one place or one name."""
+    lock = FileLock(settings.home / "jobs" / ".naming.lock", timeout=_ADMITTING_SECONDS)
+    with writing(settings.home):
+        try:
+            lock.acquire(poll_interval=0.005)
+        except Timeout:
+            raise NotReady("Another API process is stuck in accepting a job; restart it.") from None
+    try:
+        _check_room(jobs, settings)
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager
@@ -155,11 +195,11 @@ def _staging(jobs: Jobs) -> Iterator[Job]:
 
 
 def _check_name(spec: ModelSpec, name: str, store: BankStore, jobs: Jobs) -> None:
-    if store.is_taken(spec.name, name):
-        raise BankExists(f"{spec.name} already has a bank {name!r}; choose another name.")
     for job, record in jobs.unfinished():
         if (record.kind, record.model, record.bank) == ("build", spec.name, name):
             raise BankExists(f"/jobs/{job.id} is building {name!r}; wait for it, or cancel it.")
+    if store.is_taken(spec.name, name):  # asked second, since a build may end in between
+        raise BankExists(f"{spec.name} already has a bank {name!r}; choose another name.")
 
 
 def _check_room(jobs: Jobs, settings: Settings) -> None:

@@ -43,7 +43,7 @@ def result_chunks(
         explanation |= _summary_of(explanation)
 
     chunk = bytearray()
-    for line in islice(job.results(record), rows.start, rows.stop):
+    for line in islice(job.results(record, rows.start), rows.stop - rows.start):
         result = orjson.loads(line)
         for explanation in result.get("explanations", ()):
             update(explanation)

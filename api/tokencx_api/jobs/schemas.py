@@ -35,7 +35,9 @@ class JobInfo(BaseModel):
     )
     done: int
     failed: int = Field(description="Photos that have an error in place of a result.")
-    error: Failure | None = Field(description="Why the job failed, or why it has to wait.")
+    error: Failure | None = Field(
+        description="Why the job failed, or what it waits for. A wait ends with its cause."
+    )
     created_at: datetime
     ended_at: datetime | None
     expires_at: datetime | None = Field(description="When it goes, with its results and uploads.")
@@ -59,6 +61,7 @@ class JobInfo(BaseModel):
 
 class JobList(BaseModel):
     jobs: list[JobInfo] = Field(description="The newest first.")
+    next: str | None = Field(None, description="The next page's `before`; null on the last.")
 
 
 def _moment(seconds: float) -> datetime:

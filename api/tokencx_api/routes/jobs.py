@@ -1,6 +1,7 @@
 """Jobs and builds: submit, watch, read, cancel."""
 
 import asyncio
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import islice
 from typing import Annotated, Any, Literal, cast
@@ -15,11 +16,12 @@ from tokencx_api.jobs.intake import accept_build, accept_exemplars, accept_photo
 from tokencx_api.jobs.results import result_chunks
 from tokencx_api.jobs.runner import JobRunner
 from tokencx_api.jobs.schemas import BuildRequest, JobInfo, JobList
+from tokencx_api.jobs.waiting import described
 from tokencx_api.routes import TheService
 from tokencx_api.service import Service
-from tokencx_core.errors import NotFound
+from tokencx_core.errors import DiskFull, NotFound
 from tokencx_core.job_photos import has_changed, photo_bytes, photo_file, read_stamps
-from tokencx_core.jobs import PROGRAMS, Job
+from tokencx_core.jobs import PROGRAMS, Job, JobRecord, Kind
 from tokencx_core.schemas import ModelOptions
 
 router = APIRouter(tags=["jobs"])
@@ -43,6 +45,10 @@ class _Query(BaseModel):
 
 class JobsQuery(_Query):
     limit: int = Field(50, ge=1, le=1000)
+    before: str | None = Field(None, description="Only older ones than this job: a page's `next`.")
+    offset: int = Field(0, ge=0, le=10**9, description="Jobs to pass over. `before` is quicker.")
+    kind: list[Kind] = Field([], description="Only those of this kind; may repeat.")
+    model: str | None = Field(None, description="Only those of this model.")
 
 
 class ResultsQuery(_Query):
@@ -118,20 +124,26 @@ async def submit_exemplars(
 
 
 @router.get("/jobs")
-def list_jobs(
+async def list_jobs(
     query: Annotated[JobsQuery, Query()], service: TheService, runner: TheRunner
 ) -> JobList:
     """Jobs and builds that have not expired."""
-    found, retention = runner.jobs.newest_first(), service.settings.job_retention
-    return JobList(
-        jobs=[JobInfo.of(job.id, record, retention) for job, record in islice(found, query.limit)]
-    )
+
+    def read() -> list[tuple[Job, JobRecord]]:
+        found = runner.jobs.newest_first(before=query.before, kinds=query.kind, model=query.model)
+        return list(islice(found, query.offset, query.offset + query.limit + 1))
+
+    found = await asyncio.to_thread(read)
+    page = await described(found[: query.limit], runner.jobs, service)
+    return JobList(jobs=page, next=page[-1].id if len(found) > query.limit else None)
 
 
 @router.get("/jobs/{id}")
-def get_job(id: str, service: TheService, runner: TheRunner) -> JobInfo:
-    """Its state and progress."""
-    return _info(runner.jobs.get(id), service)
+async def get_job(id: str, service: TheService, runner: TheRunner) -> JobInfo:
+    """Its state and progress, and in `error` what it waits for."""
+    job = runner.jobs.get(id)
+    (info,) = await described([(job, await asyncio.to_thread(job.read))], runner.jobs, service)
+    return info
 
 
 @router.get(
@@ -219,10 +231,12 @@ async def cancel_job(
     job = runner.jobs.get(id)
     if job.read().kind in PROGRAMS:
         await check_admin(is_admin)
-    await asyncio.to_thread(job.cancel, 10)
+    with suppress(DiskFull) if query.purge else nullcontext():
+        await asyncio.to_thread(job.cancel, min(service.settings.worker_lease, 10))
     info = _info(job, service)
-    if query.purge and info.ended_at:
+    if query.purge:
         await asyncio.to_thread(job.remove)
+        return info if info.ended_at else info.model_copy(update={"state": "cancelled"})
     return info
 
 
@@ -232,5 +246,5 @@ def _info(job: Job, service: Service) -> JobInfo:
 
 def accepted(job: Job, response: Response, service: Service, runner: JobRunner) -> JobInfo:
     response.headers["Location"] = f"/jobs/{job.id}"
-    runner.wake()
+    runner.announce(job)
     return _info(job, service)

@@ -10,6 +10,7 @@ from redis import Redis
 from redis.asyncio import Redis as AsyncRedis
 from rq import Queue
 from rq.job import Job
+from rq.registry import StartedJobRegistry
 from rq.serializers import JSONSerializer
 
 from tokencx_core.broker.failover import follow_failovers
@@ -22,7 +23,7 @@ LANES: tuple[Lane, ...] = ("retry", "single", "bulk")  # in the order that a wor
 Client = TypeVar("Client", Redis, AsyncRedis)
 
 # What an RQ job names as its function. A worker imports nothing by name, and takes only these.
-EXPLAIN, BUILD = "tokencx.explain", "tokencx.build"
+EXPLAIN, CHUNK, BUILD = "tokencx.explain", "tokencx.chunk", "tokencx.build"
 
 PREFIX = f"tokencx-{VERSION}"
 WORKERS = f"{PREFIX}:workers"  # a set of `worker_key`s
@@ -38,6 +39,14 @@ def queue_name(model: str, lane: Lane) -> str:
 
 def queue_key(model: str, lane: Lane) -> str:
     return Queue.redis_queue_namespace_prefix + queue_name(model, lane)
+
+
+def chunk_queue(model: str) -> str:
+    return f"{PREFIX}-chunks-{model}"
+
+
+def registry_key(queue: str) -> str:
+    return StartedJobRegistry.key_template.format(queue)
 
 
 def task_keys(job_id: str) -> tuple[str, str]:

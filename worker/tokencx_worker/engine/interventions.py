@@ -1,5 +1,7 @@
 """What a concept's pixels alone do to the logit, and what their removal does."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,12 @@ from tokencx_worker.engine.versus import Target, value_of
 
 
 def keep_and_drop(
-    vit: SplitNetwork, pixels: Tensor, heatmaps: Tensor, target: Target, batch: int
+    vit: SplitNetwork,
+    pixels: Tensor,
+    heatmaps: Tensor,
+    target: Target,
+    batch: int,
+    between_passes: Callable[[], None] = lambda: None,
 ) -> tuple[Tensor, Tensor]:
     """keep = relu(logit(x m) - logit(0)) and drop = relu(logit(x) - logit(x (1 - m))).
 
@@ -21,7 +28,11 @@ def keep_and_drop(
     masks = torch.cat([torch.zeros_like(maps[:1]), torch.ones_like(maps[:1]), maps, 1 - maps])
 
     def run(rows: slice) -> Tensor:
-        return torch.cat([vit.logits(image * part) for part in masks[rows].split(batch)])
+        parts = []
+        for part in masks[rows].split(batch):
+            between_passes()
+            parts.append(vit.logits(image * part))
+        return torch.cat(parts)
 
     logits = value_of(torch.cat(halving(run, len(masks))), target).cpu()
     kept, dropped = logits[2:].chunk(2)

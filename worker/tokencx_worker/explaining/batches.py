@@ -1,5 +1,6 @@
 """Turns a batch of tasks, for any models, banks and classes, into outcomes."""
 
+import copy
 import logging
 import time
 from collections import defaultdict
@@ -12,6 +13,7 @@ from tokencx_bank_store.saved import SavedConcepts
 from tokencx_core.errors import DeadlinePassed, NotReady, TokencxError
 from tokencx_core.methods import TOKEN_CX, Method, find_method
 from tokencx_core.settings import Settings
+from tokencx_core.settling import NO_BANK
 from tokencx_core.tasks import Outcome, Task
 from tokencx_worker.explaining.attribution import attribute_task
 from tokencx_worker.explaining.label_free import explain_label_free
@@ -44,6 +46,12 @@ class BatchExplainer:
         self._saved = SavedConcepts(settings.home)
         self.models = ServedModels(settings, self._store, only)
         self.last_progress = 0.0  # by `time.monotonic`: tells a slow method from a stuck one
+
+    def awaited_while(self, condition: Callable[[], bool]) -> "BatchExplainer":
+        """The same models, for tasks that came another way."""
+        other = copy.copy(self)
+        other._is_awaited = lambda _: condition()
+        return other
 
     def run(self, tasks: Sequence[Task]) -> list[TaskResult]:
         """One result for each task, in order. A task that fails, fails alone."""
@@ -105,6 +113,7 @@ class BatchExplainer:
         try:
             if task.interventions or task.contributions:
                 outcome = weigh(model, task, outcome, partial(self._go_on, task))
+            self.models.device_lock.give_way()
             named = map_saved_concepts(model, self._saved, task) if task.concepts else ()
         except TokencxError as error:
             return error
@@ -112,6 +121,7 @@ class BatchExplainer:
         return replace(outcome, named=named, compute_ms=compute_ms, batch_size=batch_size)
 
     def _go_on(self, task: Task) -> None:
+        self.models.device_lock.give_way()
         self.last_progress = time.monotonic()
         if is_late(task):
             raise _late()
@@ -119,6 +129,8 @@ class BatchExplainer:
             raise NotReady("The request was withdrawn; send it again.")
 
     def _bank(self, model: ServedModel, name: str | None) -> Bank | None:
+        if name == NO_BANK:
+            return None
         name = name or self._store.active(model.spec.name)
         if name is None:
             return None

@@ -33,8 +33,7 @@ def weigh(
         target = own if found.versus is None else (own, found.versus.class_id)
         heatmaps = torch.from_numpy(concepts.heatmaps)
         if task.interventions and found.logit is not None:
-            between_passes()
-            keep, drop = keep_and_drop(vit, pixels, heatmaps, target, model.batch)
+            keep, drop = keep_and_drop(vit, pixels, heatmaps, target, model.batch, between_passes)
             concepts = replace(concepts, keep=keep.numpy(), drop=drop.numpy())
         if task.contributions:
             patches = patches_of_concepts(torch.from_numpy(concepts.scores), heatmaps)

@@ -104,9 +104,11 @@ def _recorder(job: Job, record: JobRecord, saving: threading.Lock) -> OnProgress
 
 
 def _watch(job: Job, saving: threading.Lock) -> None:
-    """End the process on a cancel, or once the parent has gone. A draft survives that anywhere."""
-    while not (job.is_cancelled() or select.select([sys.stdin], [], [], 0.2)[0]):
-        pass
+    """End the process once the job or the parent has gone. A draft survives that anywhere."""
+    while (job.folder / "job.json").exists() and not job.is_cancelled():
+        job.sign.give()
+        if select.select([sys.stdin], [], [], 0.2)[0]:
+            break
     with saving:
         try:
             if job.is_cancelled():

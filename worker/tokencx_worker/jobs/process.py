@@ -1,48 +1,72 @@
 """Starts a stored job in a child process, so that its memory, or crash, stays there."""
 
 import logging
+import math
 import subprocess
 import sys
 import threading
 import time
 from contextlib import suppress
 
-from tokencx_core.errors import UnknownJob
-from tokencx_core.jobs import PROGRAMS, Jobs
+from tokencx_core.errors import TokencxError
+from tokencx_core.jobs import PROGRAMS, Job, JobRecord, Jobs
 from tokencx_core.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_FROZEN_LEASES = 4  # a native call may keep a sound child silent for more than one
 
 
 class JobProcess:
     """One job at a time. The child stops when its standard input closes, as on our death."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._settings, self._jobs = settings, Jobs(settings.home)
         self._child: subprocess.Popen[bytes] | None = None
+        self._job: Job | None = None
+        self._heard_at = 0.0
         self._changing = threading.Lock()
 
     def is_busy(self) -> bool:
         return self._child is not None and self._child.poll() is None
 
-    def offer(self, job_id: str) -> None:
-        """Start the job, unless it needs no one or another is under way here."""
-        with self._changing, suppress(UnknownJob):
+    def look(self) -> None:
+        """Start the oldest job that no one holds, unless one is under way here. Call it often."""
+        with self._changing:
+            self._jobs.offer_to_build()
             if self.is_busy():
+                self._kill_if_frozen()
                 return
-            with Jobs(self._settings.home).get(job_id).held(wait=0.5) as record:
-                if record is None or record.kind not in PROGRAMS or record.not_before > time.time():
+            for job, record in self._jobs.unfinished():
+                if record.kind in PROGRAMS and record.not_before <= time.time() and _is_free(job):
+                    self._start(job, record)
                     return
-            self._reap()
-            command = [sys.executable, "-P", "-m", PROGRAMS[record.kind], job_id]
-            # A session of its own keeps Ctrl-C from it, so that it stops in good order.
-            self._child = subprocess.Popen(
-                command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True
-            )
-            assert self._child.stdin
-            settings = self._settings.model_dump_json(exclude={"api_keys", "redis_url"})
-            with suppress(BrokenPipeError):
-                self._child.stdin.write(settings.encode() + b"\n")
+
+    def _start(self, job: Job, record: JobRecord) -> None:
+        self._reap()
+        job.sign.withdraw()
+        command = [sys.executable, "-P", "-m", PROGRAMS[record.kind], job.id]
+        # A session of its own keeps Ctrl-C from it, so that it stops in good order.
+        self._child = subprocess.Popen(
+            command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True
+        )
+        self._job, self._heard_at = job, time.monotonic()
+        assert self._child.stdin
+        settings = self._settings.model_dump_json(exclude={"api_keys", "redis_url"})
+        with suppress(BrokenPipeError):
+            self._child.stdin.write(settings.encode() + b"\n")
+
+    def _kill_if_frozen(self) -> None:
+        """Its death frees the job's lock, and the job goes on from its last saved state."""
+        assert self._child and self._job
+        silence, lease = self._job.sign.silence(), self._settings.worker_lease
+        if silence < lease:
+            self._heard_at = time.monotonic()
+        is_starting = silence == math.inf
+        patience = self._settings.batch_timeout if is_starting else _FROZEN_LEASES * lease
+        if time.monotonic() - self._heard_at > patience:
+            log.error("The process of the job %s is frozen; killing it.", self._job.id)
+            self._child.kill()
 
     def stop(self) -> None:
         with self._changing:
@@ -58,3 +82,9 @@ class JobProcess:
         if code := self._child.wait():
             log.warning("A job's process ended with status %d.", code)
         self._child = None
+
+
+def _is_free(job: Job) -> bool:
+    with suppress(TokencxError, OSError), job.held() as record:
+        return record is not None
+    return False

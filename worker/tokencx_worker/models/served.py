@@ -1,7 +1,6 @@
 """The models that a worker serves: loading them, and saying why one is not ready."""
 
 import logging
-import threading
 from dataclasses import dataclass
 
 from tokencx_bank_store import BankStore, pull
@@ -15,6 +14,7 @@ from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.tuned.checked import choose_engine
 from tokencx_worker.models.device import choose_device
 from tokencx_worker.models.loaded import LoadedModel, load_model
+from tokencx_worker.models.turns import DeviceLock
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class ServedModels:
         # Two passes, so that on CUDA the copies of one overlap the compute of the other.
         self.batch = settings.max_batch or 2 * pass_size(self.device)
         # Recording a CUDA graph fails if another thread uses the device meanwhile.
-        self.device_lock = threading.Lock()
+        self.device_lock = DeviceLock()
         if only is None:
             store.settle_defaults()
         names = () if only else store.preferred_models(settings)

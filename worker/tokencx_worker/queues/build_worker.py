@@ -1,4 +1,4 @@
-"""`tokencx build-worker`: takes builds from their own RQ queue, one at a time."""
+"""`tokencx build-worker`: runs stored jobs one at a time. Their own RQ queue wakes it."""
 
 import logging
 import threading
@@ -24,10 +24,11 @@ def work_on_builds(settings: Settings, stopping: threading.Event) -> None:
     try:
         while not stopping.is_set():
             try:
+                builds.look()
                 if builds.is_busy():
                     stopping.wait(0.2)
-                elif job_id := _take(queue):
-                    builds.offer(job_id)
+                else:
+                    _wait_for_offer(queue)
                 if settings.heartbeat_file:
                     settings.heartbeat_file.touch()
             except (RedisError, OSError, TokencxError) as error:
@@ -43,12 +44,10 @@ def work_on_builds(settings: Settings, stopping: threading.Event) -> None:
         builds.stop()
 
 
-def _take(queue: Queue) -> str | None:
+def _wait_for_offer(queue: Queue) -> None:
     """The RQ job only points at the stored one, whose lock is the claim."""
     with suppress(DequeueTimeout):
         if taken := Queue.dequeue_any([queue], 1, queue.connection, serializer=JSONSerializer):
             job = taken[0]
             queue.intermediate_queue.remove(job.id)
             job.delete()
-            return job.id
-    return None

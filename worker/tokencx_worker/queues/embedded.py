@@ -1,30 +1,43 @@
 """The queue inside one process: a thread that explains whatever is waiting, as one batch."""
 
 import asyncio
+import logging
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from itertools import takewhile
 
+from tokencx_core.chunks import offer
 from tokencx_core.errors import NotReady, QueueFull, TokencxError
+from tokencx_core.jobs import PROGRAMS, Jobs
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import ModelStatus, Outcome, Task
 from tokencx_worker.explaining.batches import BatchExplainer
+from tokencx_worker.jobs.photos.worker import ChunkWorker
 from tokencx_worker.jobs.process import JobProcess
+from tokencx_worker.queues.local_chunks import LocalChunks
+
+log = logging.getLogger(__name__)
 
 
 class EmbeddedQueue:
     """A lone task starts at once. Those that arrive meanwhile form the next batch.
 
-    The photos of jobs are taken only when no single request waits.
+    With `takes_jobs` it also works off the home's jobs, whenever no task waits.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, takes_jobs: bool = True) -> None:
         self._explainer = BatchExplainer(settings, self._is_awaited)
         self._capacity = settings.max_queue
         self._single: dict[Future[Outcome], Task] = {}  # in the order of arrival
         self._bulk: dict[Future[Outcome], Task] = {}
         self._awaited: dict[Future[Outcome], Task] = {}  # waiting, or in hand
-        self._jobs = JobProcess(settings)
+        self._jobs, self._builds = Jobs(settings.home), JobProcess(settings)
+        self._chunks = LocalChunks(settings)
+        self._chunk_worker = ChunkWorker(settings, self._explainer, self._chunks)
+        self._offered = threading.Event()
+        self._job_keeper = threading.Thread(target=self._keep_jobs, daemon=True)
+        self._takes_jobs = takes_jobs
         self._changed = threading.Condition()
         self._open = False
         self._worker = threading.Thread(target=self._work, name="tokencx-worker", daemon=True)
@@ -32,6 +45,8 @@ class EmbeddedQueue:
     async def start(self) -> None:
         self._open = True
         self._worker.start()
+        if self._takes_jobs:
+            self._job_keeper.start()
         load = self._explainer.models.load
         threading.Thread(target=load, name="tokencx-loader", daemon=True).start()
 
@@ -39,7 +54,9 @@ class EmbeddedQueue:
         with self._changed:
             self._open = False
             self._changed.notify()
-        await asyncio.to_thread(self._jobs.stop)
+        self._offered.set()
+        if self._takes_jobs:
+            await asyncio.to_thread(self._job_keeper.join)
         await asyncio.to_thread(self._worker.join)
 
     async def models(self) -> list[ModelStatus]:
@@ -66,7 +83,26 @@ class EmbeddedQueue:
         return {"single": len(self._single), "bulk": len(self._bulk)}
 
     async def offer_build(self, job_id: str) -> None:
-        await asyncio.to_thread(self._jobs.offer, job_id)
+        def queue_chunks() -> None:
+            with suppress(TokencxError):
+                job = self._jobs.get(job_id)
+                if (record := job.read()).kind not in PROGRAMS:
+                    offer(self._chunks, job, record.model, self._chunks.known(record.model))
+                    self._chunk_worker.wake()
+
+        self._offered.set()
+        await asyncio.to_thread(queue_chunks)
+
+    def _keep_jobs(self) -> None:
+        with self._chunk_worker.running(eager=False):
+            while self._open:
+                self._offered.clear()
+                try:
+                    self._builds.look()
+                except OSError as error:
+                    log.warning("Cannot look for jobs: %s", error)
+                self._offered.wait(0.5)
+            self._builds.stop()
 
     def _is_awaited(self, task: Task) -> bool:
         with self._changed:
@@ -74,7 +110,8 @@ class EmbeddedQueue:
 
     def _work(self) -> None:
         while self._wait_for_tasks():
-            self._run_batch()
+            with self._explainer.models.device_lock:  # requests gather during a job's pass
+                self._run_batch()
 
     def _wait_for_tasks(self) -> bool:
         with self._changed:

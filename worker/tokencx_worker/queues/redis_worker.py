@@ -18,15 +18,16 @@ from redis import Redis, RedisError
 from rq import Queue
 from rq.exceptions import DeserializationError, NoSuchJobError
 from rq.job import Job
-from rq.registry import StartedJobRegistry
 from rq.serializers import JSONSerializer
 
 from tokencx_core.broker import layout, wire
+from tokencx_core.broker.chunks import RedisChunks
 from tokencx_core.errors import NotReady, TokencxError, WorkerDied
 from tokencx_core.logs import traffic
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Task
 from tokencx_worker.explaining.batches import BatchExplainer, TaskResult
+from tokencx_worker.jobs.photos.worker import ChunkWorker
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,8 @@ class RedisWorker:
         self._redis: Any = layout.connect(Redis, settings)
         self._claim_script = self._redis.register_script(_CLAIM)
         self._explainer = BatchExplainer(settings, self._is_awaited)
+        chunks = RedisChunks(self._redis, settings.worker_lease)
+        self._chunks = ChunkWorker(settings, self._explainer, chunks)
         self._name = uuid.uuid4().hex
         self._in_hand: tuple[float, list[_Claim]] = 0, []  # since when, and what
         self._stopped = threading.Event()
@@ -93,18 +96,17 @@ class RedisWorker:
         heart = threading.Thread(target=self._keep_beating, name="tokencx-heart", daemon=True)
         heart.start()
         try:
-            while not self._stopping.is_set():
-                try:
-                    self._serve_batch()
-                except (RedisError, OSError):  # the heartbeat logs it
-                    self._stopping.wait(0.25)
-                finally:
-                    self._in_hand = 0, []
+            with self._chunks.running(eager=True):
+                while not self._stopping.is_set():
+                    try:
+                        self._serve_or_wait()
+                    except (RedisError, OSError):  # the heartbeat logs it
+                        self._stopping.wait(0.25)
         finally:
             self._stopped.set()
             heart.join()
 
-    def _serve_batch(self) -> None:
+    def _serve_or_wait(self) -> None:
         if lost := self._explainer.models.lost:
             raise NotReady(lost)
         statuses = self._explainer.models.status()
@@ -113,22 +115,34 @@ class RedisWorker:
             if all(status.state == "failed" for status in statuses):
                 raise NotReady("No model could be loaded; the log has the reasons.")
             self._stopping.wait(0.05)
-        elif claims := self._claim(models):
-            self._in_hand = time.monotonic(), claims
-            tasks = [claim.task for claim in claims if isinstance(claim.task, Task)]
-            # Some tasks take minutes a photo, so no answer waits for a later one of theirs.
-            slow = [c for c in claims if isinstance(c.task, Task) and c.task.runs_alone]
-            quick = [claim for claim in claims if claim not in slow]
-            for part in filter(None, [quick, *([claim] for claim in slow)]):
-                self._run(part)
-            fields = {
-                "size": len(tasks),
-                "ms": round((time.monotonic() - self._in_hand[0]) * 1e3, 1),
-                "request_ids": list(dict.fromkeys(task.request_id for task in tasks)),
-            }
-            traffic.info("batch", extra={"fields": fields})
-        else:
-            self._redis.blpop([layout.bell_key(model) for model in models], 1)
+            return
+        # The device first: while a job's pass runs here, another worker may take the requests.
+        with self._explainer.models.device_lock:
+            if claims := self._claim(models):
+                try:
+                    self._serve(claims)
+                    return
+                finally:
+                    self._in_hand = 0, []
+        if rung := self._redis.blpop([layout.bell_key(model) for model in models], 1):
+            queues = [layout.queue_key(model, "single") for model in models]
+            if self._explainer.models.device_lock.locked() and self._redis.exists(*queues):
+                self._redis.pipeline().lpush(rung[0], 1).ltrim(rung[0], 0, 0).execute()
+
+    def _serve(self, claims: list[_Claim]) -> None:
+        self._in_hand = time.monotonic(), claims
+        tasks = [claim.task for claim in claims if isinstance(claim.task, Task)]
+        # Some tasks take minutes a photo, so no answer waits for a later one of theirs.
+        slow = [c for c in claims if isinstance(c.task, Task) and c.task.runs_alone]
+        quick = [claim for claim in claims if claim not in slow]
+        for part in filter(None, [quick, *([claim] for claim in slow)]):
+            self._run(part)
+        fields = {
+            "size": len(tasks),
+            "ms": round((time.monotonic() - self._in_hand[0]) * 1e3, 1),
+            "request_ids": list(dict.fromkeys(task.request_id for task in tasks)),
+        }
+        traffic.info("batch", extra={"fields": fields})
 
     def _run(self, claims: list[_Claim]) -> None:
         computed = iter(self._explainer.run([c.task for c in claims if isinstance(c.task, Task)]))
@@ -157,7 +171,7 @@ class RedisWorker:
     def _claim(self, models: list[str]) -> list[_Claim]:
         keys = []
         for model in models:
-            keys.append(StartedJobRegistry.key_template.format(layout.queue_name(model, "retry")))
+            keys.append(layout.registry_key(layout.queue_name(model, "retry")))
             keys += [layout.queue_key(model, lane) for lane in layout.LANES]
         batch, lease = self._explainer.models.batch, self._settings.worker_lease
         taken = self._claim_script(keys, [batch, lease, self._name, layout.JOB_PREFIX])
@@ -254,6 +268,7 @@ class RedisWorker:
         """A native call cannot be interrupted, so the process ends, for a restart."""
         since, claims = self._in_hand
         since = max(since, self._explainer.last_progress)
-        if claims and time.monotonic() - since > self._settings.batch_timeout:
+        of_job = self._explainer.models.device_lock.job_silence()
+        if (time.monotonic() - since if claims else of_job) > self._settings.batch_timeout:
             log.error("A batch has outlasted TOKENCX_BATCH_TIMEOUT; exiting.")
             os._exit(1)

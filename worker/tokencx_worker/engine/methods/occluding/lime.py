@@ -1,5 +1,6 @@
 """LIME (Ribeiro, Singh and Guestrin, arXiv 1602.04938), on square cells."""
 
+from collections.abc import Callable
 from math import ceil
 
 import torch
@@ -25,12 +26,21 @@ def lime(probe: Probe, samples: int) -> Tensor:
         return image * mask[0]
 
     logits = value_of(probe.logits_of(map(shown, kept)), probe.target).cpu()
-    alike = [cosine_similarity(shown(cells).flatten(), image.flatten(), dim=0) for cells in kept]
+    alike = []
+    for cells in kept:
+        probe.between_passes()
+        alike.append(cosine_similarity(shown(cells).flatten(), image.flatten(), dim=0))
     weights = (-(1 - torch.stack(alike).cpu()).square() / 2).exp()
-    return lasso(kept.flatten(1), logits, weights, _PENALTY).abs().view(grid)
+    return lasso(kept.flatten(1), logits, weights, _PENALTY, probe.between_passes).abs().view(grid)
 
 
-def lasso(inputs: Tensor, outputs: Tensor, weights: Tensor, penalty: float) -> Tensor:
+def lasso(
+    inputs: Tensor,
+    outputs: Tensor,
+    weights: Tensor,
+    penalty: float,
+    now_and_then: Callable[[], None] = lambda: None,
+) -> Tensor:
     """argmin of the weighted mean of (y - X w - b)^2 / 2, plus penalty |w|_1, by restarted FISTA.
 
     inputs: [samples, features]; outputs and weights: [samples] -> [features].
@@ -41,7 +51,9 @@ def lasso(inputs: Tensor, outputs: Tensor, weights: Tensor, penalty: float) -> T
     step = 1 / max(float(torch.linalg.eigvalsh(gram)[-1]), 1e-12)
     best = ahead = torch.zeros_like(pull)
     run = 0
-    for _ in range(_MOST_STEPS):
+    for number in range(_MOST_STEPS):
+        if number % 100 == 0:
+            now_and_then()
         moved = softshrink(ahead - step * (gram @ ahead - pull), step * penalty)
         if not (moved - ahead).abs().max() > 1e-9:
             return moved

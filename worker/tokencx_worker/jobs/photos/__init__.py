@@ -1,0 +1,1 @@
+"""Works off jobs of photos in chunks, for `tokencx worker` and `tokencx serve` alike."""
