@@ -72,6 +72,7 @@ def test_the_page_works_under_a_proxys_prefix(browser, api, console, tmp_path):
         button(page, "Copy curl call").click()
         expect(page.locator(".exports pre")).to_contain_text(f"{url}/explain?")
         page.goto(f"{url}/#audit?task=explain")
+        expect(button(page, "Start audit")).to_be_visible()
         page.get_by_label("Photos", exact=True).set_input_files(
             as_files({"a.png": encode(picture())})
         )
