@@ -226,9 +226,9 @@ class Job:
                 left, at = left - len(line), at + 1
                 if at > offset:
                     yield line
-        if record.format_version == 1:
-            return
         at = max(at, offset)
+        if record.format_version == 1 or at >= record.done:
+            return
         names = map(_CHUNK_FILE.fullmatch, os.listdir(self.chunks))  # noqa: PTH208
         # Files overlap where a worker was killed between storing a chunk and counting it.
         for start, stop in sorted((int(name[1]), int(name[2])) for name in names if name):

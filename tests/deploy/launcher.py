@@ -2,8 +2,8 @@
 
 A photo of one grey kills its worker. While `hold-<pid>` exists, a batch of at least the size in
 that file waits, and says so in `held-<pid>`. Each batch's request ids are added to `computed`,
-and its CPU time to `engine-seconds`. If `waits` exists at the start, the model runs once, and then
-only waits that many seconds for each photo.
+and its CPU time, with that of these faults, to `engine-seconds`. If `waits` exists at the start,
+the model runs once, and then only waits that many seconds for each photo.
 """
 
 import json
@@ -36,6 +36,7 @@ def with_faults(run):
         run = only_waiting(run, float((home / "waits").read_text()))
 
     def faulty(self, tasks):
+        start = time.thread_time()
         ids = json.dumps([task.request_id for task in tasks])
         with (home / "computed").open("a") as log:
             log.write(ids + "\n")
@@ -47,7 +48,6 @@ def with_faults(run):
                 time.sleep(0.005)
         if any((task.pixels == POISON_GREY).all() for task in tasks):
             os.kill(pid, signal.SIGKILL)
-        start = time.thread_time()
         results = run(self, tasks)
         with (home / "engine-seconds").open("a") as log:
             log.write(f"{time.thread_time() - start}\n")

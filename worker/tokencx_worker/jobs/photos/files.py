@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _SUBFOLDER_SECONDS = 60  # for which a job waits for a part of its folder that has gone
 _MOST_BYTES_A_PIXEL = 64  # that decoding takes
+_ADDED_ON_READING = {"explanations": {"__all__": {"summary", "summary_parts"}}}
 
 
 class CannotFinish(Exception):
@@ -110,7 +111,8 @@ class ChunkFiles:
                 )
                 given = photo.spec, photo.task.method, outcome, photo.size, photo.warnings
                 try:
-                    yield index, build_answer(*given, timings, names_of).model_dump_json().encode()
+                    answer = build_answer(*given, timings, names_of)
+                    yield index, answer.model_dump_json(exclude=_ADDED_ON_READING).encode()
                 except Exception as error:
                     yield index, failure_of(error)
 
@@ -133,7 +135,8 @@ class ChunkFiles:
     def _require_folders(self, index: int, file: Path) -> None:
         """A photo that is gone fails alone. A folder that is gone may come back."""
         folder = Path(self._record.folder or self._job.uploads)
-        if inside(folder, self._roots) is None:
+        # A list may name photos in several roots, and its job's folder then lies above them.
+        if not (inside(folder, self._roots) or any(r.is_relative_to(folder) for r in self._roots)):
             raise NotFound(
                 "The job's folder is not under this worker's TOKENCX_IMAGE_ROOTS; add it there."
             )

@@ -9,6 +9,7 @@ import os
 import tempfile
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -51,23 +52,24 @@ class ChunkWorker:
         """With `eager`, one decoder starts before a job needs it. Chunks in hand are given back."""
         on_gpu = self._models.device.type == "cuda"
         count = self._settings.decoders or (min(max(os.cpu_count() or 2, 2), 8) if on_gpu else 2)
-        with tempfile.TemporaryDirectory(prefix="tokencx-") as folder:
-            share, lock = self._settings.decode_memory_bytes // count, Path(folder, "large.lock")
-            self._decoders = [Decoder(self._settings, share, lock) for _ in range(count)]
-            takers = [_thread(partial(self._keep_taking, each, eager)) for each in self._decoders]
-            keepers = [_thread(self._keep_renewing), _thread(self._keep_offering)]
-            try:
-                yield
-            finally:
-                self._stopping.set()
-                self._has_long_work.set()
-                self.wake()
-                for thread in takers:
-                    thread.join()
-                self._stopped.set()
-                for thread in keepers:
-                    thread.join()
-                self._queue.close()
+        share = self._settings.decode_memory_bytes // count
+        lock = Path(tempfile.gettempdir(), f"tokencx-{uuid.uuid4().hex}.lock")
+        self._decoders = [Decoder(self._settings, share, lock) for _ in range(count)]
+        takers = [_thread(partial(self._keep_taking, each, eager)) for each in self._decoders]
+        keepers = [_thread(self._keep_renewing), _thread(self._keep_offering)]
+        try:
+            yield
+        finally:
+            self._stopping.set()
+            self._has_long_work.set()
+            self.wake()
+            for thread in takers:
+                thread.join()
+            self._stopped.set()
+            for thread in keepers:
+                thread.join()
+            self._queue.close()
+            lock.unlink(missing_ok=True)
 
     def wake(self) -> None:
         with self._changed:
