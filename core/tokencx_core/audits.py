@@ -103,9 +103,9 @@ class Signs(_Part):
     )
     flips: float | None = Field(
         description="The share of other photos that take the class when it is pasted on them, "
-        "and not when something else is."
+        "and not when that place is only painted over."
     )
-    loss: float | None = Field(description="The accuracy that is lost when it is painted over.")
+    loss: float | None = Field(description="The accuracy that painting it over surely costs.")
 
 
 class Accuracies(_Part):

@@ -100,7 +100,7 @@ def test_with_no_labels_the_mark_is_still_found_and_no_accuracy_is_claimed(
 
 
 def test_boxes_tell_whether_a_suspect_lies_on_the_object(settings, sets, tmp_path):
-    def off_object(corners_of):
+    def audit_with(corners_of):
         rows = ["file,x0,y0,x1,y1"]
         for n in range(16):
             pixels = np.array(Image.open(sets / "validation" / "marked" / f"{n}.png"))
@@ -108,10 +108,14 @@ def test_boxes_tell_whether_a_suspect_lies_on_the_object(settings, sets, tmp_pat
             rows.append(f"marked/{n}.png,{','.join(map(str, corners_of(x, y)))}")
         (boxes := tmp_path / "boxes.csv").write_text("\n".join(rows))
         plan = AuditPlan(sets / "validation", tmp_path / "out", boxes=boxes)
-        return run_audit(settings, MODEL, plan).suspects[0].signs.off_object
+        return run_audit(settings, MODEL, plan)
 
-    assert off_object(lambda x, y: (x, y, x + 8, y + 8)) < 0.2
-    assert off_object(lambda x, y: ((x + 16) % 32, 0, (x + 16) % 32 + 8, 32)) > 0.8
+    around = audit_with(lambda x, y: (x, y, x + 8, y + 8))
+    beside = audit_with(lambda x, y: ((x + 16) % 32, 0, (x + 16) % 32 + 8, 32))
+    assert around.suspects[0].signs.off_object < 0.2 < 0.8 < beside.suspects[0].signs.off_object
+    outside = audit_with(lambda x, y: (40, 40, 50, 50))
+    assert outside.suspects[0].signs.off_object is None
+    assert "A box lies outside the photo" in outside.warnings[0]
 
 
 def test_the_command_reports_bad_photos_and_keeps_names_as_text(home, sets, tmp_path, capsys):

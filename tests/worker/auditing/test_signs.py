@@ -28,7 +28,7 @@ def test_a_corner_keeps_its_place_at_the_edge_and_a_wandering_patch_does_not():
     corner[:, -1, -2:], middle[:, 3, 4] = True, True
     wandering = np.eye(63, dtype=bool).reshape(63, 7, 9)
     assert [one_place(masks) for masks in (corner, middle, wandering)] == [1, 1, 0]
-    assert [at_edge(masks) for masks in (corner, middle, wandering)] == pytest.approx([1, 0, 0])
+    assert 1 == at_edge(corner) > at_edge(wandering) > at_edge(middle) == 0
 
 
 @given(st.fixed_dictionaries(dict.fromkeys(FOREIGN + RELIANCE, st.floats(0, 1))))

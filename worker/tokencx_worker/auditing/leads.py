@@ -9,11 +9,11 @@ from tokencx_worker.auditing.rates import rate
 from tokencx_worker.auditing.signs import measure, name_sign
 from tokencx_worker.auditing.stages import Stage
 from tokencx_worker.auditing.survey import Survey, Surveyed
-from tokencx_worker.auditing.suspicion import LEAST_SUSPICION, foreignness, suspicion
-from tokencx_worker.auditing.things import Thing, find_things, sightings
+from tokencx_worker.auditing.suspicion import LEAST_SUSPICION, POSSIBLE, foreignness, suspicion
+from tokencx_worker.auditing.things import Thing, find_things, sightings, sightings_among
 from tokencx_worker.auditing.trials import try_out
 
-_LEAST_TRIALS, _MOST_TRIALS = 8, 40
+_SURE_TRIALS, _LEAST_TRIALS, _MOST_TRIALS = 2, 8, 40
 _PHOTOS_A_TRIAL = 100  # a trial takes up to 60 passes, so trials add about half to a long audit
 
 
@@ -34,16 +34,22 @@ def find_leads(survey: Survey, suggested: Suggested, seed: int, stage: Stage) ->
     count = min(max(len(survey.photos) // _PHOTOS_A_TRIAL, _LEAST_TRIALS), _MOST_TRIALS)
     finding, trying = stage.split(len(survey.photos) / 4, 40 * count)
     classes = [at for at in survey.explained_for if survey.bank.basis(at) is not None]
-    leads = []
+    finding, measuring = finding.called("Finding what recurs").split(1, 2)
+    places: dict[Thing, list[Surveyed]] = {}
     for done, class_id in enumerate(classes, start=1):
-        things = find_things(survey, class_id)
-        for thing, shown in sightings(survey, things, survey.near(class_id)).items():
-            name = name_sign(thing, suggested.get(class_id, {}))
-            leads.append(_lead(survey, thing, shown, name))
-        finding.called("Finding what recurs").reach(done / len(classes))
+        places |= dict.fromkeys(find_things(survey, class_id), survey.near(class_id))
+        finding.reach(done / len(classes))
+    leads = []
+    for thing, shown in sightings_among(survey, places).items():
+        name = name_sign(thing, suggested.get(thing.class_id, {}))
+        leads.append(_lead(survey, thing, shown, name))
+        measuring.reach(len(leads) / len(places))
 
     leads.sort(key=lambda lead: -lead.suspicion)
-    worth_trying = [lead for lead in leads if foreignness(lead.signs) >= LEAST_SUSPICION][:count]
+    # What is not foreign stays weak whatever a trial shows.
+    first = [lead for lead in leads[:_SURE_TRIALS] if foreignness(lead.signs) >= LEAST_SUSPICION]
+    foreign = [lead for lead in leads[_SURE_TRIALS:] if foreignness(lead.signs) >= POSSIBLE]
+    worth_trying = [*first, *foreign][:count]
     everywhere = sightings(survey, [lead.thing for lead in worth_trying], survey.photos)
     by_thing = {lead.thing: lead for lead in leads}
     for done, (thing, shown) in enumerate(everywhere.items(), start=1):

@@ -77,7 +77,8 @@ def run_audit(
         if isinstance(model, str):
             model = load_model(settings, spec, may_be_fast=True)
         passes = passes_of(settings, model)
-        subjects = subjects_of(Reader(settings, spec, model.batch, plan.roots), first, against)
+        reader, bad_boxes = Reader(settings, spec, model.batch, plan.roots), list[str]()
+        subjects = subjects_of(reader, first, against, bad_boxes.append)
         stage = Stage(noting)
         if bank is None:
             building, stage = stage.split(1, 1)
@@ -87,6 +88,8 @@ def run_audit(
         def warnings() -> Iterator[str]:
             for dataset in datasets:
                 yield from doubts(dataset)
+            if bad_boxes:
+                yield f"The boxes of {len(bad_boxes)} photos were not used, as in {bad_boxes[0]}"
             if skipped:
                 path, reason = next(iter(skipped.items()))
                 yield f"Skipped {len(skipped)}, such as {path.name}: {reason}"

@@ -33,7 +33,7 @@ def reasons(signs: Signs, label: str) -> Iterator[str]:
             signs.lift,
             f"Pasted on other classes' photos, it moves them {{}} % of the way to {label}.",
         ),
-        (signs.loss, "Painting it over costs {} points of accuracy."),
+        (signs.loss, "Painting it over costs at least {} points of accuracy."),
         (signs.errors, "Errors gather where it is present or absent, by at least {} points."),
         (signs.share, "Where it shows, it holds {} % of the class's evidence."),
     ):
@@ -59,7 +59,7 @@ def findings(accuracy: Accuracies, label: str, *, is_labelled: bool) -> Iterator
         found = in_words(accuracy.pasted)
         yield f"With it pasted on other classes' photos, the model {right} {found}{before}."
     elif accuracy.erased:
-        yield "It was not pasted, since no other class has a photo without it."
+        yield "It was not pasted, since other classes have too few photos without it."
     else:
         yield "It was not pasted, since others rank before it."
 

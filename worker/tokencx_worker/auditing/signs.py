@@ -1,20 +1,22 @@
 """The signs of a shortcut that need no further pass through the model."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from tokencx_bank_store.suggestions import Suggestion
 from tokencx_core.audits import Accuracies, Signs
-from tokencx_core.errors import TokencxError
 from tokencx_worker.auditing.rates import rate, sure_gap
 from tokencx_worker.auditing.survey import Survey, Surveyed
 from tokencx_worker.auditing.things import Thing
 
-_EXAMPLES = 16
+_EXAMPLES = 12
+_MIDDLE = 0.5
+_PART, _COPY = 0.3, 0.6  # of the way from the usual likeness to 1
+_LEAST_ROOM = 0.2
 _FOREIGN_KINDS = ("artefact", "person", "surroundings")
 
 Masks = NDArray[np.bool_]  # [photos, rows, columns]
@@ -52,11 +54,10 @@ def name_sign(thing: Thing, suggested: Mapping[int, Suggestion]) -> float | None
 
 
 def at_edge(masks: Masks) -> float:
-    """0 for what lies as near the edge as patches do on average, or less, and 1 for the rim."""
-    down, across = (np.abs(np.linspace(-1, 1, side)) for side in masks.shape[1:])
-    outward = np.maximum(down[:, None], across)
+    """0 for what keeps to the middle half of each side, as objects do, and 1 for the rim."""
+    outward = _outward(masks)
     own = np.mean([outward[mask].mean() for mask in masks])
-    return _between(own, outward.mean(), 1)
+    return _between(own, _MIDDLE, 1)
 
 
 def one_place(masks: Masks) -> float:
@@ -67,19 +68,36 @@ def one_place(masks: Masks) -> float:
 
 
 def _off_object(photos: Sequence[Surveyed], masks: Masks) -> float | None:
-    outside = []
-    for photo, mask in zip(photos, masks, strict=True):
-        with suppress(TokencxError):
-            if photo.subject.in_boxes:
-                outside.append(1 - photo.subject.in_boxes()[mask].mean())
+    boxed = zip((photo.subject.in_boxes() for photo in photos), masks, strict=True)
+    outside = [1 - inside[mask].mean() for inside, mask in boxed if inside is not None]
     return _between(np.mean(outside), 0, 1) if len(outside) >= 2 else None
 
 
 def _copies(survey: Survey, photos: Sequence[Surveyed], masks: Masks) -> float:
+    """How much nearer its patches come to those of other photos than the photos' middles do.
+
+    So it does not matter how alike a model makes all tokens, or how alike all photos are.
+    """
     features = torch.stack([survey.features(photo) for photo in photos])
-    own = [features[at][torch.from_numpy(mask).flatten()] for at, mask in enumerate(masks)]
-    best = torch.stack([(features @ rows.T).amax(dim=1).mean(dim=1) for rows in own])
-    return _between(float(best[~torch.eye(len(own), dtype=torch.bool)].median()), 0.5, 0.9)
+    middle = _outward(masks) <= _MIDDLE
+    around = np.stack([middle & ~mask if (middle & ~mask).any() else ~mask for mask in masks])
+    own, usual = (_nearness(features, torch.from_numpy(m).flatten(1)) for m in (masks, around))
+    return _between((own - usual) / max(1 - usual, _LEAST_ROOM), _PART, _COPY)
+
+
+def _nearness(features: Tensor, masks: Tensor) -> float:
+    """The median, over pairs of photos, of the likeness of one's patches to the other's likest."""
+    best = [
+        (features @ rows[mask].T).amax(dim=1).sum(dim=1) / mask.sum().clamp_min(1)
+        for rows, mask in zip(features, masks, strict=True)
+    ]
+    return float(torch.stack(best)[~torch.eye(len(best), dtype=torch.bool)].median())
+
+
+def _outward(masks: Masks) -> NDArray[np.float64]:
+    """[rows, columns]: 0 in the centre, and 1 on the rim."""
+    down, across = (np.abs(np.linspace(-1, 1, side)) for side in masks.shape[1:])
+    return np.maximum(down[:, None], across)
 
 
 def _errors(

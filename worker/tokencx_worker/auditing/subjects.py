@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from PIL import Image
 
 from tokencx_core.datasets import Dataset, Entry, shuffled
 from tokencx_core.datasets.boxes import draw_boxes
-from tokencx_core.errors import TokencxError
+from tokencx_core.errors import InvalidOption, TokencxError
 from tokencx_core.tasks import Pixels
 from tokencx_worker.photos.progress import OnProgress, Skipped
 from tokencx_worker.photos.reading import Reader
@@ -26,7 +26,7 @@ class Subject:
     name: str
     pixels: Callable[[], Pixels]  # the model's input
     class_ids: tuple[int, ...] = ()  # its labels
-    in_boxes: Callable[[], NDArray[np.float32]] | None = None  # [rows, columns], from 0 to 1
+    in_boxes: Callable[[], NDArray[np.float32] | None] = lambda: None  # [rows, columns], 0 to 1
     entry: Entry | None = None  # its file
     index: int = 0  # among the files of both sets
     is_against: bool = False  # it is of the set that the audited one is compared with
@@ -44,14 +44,24 @@ def chosen(dataset: Dataset, per_class: int | None, seed: int) -> list[Entry]:
 
 
 def subjects_of(
-    reader: Reader, entries: Sequence[Entry], against: Sequence[Entry]
+    reader: Reader,
+    entries: Sequence[Entry],
+    against: Sequence[Entry],
+    on_bad_boxes: Callable[[str], None] = lambda reason: None,
 ) -> list[Subject]:
     def pixels(entry: Entry) -> Pixels:
         return reader.sample(entry)[1]
 
-    def in_boxes(entry: Entry) -> NDArray[np.float32]:
+    @cache
+    def in_boxes(entry: Entry) -> NDArray[np.float32] | None:
+        if not entry.boxes:
+            return None
         photo = reader.photo(entry.path, reader.spec.photo_side)
-        inside = draw_boxes(entry.boxes, (photo.width, photo.height), reader.spec)
+        try:
+            inside = draw_boxes(entry.boxes, (photo.width, photo.height), reader.spec)
+        except InvalidOption as error:
+            on_bad_boxes(f"{entry.name}: {error.detail}")
+            return None
         picture = Image.fromarray(inside.astype(np.float32))
         return np.asarray(picture.resize(reader.spec.grid[::-1], Image.Resampling.BOX))
 
@@ -60,7 +70,7 @@ def subjects_of(
             entry.name,
             partial(pixels, entry),
             entry.class_ids,
-            partial(in_boxes, entry) if entry.boxes else None,
+            partial(in_boxes, entry),
             entry,
             index,
             is_against=index >= len(entries),

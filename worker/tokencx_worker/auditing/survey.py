@@ -1,9 +1,9 @@
 """The audit's first look at every photo: its prediction, its concepts' maps and its tokens."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from tokencx_worker.auditing.stages import Stage
 from tokencx_worker.auditing.subjects import Subject, batches
 
 _NEIGHBOURS = 9
+_REMEMBERED = 64  # photos' features
 _FOR_SPREAD = 100  # photos from which the channels' mean and spread are taken
 
 
@@ -69,8 +70,8 @@ class Survey:
     def likest(self, class_id: int) -> list[int]:
         """The other classes that have photos, by the logits that this one's photos give them."""
         logits = torch.stack([photo.logits for photo in self.explained_for[class_id]]).mean(dim=0)
-        ranked = logits.argsort(descending=True, stable=True).tolist()
-        return [other for other in ranked if other != class_id and other in self.by_class]
+        others = torch.tensor([other for other in self.by_class if other != class_id]).long()
+        return others[logits[others].argsort(descending=True, stable=True)].tolist()
 
     def neighbourhood(self, class_id: int) -> list[int]:
         """The class and its likest, among whose photos its things are sought."""
@@ -86,10 +87,16 @@ class Survey:
         maps = self._stored(photo)["maps"][photo.explained.index(class_id)]
         return maps.float().unflatten(1, self.passes.model.spec.grid).numpy()
 
-    def features(self, photo: Surveyed) -> Tensor:
-        """Its patches' tokens, standardised and of length 1: [patches, channels]."""
+    @cached_property
+    def features(self) -> Callable[[Surveyed], Tensor]:
+        """A photo's patch tokens, standardised and of length 1: [patches, channels]."""
         spread, mean = self._spread
-        return normalize((self._stored(photo)["tokens"] - mean) / spread, dim=1)
+
+        @lru_cache(_REMEMBERED)
+        def features(photo: Surveyed) -> Tensor:
+            return normalize((self._stored(photo)["tokens"] - mean) / spread, dim=1)
+
+        return features
 
     @cached_property
     def _spread(self) -> tuple[Tensor, Tensor]:

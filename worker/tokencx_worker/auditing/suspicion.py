@@ -9,7 +9,8 @@ from math import prod
 from tokencx_core.audits import Signs, Strength
 
 LEAST_SUSPICION = 0.1
-_POSSIBLE, _STRONG = 0.35, 0.6
+POSSIBLE, _STRONG = 0.35, 0.6
+_NEAR_EDGE = 0.75
 
 
 def foreignness(signs: Signs) -> float:
@@ -18,16 +19,16 @@ def foreignness(signs: Signs) -> float:
         0.9 * signs.copies,
         0.8 * (signs.off_object or 0),
         0.6 * (signs.name or 0),
-        0.6 * signs.at_edge,
-        0.6 * signs.at_edge * signs.one_place,
+        0.5 * signs.at_edge,
+        0.8 * signs.one_place * min(signs.at_edge / _NEAR_EDGE, 1),  # objects keep to the middle
     )
     return 1 - prod(1 - chance for chance in chances)
 
 
 def reliance(signs: Signs) -> float:
     """A share of the evidence alone cannot make a suspect strong."""
-    measured = (signs.lift, signs.flips, signs.loss, signs.errors)
-    chances = (0.35 * signs.share, *(value or 0 for value in measured))
+    pasting = max(signs.lift or 0, signs.flips or 0)
+    chances = 0.35 * signs.share, pasting, signs.loss or 0, signs.errors or 0
     return 1 - prod(1 - chance for chance in chances)
 
 
@@ -37,4 +38,4 @@ def suspicion(signs: Signs) -> float:
 
 def strength(signs: Signs) -> Strength:
     found = suspicion(signs)
-    return "strong" if found >= _STRONG else "possible" if found >= _POSSIBLE else "weak"
+    return "strong" if found >= _STRONG else "possible" if found >= POSSIBLE else "weak"

@@ -6,12 +6,14 @@ own photos have that map. So a thing is recognised by its tokens instead: each c
 its patches point that way.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median
+from itertools import accumulate
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy import ndimage
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
@@ -24,7 +26,9 @@ LEAST_PHOTOS = 3
 _MOST_PHOTOS = 60  # from which a class's directions are taken
 _PEAK = 0.5  # of a map's highest value
 _ROUNDS = 4
-_LOWEST_CUT, _HIGHEST_CUT = 0.6, 0.8  # of the usual score
+_LOWEST_CUT, _FIRST_CUT, _HIGHEST_CUT = 0.45, 0.7, 0.85  # of the usual score
+_LEAST_SPREAD = 0.04
+_MOST_SPREADS = 5  # a photo that lies further below the others shows only something like it
 _OUTLINE = 0.55  # of the photo's best likeness
 _ALIKE, _ALIKE_IF_TOUCHING, _TOUCHING = 0.6, 0.3, 0.6
 _MOST = 0.3  # of the patches
@@ -37,10 +41,6 @@ class Thing:
     directions: Tensor  # [concepts, channels], each divided by its usual score
     weights: Tensor  # [concepts]: their shares of the thing's evidence
     examples: tuple[Surveyed, ...]  # photos where the concepts mark it, the clearest first
-
-    def clarity(self, features: Tensor) -> float:
-        """About 1 in a usual photo that shows it. features: [patches, channels]."""
-        return float((features @ self.directions.T).amax(dim=0) @ self.weights)
 
     def patches(self, survey: Survey, photo: Surveyed) -> Mask:
         """Where it lies, in a photo of any class that shows it: [rows, columns]."""
@@ -88,15 +88,29 @@ def thing_of(survey: Survey, class_id: int, concepts: Sequence[int]) -> Thing:
 def sightings(
     survey: Survey, things: Sequence[Thing], photos: Sequence[Surveyed]
 ) -> dict[Thing, dict[Surveyed, float]]:
-    """For each thing, the photos that show it with their clarity, the clearest first."""
-    clarities: dict[Thing, list[float]] = {thing: [] for thing in things}
-    for photo in photos if things else ():
-        features = survey.features(photo)
-        for thing, own in clarities.items():
-            own.append(thing.clarity(features))
+    """For each thing, the photos that show it, the clearest first. A usual one has clarity 1."""
+    return sightings_among(survey, dict.fromkeys(things, photos))
 
-    def shown(own: list[float]) -> dict[Surveyed, float]:
-        cut, ranked = _cut(own), sorted(zip(photos, own, strict=True), key=lambda pair: -pair[1])
+
+def sightings_among(
+    survey: Survey, places: Mapping[Thing, Sequence[Surveyed]]
+) -> dict[Thing, dict[Surveyed, float]]:
+    """As `sightings`, with photos of its own for each thing. Each photo is read once."""
+    sought: dict[Surveyed, list[Thing]] = defaultdict(list)
+    for thing, photos in places.items():
+        for photo in photos:
+            sought[photo].append(thing)
+    clarities: dict[Thing, dict[Surveyed, float]] = {thing: {} for thing in places}
+    for photo, things in sought.items():
+        directions = torch.cat([thing.directions for thing in things])
+        best = (survey.features(photo) @ directions.T).amax(dim=0)
+        weighted = (best * torch.cat([thing.weights for thing in things])).numpy()
+        starts = [0, *accumulate(len(thing.concepts) for thing in things[:-1])]
+        for thing, clarity in zip(things, np.add.reduceat(weighted, starts).tolist(), strict=True):
+            clarities[thing][photo] = clarity
+
+    def shown(own: dict[Surveyed, float]) -> dict[Surveyed, float]:
+        cut, ranked = _cut([*own.values()]), sorted(own.items(), key=lambda pair: -pair[1])
         return {photo: clarity for photo, clarity in ranked if clarity >= cut}
 
     return {thing: shown(own) for thing, own in clarities.items()}
@@ -128,11 +142,23 @@ def _left_out(marked: Tensor, trust: Tensor) -> Tensor:
     return normalize(weighted.sum(dim=0) - weighted, dim=2)
 
 
-def _cut(clarities: list[float]) -> float:
-    """Halfway from the usual photo without a thing to the usual one with it, which has 1."""
-    below = [clarity for clarity in clarities if clarity < _HIGHEST_CUT]
-    halfway = (1 + median(below)) / 2 if below else 0
-    return min(max(halfway, _LOWEST_CUT), _HIGHEST_CUT)
+def _cut(clarities: Sequence[float]) -> float:
+    """Between the photos without a thing and those with it, as many spreads from either."""
+    values, cut = np.array(clarities), _FIRST_CUT
+    for _ in range(_ROUNDS):
+        sides = values[values < cut], values[values >= cut]
+        if not all(map(len, sides)):
+            break
+        spreads = [max(_spread(side), _LEAST_SPREAD) for side in sides]
+        between = np.average([*map(np.median, sides)], weights=spreads[::-1])
+        lowest = max(np.median(sides[1]) - _MOST_SPREADS * spreads[1], _LOWEST_CUT)
+        cut = float(min(max(between, lowest), _HIGHEST_CUT))
+    return cut
+
+
+def _spread(values: NDArray[np.float64]) -> float:
+    """A standard deviation that a few strays do not move."""
+    return 1.48 * float(np.median(np.abs(values - np.median(values))))
 
 
 def _touching(found: _Concepts, grid: tuple[int, int]) -> Tensor:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tokencx_core.audits import Rate
 from tokencx_worker.auditing.pasting import Cutout, erase, paste, widened
-from tokencx_worker.auditing.rates import rate
+from tokencx_worker.auditing.rates import rate, sure_gap
 from tokencx_worker.auditing.survey import Survey, Surveyed
-from tokencx_worker.auditing.things import Thing
+from tokencx_worker.auditing.things import LEAST_PHOTOS, Thing
 
 _PHOTOS = 20  # to paste on, and to paint over
 _DONORS = 8
@@ -37,21 +37,16 @@ def try_out(survey: Survey, thing: Thing, shown: Mapping[Surveyed, float], seed:
     carriers = draws.sample(carriers, min(len(carriers), _PHOTOS))
     wiped = survey.passes.logits([erase(_cutout(survey, thing, photo)) for photo in carriers])
     erased = rate(_are_right(carriers, wiped))
-    loss = erased and max(sum(p.is_right for p in carriers) / len(carriers) - erased.value, 0)
-    if not (hosts := _hosts(survey, own, shown, draws)):
+    loss = sure_gap(rate(photo.is_right for photo in carriers), erased)
+    if len(hosts := _hosts(survey, own, shown, draws)) < LEAST_PHOTOS:
         return Trial(loss=loss, erased=erased)
 
     cutouts = [_cutout(survey, thing, photo) for photo in thing.examples[:_DONORS]]
     pixels = [host.subject.pixels() for host in hosts]
-    # Any paste hides part of a photo. So each also gets the same patches of another host.
-    others = [*pixels[1:], pixels[0]]
     pasted = survey.passes.logits([*map(paste, cycle(cutouts), pixels)])
-    control = survey.passes.logits(
-        [
-            paste(Cutout(other, cutout.patches), host)
-            for cutout, host, other in zip(cycle(cutouts), pixels, others)
-        ]
-    )
+    # A paste also hides part of its host, and that alone may be what moves the model.
+    places = (cutout.patches for cutout in cycle(cutouts))
+    control = survey.passes.logits([*map(erase, map(Cutout, pixels, places))])
     rivals = torch.tensor([host.classes[0] for host in hosts])[:, None]
 
     def margin(logits: Tensor) -> float:
@@ -66,7 +61,7 @@ def try_out(survey: Survey, thing: Thing, shown: Mapping[Surveyed, float], seed:
     flips = (pasted.argmax(dim=1) == own)[is_free]
     return Trial(
         lift=min(max(lift, 0), 1),
-        flips=float(flips.float().mean()) if len(flips) else None,
+        flips=float(flips.float().mean()) if len(flips) >= LEAST_PHOTOS else None,
         loss=loss,
         before_pasting=rate(host.is_right for host in hosts),
         pasted=rate(_are_right(hosts, pasted)),
