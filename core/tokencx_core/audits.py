@@ -172,6 +172,7 @@ class Against(Photos):
 
 class Audit(Photos):
     format_version: Literal[1] = 1
+    inputs: list[str] = Field([], description="The folders or tables of `source`, as named.")
     model: str
     fingerprint: str
     precision: str

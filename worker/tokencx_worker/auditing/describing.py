@@ -13,8 +13,7 @@ from tokencx_core import audits
 from tokencx_worker.auditing import pictures, sentences
 from tokencx_worker.auditing.changes import Changed
 from tokencx_worker.auditing.leads import Lead
-from tokencx_worker.auditing.pasting import patches_of
-from tokencx_worker.auditing.pulls import pulls
+from tokencx_worker.auditing.pulls import Pulling, pulls, weighed
 from tokencx_worker.auditing.rates import rate
 from tokencx_worker.auditing.stages import Stage
 from tokencx_worker.auditing.survey import Survey, Surveyed
@@ -110,12 +109,13 @@ class Describer:
     def _photo(self, photo: Surveyed, place: int) -> audits.AuditedPhoto:
         subject = photo.subject
         true = _true_class(photo) if subject.class_ids else None
-        pulled_by = [] if photo.is_right else self._pulls(photo, weighed=place < _WEIGHED_ERRORS)
+        pulling = [] if photo.is_right else pulls(self.survey, photo, self._groups(photo))
+        if pulling and place < _WEIGHED_ERRORS:
+            pulling = weighed(self.survey, photo, pulling)
         picture = None
         if not photo.is_right and place < _PICTURED_ERRORS:
-            maps = self.survey.maps(photo, photo.predicted)
-            first = patches_of(maps, pulled_by[0].concepts) if pulled_by else np.zeros_like(maps[0])
-            drawn = pictures.outlined(subject.pixels(), first.astype(bool))
+            first = pulling[0].patches if pulling else np.zeros((1, 1), bool)
+            drawn = pictures.outlined(subject.pixels(), first)
             picture = self.keep(f"error-{subject.index}.jpg", drawn)
         return audits.AuditedPhoto(
             index=subject.index,
@@ -127,29 +127,26 @@ class Describer:
             probability=self._sureness(photo),
             correct=None if true is None else photo.is_right,
             suspects=self._shown_by.get(photo, []),
-            pulled_by=pulled_by,
+            pulled_by=[self._pull(photo, pull) for pull in pulling],
             picture=picture,
         )
 
-    def _pulls(self, photo: Surveyed, *, weighed: bool) -> list[audits.Pull]:
+    def _groups(self, photo: Surveyed) -> dict[tuple[int, ...], Thing | None]:
+        """The predicted class's concepts, each group with its thing if the photo shows that."""
         leads = self._by_concepts.get(photo.predicted, {})
         alone = set(range(self.survey.bank.rank)).difference(*leads)
-        groups = [*leads, *((concept,) for concept in sorted(alone))]
+        things = {own: lead.thing if photo in lead.shown else None for own, lead in leads.items()}
+        return things | dict.fromkeys((concept,) for concept in sorted(alone))
 
-        def place(concepts: tuple[int, ...]) -> int | None:
-            lead = leads.get(concepts)
-            return self._places.get(lead.thing) if lead and photo in lead.shown else None
-
-        return [
-            audits.Pull(
-                concepts=list(pull.concepts),
-                name=next(filter(None, self._called(photo.predicted, pull.concepts)), None),
-                share=pull.share,
-                contribution=pull.contribution,
-                suspect=place(pull.concepts),
-            )
-            for pull in pulls(self.survey, photo, groups, weighed=weighed)
-        ]
+    def _pull(self, photo: Surveyed, pull: Pulling) -> audits.Pull:
+        thing = self._groups(photo)[pull.concepts]
+        return audits.Pull(
+            concepts=list(pull.concepts),
+            name=next(filter(None, self._called(photo.predicted, pull.concepts)), None),
+            share=pull.share,
+            contribution=pull.contribution,
+            suspect=self._places.get(thing) if thing else None,
+        )
 
     @cached_property
     def _by_concepts(self) -> dict[int, Mapping[tuple[int, ...], Lead]]:

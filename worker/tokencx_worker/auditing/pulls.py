@@ -1,49 +1,57 @@
 """For an error: which of the predicted class's things pulled it away from the true class."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tokencx_worker.auditing.pasting import Mask, patches_of, widened
 from tokencx_worker.auditing.survey import Survey, Surveyed
-from tokencx_worker.engine.contributions import LEAST_STRENGTH, contributions
+from tokencx_worker.auditing.things import Thing
+from tokencx_worker.engine.contributions import contributions
 
 _LEAST_SHARE = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pulling:
     concepts: tuple[int, ...]
     share: float
-    contribution: float | None
+    patches: Mask
+    contribution: float | None = None
 
 
 def pulls(
-    survey: Survey, photo: Surveyed, groups: Sequence[tuple[int, ...]], *, weighed: bool
+    survey: Survey, photo: Surveyed, groups: Mapping[tuple[int, ...], Thing | None]
 ) -> list[Pulling]:
-    """The strongest first. `groups` part the predicted class's concepts into things.
-
-    To be `weighed` costs up to 32 passes through the model.
-    """
-    maps = survey.maps(photo, photo.predicted).reshape(survey.bank.rank, -1)
+    """By falling share. `groups` part the predicted class's concepts, each with its thing if the
+    photo shows that: a map may peak on one patch of a mark, and the thing covers the rest."""
+    maps = survey.maps(photo, photo.predicted)
     if not maps.any():
         return []
-    joint = np.stack([maps[list(group)].sum(axis=0) for group in groups])
-    shares = joint.sum(axis=1) / joint.sum()
-    kept = np.flatnonzero(shares >= min(_LEAST_SHARE, shares.max()))
-    if not weighed:
-        found = [Pulling(groups[at], float(shares[at]), None) for at in kept]
-        return sorted(found, key=lambda pull: -pull.share)
+    shares = {group: float(maps[list(group)].sum() / maps.sum()) for group in groups}
+    least = min(_LEAST_SHARE, max(shares.values()))
+    found, is_free = [], np.ones(maps.shape[1:], bool)
+    for group in sorted((g for g in groups if shares[g] >= least), key=lambda g: -shares[g]):
+        patches = patches_of(maps, group)
+        if thing := groups[group]:
+            patches |= widened(thing.patches(survey, photo))
+        found.append(Pulling(group, shares[group], patches & is_free))
+        is_free &= ~patches
+    return found
 
+
+def weighed(survey: Survey, photo: Surveyed, found: list[Pulling]) -> list[Pulling]:
+    """With their contributions, and in that order. It costs about 32 passes at most."""
     pixels = photo.subject.pixels()
 
     def margin_without(left_out: Tensor) -> Tensor:
         logits = survey.passes.logits_without(pixels, left_out)
         return logits[:, photo.predicted] - logits[:, photo.classes[0]]
 
-    owned = (joint.argmax(axis=0) == kept[:, None]) & (joint[kept] >= LEAST_STRENGTH * joint.max())
-    values = contributions(margin_without, torch.from_numpy(owned)).values.tolist()
-    by_value = sorted(zip(values, kept.tolist(), strict=True), reverse=True)
-    return [Pulling(groups[at], float(shares[at]), value) for value, at in by_value]
+    patches = torch.from_numpy(np.stack([pull.patches.ravel() for pull in found]))
+    values = contributions(margin_without, patches).values.tolist()
+    order = sorted(range(len(found)), key=lambda at: -values[at])
+    return [replace(found[at], contribution=values[at]) for at in order]

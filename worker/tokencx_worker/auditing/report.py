@@ -43,7 +43,7 @@ def repair_command(audit: Audit, suspect: Suspect) -> str:
     concepts = f"{suspect.class_id}:{','.join(map(str, suspect.concepts))}"
     name = f"{audit.model[:58]}-fixed"
     options = ["--model", audit.model, "--bank", audit.bank, "--concept", concepts, "--name", name]
-    return shlex.join(["tokencx", "repair", audit.source, *options])
+    return shlex.join(["tokencx", "repair", *(audit.inputs or ["PHOTOS"]), *options])
 
 
 def _rows(audit: Audit) -> Iterator[Sequence[object]]:

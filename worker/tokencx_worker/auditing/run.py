@@ -24,7 +24,7 @@ from tokencx_worker.auditing.leads import find_leads
 from tokencx_worker.auditing.passes import Passes
 from tokencx_worker.auditing.report import write_report
 from tokencx_worker.auditing.stages import Stage
-from tokencx_worker.auditing.subjects import Subject, chosen, doubts, subjects_of
+from tokencx_worker.auditing.subjects import Subject, chosen, doubts, named, subjects_of
 from tokencx_worker.auditing.survey import Survey, survey
 from tokencx_worker.auditing.things import LEAST_PHOTOS
 from tokencx_worker.models.loaded import LoadedModel, load_model
@@ -94,9 +94,9 @@ def run_audit(
                 path, reason = next(iter(skipped.items()))
                 yield f"Skipped {len(skipped)}, such as {path.name}: {reason}"
 
-        sources = [*map(str, datasets)]
+        sources, notes = [*map(named, datasets)], (warnings(), datasets[0].sources)
         return audit_subjects(
-            settings, passes, bank, subjects, plan.out, sources, options.seed, stage, warnings()
+            settings, passes, bank, subjects, plan.out, sources, options.seed, stage, *notes
         )
 
 
@@ -117,6 +117,7 @@ def audit_subjects(
     seed: int,
     stage: Stage,
     warnings: Iterator[str] | None = None,
+    inputs: Sequence[Path] = (),
 ) -> Audit:
     """`sources` name the audited set, and the other if there is one. `warnings` is read last."""
     model = passes.model
@@ -151,6 +152,7 @@ def audit_subjects(
     suspects = describer.suspects()
     audit = Audit(
         **dict(audited),
+        inputs=[printable(str(path)) for path in inputs],
         model=model.spec.name,
         fingerprint=model.fingerprint,
         precision=model.precision,

@@ -79,17 +79,22 @@ def subjects_of(
     ]
 
 
+def named(dataset: Dataset) -> str:
+    first, *rest = dataset.sources
+    return f"{first} and {len(rest)} more" if len(rest) > 1 else str(dataset)
+
+
 def doubts(dataset: Dataset) -> Iterator[str]:
     """What could make the accuracy another than the reader expects."""
     entries = dataset.entries
     if strange := [entry for entry in entries if entry.labels and not entry.class_ids]:
         yield (
-            f"In {dataset}, {len(strange)} photos count as unlabelled, since their label is not "
+            f"In {named(dataset)}, {len(strange)} photos count as unlabelled, since their label is not "
             f"one of the model's classes: {strange[0].labels[0]!r}, for one."
         )
     if len(splits := sorted({entry.split for entry in entries if entry.split})) > 1:
         yield (
-            f"{dataset} holds the splits {' and '.join(splits)}, and the figures cover them all; "
+            f"{named(dataset)} holds the splits {' and '.join(splits)}, and the figures cover them all; "
             "name the folder or table of one to audit it alone."
         )
 
