@@ -17,7 +17,16 @@ from tokencx_api.guards.policy import BrowserPolicy
 from tokencx_api.guards.prefix import PathPrefix
 from tokencx_api.guards.request_log import RequestLog
 from tokencx_api.jobs.runner import JobRunner
-from tokencx_api.routes import banks, concepts, exemplars, explain, jobs, status, suggestions
+from tokencx_api.routes import (
+    audits,
+    banks,
+    concepts,
+    exemplars,
+    explain,
+    jobs,
+    status,
+    suggestions,
+)
 from tokencx_api.service import Service
 from tokencx_core import VERSION
 from tokencx_core.settings import Settings
@@ -60,7 +69,17 @@ def create_app(settings: Settings, queue: Queue) -> FastAPI:
     app.state.service = service
     app.state.runner = runner
     app.state.keys = Keys(settings.api_keys)
-    for routes in (explain, status, banks, exemplars, suggestions, jobs, concepts, label_studio):
+    for routes in (
+        explain,
+        status,
+        banks,
+        exemplars,
+        suggestions,
+        jobs,
+        audits,
+        concepts,
+        label_studio,
+    ):
         app.include_router(routes.router, responses=problems.RESPONSES, dependencies=[NEEDS_KEY])
     app.include_router(status.probes, responses=problems.RESPONSES)
     web.install(app)

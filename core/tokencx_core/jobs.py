@@ -27,10 +27,11 @@ from tokencx_core.text import printable as printable  # released under this path
 from tokencx_core.writes import sync, update_atomically, writing
 
 State = Literal["queued", "running", "finished", "failed", "cancelled"]
-Kind = Literal["explain", "build", "concept_test", "exemplars", "naming"]
+Kind = Literal["explain", "audit", "build", "concept_test", "exemplars", "naming"]
 
 # The kinds that the build worker takes, and the program that it runs for each in a child process.
 PROGRAMS: dict[Kind, str] = {
+    "audit": "tokencx_worker.jobs.audit",
     "build": "tokencx_worker.jobs.build",
     "concept_test": "tokencx_worker.research.concept_tests.job",
     "exemplars": "tokencx_worker.jobs.exemplars",
@@ -75,6 +76,16 @@ class JobRecord(BaseModel):
     checksums: dict[str, str] = {}  # of what its answers depend on, when it was accepted
     ahead: list[tuple[int, int, int]] = []  # start, stop and failures of what is done past a gap
     chunk_bytes: int = 0
+
+    @property
+    def has_photos(self) -> bool:
+        """Whether `Job.paths` lists them."""
+        return self.kind == "explain" or (self.kind == "audit" and self.state == "finished")
+
+    @property
+    def takes_admin(self) -> bool:
+        """An audit changes nothing, unless it has to build its bank."""
+        return self.kind in PROGRAMS and (self.kind != "audit" or self.bank is None)
 
 
 Record = JobRecord  # its released name

@@ -11,7 +11,9 @@ from urllib.parse import quote
 import httpx
 import numpy as np
 
+from tokencx.client import audits
 from tokencx.client.answers import Answer
+from tokencx.client.audits import AuditArguments, ServedAudit
 from tokencx.client.calls import Call, ExplainArguments, ExportArguments, Retries, connection
 from tokencx.client.inputs import ImageInput, file_bytes
 from tokencx_core.schemas import (
@@ -96,6 +98,17 @@ class Client:
         """The JPEG of an exemplar that has a `crop_url`."""
         return self._send(_crop(model, target, exemplar, bank))
 
+    def audit(self, folder: str, model: str, **options: Unpack[AuditArguments]) -> ServedAudit:
+        """Audit a folder of the server, and wait for what it finds."""
+        job = self._send(audits.start(folder, model, options))
+        while not self._send(audits.has_finished(job)):
+            time.sleep(audits.PAUSE)
+        return self._send(audits.result(job))
+
+    def audit_file(self, audit: ServedAudit, name: str) -> bytes:
+        """`report.html`, `predictions.csv`, or a picture that the audit names."""
+        return self._send(audits.file(audit.job, name))
+
     def close(self) -> None:
         self._http.close()
 
@@ -171,6 +184,17 @@ class AsyncClient:
         self, model: str, target: str | int, exemplar: ExemplarInfo, bank: str | None = None
     ) -> bytes:
         return await self._send(_crop(model, target, exemplar, bank))
+
+    async def audit(
+        self, folder: str, model: str, **options: Unpack[AuditArguments]
+    ) -> ServedAudit:
+        job = await self._send(audits.start(folder, model, options))
+        while not await self._send(audits.has_finished(job)):  # noqa: ASYNC110 (it is remote)
+            await asyncio.sleep(audits.PAUSE)
+        return await self._send(audits.result(job))
+
+    async def audit_file(self, audit: ServedAudit, name: str) -> bytes:
+        return await self._send(audits.file(audit.job, name))
 
     async def aclose(self) -> None:
         await self._http.aclose()

@@ -10,7 +10,10 @@ from tokencx_core.catalog import NAME_PATTERN
 from tokencx_core.jobs import Failure, JobRecord, Kind, State
 from tokencx_core.text import printable
 
-_WITH_REPORT: tuple[Kind, ...] = ("concept_test",)
+_WITH_REPORT: tuple[Kind, ...] = (
+    "audit",
+    "concept_test",
+)
 
 
 class BuildRequest(BuildOptions):
@@ -31,7 +34,8 @@ class JobInfo(BaseModel):
     options: dict[str, Any]
     folder: str | None = Field(description="Null where the photos were uploaded.")
     total: int | None = Field(
-        description="Photos, or for `exemplars` and `naming` classes. Null until they are counted."
+        description="Photos; for `exemplars` and `naming` classes; for `audit` 100 steps. Null "
+        "until they are counted."
     )
     done: int
     failed: int = Field(description="Photos that have an error in place of a result.")

@@ -19,9 +19,10 @@ from tokencx_api.jobs.schemas import BuildRequest, JobInfo, JobList
 from tokencx_api.jobs.waiting import described
 from tokencx_api.routes import TheService
 from tokencx_api.service import Service
+from tokencx_core.audits import AUDIT_FILE
 from tokencx_core.errors import DiskFull, NotFound
 from tokencx_core.job_photos import has_changed, photo_bytes, photo_file, read_stamps
-from tokencx_core.jobs import PROGRAMS, Job, JobRecord, Kind
+from tokencx_core.jobs import Job, JobRecord, Kind
 from tokencx_core.schemas import ModelOptions
 
 router = APIRouter(tags=["jobs"])
@@ -170,10 +171,12 @@ def get_results(
     responses={200: {"content": {kind: {} for _, kind in _REPORTS.values()}}},
 )
 def get_report(id: str, query: Annotated[ReportQuery, Query()], runner: TheRunner) -> Response:
-    """A finished concept test's report."""
+    """The report of a finished job whose kind has one."""
     job, (name, kind) = runner.jobs.get(id), _REPORTS[query.format]
-    state = job.read().state
-    if state != "finished":
+    record = job.read()
+    if (record.kind, query.format) == ("audit", "json"):
+        name = AUDIT_FILE
+    if (state := record.state) != "finished":
         raise NotFound(f"A report comes once a job has finished; this one's state is {state!r}.")
     try:
         report = (job.out / name).read_bytes()
@@ -203,7 +206,7 @@ async def get_photo(
 
     def locate() -> tuple[tuple[int, partial[bytes]], bool]:
         record = job.read()
-        path = next(islice(job.paths(), index, None), None) if record.kind == "explain" else None
+        path = next(islice(job.paths(), index, None), None) if record.has_photos else None
         if path is None:
             raise NotFound("The job has no such photo; its results give each one's index.")
         data = photo_bytes(job, record, index, path, settings)
@@ -229,7 +232,7 @@ async def cancel_job(
     A kind of job that takes an admin key to start takes one to stop.
     """
     job = runner.jobs.get(id)
-    if job.read().kind in PROGRAMS:
+    if job.read().takes_admin:
         await check_admin(is_admin)
     with suppress(DiskFull) if query.purge else nullcontext():
         await asyncio.to_thread(job.cancel, min(service.settings.worker_lease, 10))

@@ -54,11 +54,9 @@ def find_leads(survey: Survey, suggested: Suggested, seed: int, stage: Stage) ->
     by_thing = {lead.thing: lead for lead in leads}
     for done, (thing, shown) in enumerate(everywhere.items(), start=1):
         lead = _lead(survey, thing, shown, by_thing[thing].signs.name)
-        found = vars(try_out(survey, thing, shown, seed))
-        signs, accuracy = (
-            part.model_copy(update={name: found[name] for name in dict(part) if name in found})
-            for part in (lead.signs, lead.accuracy)
-        )
+        trial = try_out(survey, thing, shown, seed)
+        signs = lead.signs.model_copy(update=trial.signs)
+        accuracy = lead.accuracy.model_copy(update=trial.accuracy)
         by_thing[thing] = replace(lead, signs=signs, accuracy=accuracy)
         trying.called("Pasting the suspects").reach(done / len(everywhere))
     return sorted(by_thing.values(), key=lambda lead: -lead.suspicion)

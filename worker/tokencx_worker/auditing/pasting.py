@@ -41,7 +41,7 @@ def concept_maps(
     """The class's concepts in one batch of photos: [photos, rank, rows, columns]."""
     classes = [class_id] * len(photos)
     evidence = model.evidence(photos, classes, bank.block, bank.recipe).evidence[:, 0]
-    return activations(evidence, bank, classes).unflatten(2, model.spec.grid).numpy()
+    return np.asarray(activations(evidence, bank, classes).unflatten(2, model.spec.grid))
 
 
 def patches_of(maps: NDArray[np.float32], concepts: Sequence[int]) -> Mask:

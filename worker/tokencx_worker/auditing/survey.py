@@ -85,7 +85,7 @@ class Survey:
     def maps(self, photo: Surveyed, class_id: int) -> NDArray[np.float32]:
         """[rank, rows, columns], for a class of `photo.explained`."""
         maps = self._stored(photo)["maps"][photo.explained.index(class_id)]
-        return maps.float().unflatten(1, self.passes.model.spec.grid).numpy()
+        return np.asarray(maps.float().unflatten(1, self.passes.model.spec.grid))
 
     @cached_property
     def features(self) -> Callable[[Surveyed], Tensor]:

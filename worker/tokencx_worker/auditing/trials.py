@@ -21,14 +21,8 @@ _HOST_CLASSES = 3  # or more, where those have too few photos
 
 @dataclass(frozen=True)
 class Trial:
-    """The fields are those of `Signs` and `Accuracies`."""
-
-    lift: float | None = None
-    flips: float | None = None
-    loss: float | None = None
-    before_pasting: Rate | None = None
-    pasted: Rate | None = None
-    erased: Rate | None = None
+    signs: Mapping[str, float | None]  # fields of `Signs`
+    accuracy: Mapping[str, Rate | None]  # and of `Accuracies`
 
 
 def try_out(survey: Survey, thing: Thing, shown: Mapping[Surveyed, float], seed: int) -> Trial:
@@ -39,7 +33,7 @@ def try_out(survey: Survey, thing: Thing, shown: Mapping[Surveyed, float], seed:
     erased = rate(_are_right(carriers, wiped))
     loss = sure_gap(rate(photo.is_right for photo in carriers), erased)
     if len(hosts := _hosts(survey, own, shown, draws)) < LEAST_PHOTOS:
-        return Trial(loss=loss, erased=erased)
+        return Trial({"loss": loss}, {"erased": erased})
 
     cutouts = [_cutout(survey, thing, photo) for photo in thing.examples[:_DONORS]]
     pixels = [host.subject.pixels() for host in hosts]
@@ -59,14 +53,17 @@ def try_out(survey: Survey, thing: Thing, shown: Mapping[Surveyed, float], seed:
     lift = (margin(pasted) - max(margin(control), margin(before))) / way if way > 0 else 0
     is_free = (before.argmax(dim=1) != own) & (control.argmax(dim=1) != own)
     flips = (pasted.argmax(dim=1) == own)[is_free]
-    return Trial(
-        lift=min(max(lift, 0), 1),
-        flips=float(flips.float().mean()) if len(flips) >= LEAST_PHOTOS else None,
-        loss=loss,
-        before_pasting=rate(host.is_right for host in hosts),
-        pasted=rate(_are_right(hosts, pasted)),
-        erased=erased,
-    )
+    signs = {
+        "lift": min(max(lift, 0.0), 1.0),
+        "flips": float(flips.float().mean()) if len(flips) >= LEAST_PHOTOS else None,
+        "loss": loss,
+    }
+    accuracy = {
+        "before_pasting": rate(host.is_right for host in hosts),
+        "pasted": rate(_are_right(hosts, pasted)),
+        "erased": erased,
+    }
+    return Trial(signs, accuracy)
 
 
 def _cutout(survey: Survey, thing: Thing, photo: Surveyed) -> Cutout:
