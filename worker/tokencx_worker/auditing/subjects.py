@@ -86,15 +86,15 @@ def named(dataset: Dataset) -> str:
 
 def doubts(dataset: Dataset) -> Iterator[str]:
     """What could make the accuracy another than the reader expects."""
-    entries = dataset.entries
+    entries, source = dataset.entries, named(dataset)
     if strange := [entry for entry in entries if entry.labels and not entry.class_ids]:
         yield (
-            f"In {named(dataset)}, {len(strange)} photos count as unlabelled, since their label is not "
+            f"In {source}, {len(strange)} photos count as unlabelled, since their label is not "
             f"one of the model's classes: {strange[0].labels[0]!r}, for one."
         )
     if len(splits := sorted({entry.split for entry in entries if entry.split})) > 1:
         yield (
-            f"{named(dataset)} holds the splits {' and '.join(splits)}, and the figures cover them all; "
+            f"{source} holds the splits {' and '.join(splits)}, and the figures cover them all; "
             "name the folder or table of one to audit it alone."
         )
 
