@@ -12,7 +12,13 @@ from torch import nn
 from torch.nn.functional import normalize
 
 from tests.worker.models.support import add, images, refusal, seeded
+from tokencx_worker.engine.evidence import evidence_of_tokens
+from tokencx_worker.engine.recipes import RECIPES
+from tokencx_worker.engine.tuned.checked import seeded_pixels
 from tokencx_worker.models import zero_shot
+from tokencx_worker.models.checkpoint import Choices
+from tokencx_worker.models.loading import assemble
+from tokencx_worker.models.modules import convert_module
 
 TOWER = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 TOWER |= {"intermediate_size": 40}
@@ -133,6 +139,31 @@ def test_texts_that_would_mean_nothing_are_refused(
     words = "--from", saved[name][0], *labels(tmp_path, *lines), *flags
 
     assert cause in refusal(capsys, tmp_path, "add", "own", *words)
+
+
+def test_the_evidence_skips_sinks_and_what_all_texts_share(tmp_path, saved):
+    vit = add(tmp_path, saved["siglip"][0], *labels(tmp_path, "cat", "dog", "eel"))[1].vit
+    tokens = vit.trunk(vit.normalise(seeded_pixels(1, vit.size)), 1)
+    tokens[0, 5] *= 20
+
+    found = evidence_of_tokens(vit, tokens, torch.tensor([[1]]), 1, RECIPES["published"])
+
+    logits = vit.network.forward_head(vit.network.norm(vit.network.blocks[1](tokens)))[0]
+    parts = (tokens * torch.autograd.grad(logits[1] - logits.mean(), tokens)[0])[0].detach()
+    parts[5] = 0
+    expected = parts.relu() * parts.sum(dim=1, keepdim=True).relu()
+    torch.testing.assert_close(found.evidence[0, 0], expected / expected.max(), atol=1e-3, rtol=0)
+
+
+def test_a_model_in_memory_finds_its_tokenizer(saved):
+    folder, *theirs = saved["clip"]
+
+    model = convert_module("own", hf.CLIPModel.from_pretrained(folder), Choices(labels="ab"))
+
+    texts = ["a photo of a a.", "a photo of a b."]
+    found = assemble(model.spec, model.weights)(images(model.spec))
+    expected = run_on(*theirs, texts, model.spec).logits_per_image
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 def test_the_default_prompt_is_the_one_that_help_shows(capsys):

@@ -12,6 +12,7 @@ from torch import Tensor
 from tokencx_worker.engine.maps import EPSILON, patch_weights
 from tokencx_worker.engine.recipes.published import PUBLISHED
 from tokencx_worker.engine.recipes.recipe import Recipe
+from tokencx_worker.engine.sinks import terms_without_sinks
 from tokencx_worker.engine.split import SplitNetwork
 from tokencx_worker.engine.versus import NO_CLASS, rivals
 
@@ -91,10 +92,16 @@ def evidence_of_tokens(
             if others is not None:
                 other = others[:, slot, None]
                 chosen.scatter_add_(1, other.clamp_min(0), (other != NO_CLASS) * -gain)
+            if vit.compares_texts:  # most of a text is the same for all labels, and points nowhere
+                chosen -= chosen.mean(dim=1, keepdim=True)
             by_token, by_late = torch.autograd.grad(
                 logits, (tokens, late), chosen, retain_graph=slot + 1 < count
             )
-            gradient, weights[:, slot] = vit.evidence_terms(by_token, late, by_late)
+            gradient, weights[:, slot] = (
+                terms_without_sinks(patches, by_token[:, vit.prefix :])
+                if vit.has_sinks
+                else vit.evidence_terms(by_token, late, by_late)
+            )
             found = recipe.evidence_on(vit.grid, patches, gradient, weights[:, slot])
             torch.div(found, found.amax(dim=(1, 2), keepdim=True) + EPSILON, out=evidence[:, slot])
     return Evidence(logits.detach(), targets, weights, evidence)

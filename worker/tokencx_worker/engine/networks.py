@@ -80,10 +80,13 @@ def create_network(architecture: str, **arguments: Any) -> Any:
     For a ViT, they are `norm_eps`, `mlp_layer="swiglu"` and `global_pool=TOKEN_AND_MEAN`. For any
     network, `variant` names one of `VARIANTS`, `epsilons` gives the norms whose names match a
     pattern another epsilon, and `head_layers` replaces the classifier: see `head_of`.
+    `has_sinks` changes no output, only the evidence: see `sinks`.
     """
     epsilons, layers = arguments.pop("epsilons", {}), arguments.pop("head_layers", None)
     create = VARIANTS[arguments.pop("variant")] if "variant" in arguments else _create
+    has_sinks = arguments.pop("has_sinks", False)
     network = create(architecture, **arguments)
+    network.has_sinks = has_sinks
     for pattern, epsilon in epsilons.items():
         for name, module in network.named_modules():
             if hasattr(module, "eps") and fnmatchcase(name, pattern):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tokencx_worker.engine.rules import PLAIN, Rules
+from tokencx_worker.engine.variants import UnitLength
 
 
 class SplitNetwork(ABC):
@@ -29,6 +30,8 @@ class SplitNetwork(ABC):
 
     def __init__(self, network: Any, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
         self.network = network  # `nn.Module` does not type a timm network's attributes
+        self.has_sinks: bool = getattr(network, "has_sinks", False)  # see `sinks`
+        self.compares_texts = any(isinstance(part, UnitLength) for part in network.modules())
         weight = next(network.parameters())
         self.device: torch.device = weight.device
         self.dtype: torch.dtype = weight.dtype

@@ -50,6 +50,7 @@ def from_transformers_tower(parts: Parts, config: Mapping[str, Any], choices: Ch
     require_agreement(own, num_hidden_layers=layout.arguments["depth"])
     layout.antialias = False
     layout.arguments |= {
+        "has_sinks": True,
         "norm_eps": own.get("layer_norm_eps", 1e-5 if is_clip else 1e-6),
         "act_layer": activation_of(own, "quick_gelu" if is_clip else "gelu_pytorch_tanh"),
     }
