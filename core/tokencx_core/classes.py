@@ -37,7 +37,7 @@ class ClassList:
                 self._by_name.setdefault(name, []).append(info)
             for name in {fold(alias) for alias in (*info.aliases, full)}:
                 by_alias.setdefault(name, []).append(info)
-            if like and len(same := like._by_name.get(fold(info.label), ())) == 1:
+            if like and len(same := like._by_name.get(fold(info.label), [])) == 1:
                 by_alias.setdefault(same[0].synset, []).append(info)
         self._by_name = by_alias | self._by_name  # a label wins over another class's alias
         self._by_name.pop("", None)

@@ -11,7 +11,6 @@ from torch import nn
 
 from tests.worker.models.families import STATE_DICTS, TRANSFORMERS
 from tests.worker.models.support import SMALL, images, seeded
-from tokencx_core.errors import UnsupportedModel
 from tokencx_worker.models.checkpoint import Choices
 from tokencx_worker.models.loading import assemble
 from tokencx_worker.models.modules import convert_module
@@ -95,8 +94,9 @@ def test_labels_and_preprocessing_come_from_the_modules_source(tmp_path):
     ]
 
 
-def test_a_forward_pass_that_the_weights_do_not_show_is_refused():
+def test_a_forward_pass_that_the_weights_do_not_show_is_followed():
     (module := vit()).blocks[1].register_forward_hook(lambda _, __, tokens: tokens.flip(1))
 
-    with pytest.raises(UnsupportedModel, match="does more than its weights show"):
-        convert_module("own", module)
+    model = convert_module("own", module)
+
+    torch.testing.assert_close(logits(model), module(images(model.spec)), atol=1e-4, rtol=0)

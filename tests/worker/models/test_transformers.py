@@ -122,7 +122,7 @@ def test_a_processor_that_relies_on_its_classes_defaults(kind, fields):
         size = {"input_size": found.size[0], "input_width": found.size[1]}
         assert_same_pixels(processor, BUILT_IN["vit_b16"].model_copy(update=vars(found) | size))
     keeps_proportions = kind == "Siglip" and bool(fields)
-    assert bool(notes) == keeps_proportions
+    assert bool(notes) == (keeps_proportions or kind == "MobileViT")  # which makes RGB into BGR
     written = preprocessing.from_transformers(processor.to_dict(), (224, 224))
     assert written == (found, notes)
 
@@ -167,9 +167,8 @@ def test_imagenets_labels_are_recognised(tmp_path):
     assert spec.classes.resolve("n03445777").class_id == 574
 
 
-def test_another_kind_of_model_is_refused_with_the_cure(tmp_path, capsys):
-    config = hf.BeitConfig(**SMALL | NARROW)
-    hf.BeitForImageClassification(config).save_pretrained(tmp_path / "source")
+def test_another_kind_of_backbone_is_refused_with_the_cure(tmp_path, capsys):
+    hf.BeitModel(hf.BeitConfig(**SMALL | NARROW)).save_pretrained(tmp_path / "source")
 
     assert run(tmp_path, "add", "own", "--from", tmp_path / "source") == 1
-    assert "'beit'. Of transformers' models, tokencx reads vit," in capsys.readouterr().err
+    assert "Of transformers' backbones, tokencx reads vit," in capsys.readouterr().err

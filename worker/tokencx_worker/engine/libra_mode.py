@@ -24,7 +24,7 @@ class LibraMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = func.__name__, kwargs or {}
+        name, kwargs = func.__name__.partition(".")[0], kwargs or {}  # ATen's: "mul.Tensor"
         live = [isinstance(each, Tensor) and each.requires_grad for each in args[:2]]
         if not any(live):
             return func(*args, **kwargs)

@@ -17,6 +17,8 @@ from timm.models.swin_transformer import SwinTransformerBlock
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from tokencx_worker.engine.recorded import RecordedNetwork
+
 
 def resnet(
     architecture: str,
@@ -132,6 +134,7 @@ VARIANTS: dict[str, Any] = {
     "convnext": convnext,
     "efficientnet": efficientnet,
     "swin": swin,
+    "recorded": RecordedNetwork,
 }
 
 

@@ -121,6 +121,8 @@ class Layers:
                     calls.append((name, self._cells(output).shape[1]))
 
         stages = {stage: _blocks_of(self._network, stage) for stage in _stages(self._network)}
+        if not stages and (split := self._backbone.stages):  # it is not one of timm's
+            stages = {cut.layer: [] for cut in split.anatomy.cuts}
         candidates = [name for stage, blocks in stages.items() for name in (stage, *blocks)]
         self._run(torch.zeros(1, *self._spec.size, 3, dtype=torch.uint8), candidates, note)
         called = [name for name, _ in calls]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tokencx_core.catalog import Activation
 from tokencx_worker.models.preprocessing import Size, Triple
@@ -19,6 +19,7 @@ class Checkpoint:
     preprocessor: dict[str, Any] = field(default_factory=dict)  # of transformers' image processor
     notes: tuple[str, ...] = ()  # what was chosen in reading it
     folder: Path | None = None  # that holds its files
+    module: nn.Module | None = None  # that the weights are of, frozen, if it is in memory
 
 
 @dataclass(frozen=True)

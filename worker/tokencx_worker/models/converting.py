@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption, UnsupportedModel
@@ -24,6 +24,7 @@ from tokencx_worker.models.labels import choose_labels
 from tokencx_worker.models.layouts import read_layout
 from tokencx_worker.models.layouts.filling import fill
 from tokencx_worker.models.layouts.layout import Layout
+from tokencx_worker.models.layouts.recordings import of_module, record
 from tokencx_worker.models.loading import assemble
 from tokencx_worker.models.preprocessing import centre_crop, from_transformers
 from tokencx_worker.models.zero_shot import without_text
@@ -42,13 +43,24 @@ def default_block(depth: int) -> int:
     return min((3 * depth + 2) // 4, depth - 1)
 
 
-def convert(name: str, checkpoint: Checkpoint, choices: Choices | None = None) -> ConvertedModel:
-    """The checkpoint's tensors are left as they are."""
+def convert(
+    name: str,
+    checkpoint: Checkpoint,
+    choices: Choices | None = None,
+    *,
+    recording: nn.Module | None = None,
+) -> ConvertedModel:
+    """The checkpoint's tensors are left as they are. `recording` stands in for any family."""
     choices = choices or Choices()
     try:
-        checkpoint, choices, text_head = without_text(checkpoint, choices)
-        layout = read_layout(checkpoint, choices)
+        if recording is None:
+            checkpoint, choices, text_head = without_text(checkpoint, choices)
+            layout = read_layout(checkpoint, choices)
+        else:
+            layout, text_head = of_module(recording, checkpoint, choices), None
         _choose_input(layout, checkpoint, choices)
+        if layout.module is not None and (shown := record(layout, choices)):
+            choices = replace(choices, activation=choices.activation or shown)
         _choose_pooling(layout, choices)
         weights = fill(layout, checkpoint.config, choices)
         weights |= text_head.placed(layout) if text_head else {}
@@ -133,7 +145,7 @@ def _describe(name: str, checkpoint: Checkpoint, layout: Layout, choices: Choice
         name=name,
         architecture=layout.architecture,
         architecture_args=json.loads(json.dumps(layout.arguments)),  # as they will be read
-        family="vit" if is_vit else type(network).__name__,
+        family="vit" if is_vit else _family(layout, network),
         source=checkpoint.origin,
         labels=labels,
         crop=own.crop,
@@ -148,6 +160,10 @@ def _describe(name: str, checkpoint: Checkpoint, layout: Layout, choices: Choice
         notes += assumed if labels is not None else []  # ImageNet's classes exclude each other
     layout.notes += notes
     return spec
+
+
+def _family(layout: Layout, network: nn.Module) -> str:
+    return type(network).__name__ if layout.module is None else f"recorded {layout.architecture}"
 
 
 def _block(depth: int, chosen: int | None) -> int:
@@ -166,8 +182,9 @@ def _cut(
     try:
         return with_stage(spec, network, block)
     except CannotCut as cause:
-        last = network.forward_features(torch.zeros(1, 3, *spec.size))
-        if last.ndim != 4 or not spec.has_head:
+        zeros = torch.zeros(1, 3, *spec.size)
+        last = network.forward_features(zeros) if layout.module is None else None
+        if last is None or last.ndim != 4 or not spec.has_head:
             raise UnsupportedModel(
                 f"{spec.architecture} {cause}, so nothing can explain it; use a plain ViT, or a "
                 "network with feature maps, such as a ResNet, ConvNeXt, EfficientNet or Swin."

@@ -1,12 +1,12 @@
 """From a torch module in memory to a model of tokencx that gives the same outputs.
 
 A module shows what a file cannot, since it can be run: whatever had to be assumed of its weights
-is held against its own forward pass, and what does not agree is refused.
+is held against its own forward pass. Where no family agrees with that pass, the pass is recorded.
 """
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -15,16 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tokencx_core.catalog import Activation
-from tokencx_core.errors import TokencxError, UnsupportedModel
+from tokencx_core.errors import TokencxError
 from tokencx_core.models import with_activation
 from tokencx_worker.engine.tuned.checked import seeded_pixels
-from tokencx_worker.models.agreement import TOLERANCE
 from tokencx_worker.models.checkpoint import Checkpoint, Choices
 from tokencx_worker.models.converting import ConvertedModel, convert
-from tokencx_worker.models.layouts.filling import LUMA
+from tokencx_worker.models.layouts.recordings import Outputs, ends_that_fit
 from tokencx_worker.models.loading import assemble
-from tokencx_worker.models.sources import find_preprocessor
+from tokencx_worker.models.sources import find_configs
 
 _ACTIVATIONS = {
     nn.ReLU: "relu",
@@ -37,13 +35,7 @@ _ACTIVATIONS = {
     nn.Hardswish: "hard_swish",
     nn.Sigmoid: "sigmoid",
 }
-# What a forward pass may end with, and the activation that this shows.
-_ENDS: dict[nn.Module, Activation] = {
-    nn.Sigmoid(): "sigmoid",
-    nn.Softmax(dim=1): "softmax",
-    nn.LogSoftmax(dim=1): "softmax",
-}
-_UNSEEN_BY_A_RUN = re.compile("--(mean|crop|labels|activation)|in grey")
+_UNSEEN_BY_A_RUN = re.compile("--(mean|crop|input-size|labels|activation)|in grey")
 
 
 def convert_module(
@@ -54,22 +46,31 @@ def convert_module(
     `processor` is one of transformers. Without it, the one beside the module's source is read.
     """
     own, choices = _copy_of(module), choices or Choices()
-    checkpoint = Checkpoint(
-        type(module).__name__, own.state_dict(), _config(own), _preprocessor(own, processor)
-    )
-    choices = replace(choices, heads=choices.heads or _heads(own))
-    first = convert(name, checkpoint, choices)
-    if found := _agreeing(first, own):
+    folder, fields = find_configs(getattr(_having(own, "base_model_prefix"), "name_or_path", ""))
+    if processor is not None:
+        fields = getattr(processor, "image_processor", processor).to_dict()
+    origin, config = type(module).__name__, _config(own)
+    checkpoint = Checkpoint(origin, own.state_dict(), config, fields, (), folder, own)
+    if origin in ("CLIPModel", "SiglipModel"):  # whose forward() takes texts too
+        return convert(name, checkpoint, choices)
+    with suppress(TokencxError):
+        if found := _of_a_family(name, checkpoint, choices, own):
+            return found
+    return convert(name, checkpoint, choices, recording=own)
+
+
+def _of_a_family(
+    name: str, checkpoint: Checkpoint, choices: Choices, module: nn.Module
+) -> ConvertedModel | None:
+    """A family is preferred to a record, since it needs no export, and ViTs have a fast path."""
+    choices = replace(choices, heads=choices.heads or _heads(module))
+    if found := _agreeing(first := convert(name, checkpoint, choices), module):
         return found
-    for other in _other_choices(first, own, choices):
+    for other in _other_choices(first, module, choices):
         with suppress(TokencxError):
-            if found := _agreeing(convert(name, checkpoint, other), own):
+            if found := _agreeing(convert(name, checkpoint, other), module):
                 return found
-    raise UnsupportedModel(
-        f"The forward() of {checkpoint.origin} does more than its weights show, so tokencx's copy "
-        "gives other outputs. Pass the classifier without its wrapper or hooks, and give the "
-        "wrapper's preprocessing as arguments."
-    )
+    return None
 
 
 def _copy_of(module: nn.Module) -> nn.Module:
@@ -111,14 +112,6 @@ def _config(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def _preprocessor(module: nn.Module, processor: Any) -> dict[str, Any]:
-    if processor is not None:
-        fields: dict[str, Any] = getattr(processor, "image_processor", processor).to_dict()
-        return fields
-    part = _having(module, "base_model_prefix")
-    return find_preprocessor(part.name_or_path) if part is not None else {}
-
-
 def _heads(module: nn.Module) -> int | None:
     found = (getattr(part, "num_heads", None) for part in module.modules())
     return next((heads for heads in found if isinstance(heads, int)), None)
@@ -153,36 +146,13 @@ def _agreeing(model: ConvertedModel, module: nn.Module) -> ConvertedModel | None
     notes = [note for note in model.notes if _UNSEEN_BY_A_RUN.search(note)]
     normalises = any("input's normalisation" in note for note in notes)
     for inputs in (images, photos) if normalises else (images,):
-        outputs = _outputs(module, inputs)
+        outputs = Outputs(module).of(inputs)
         if not spec.has_head and outputs.ndim == 3:  # all tokens, of which we give the pooled
             logits = network.forward_features(images)
-        if _same(outputs, logits):
-            return replace(model, notes=tuple(notes))
-        for end, activation in _ENDS.items():
-            if spec.has_head and _same(outputs, end(logits)):
+        for activation in ends_that_fit(outputs, logits):
+            if activation is None:
+                return replace(model, notes=tuple(notes))
+            if spec.has_head:
                 rest = tuple(note for note in notes if "--activation" not in note)
                 return replace(model, spec=with_activation(spec, activation), notes=rest)
     return None
-
-
-def _outputs(module: nn.Module, images: Tensor) -> Tensor:
-    if next(each for each in module.parameters() if each.ndim == 4).shape[1] == 1:
-        images = (images * torch.tensor(LUMA).view(3, 1, 1)).sum(dim=1, keepdim=True)
-    try:
-        found = module(images)
-        if isinstance(found, Mapping):
-            found = found["logits"] if "logits" in found else next(iter(found.values()))
-        outputs: Tensor = found[0] if isinstance(found, tuple | list) else found
-        return outputs[:, None] if outputs.ndim == 1 else outputs
-    except Exception as error:  # it is the user's own code
-        raise UnsupportedModel(
-            f"{type(module).__name__} gives no logits for images of the shape "
-            f"{tuple(images.shape)} ({' '.join(str(error).split())[:200]}); give the input size "
-            "of its training, or pass the part of it that takes images alone."
-        ) from error
-
-
-def _same(theirs: Tensor, ours: Tensor) -> bool:
-    return theirs.shape == ours.shape and bool(
-        (theirs - ours).abs().max() <= TOLERANCE * ours.abs().max()
-    )

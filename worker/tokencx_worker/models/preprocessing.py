@@ -44,11 +44,21 @@ _CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
     "EfficientNet": {"size": 346, "crop_size": 289, "resample": 3, "include_top": True},
     "MobileNetV1": _BY_256,
     "MobileNetV2": _BY_256,
+    "MobileViT": {
+        "size": {"shortest_edge": 224},
+        "do_center_crop": True,
+        "crop_size": 256,
+        "resample": 3,
+        "do_normalize": False,
+        "do_flip_channel_order": True,
+    },
 }
-_BY_EDGE = "Bit", "CLIP", "Siglip", "ConvNext", "MobileNetV1", "MobileNetV2"  # read one number so
+_BY_EDGE = "Bit", "CLIP", "Siglip", "ConvNext", "Mobile"  # they read one number so
 _PROCESSOR_OF = {
     **dict.fromkeys(("dinov2", "dinov2_with_registers"), "Bit"),
-    **dict.fromkeys(("resnet", "convnext", "convnextv2"), "ConvNext"),
+    **dict.fromkeys(("resnet", "regnet", "convnext", "convnextv2"), "ConvNext"),
+    **dict.fromkeys(("mobilenet_v1", "mobilenet_v2"), "MobileNetV2"),
+    **dict.fromkeys(("mobilevit", "mobilevitv2"), "MobileViT"),
     "deit": "DeiT",
     "efficientnet": "EfficientNet",
     "clip": "CLIP",
@@ -122,7 +132,7 @@ def from_transformers(
     given = {name: value for name, value in config.items() if value is not None}
     fields = _CLASS_DEFAULTS["ViT"] | _CLASS_DEFAULTS.get(kind, {}) | given
     size, crop, unread = _geometry(fields, kind, native)
-    unread += [name for name, value in given.items() if value and not _READ.fullmatch(name)]
+    unread += [name for name, value in fields.items() if value and not _READ.fullmatch(name)]
     unread += ["crop_pct"] if "crop_pct" in given and kind != "ConvNext" else []
     mean, std = (triple(fields[name]) for name in ("image_mean", "image_std"))
     centre, spread = (mean, std) if fields["do_normalize"] else (triple(0), triple(1))
@@ -142,7 +152,7 @@ def _geometry(
 ) -> tuple[Size, Crop | None, list[str]]:
     """The input's size, its crop, and the fields that neither can follow."""
     given, unread = fields["size"], []
-    if isinstance(given, int) and kind in _BY_EDGE:
+    if isinstance(given, int) and kind.startswith(_BY_EDGE):
         given = {"shortest_edge": given}
     if isinstance(given, dict):
         given = {name: value for name, value in given.items() if value}

@@ -148,6 +148,7 @@ def _check(home: Path, spec: ModelSpec, name: str | None, per_class: int) -> Non
 
 def _with_labels(spec: ModelSpec, labels: tuple[str, ...], **more: object) -> ModelSpec:
     arguments = spec.architecture_args | {"num_classes": len(labels)}
+    arguments.pop("head_layers", None)  # a probe is one layer
     arguments.pop("head_layers", None)
     changes = {"labels": labels, "architecture_args": arguments, "published_id": None}
     return spec.model_copy(update=changes | more)

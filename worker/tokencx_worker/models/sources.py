@@ -60,14 +60,16 @@ def read_source(source: str, choices: Choices | None = None) -> Checkpoint:
     return replace(checkpoint, notes=(*notes, *checkpoint.notes))
 
 
-def find_preprocessor(source: str) -> dict[str, Any]:
-    """The image processor's config in a folder or a hub repository. Empty if there is none."""
-    if (path := Path(source)).is_dir():
-        return _preprocessor(path) if source else {}
+def find_configs(source: str) -> tuple[Path | None, dict[str, Any]]:
+    """The folder with a source's configs and any tokenizer, and its image processor's config."""
+    if not source:
+        return None, {}
     try:
-        return read_preprocessor(_download(source, None, _CONFIGS))
+        is_local = Path(source).is_dir()
+        folder = Path(source) if is_local else _download(source, None, _CONFIGS + _TOKENIZER)
     except DownloadFailed:
-        return {}
+        return None, {}
+    return folder, _preprocessor(folder)
 
 
 def _find(source: str, revision: str | None, *, for_labels: bool = False) -> tuple[Path, str]:

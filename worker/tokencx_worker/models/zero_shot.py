@@ -21,12 +21,14 @@ from tokencx_core.errors import InvalidOption, InvalidSetting, UnsupportedModel
 from tokencx_worker.models.checkpoint import Checkpoint, Choices
 from tokencx_worker.models.layouts.layout import Layout
 from tokencx_worker.models.layouts.parts import listed, plainly_named, prefixes_of
+from tokencx_worker.models.pretrained import transformers_model
 
 PROMPT = "a photo of a {}."
 
 _TEXT = r"(text_model|text_projection)\..+|logit_(scale|bias)"
 _PROJECTION = "visual_projection.weight"
 _TEXTS_AT_ONCE = 64
+_CLASSES = {"clip": "CLIPModel", "siglip": "SiglipModel"}
 
 
 @dataclass(frozen=True)
@@ -143,28 +145,14 @@ def _load(checkpoint: Checkpoint) -> tuple[Any, Any]:
     config: Mapping[str, Any] = checkpoint.config
     saved = ("tokenizer.json", "spiece.model", "vocab.json")
     folder = checkpoint.folder
-    if config.get("model_type") not in ("clip", "siglip") or not (
+    if config.get("model_type") not in _CLASSES or not (
         folder and any((folder / name).is_file() for name in saved)
     ):
         raise UnsupportedModel(
             "The labels' texts need the model's config.json and its tokenizer; call "
             "save_pretrained() of the model and of its processor with one folder, and add that."
         )
-    kind = transformers.CLIPModel if config["model_type"] == "clip" else transformers.SiglipModel
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    model, report = kind.from_pretrained(
-        None,
-        config=kind.config_class.from_dict(dict(config)),
-        state_dict=dict(checkpoint.weights),
-        dtype=torch.float32,
-        output_loading_info=True,
-    )
-    if unfit := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-        raise UnsupportedModel(
-            f"The weights and config.json disagree on {listed(unfit)}; save the whole model "
-            "again with save_pretrained()."
-        )
+    model = transformers_model(_CLASSES[config["model_type"]], checkpoint)
     return model, transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 

@@ -6,6 +6,7 @@ A family is known by the name of one tensor, and described by its shapes and its
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -17,12 +18,15 @@ from tokencx_worker.models.layouts import (
     convnexts,
     efficientnets,
     named,
+    recordings,
     resnets,
     swins,
+    torchvisions,
     vits,
 )
 from tokencx_worker.models.layouts.layout import Layout
 from tokencx_worker.models.layouts.parts import Parts, listed, plainly_named, prefixes_of, split
+from tokencx_worker.models.pretrained import has_transformers, transformers_model
 
 Family = Callable[[Parts, Mapping[str, Any], Choices], Layout]
 
@@ -73,13 +77,25 @@ _KNOWN_FIELDS = re.compile(
 
 
 def check_type(config: Mapping[str, Any]) -> None:
-    """Raise for a config of transformers whose model cannot be converted."""
-    kind = str(config.get("model_type", "vit"))
-    if kind.removesuffix("_vision_model") not in MODEL_TYPES and "architecture" not in config:
+    """Raise for a config of transformers whose model can be neither converted nor recorded."""
+    if not _is_of_other_type(config):
+        return
+    kind = repr(str(config["model_type"])[:80])
+    if not vits.is_classifier(config):
         raise UnsupportedModel(
-            f"The model's type is {kind[:80]!r}. Of transformers' models, tokencx reads "
-            f"{', '.join(MODEL_TYPES)}; use one of those, or timm's version of this one."
+            f"The model's type is {kind}, and it is no classifier. Of transformers' backbones, "
+            f"tokencx reads {', '.join(MODEL_TYPES)}; use one of those, or timm's version of this."
         )
+    if not has_transformers():
+        raise UnsupportedModel(
+            f"The model's type is {kind}, which only transformers can build; install it with: "
+            "pip install transformers. It is not needed once the model is added."
+        )
+
+
+def _is_of_other_type(config: Mapping[str, Any]) -> bool:
+    kind = str(config.get("model_type", "vit")).removesuffix("_vision_model")
+    return kind not in MODEL_TYPES and "architecture" not in config
 
 
 def read_layout(checkpoint: Checkpoint, choices: Choices) -> Layout:
@@ -89,20 +105,32 @@ def read_layout(checkpoint: Checkpoint, choices: Choices) -> Layout:
             f"{lora[0]} belongs to a LoRA adapter, and no adapter_config.json gives its scale; "
             "save the model with save_pretrained(), or call merge_and_unload() before saving it."
         )
-    name = str(choices.architecture or config.get("architecture"))  # timm's DenseNet is the same
-    if found := _family(_TRANSFORMERS, weights):
+    name = str(choices.architecture or config.get("architecture"))
+    is_file = checkpoint.module is None  # else, what no family fits is recorded from the module
+    if is_file and _is_of_other_type(config):
         check_type(config)
+        plain = replace(checkpoint, weights=weights)
+        module = transformers_model(config["architectures"][0], plain)
+        layout = recordings.of_module(module, checkpoint, choices)
+    elif found := _family(_TRANSFORMERS, weights):
         layout = found[0](found[1], config, choices)
         layout.notes += _config_notes(config)
     elif found := _family(_TORCHVISION, weights):
         layout = found[0](found[1], config, choices)
-    elif "densenet" not in name and (other := named.from_torchvision(weights)):
+    elif other := _other_of_torchvision(weights, name, is_file=is_file):
         layout = other
     else:
-        return _from_timm(weights, config, choices)
+        return _from_timm(weights, checkpoint, choices)
     if choices.architecture:
         layout.notes.append("The weights are not under timm's names, so --architecture is unused.")
     return layout
+
+
+def _other_of_torchvision(weights: dict[str, Tensor], name: str, *, is_file: bool) -> Layout | None:
+    if "densenet" not in name and (found := named.from_torchvision(weights)):  # timm's is the same
+        return found
+    is_open = is_file and not named.is_timm_name(name)
+    return torchvisions.from_torchvision(weights) if is_open else None
 
 
 def _family(
@@ -114,7 +142,8 @@ def _family(
     return None
 
 
-def _from_timm(weights: dict[str, Tensor], config: Mapping[str, Any], choices: Choices) -> Layout:
+def _from_timm(weights: dict[str, Tensor], checkpoint: Checkpoint, choices: Choices) -> Layout:
+    config = checkpoint.config
     if name := choices.architecture or config.get("architecture"):
         return named.from_name(name, weights, config, choices)
     if name := config.get("trained_as"):  # a script's setting, which it may have gone beyond
@@ -125,13 +154,12 @@ def _from_timm(weights: dict[str, Tensor], config: Mapping[str, Any], choices: C
         family, parts = found
         if _IS_OF_FAMILY.get(family, bool)(parts.inside):
             return named.as_configured(family(parts, config, choices), config)
-    if "transformers_version" in config:
-        check_type(config)
-    if searched := named.from_shapes(weights, choices):
+    if checkpoint.module is None and (searched := named.from_shapes(weights, choices)):
         return searched
     raise UnsupportedModel(
         f"The weights are those of no network that tokencx knows: they start {listed(weights)}. "
-        "Save the whole model's state_dict(). If timm made it, name it with --architecture."
+        "Save the whole model's state_dict(). If timm made it, name it with --architecture. If it "
+        "is your own design, load it in Python and save it with tokencx.Explainer(model).save()."
     )
 
 

@@ -28,7 +28,7 @@ _TRAINING = re.compile(
     r"|aux|auxlogits|queue|epoch|step|initted)\d*([._]|$)",
     re.IGNORECASE,
 )
-_NORMALISING = re.compile(r"(^|[._])(?<!running_)(mean|std)$")
+NORMALISING = re.compile(r"(^|[._])(?<!running_)(mean|std)$")
 
 
 def fill(layout: Layout, config: Mapping[str, Any], choices: Choices) -> dict[str, Tensor]:
@@ -79,7 +79,7 @@ def _left_over(
 
 def _take_normalisation(layout: Layout, rest: dict[str, Tensor], choices: Choices) -> None:
     """A wrapper that normalises its input keeps the mean and the std as buffers."""
-    found = {m[2]: name for name in rest if (m := _NORMALISING.search(name))}
+    found = {m[2]: name for name in rest if (m := NORMALISING.search(name))}
     if len(found) == 2 and all(rest[name].numel() in (1, 3) for name in found.values()):
         values = {kind: rest.pop(name).flatten().tolist() for kind, name in found.items()}
         scale = 255 if max(values["std"]) > 1 else 1
@@ -219,6 +219,12 @@ def _for_rgb(kernel: Tensor, layout: Layout, choices: Choices) -> Tensor:
         raise UnsupportedModel(
             f"The model takes {kernel.shape[1]} colour channels; use one for RGB or grey photos."
         )
+    see_in_grey(layout, choices)
+    return kernel * torch.tensor(LUMA).view(1, 3, 1, 1)
+
+
+def see_in_grey(layout: Layout, choices: Choices) -> None:
+    """Gives all three colours one mean and one std, so that they can be mixed afterwards."""
     own = layout.preprocessing
     if any(len(set(given)) > 1 for given in (choices.mean, choices.std) if given):
         raise InvalidOption("The model takes grey photos; give one number for --mean and --std.")
@@ -226,4 +232,3 @@ def _for_rgb(kernel: Tensor, layout: Layout, choices: Choices) -> Tensor:
     layout.preprocessing = replace(own, mean=mean, std=std)
     layout.knows_preprocessing &= len(set(own.mean)) == len(set(own.std)) == 1
     layout.notes.append("The model takes one channel, so it sees each photo in grey.")
-    return kernel * torch.tensor(LUMA).view(1, 3, 1, 1)

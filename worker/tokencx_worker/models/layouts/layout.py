@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from timm.layers.pos_embed import resample_abs_pos_embed
+from torch import nn
 
 from tokencx_core.errors import UnsupportedModel
 from tokencx_worker.models.layouts.parts import Parts
@@ -40,6 +41,8 @@ class Layout:
     grid: Size | None = None  # that the position embedding has; None: not a ViT
     antialias: bool = True  # when that embedding is resampled
     notes: list[str] = field(default_factory=list)  # what was assumed
+    module: nn.Module | None = None  # to record in place of an architecture: see `recordings`
+    lacks_head: bool = False  # whether that module ends before the head, which `parts` holds
 
     def resize(self, size: Size) -> None:
         """Take inputs of this size, down to whole patches."""

@@ -81,6 +81,8 @@ def _describe_vit(layout: Layout, network: Any, choices: Choices) -> None:
     if "fc_norm.weight" in weights and network.global_pool == "token":
         arguments.setdefault("global_pool", "avg")
     arguments |= {"fc_norm": "fc_norm.weight" in weights, "dynamic_img_size": False}
+    if "siglip" in layout.architecture:
+        arguments["has_sinks"] = True
     if choices.heads:
         arguments["num_heads"] = vits.checked_heads(choices.heads, network.embed_dim)
     patch, size = vits.patch_of(weights), layout.preprocessing.size
@@ -112,18 +114,18 @@ def has_its_shapes(layout: Layout) -> bool:
     numbered = {re.sub(r"\d+", "#", name) for name in wanted}
     others = (name for name in layout.parts.inside if name not in wanted)
     is_deeper = any(re.sub(r"\d+", "#", name) in numbered for name in others)
-    return not is_deeper and _has_all(layout.parts.inside, "", wanted)
+    return not is_deeper and has_all(layout.parts.inside, "", wanted)
 
 
 def from_torchvision(weights: Mapping[str, Tensor]) -> Layout | None:
     """None unless the tensors are those of a network in `TORCHVISION`."""
-    from torchvision.models import get_model, get_model_weights
+    from torchvision.models import get_model
 
     prefixes = prefixes_of(weights, r"features\.(0\.0|0|conv0)\.weight")
     for name, (architecture, arguments) in TORCHVISION.items() if prefixes else ():
         with torch.device("meta"):
             theirs = dict(list(get_model(name).state_dict().items())[:-2])  # without the classifier
-        if fitting := [prefix for prefix in prefixes if _has_all(weights, prefix, theirs)]:
+        if fitting := [prefix for prefix in prefixes if has_all(weights, prefix, theirs)]:
             parts, ours = split(weights, fitting), _backbone(_empty(architecture, arguments))
             pairs = dict(zip(theirs, ours, strict=True))
             parts.rename({f"^{re.escape(old)}$": f"/{new}" for old, new in pairs.items()})
@@ -131,12 +133,19 @@ def from_torchvision(weights: Mapping[str, Tensor]) -> Layout | None:
             if name.startswith("vgg"):  # timm's first dense layer is a convolution
                 dense = "pre_logits.fc1.weight"
                 parts.inside[dense] = parts.inside[dense].view(ours[dense].shape)
-            usual = get_model_weights(name).DEFAULT.transforms()
-            size, fraction = pair(usual.crop_size[0]), usual.crop_size[0] / usual.resize_size[0]
-            own = preprocessing.imagenet(size, usual.interpolation.value, fraction)
             notes = [f"The tensors are those of torchvision's {name}, which is assumed."]
+            own = as_torchvision_crops(name)
             return Layout(architecture, dict(arguments), parts, own, notes=notes)
     return None
+
+
+def as_torchvision_crops(name: str) -> preprocessing.Preprocessing:
+    """The preprocessing of the weights that torchvision publishes for this model."""
+    from torchvision.models import get_model_weights
+
+    usual = get_model_weights(name).DEFAULT.transforms()
+    size, fraction = pair(usual.crop_size[0]), usual.crop_size[0] / usual.resize_size[0]
+    return preprocessing.imagenet(size, usual.interpolation.value, fraction)
 
 
 def from_shapes(weights: Mapping[str, Tensor], choices: Choices) -> Layout | None:
@@ -162,7 +171,7 @@ def _fitting_names(weights: Mapping[str, Tensor]) -> Iterator[str]:
         if first and (prefixes := prefixes_of(stems, re.escape(f"{first}.weight"))):
             with suppress(Exception), warnings.catch_warnings(action="ignore"):  # not on "meta"
                 tensors = _backbone(_empty(name, {}))
-                if any(_has_all(weights, prefix, tensors) for prefix in prefixes):
+                if any(has_all(weights, prefix, tensors) for prefix in prefixes):
                     found[name] = len(tensors)
     return (name for name, count in found.items() if count == max(found.values()))
 
@@ -177,7 +186,7 @@ def _backbone(network: Any) -> dict[str, Tensor]:
     return {name: t for name, t in network.state_dict().items() if not name.startswith(heads)}
 
 
-def _has_all(weights: Mapping[str, Tensor], prefix: str, wanted: Mapping[str, Tensor]) -> bool:
+def has_all(weights: Mapping[str, Tensor], prefix: str, wanted: Mapping[str, Tensor]) -> bool:
     """The colours that a first convolution takes may differ."""
 
     def fits(found: Tensor | None, shape: torch.Size) -> bool:
