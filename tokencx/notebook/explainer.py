@@ -6,7 +6,7 @@ import uuid
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -17,7 +17,8 @@ from tokencx.cli.terminal import reporting
 from tokencx.client import Answer, ExplainArguments
 from tokencx.notebook.datasets import write_dataset
 from tokencx.notebook.inputs import each_of, given, is_batch
-from tokencx.notebook.wording import reworded, rewording
+from tokencx.notebook.keywords import checked, reworded, rewording
+from tokencx_core.builds import BuildOptions
 from tokencx_core.catalog import Activation
 from tokencx_core.errors import TokencxError, UnsupportedModel
 from tokencx_core.schemas import ModelOptions, Timings
@@ -117,12 +118,38 @@ class Explainer:
 
         built = len([*(self._settings.home / "banks" / self.spec.name).glob("notebook-*")])
         name = options.pop("name", f"notebook-{built + 1}")
-        plan = BuildPlan(Path(), self.spec.name, name, **{"activate": True} | options)
-        most = plan.per_class or _MOST_OF_A_CLASS
-        with _working(), self._as_folder(photos, most, plan.seed) as folder, reporting() as report:
-            plan = plan.model_copy(update={"folder": folder})
+        asked = checked(BuildOptions, {"activate": True} | options)
+        most = asked.per_class or _MOST_OF_A_CLASS
+        with _working(), self._as_folder(photos, most, asked.seed) as folder, reporting() as report:
+            plan = BuildPlan(folder, self.spec.name, name, **dict(asked))
             build_bank(self._settings, plan, report, self._model)
         return self
+
+    def audit(
+        self,
+        photos: Any,
+        out: str | PathLike[str] = "audit",
+        *,
+        against: Any = None,
+        boxes: str | PathLike[str] | None = None,
+        **options: Any,
+    ) -> "Audit":
+        """Find the model's errors and shortcuts, and write `report.html` into the folder `out`.
+
+        `photos` and `against` are as for `fit`. The options are those of `tokencx audit`.
+        """
+        from tokencx_core.audits import AuditOptions
+        from tokencx_worker.auditing.run import AuditPlan, run_audit
+
+        asked = checked(AuditOptions, options)
+        with _working(), ExitStack() as stack:
+            first, *second = (
+                stack.enter_context(self._as_folder(each, asked.per_class, asked.seed))
+                for each in ([photos] if against is None else [photos, against])
+            )
+            marks = None if boxes is None else Path(boxes).expanduser()
+            plan = AuditPlan(first, Path(out).expanduser(), next(iter(second), None), marks, asked)
+            return run_audit(self._settings, self._model, plan, stack.enter_context(reporting()))
 
     def save(self, name: str, home: str | PathLike[str] | None = None) -> Path:
         """Store the model and its bank as `name`, for `tokencx serve` and the other commands."""

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
+from tokencx.notebook.keywords import checked
 from tokencx_core.catalog import BUILT_IN, Activation, ModelSpec
 from tokencx_core.datasets.class_names import listed_labels, read_labels
-from tokencx_core.errors import InvalidOption
 from tokencx_worker.models.checkpoint import Choices
 from tokencx_worker.models.converting import ConvertedModel
 from tokencx_worker.models.modules import convert_module
@@ -62,13 +62,7 @@ class _Said(BaseModel):
 def converted(module: Any, arguments: "ModelArguments") -> ConvertedModel:
     apart = "processor", "device", "precision"
     said = {name: v for name, v in arguments.items() if v is not None and name not in apart}
-    try:
-        choices = Choices(**dict(_Said.model_validate(said)))
-    except ValidationError as error:
-        first = error.errors()[0]
-        known = ", ".join([*_Said.model_fields, *apart])
-        cause = f"use {known}" if first["type"] == "extra_forbidden" else first["msg"]
-        raise InvalidOption(f"The keyword {first['loc'][0]!r} is not valid: {cause}.") from None
+    choices = Choices(**dict(checked(_Said, said)))
     name = re.sub("[^A-Za-z0-9]", "", type(module).__name__)[:64] or "model"
     model = convert_module(name, module, choices, arguments.get("processor"))
     return replace(

@@ -1,10 +1,15 @@
 """The worker's messages name commands and flags. A notebook has methods and keywords for them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
-from tokencx_core.errors import TokencxError, error_with
+from pydantic import BaseModel, ValidationError
+
+from tokencx_core.errors import InvalidOption, TokencxError, error_with
+
+Options = TypeVar("Options", bound=BaseModel)
 
 _REWORDED = {
     r"`tokencx banks build [^`]*--kind place[^`]*`": "`Explainer.fit(photos, kind='place')`",
@@ -20,6 +25,15 @@ def reworded(text: str) -> str:
     for old, new in _REWORDED.items():
         text = re.sub(old, new, text)
     return text
+
+
+def checked(kind: type[Options], keywords: Mapping[str, Any]) -> Options:
+    try:
+        return kind.model_validate(keywords)
+    except ValidationError as error:
+        first, known = error.errors()[0], ", ".join(kind.model_fields)
+        cause = f"use {known}" if first["type"] == "extra_forbidden" else first["msg"]
+        raise InvalidOption(f"The keyword {first['loc'][0]!r} is not valid: {cause}.") from None
 
 
 @contextmanager
