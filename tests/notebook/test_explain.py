@@ -20,6 +20,8 @@ from tests.worker.models.support import coloured, seeded
 from tokencx.notebook import one_call
 from tokencx_core.errors import InvalidOption, NotAnImage, UnsupportedModel
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*a softmax is assumed")
+
 
 @pytest.fixture(scope="module")
 def vit():
@@ -78,6 +80,19 @@ def test_a_bright_photo_that_was_normalised_is_not_taken_for_a_plain_one(vit):
     found = probabilities(tokencx.explain(vit, tensor))
 
     np.testing.assert_allclose(found, own_probabilities(copy.deepcopy(vit), tensor), atol=1e-5)
+
+
+def test_a_one_logit_model_explains_either_side():
+    model = small("cnn", num_classes=1)
+    tensor = transform(model)(PHOTO)
+    with torch.no_grad():
+        expected = float(model.eval()(tensor[None]).sigmoid())
+
+    answer = tokencx.explain(model, tensor, labels=["fine", "cracked"], top_k=2)
+
+    found = {each.label: each.probability for each in answer.explanations}
+    assert found == pytest.approx({"cracked": expected, "fine": 1 - expected}, abs=1e-5)
+    assert all(each.saliency.any() for each in answer.explanations)
 
 
 def test_a_model_of_transformers_brings_its_labels_and_takes_its_processor():

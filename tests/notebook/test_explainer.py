@@ -19,6 +19,8 @@ from tokencx_core.datasets import read_dataset
 from tokencx_core.errors import InvalidOption
 from tokencx_core.images import decode, model_input
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*a softmax is assumed")
+
 
 @pytest.fixture(scope="module")
 def spec():

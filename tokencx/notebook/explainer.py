@@ -24,7 +24,7 @@ from tokencx_core.errors import TokencxError, UnsupportedModel
 from tokencx_core.schemas import ModelOptions, Timings
 
 if TYPE_CHECKING:
-    pass
+    from tokencx_core.audits import Audit
 
 _MOST_OF_A_CLASS = 200  # that a bank takes unless it is told to
 

@@ -101,10 +101,13 @@ class SplitStages(SplitNetwork):
     def evidence_terms(
         self, by_token: Tensor, late: Tensor, by_late: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """A stride of 2 gives every other cell most of the gradient, which this blur evens out."""
+        """A stride of 2 gives every other cell most of the gradient, which the blur evens out.
+
+        This Grad-CAM has no ReLU. A CNN's is negative on the parts that other classes have too,
+        and these would then belong to no concept.
+        """
         weights = self.last_map(by_late).mean(dim=(2, 3), keepdim=True)
-        cam = (weights * self.last_map(late)).sum(dim=1)
-        cam = upsample((cam - cam.mean(dim=(1, 2), keepdim=True)).relu(), self.grid)
+        cam = upsample((weights * self.last_map(late)).sum(dim=1), self.grid)
         return blur(by_token[:, self.prefix :], self.grid, 0.5), minmax(cam.flatten(1))
 
     def tail_parameters(self, block: int) -> dict[str, nn.Parameter]:
