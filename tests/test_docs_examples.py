@@ -9,6 +9,7 @@ from PIL import Image
 import tokencx
 from tests.api.support import listening, make_bank, picture, wait_until
 from tests.manual import PAGES, ROOT, blocks, needs_fiftyone
+from tests.notebook.support import class_folders, small
 from tokencx_api.app import create_app
 from tokencx_worker.queues.embedded import EmbeddedQueue
 from tokencx_worker.research.tokens.inputs.file import read_tokens
@@ -17,6 +18,10 @@ from tokencx_worker.research.tokens.inputs.file import read_tokens
 def run_examples(page):
     """In order and with shared variables, as in a notebook. Returns those variables."""
     variables = {"__name__": "__main__"}
+    if page.name == "notebook.md":
+        variables["model"] = small("cnn")
+        for split in ("train", "val"):
+            class_folders(Path(split), count=1)
     for number, example in enumerate(blocks(page, "python"), start=1):
         if not needs_fiftyone(example):
             exec(compile(example, f"{page.name}, example {number}", "exec"), variables)
@@ -56,7 +61,12 @@ def check_tokens(_):
     assert list(written.concepts) == ["male doctor", "female doctor"]
 
 
-CHECKS = {"python.md": check_python, "tokens.md": check_tokens}
+def check_notebook(made):
+    assert made["answer"].explanations[0].concept_source == "bank"
+    assert Path("audit/report.html").is_file()
+
+
+CHECKS = {"python.md": check_python, "notebook.md": check_notebook, "tokens.md": check_tokens}
 WITH_EXAMPLES = [page for page in PAGES if not all(map(needs_fiftyone, blocks(page, "python")))]
 
 

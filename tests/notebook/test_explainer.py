@@ -12,7 +12,7 @@ from torchvision.datasets import ImageFolder
 import tokencx
 from tests.notebook.support import LABELS, PHOTO, class_folders, pairs, small, transform_of
 from tokencx.cli import main
-from tokencx.notebook.datasets import write_dataset
+from tokencx.notebook.datasets import as_folder
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import find_model
 from tokencx_core.datasets import read_dataset
@@ -29,7 +29,7 @@ def spec():
 
 def written(dataset, spec, folder, most=None):
     """Each photo's strongest colour and its classes, as a bank will read them."""
-    entries = read_dataset(write_dataset(dataset, spec, folder, most, 0), spec.classes).entries
+    entries = read_dataset(as_folder(dataset, folder, spec, most, 0), spec.classes).entries
     return [(np.mean(Image.open(e.path), axis=(0, 1)).argmax(), e.class_ids) for e in entries]
 
 
@@ -96,7 +96,7 @@ def test_labels_may_be_names_in_records_or_a_mark_for_each_class(spec, tmp_path)
 
 def test_a_preprocessed_photo_of_a_data_set_is_not_cropped_twice(spec, tmp_path):
     tensor = transform_of(small())(PHOTO)
-    write_dataset([(tensor, 0)], spec, tmp_path / "out", None, 0)
+    as_folder([(tensor, 0)], tmp_path / "out", spec, None, 0)
 
     pixels = model_input(decode((tmp_path / "out" / "0.png").read_bytes(), max_pixels=9999), spec)
 

@@ -3,8 +3,10 @@
 import csv
 import io
 import random
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +20,21 @@ from tokencx_core.classes import ClassInfo, ClassList
 from tokencx_core.errors import InvalidOption
 from tokencx_core.writes import writing
 
+TABLE = "metadata.csv"
 _IMAGE_KEYS, _LABEL_KEYS = ("image", "img", "pixel_values"), ("label", "labels", "target")
 
 
-def write_dataset(dataset: Any, spec: ModelSpec, folder: Path, most: int | None, seed: int) -> Path:
-    """At most `most` seeded photos of each class, each named by its index in the data set."""
+def as_folder(dataset: Any, folder: Path, spec: ModelSpec, most: int | None, seed: int) -> Path:
+    """A path as it is. A data set replaces what `folder` held, with at most `most` seeded photos
+    of each class, each named by its index."""
+    if isinstance(dataset, str | PathLike):
+        return Path(dataset).expanduser()
     if hasattr(dataset, "batch_sampler"):  # a DataLoader
         dataset = dataset.dataset
     classes, rows = _classes(dataset, spec), []
     counts: Counter[int | None] = Counter()
     with writing(folder):
+        shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         for index, item in _items(dataset, seed):
             image, label = _parts(item)
@@ -43,7 +50,7 @@ def write_dataset(dataset: Any, spec: ModelSpec, folder: Path, most: int | None,
         if not counts:
             raise InvalidOption("The data set is empty; give one with photos.")
         if rows:
-            with (folder / "metadata.csv").open("w", encoding="utf-8", newline="") as table:
+            with (folder / TABLE).open("w", encoding="utf-8", newline="") as table:
                 csv.writer(table).writerows([("file_name", "label"), *rows])
     return folder
 

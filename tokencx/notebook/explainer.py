@@ -6,7 +6,8 @@ import uuid
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 from tokencx.cli.slim import is_slim
 from tokencx.cli.terminal import reporting
 from tokencx.client import Answer, ExplainArguments
-from tokencx.notebook.datasets import write_dataset
+from tokencx.notebook.datasets import TABLE, as_folder
 from tokencx.notebook.inputs import each_of, given, is_batch
 from tokencx.notebook.keywords import checked, reworded, rewording
 from tokencx_core.builds import BuildOptions
@@ -25,6 +26,7 @@ from tokencx_core.schemas import ModelOptions, Timings
 
 if TYPE_CHECKING:
     from tokencx_core.audits import Audit
+    from tokencx_worker.photos.progress import OnProgress
 
 _MOST_OF_A_CLASS = 200  # that a bank takes unless it is told to
 
@@ -120,7 +122,8 @@ class Explainer:
         name = options.pop("name", f"notebook-{built + 1}")
         asked = checked(BuildOptions, {"activate": True} | options)
         most = asked.per_class or _MOST_OF_A_CLASS
-        with _working(), self._as_folder(photos, most, asked.seed) as folder, reporting() as report:
+        with _working(), self._reporting() as report:
+            folder = as_folder(photos, self._settings.home / "photos", self.spec, most, asked.seed)
             plan = BuildPlan(folder, self.spec.name, name, **dict(asked))
             build_bank(self._settings, plan, report, self._model)
         return self
@@ -136,20 +139,20 @@ class Explainer:
     ) -> "Audit":
         """Find the model's errors and shortcuts, and write `report.html` into the folder `out`.
 
-        `photos` and `against` are as for `fit`. The options are those of `tokencx audit`.
+        `photos` and `against` are as for `fit`, and a data set's photos are kept in `out`. The
+        options are those of `tokencx audit`.
         """
         from tokencx_core.audits import AuditOptions
         from tokencx_worker.auditing.run import AuditPlan, run_audit
 
         asked = checked(AuditOptions, options)
-        with _working(), ExitStack() as stack:
-            first, *second = (
-                stack.enter_context(self._as_folder(each, asked.per_class, asked.seed))
-                for each in ([photos] if against is None else [photos, against])
-            )
-            marks = None if boxes is None else Path(boxes).expanduser()
-            plan = AuditPlan(first, Path(out).expanduser(), next(iter(second), None), marks, asked)
-            return run_audit(self._settings, self._model, plan, stack.enter_context(reporting()))
+        folder_of = partial(as_folder, spec=self.spec, most=asked.per_class, seed=asked.seed)
+        out, marks = Path(out).expanduser(), None if boxes is None else Path(boxes).expanduser()
+        with _working(), self._reporting() as report:
+            first = folder_of(photos, out / "tokencx-photos")
+            second = None if against is None else folder_of(against, out / "tokencx-against")
+            plan = AuditPlan(first, out, second, marks, asked)
+            return run_audit(self._settings, self._model, plan, report)
 
     def save(self, name: str, home: str | PathLike[str] | None = None) -> Path:
         """Store the model and its bank as `name`, for `tokencx serve` and the other commands."""
@@ -205,13 +208,19 @@ class Explainer:
             yield answer
 
     @contextmanager
-    def _as_folder(self, photos: Any, most: int | None, seed: int) -> Iterator[Path]:
+    def _reporting(self) -> Iterator["OnProgress"]:
+        """For long work, which needs the home. A note on tokencx's own table would only puzzle."""
+        from tokencx_worker.photos.progress import Event, Notice
+
+        def on_progress(event: Event) -> None:
+            if not isinstance(event, Notice):
+                report(event)
+            elif "tokencx-" not in event.text or TABLE not in event.text:
+                report(Notice(reworded(event.text)))
+
         self._settings.home.mkdir(mode=0o700, exist_ok=True)
-        if isinstance(photos, str | PathLike):
-            yield Path(photos).expanduser()
-            return
-        with tempfile.TemporaryDirectory(dir=self._settings.home) as place:
-            yield write_dataset(photos, self.spec, Path(place, type(photos).__name__), most, seed)
+        with reporting() as report:
+            yield on_progress
 
 
 @contextmanager
