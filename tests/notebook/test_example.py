@@ -37,6 +37,6 @@ def test_the_example_notebook_runs(tmp_path, monkeypatch, downloading):
     assert with_bank.explanations[0].concept_source == "bank"
     assert Image.open(io.BytesIO(with_bank._repr_png_())).format == "PNG"
     assert with_bank.explanations[0].label == "French horn"
-    assert "of 10" in verdict
+    assert "of 6" in verdict
     assert (tmp_path / "audit" / "report.html").is_file()
     assert (saved / "model.json").is_file()

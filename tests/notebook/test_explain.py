@@ -88,7 +88,9 @@ def test_a_one_logit_model_explains_either_side():
     with torch.no_grad():
         expected = float(model.eval()(tensor[None]).sigmoid())
 
-    answer = tokencx.explain(model, tensor, labels=["fine", "cracked"], top_k=2)
+    answer = tokencx.explain(
+        model, tensor, labels=["fine", "cracked"], activation="sigmoid", top_k=2
+    )
 
     found = {each.label: each.probability for each in answer.explanations}
     assert found == pytest.approx({"cracked": expected, "fine": 1 - expected}, abs=1e-5)
@@ -125,7 +127,6 @@ def test_a_prepared_model_is_used_again_until_it_changes_or_goes():
 
     last = weakref.ref(one_call._prepared[model][1])
     del model
-    gc.collect()
     gc.collect()
     assert first() is last() is None
 

@@ -16,6 +16,7 @@ _REWORDED = {
     r"`tokencx banks build[^`]*`": "`Explainer.fit`",
     r"`tokencx models probe`": "`Explainer.save` and then `tokencx models probe`",
     r"(?<![\w-])--([a-z][a-z-]*)(?=[^`]*(`[^`]*`[^`]*)*$)": r"\1=",  # outside a command
+    r"activation= (softmax|sigmoid|regression)": r"activation='\1'",
     r"-(?=[a-z-]+=)": "_",
     r"No file (give|name)s": r"The model does not \1",
 }
