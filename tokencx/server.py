@@ -6,6 +6,7 @@ import logging
 import math
 import signal
 import socket
+from collections.abc import Callable
 from functools import partial
 
 import uvicorn
@@ -30,23 +31,29 @@ def serve_embedded(settings: Settings) -> None:
             "`tokencx serve` does not use Redis; unset TOKENCX_REDIS_URL, or run `tokencx api` "
             "and `tokencx worker`."
         )
+    _check_exposure(settings)
     with _listen(settings.host, settings.port) as listener:
         from tokencx_worker.queues.embedded import EmbeddedQueue
 
-        _run(settings, listener, EmbeddedQueue(settings), is_alone=True)
+        queue = EmbeddedQueue(settings)
+        _run(server_config(settings, queue), listener, queue, is_alone=True)
 
 
 def serve_on_redis(settings: Settings) -> None:
     from tokencx_api.redis_queue import RedisQueue
+    from tokencx_core.broker.homes import HomeCheck
 
-    queue = RedisQueue(settings)
-    with _listen(settings.host, settings.port) as listener:
-        _run(settings, listener, queue, is_alone=False)
+    _check_exposure(settings)
+    with _listen(settings.host, settings.port) as listener, HomeCheck(settings, "api") as home:
+        queue = RedisQueue(settings, home.require)
+        _run(server_config(settings, queue, home.require), listener, queue, is_alone=False)
 
 
-def server_config(settings: Settings, queue: Queue) -> uvicorn.Config:
+def server_config(
+    settings: Settings, queue: Queue, check_home: Callable[[], None] = lambda: None
+) -> uvicorn.Config:
     return uvicorn.Config(
-        create_app(settings, queue),
+        create_app(settings, queue, check_home),
         http=partial(BoundedConnection, settings.request_timeout),  # type: ignore[arg-type]
         ws="none",
         log_config=None,
@@ -56,9 +63,7 @@ def server_config(settings: Settings, queue: Queue) -> uvicorn.Config:
     )
 
 
-def _run(settings: Settings, listener: socket.socket, queue: Queue, *, is_alone: bool) -> None:
-    _check_exposure(settings)
-    config = server_config(settings, queue)
+def _run(config: uvicorn.Config, listener: socket.socket, queue: Queue, *, is_alone: bool) -> None:
     server = uvicorn.Server(config)
     # uvicorn raises the signal again once it has drained, which would make that a failure.
     before = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

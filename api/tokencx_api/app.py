@@ -1,7 +1,7 @@
 """The application: routes, error handlers and the life of the queue."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -40,7 +40,10 @@ _INTRODUCTION = (
 )
 
 
-def create_app(settings: Settings, queue: Queue) -> FastAPI:
+def create_app(
+    settings: Settings, queue: Queue, check_home: Callable[[], None] = lambda: None
+) -> FastAPI:
+    """`check_home` raises while this process does not share its home with the others."""
     service = Service(settings, queue)
     runner = JobRunner(service)
 
@@ -85,14 +88,16 @@ def create_app(settings: Settings, queue: Queue) -> FastAPI:
     web.install(app)
     problems.install(app)
     _describe_exports(app)
-    _guard(app, service)
+    _guard(app, service, check_home)
     return app
 
 
-def _guard(app: FastAPI, service: Service) -> None:
+def _guard(app: FastAPI, service: Service, check_home: Callable[[], None]) -> None:
     """A request passes these from the last to the first."""
     settings = service.settings
-    app.add_middleware(Gate, settings=settings, keys=app.state.keys, routes=app.routes)
+    app.add_middleware(
+        Gate, settings=settings, keys=app.state.keys, routes=app.routes, check_home=check_home
+    )
     app.add_middleware(BrowserPolicy)
     app.add_middleware(PathPrefix, kept=settings.path_prefix)
     if settings.cors_origins:

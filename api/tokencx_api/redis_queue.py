@@ -4,15 +4,16 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from redis import Redis, RedisError
 from redis.asyncio import Redis as AsyncRedis
 from rq import Queue, Retry
-from rq.job import Job
+from rq.utils import now, utcformat
 
 from tokencx_core.broker import layout, wire
 from tokencx_core.broker.chunks import RedisChunks
@@ -30,12 +31,13 @@ _RENEW_SECONDS = 2.0
 _STATUS_SECONDS = 0.5
 
 # Counts and pushes in one step, so that the bound holds across API processes.
-# KEYS: queue, bell, job, task. ARGV: job id, the bound or 0.
+# KEYS: queue, bell, job, task, RQ's set of queues. ARGV: job id, the bound or 0, TTL, task, fields.
 _ADMIT = """
-if ARGV[2] ~= '0' and redis.call('LLEN', KEYS[1]) >= tonumber(ARGV[2]) then
-    redis.call('DEL', KEYS[3], KEYS[4])
-    return 0
-end
+if ARGV[2] ~= '0' and redis.call('LLEN', KEYS[1]) >= tonumber(ARGV[2]) then return 0 end
+redis.call('SET', KEYS[4], ARGV[4], 'EX', ARGV[3])
+redis.call('HSET', KEYS[3], unpack(ARGV, 5))
+redis.call('EXPIRE', KEYS[3], ARGV[3])
+redis.call('SADD', KEYS[5], KEYS[1])
 redis.call('RPUSH', KEYS[1], ARGV[1])
 redis.call('LPUSH', KEYS[2], 1)
 redis.call('LTRIM', KEYS[2], 0, 0)
@@ -50,8 +52,9 @@ class _Waiter:
 
 
 class RedisQueue:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, check_home: Callable[[], None] = lambda: None) -> None:
         self._settings = settings
+        self._check_home = check_home
         self._redis: Any = layout.connect(AsyncRedis, settings)
         self._blocking = layout.connect(Redis, settings)  # RQ's own calls need this kind
         self._chunks = RedisChunks(self._blocking, settings.worker_lease)
@@ -60,6 +63,7 @@ class RedisQueue:
         self._waiters: dict[str, _Waiter] = {}
         self._dropped: dict[str, str] = {}  # job id: its queue
         self._dropping = asyncio.Event()
+        self._job_fields = cache(self._fields_of)
         self._statuses: tuple[float, list[ModelStatus]] = 0, []
         self._loops: list[asyncio.Task[None]] = []
 
@@ -81,6 +85,7 @@ class RedisQueue:
         self._blocking.close()
 
     async def models(self) -> list[ModelStatus]:
+        self._check_home()
         read_at, statuses = self._statuses
         if time.monotonic() - read_at < _STATUS_SECONDS:
             return statuses
@@ -99,18 +104,17 @@ class RedisQueue:
         if not self._loops:
             raise NotReady("The server is stopping; try again shortly.")
         lane: layout.Lane = "bulk" if task.bulk else "single"
-        queue = layout.rq_queue(layout.queue_name(task.model, lane), self._blocking)
-        job = queue.create_job(layout.EXPLAIN, (self._name,), description="explain", retry=_RETRIES)
-        waiter = self._waiters[job.id] = _Waiter(asyncio.get_running_loop().create_future())
-        sending = asyncio.create_task(self._send(task, job, queue))
+        job_id, queue_key = uuid.uuid4().hex, layout.queue_key(task.model, lane)
+        waiter = self._waiters[job_id] = _Waiter(asyncio.get_running_loop().create_future())
+        sending = asyncio.create_task(self._send(task, job_id, lane))
         try:
             await asyncio.shield(sending)
             result = await waiter.result
         except (asyncio.CancelledError, NotReady):
-            sending.add_done_callback(lambda _: self._give_up(job.id, queue.key, sending))
+            sending.add_done_callback(lambda _: self._give_up(job_id, queue_key, sending))
             raise
         finally:
-            del self._waiters[job.id]
+            del self._waiters[job_id]
         if isinstance(result, TokencxError):
             raise result
         return result
@@ -140,17 +144,27 @@ class RedisQueue:
         async with self._pipeline():
             await asyncio.to_thread(enqueue)
 
-    async def _send(self, task: Task, job: Job, queue: Queue) -> None:
-        keys = job_key, task_key = layout.task_keys(job.id)
+    def _fields_of(self, queue_name: str) -> list[Any]:
+        """Of an RQ job in that queue. Only their times differ, and RQ is slow to make one."""
+        queue = layout.rq_queue(queue_name, self._blocking)
+        job = queue.create_job(layout.EXPLAIN, (self._name,), description="explain", retry=_RETRIES)
+        fields = job.to_dict() | {"created_at": ""}
+        return [word for name, value in fields.items() if value != "" for word in (name, value)]
+
+    async def _send(self, task: Task, job_id: str, lane: layout.Lane) -> None:
         bound = 0 if task.bulk else self._settings.max_queue
-        async with self._pipeline() as pipe:
-            pipe.sadd(Queue.redis_queues_keys, queue.key)
-            pipe.hset(job_key, mapping=job.to_dict()).expire(job_key, layout.TTL_SECONDS)
-            pipe.set(task_key, wire.pack(task), ex=layout.TTL_SECONDS)
-            pipe.eval(_ADMIT, 4, queue.key, layout.bell_key(task.model), *keys, job.id, bound)
-            if not (await pipe.execute())[-1]:
+        keys = layout.queue_key(task.model, lane), layout.bell_key(task.model)
+        words = [*keys, *layout.task_keys(job_id), Queue.redis_queues_keys]
+        words += [job_id, str(bound), str(layout.TTL_SECONDS)]
+        fields = (
+            "created_at",
+            utcformat(now()),
+            *self._job_fields(layout.queue_name(task.model, lane)),
+        )
+        async with self._connection():
+            if not await self._redis.eval(_ADMIT, 5, *words, wire.pack(task), *fields):
                 raise QueueFull(f"{bound} requests are waiting; try again shortly.")
-        if waiter := self._waiters.get(job.id):
+        if waiter := self._waiters.get(job_id):
             waiter.missed = 0
 
     def _give_up(self, job_id: str, queue_key: str, sending: asyncio.Task[None]) -> None:
@@ -180,10 +194,11 @@ class RedisQueue:
         key, renewed, is_up = layout.replies_key(self._name), time.monotonic(), True
         while self._loops:
             try:
-                pipe = self._redis.pipeline(transaction=False)
-                first, more = await pipe.blpop([key], 1).lpop(key, 1024).execute()
-                for message in [*(first or ())[1:], *(more or ())]:
-                    self._deliver(message)
+                if first := await self._redis.blpop([key], 1):
+                    self._deliver(first[1])
+                    if len(self._waiters) > 1:
+                        for message in await self._redis.lpop(key, 1024) or ():
+                            self._deliver(message)
                 if time.monotonic() - renewed > _RENEW_SECONDS:
                     renewed = time.monotonic()
                     await self._renew()
@@ -237,9 +252,14 @@ class RedisQueue:
 
     @asynccontextmanager
     async def _pipeline(self) -> AsyncIterator[Any]:
+        async with self._connection(), self._redis.pipeline() as pipe:
+            yield pipe
+
+    @asynccontextmanager
+    async def _connection(self) -> AsyncIterator[None]:
         try:
-            async with self._connections, self._redis.pipeline() as pipe:
-                yield pipe
+            async with self._connections:
+                yield
         except (RedisError, OSError) as error:
             raise _unreachable(error) from error
 

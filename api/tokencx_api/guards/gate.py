@@ -4,7 +4,7 @@ A new route needs a key and takes a small body, unless `_OPEN` or `Bodies` says 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fastapi.routing import RouteContext, iter_route_contexts
 from starlette.datastructures import Headers
@@ -26,11 +26,17 @@ _READING = ("GET", "HEAD", "OPTIONS")
 
 class Gate:
     def __init__(
-        self, app: ASGIApp, settings: Settings, keys: Keys, routes: Sequence[BaseRoute]
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        keys: Keys,
+        routes: Sequence[BaseRoute],
+        check_home: Callable[[], None],
     ) -> None:
         self._app = app
         self._settings = settings
         self._keys = keys
+        self._check_home = check_home
         self._bodies = Bodies(settings)
         self._routes = list(iter_route_contexts(routes))
         self._for_admins = [
@@ -62,6 +68,8 @@ class Gate:
         scope.setdefault("state", {})["is_admin"] = is_admin
         if not is_admin and _fitting(self._for_admins, scope):
             await check_admin(is_admin)
+        if path != "/metrics":
+            self._check_home()
 
 
 def _fitting(routes: Sequence[RouteContext], scope: Scope) -> RouteContext | None:

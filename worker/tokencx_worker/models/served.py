@@ -1,6 +1,7 @@
 """The models that a worker serves: loading them, and saying why one is not ready."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokencx_bank_store import BankStore, pull
@@ -44,6 +45,7 @@ class ServedModels:
         self._ready: dict[str, ServedModel] = {}
         self._status = {name: ModelStatus(name, "loading") for name in names}
         self.lost: str | None = None  # why the device is of no more use
+        self.held_back: Callable[[], str | None] = lambda: None  # why none may serve for now
         if only:
             self._ready[only.spec.name] = self._with_engine(only)
             self._report(ModelStatus(only.spec.name, "ready", device=str(self.device)))
@@ -51,6 +53,8 @@ class ServedModels:
     def status(self) -> list[ModelStatus]:
         if self.lost:
             return [ModelStatus(name, "failed", reason=self.lost) for name in self._status]
+        if reason := self.held_back():
+            return [ModelStatus(name, "loading", reason=reason) for name in self._status]
         return list(self._status.values())
 
     def check_device(self) -> None:

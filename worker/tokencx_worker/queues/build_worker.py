@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from redis import Redis, RedisError
 from rq import Queue
@@ -10,6 +10,7 @@ from rq.exceptions import DequeueTimeout
 from rq.serializers import JSONSerializer
 
 from tokencx_core.broker import layout
+from tokencx_core.broker.homes import HomeCheck
 from tokencx_core.errors import TokencxError
 from tokencx_core.settings import Settings
 from tokencx_worker.jobs.process import JobProcess
@@ -21,9 +22,11 @@ def work_on_builds(settings: Settings, stopping: threading.Event) -> None:
     """Work until `stopping` is set. A build in hand stops, and goes on with its next taker."""
     queue = layout.rq_queue(layout.BUILDS, layout.connect(Redis, settings))
     builds, is_up = JobProcess(settings), None
-    try:
+    with HomeCheck(settings, "build-worker") as home, ExitStack() as stack:
+        stack.callback(builds.stop)
         while not stopping.is_set():
             try:
+                home.require()
                 builds.look()
                 if builds.is_busy():
                     stopping.wait(0.2)
@@ -40,8 +43,6 @@ def work_on_builds(settings: Settings, stopping: threading.Event) -> None:
                 if not is_up:
                     log.info("Ready for builds.")
                 is_up = True
-    finally:
-        builds.stop()
 
 
 def _wait_for_offer(queue: Queue) -> None:

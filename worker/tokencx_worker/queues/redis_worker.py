@@ -22,6 +22,7 @@ from rq.serializers import JSONSerializer
 
 from tokencx_core.broker import layout, wire
 from tokencx_core.broker.chunks import RedisChunks
+from tokencx_core.broker.homes import HomeCheck
 from tokencx_core.errors import NotReady, TokencxError, WorkerDied
 from tokencx_core.logs import traffic
 from tokencx_core.settings import Settings
@@ -85,12 +86,18 @@ class RedisWorker:
         self._explainer = BatchExplainer(settings, self._is_awaited)
         chunks = RedisChunks(self._redis, settings.worker_lease)
         self._chunks = ChunkWorker(settings, self._explainer, chunks)
+        self._home = HomeCheck(settings, "worker")
+        self._explainer.models.held_back = lambda: self._home.problem
         self._name = uuid.uuid4().hex
         self._in_hand: tuple[float, list[_Claim]] = 0, []  # since when, and what
         self._stopped = threading.Event()
 
     def run(self) -> None:
         """Work until `stopping` is set. The batch in hand is finished first."""
+        with self._home:
+            self._work()
+
+    def _work(self) -> None:
         load = self._explainer.models.load
         threading.Thread(target=load, name="tokencx-loader", daemon=True).start()
         heart = threading.Thread(target=self._keep_beating, name="tokencx-heart", daemon=True)

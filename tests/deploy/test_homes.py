@@ -1,0 +1,84 @@
+"""Processes on one Redis must share one home."""
+
+import shutil
+import time
+
+import pytest
+from pydantic import SecretStr
+
+from tests.api.support import assert_problem, encode, make_bank, picture, wait_until
+from tests.deploy.cluster import ask
+from tokencx_core.broker import homes
+from tokencx_core.broker.homes import HomeCheck
+from tokencx_core.settings import Settings
+
+
+@pytest.fixture
+def process(redis_server):
+    """One that has checked once, and checks again when it is told to."""
+
+    def start(home, role="api"):
+        check = HomeCheck(Settings(home=home, redis_url=SecretStr(redis_server.url)), role)
+        check.check()
+        return check
+
+    return start
+
+
+def test_one_folder_is_shared_by_any_path_and_its_copy_is_not(process, tmp_path):
+    first = process(tmp_path / "a")
+    time.sleep(0.02)  # a file's times are only so fine
+    shutil.copytree(tmp_path / "a", tmp_path / "copy")
+    copy, other = process(tmp_path / "copy"), process(tmp_path / "b")
+    (tmp_path / "a").rename(tmp_path / "mounted")
+    assert process(tmp_path / "mounted").problem is first.problem is None
+    assert str(tmp_path / "a") in copy.problem
+    assert "TOKENCX_HOME" in other.problem
+
+
+def test_a_workers_home_counts_before_an_older_apis(process, tmp_path):
+    api, worker = process(tmp_path / "a"), process(tmp_path / "b", "worker")
+    stray = process(tmp_path / "a", "worker")
+    for each in (api, worker):
+        each.check()
+    assert [bool(each.problem) for each in (api, worker, stray)] == [True, False, True]
+
+
+def test_a_dead_process_counts_no_more_but_an_emptied_redis_proves_nothing(
+    process, tmp_path, redis_server, monkeypatch
+):
+    first, stray = process(tmp_path / "a"), process(tmp_path / "b")
+    redis_server.client.flushall()
+    stray.check()
+    assert stray.problem
+    monkeypatch.setattr(homes, "_LEASE_SECONDS", 1)
+    first.check()
+    monkeypatch.undo()
+    wait_until(lambda: stray.check() or not stray.problem)
+    assert redis_server.client.hlen(homes.PROCESSES) == 1
+
+
+def test_processes_with_another_home_are_not_ready_and_say_why(cluster, home, tiny, tmp_path):
+    make_bank(home, tiny, "first")
+    worker = cluster.ready(cluster.start("worker", faults=True))
+    other = shutil.copytree(home, tmp_path / "other")
+    alive = tmp_path / "alive"
+    strays = [
+        cluster.start(role, faults=True, home=other, heartbeat_file=alive)
+        for role in ("worker", "build-worker")
+    ]
+    api, stray = cluster.api(), cluster.api(home=other)
+    assert_problem(stray.http.get("/readyz"), 503, "not_ready", str(other))
+    activation = stray.http.put("/banks/tiny/active", json={"bank": "first"})
+    assert_problem(activation, 503, "not_ready", "TOKENCX_HOME")
+    assert "tokencx_ready_models 0.0" in stray.http.get("/metrics").text
+    wait_until(lambda: all("TOKENCX_HOME" in each.log.read_text() for each in strays))
+    for _ in range(5):
+        assert ask(api, encode(picture()), target=0).is_success
+    assert not alive.exists()
+    assert not (other / "computed").exists()
+
+    for each in (worker, api):
+        each.send_signal(15)
+    wait_until(lambda: stray.http.get("/readyz").is_success or time.sleep(0.1))
+    assert ask(stray, encode(picture()), target=0).is_success
