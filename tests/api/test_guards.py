@@ -51,6 +51,7 @@ def test_every_route_but_the_probes_needs_a_key(guarded):
 def test_only_an_admin_key_builds_activates_and_names(guarded, home):
     assert refused(guarded, 403, auth=("", "reader"))[0] == {
         "post /banks/{model}/builds",
+        "post /banks/{model}/suggestions",
         "post /concepts/{model}/tests",
         "post /jobs/{id}/exemplars",
         "put /banks/{model}/active",
