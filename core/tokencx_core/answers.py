@@ -9,6 +9,7 @@ import numpy as np
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidBank
 from tokencx_core.regions import distinct_labels, peak_of
+from tokencx_core.regions.refined import encode_outline
 from tokencx_core.schemas import (
     BankUsed,
     Box,
@@ -18,6 +19,7 @@ from tokencx_core.schemas import (
     Grid,
     ImageSize,
     Naming,
+    Outline,
     Output,
     Peak,
     Prediction,
@@ -25,7 +27,7 @@ from tokencx_core.schemas import (
     ScoredClass,
     Timings,
 )
-from tokencx_core.tasks import BankRef, ClassScore, Explained, Floats, Outcome, SavedConceptMap
+from tokencx_core.tasks import BankRef, ClassScore, Explained, Floats, Outcome, OutlineMap, SavedConceptMap
 
 # From a model's name, a bank and a class to names, as `ConceptNames.with_suggestions` gives them.
 NamesOf = Callable[[str, BankRef, int], dict[int, Naming]]
@@ -116,6 +118,7 @@ def _explanation(
         concepts=[],
         versus=_scored(spec, explained.versus),
         contributions_to=_scored(spec, explained.contributions_to),
+        outline=_outline(explained.outline),
     )
     if explained.concepts is None:
         return plain
@@ -145,6 +148,10 @@ def _explanation(
             "joint_drop": _optional(found.joint_drop),
         }
     )
+
+
+def _outline(found: OutlineMap | None) -> Outline | None:
+    return found and Outline(method=found.method, png=encode_outline(found.levels))
 
 
 def _scored(spec: ModelSpec, found: ClassScore | None) -> ScoredClass | None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -41,8 +41,9 @@ def prepare_photo(
 ) -> PreparedPhoto:
     start = time.perf_counter()
     photo = images.decode(data, max_pixels=max_pixels, at_least=spec.photo_side)
+    task = make_task(images.model_input(photo, spec))
     return PreparedPhoto(
-        task=make_task(images.model_input(photo, spec)),
+        task=replace(task, photo=images.outline_input(photo)) if task.refine else task,
         spec=spec,
         size=ImageSize(width=photo.width, height=photo.height),
         warnings=tuple(photo.warnings),
@@ -69,6 +70,7 @@ def task_maker(spec: ModelSpec, options: ModelOptions) -> partial[Task]:
         digest=spec.digest,
         contributions=bool(options.contributions),
         versus=versus,
+        refine=None if options.refine == "none" else options.refine,
     )
 
 

@@ -29,6 +29,8 @@ CONCEPT_THRESHOLD = 0.6
 SAVED_THRESHOLD = 0.5  # a saved concept's map is a probability
 OBJECT_MIN_AREA = 0.005  # about one patch
 CONCEPT_MIN_AREA = 0.001  # keeps a concept that shows in a single patch
+OUTLINE_THRESHOLD = 0.5  # an outline is a probability
+OUTLINE_MIN_AREA = 0.0005  # the worker has dropped the stray pieces, so this takes only crumbs
 RUNNER_UP: Final = "runner-up"  # as `versus`: the likeliest other class
 _OPTIONS_IN_EVERY_STAMP = (
     "model",
@@ -46,6 +48,16 @@ Map = Annotated[
 ]
 
 Box = tuple[float, float, float, float]  # x0, y0, x1, y1
+
+Refine = Annotated[
+    Literal["edges", "sam", "none"] | None,
+    Field(
+        description="How regions get their outline. `edges` spreads the map over like patches and "
+        "snaps it to the photo's edges. `sam` asks Segment Anything, which the worker needs as an "
+        "extra. `none` only enlarges the map. Default: `edges` for the labeling formats, else "
+        "`none`. In JSON it adds each explanation's `outline`, and changes no map.",
+    ),
+]
 
 
 class _Options(BaseModel):
@@ -115,6 +127,11 @@ class ModelOptions(_Options):
         f"label, or `{RUNNER_UP}` for the likeliest other class. It costs nothing more, and holds "
         "for the maps, `contribution`, `keep` and `drop` alike.",
     )
+    refine: Refine = None
+
+    def for_regions(self) -> Self:
+        """These options, for an answer that regions will be cut from."""
+        return self if self.refine else self.model_copy(update={"refine": "edges"})
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         """A folder run's stamps hold this text, so a later option shows only once it is set."""
@@ -158,15 +175,16 @@ class RegionOptions(_Options):
         gt=0,
         le=1,
         description="Labeling formats: the least value of the map inside a region. "
-        f"Default: {OBJECT_THRESHOLD} for an object, {CONCEPT_THRESHOLD} for a concept, "
-        f"{SAVED_THRESHOLD} for a saved concept.",
+        f"Default: {OUTLINE_THRESHOLD} for an outline or a saved concept. With `refine=none`, "
+        f"{OBJECT_THRESHOLD} for an object and {CONCEPT_THRESHOLD} for a concept.",
     )
     min_area: float | None = Field(
         None,
         ge=0,
         le=1,
         description="Labeling formats: pieces under this fraction of the `view` are dropped. "
-        f"Default: {OBJECT_MIN_AREA} for an object, {CONCEPT_MIN_AREA} for a concept, "
+        f"Default: {OUTLINE_MIN_AREA} for an outline. With `refine=none`, {OBJECT_MIN_AREA} for an "
+        f"object, and {CONCEPT_MIN_AREA} for a concept "
         "or a fifth of a cell if that is less. A region with no piece left is left out.",
     )
     max_concepts: int | None = Field(
@@ -175,6 +193,7 @@ class RegionOptions(_Options):
         description="Labeling formats and `png`: draw only this many concepts, the strongest. "
         f"Default: all of a class, and {STRONGEST_CONCEPTS} of a bank for all photos.",
     )
+    refine: Refine = None  # None: by the answer's outlines, if it has any
 
 
 class ExplainOptions(RegionOptions, ModelOptions):
@@ -324,6 +343,17 @@ class SavedConcept(_Answer):
     peak: Peak
 
 
+class Outline(_Answer):
+    """Where the object is, more finely than the model's maps tell. Regions are cut from it."""
+
+    method: Literal["edges", "sam"]
+    png: str = Field(
+        repr=False,
+        description="A grey PNG in base64, to be stretched over the whole upright photo. "
+        "Levels above 127 are more likely the object than not.",
+    )
+
+
 class Explanation(ClassName):
     """A bank for all photos gives one, of the class -1, with no probability or logit."""
 
@@ -355,6 +385,11 @@ class Explanation(ClassName):
         exclude_if=_is_none,
         description="With a bank for all photos, the class that the contributions are for: "
         "the first `target`, or the top prediction.",
+    )
+    outline: Outline | None = Field(
+        None,
+        exclude_if=_is_none,
+        description="With the option `refine`, unless the bank is for all photos.",
     )
 
     @computed_field  # type: ignore[prop-decorator]

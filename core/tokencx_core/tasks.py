@@ -11,6 +11,17 @@ from tokencx_core.methods import TOKEN_CX
 Pixels = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
+OUTLINE_PIXELS = 512 * 512  # the most of a task's `photo`, and so of an outline
+MAX_OUTLINE_SIDE = 2048
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What an annotator drew, in fractions of the upright photo's width and height."""
+
+    points: tuple[tuple[float, float, bool], ...] = ()  # x, y, and whether it is on the object
+    box: tuple[float, float, float, float] | None = None  # x0, y0, x1, y1
+
 
 @dataclass(frozen=True, eq=False)
 class Task:
@@ -30,11 +41,14 @@ class Task:
     digest: str | None = None  # of the `ModelSpec` that the API read; a worker with another refuses
     contributions: bool = False
     versus: int | Literal["runner-up"] | None = None  # its logit is taken off each explained one
+    refine: Literal["edges", "sam"] | None = None
+    photo: Pixels | None = None  # with `refine`: all of the photo, as `images.outline_input` gives
+    prompt: Prompt | None = None  # for `sam`, in place of the evidence
 
     @property
     def runs_alone(self) -> bool:
         """It takes many passes and gains nothing from a batch, so no other task waits with it."""
-        return self.method != TOKEN_CX or self.contributions
+        return self.method != TOKEN_CX or self.contributions or self.refine == "sam"
 
 
 @dataclass(frozen=True)
@@ -69,6 +83,12 @@ class ClassScore:
 
 
 @dataclass(frozen=True, eq=False)
+class OutlineMap:
+    method: Literal["edges", "sam"]
+    levels: Pixels  # [height, width] of the task's `photo`: 255 is surely the object
+
+
+@dataclass(frozen=True, eq=False)
 class Explained:
     class_id: int  # that of `EVERY_CLASS`, with no probability or logit, from a bank for all
     probability: float | None
@@ -77,6 +97,7 @@ class Explained:
     concepts: Concepts | None  # None: the method gives a saliency alone
     versus: ClassScore | None = None
     contributions_to: ClassScore | None = None  # only from a bank for all
+    outline: OutlineMap | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -74,7 +74,8 @@ class DetectionFunction:
         return shapes
 
     def _explain(self, data: bytes) -> Answer:
-        asked = {name: getattr(self._options, name) for name in ModelOptions.model_fields}
+        options = self._options.for_regions()
+        asked = {name: getattr(options, name) for name in ModelOptions.model_fields}
         answer = self._client.explain(data, **asked)
         if not self._options.target and (targets := better_targets(answer, self._classes)):
             return self._client.explain(data, **{**asked, "target": targets, "top_k": 1})

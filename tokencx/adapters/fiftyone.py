@@ -59,7 +59,7 @@ def add_explanations(
 
     with ExitStack() as stack:
         server = client or stack.enter_context(Client())
-        asked = {name: getattr(parsed, name) for name in ModelOptions.model_fields}
+        asked = {name: getattr(parsed.for_regions(), name) for name in ModelOptions.model_fields}
         asked["model"] = parsed.model or default_model(server, parsed.bank)
 
         def explain(path: str) -> dict[str, Any] | None:

@@ -73,18 +73,26 @@ def explain(
     shape: Annotated[
         str, typer.Option(help="Write each region as a mask, a polygon or a box.")
     ] = "mask",
+    refine: Annotated[
+        str | None,
+        typer.Option(
+            help="Outline regions by the photo's edges, with sam (an extra), or "
+            "none: only enlarge the map.",
+            show_default="edges for a labeling tool's format",
+        ),
+    ] = None,
     threshold: Annotated[
         float | None,
         typer.Option(
-            help="A region holds the pixels where the map reaches this value. The default is 0.1 "
-            "for an object, 0.6 for a concept and 0.5 for a saved concept."
+            help="A region holds the pixels where the map reaches this value. The default is "
+            "0.5, or with --refine none 0.1 for an object and 0.6 for a concept."
         ),
     ] = None,
     min_area: Annotated[
         float | None,
         typer.Option(
             help="Drop a region's pieces under this fraction of the model's view. The default is "
-            "0.005 for an object and 0.001 for a concept."
+            "0.0005, or with --refine none 0.005 for an object and 0.001 for a concept."
         ),
     ] = None,
     max_concepts: Annotated[
@@ -120,6 +128,7 @@ def explain(
             "concepts": concepts,
             "contributions": contributions or None,
             "versus": versus,
+            "refine": refine,
         }
     )
     drawing = RegionOptions.parse(
@@ -129,6 +138,7 @@ def explain(
             "threshold": threshold,
             "min_area": min_area,
             "max_concepts": max_concepts,
+            "refine": refine,
         }
     )
     if formats and not out:

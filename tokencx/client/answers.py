@@ -46,7 +46,10 @@ class Answer(schemas.ExplainAnswer):
     _photo: Path | bytes | None = PrivateAttr(None)
 
     def regions(self, **options: Unpack[RegionArguments]) -> list[Region]:
-        """Masks, polygons and boxes. They are computed here, with no request."""
+        """Masks, polygons and boxes. They are computed here, with no request.
+
+        They follow the object's outline if the photo was explained with `refine`.
+        """
         return find_regions(self, schemas.RegionOptions.parse(options))
 
     def on_photo(self, values: ArrayLike, size: tuple[int, int] | None = None) -> Floats:

@@ -32,6 +32,7 @@ class ExplainArguments(TypedDict, total=False):
     concepts: str | Sequence[str] | None
     contributions: bool | None
     versus: str | int | None
+    refine: Literal["edges", "sam", "none"] | None
 
 
 class RegionArguments(TypedDict, total=False):
@@ -39,6 +40,7 @@ class RegionArguments(TypedDict, total=False):
     threshold: float | None
     min_area: float | None
     max_concepts: int | None
+    refine: Literal["edges", "sam", "none"] | None
 
 
 class ExportArguments(ExplainArguments, RegionArguments, total=False):

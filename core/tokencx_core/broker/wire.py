@@ -18,6 +18,8 @@ from tokencx_core.tasks import (
     Explained,
     ModelStatus,
     Outcome,
+    OutlineMap,
+    Prompt,
     SavedConceptMap,
     Task,
 )
@@ -35,6 +37,8 @@ _RECORDS: dict[str, type] = {
     "BankRef": BankRef,
     "ModelStatus": ModelStatus,
     "ClassScore": ClassScore,
+    "OutlineMap": OutlineMap,
+    "Prompt": Prompt,
 }
 _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 _DTYPES = ("|u1", "<f4")

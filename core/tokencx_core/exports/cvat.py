@@ -8,6 +8,9 @@ from xml.etree.ElementTree import Element, SubElement
 from tokencx_core.regions import Labeled, Mask
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+# Where a name fits none of a task's photos, CVAT takes the id as a frame's number. With these ids
+# it refuses the file, and does not put the regions on another photo.
+_NO_FRAME = 1_000_000_000
 
 
 def export(photos: Iterable[Labeled], shape: str) -> bytes:
@@ -16,7 +19,7 @@ def export(photos: Iterable[Labeled], shape: str) -> bytes:
     task = SubElement(SubElement(root, "meta"), "task")
     names: dict[str, None] = {}
     for index, photo in enumerate(photos):
-        image = _add(root, "image", id=index, name=photo.name, **dict(photo.answer.image))
+        image = _add(root, "image", id=_NO_FRAME + index, name=photo.name, **dict(photo.answer.image))
         for group, region in enumerate(photo.regions, start=1):
             names[region.label] = None
             for tag, geometry in _shapes(region.mask, shape):

@@ -2,6 +2,7 @@
 
 from tokencx_core.images.decoding import Header, Photo, decode, model_input, probe
 from tokencx_core.images.files import find_photos, read_photo
+from tokencx_core.images.outlining import outline_input
 
 __all__ = [
     "Header",
@@ -9,6 +10,7 @@ __all__ = [
     "decode",
     "find_photos",
     "model_input",
+    "outline_input",
     "probe",
     "read_photo",
 ]

@@ -7,15 +7,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tokencx_core.classes import EVERY_CLASS
+from tokencx_core.errors import InvalidOption
 from tokencx_core.regions.masks import Mask, threshold_map
 from tokencx_core.regions.naming import class_label, numbered_label
-from tokencx_core.regions.views import peak_of
+from tokencx_core.regions.refined import cut_parts, decode_outline
+from tokencx_core.regions.views import peak_of, peak_within
 from tokencx_core.schemas import (
     CONCEPT_MIN_AREA,
     CONCEPT_THRESHOLD,
     MAX_CLASSES,
     OBJECT_MIN_AREA,
     OBJECT_THRESHOLD,
+    OUTLINE_MIN_AREA,
+    OUTLINE_THRESHOLD,
     PRESENT,
     SAVED_THRESHOLD,
     STRONGEST_CONCEPTS,
@@ -23,6 +27,7 @@ from tokencx_core.schemas import (
     Concept,
     ExplainAnswer,
     Explanation,
+    Outline,
     RegionOptions,
     SavedConcept,
 )
@@ -37,7 +42,7 @@ _PART_OF_A_CELL = 0.2
 class Region:
     label: str
     mask: Mask  # never empty; may have several pieces
-    peak: tuple[float, float]  # x and y of the map's highest cell
+    peak: tuple[float, float]  # x and y of the map's highest cell; within a refined region
     explanation: Explanation | None  # None: a saved concept, which belongs to no class
     concept: Concept | None  # None: the whole object, or a saved concept
     saved: SavedConcept | None = None
@@ -111,13 +116,16 @@ def strongest(explanation: Explanation, most: int | None = None) -> list[Concept
 
 def find_regions(answer: ExplainAnswer, options: RegionOptions) -> list[Region]:
     """Whichever kind was asked for, a method that has no concepts gives the object's region, and
-    a bank for all photos gives concepts. The saved concepts come last."""
+    a bank for all photos gives concepts. An outline gives a region for each separate object, the
+    largest first. The saved concepts come last."""
     return list(_regions(answer, options))
 
 
 def _regions(answer: ExplainAnswer, options: RegionOptions) -> Iterator[Region]:
     for found in answer.explanations:
-        if is_for_all(found) or (options.regions == "concepts" and found.concepts):
+        if outline := _outline_of(found, options):
+            yield from _refined(outline, found, answer, options)
+        elif _gives_concepts(found, options):
             for concept in strongest(found, options.max_concepts):
                 if place := _place(concept.heatmap, answer, options, CONCEPT_THRESHOLD):
                     label = concept.name or numbered_label(found, concept.id)
@@ -127,6 +135,56 @@ def _regions(answer: ExplainAnswer, options: RegionOptions) -> Iterator[Region]:
     for saved in answer.saved_concepts:
         if place := _place(saved.heatmap, answer, options, SAVED_THRESHOLD):
             yield Region(saved.name, *place, None, None, saved)
+
+
+def default_threshold(found: Explanation, options: RegionOptions) -> float:
+    if _outline_of(found, options):
+        return OUTLINE_THRESHOLD
+    return CONCEPT_THRESHOLD if _gives_concepts(found, options) else OBJECT_THRESHOLD
+
+
+def lacks_outline(found: Explanation, refine: str | None) -> bool:
+    """A bank for all photos speaks of no object, so it never has one."""
+    if refine in (None, "none") or is_for_all(found):
+        return False
+    return found.outline is None or found.outline.method != refine
+
+
+def _gives_concepts(found: Explanation, options: RegionOptions) -> bool:
+    return is_for_all(found) or (options.regions == "concepts" and bool(found.concepts))
+
+
+def _outline_of(found: Explanation, options: RegionOptions) -> Outline | None:
+    if lacks_outline(found, options.refine):
+        raise InvalidOption(
+            f"This answer has no outline by {options.refine!r}; "
+            f"explain the photo with refine={options.refine!r}."
+        )
+    return None if options.refine == "none" else found.outline
+
+
+def _refined(
+    outline: Outline, found: Explanation, answer: ExplainAnswer, options: RegionOptions
+) -> Iterator[Region]:
+    size, (x0, y0, x1, y1) = (answer.image.width, answer.image.height), answer.view
+    fraction = OUTLINE_MIN_AREA if options.min_area is None else options.min_area
+    least = fraction * (x1 - x0) * (y1 - y0)
+    whole = threshold_map(decode_outline(outline), *size, options.threshold or OUTLINE_THRESHOLD)
+    whole = whole.without_pieces_under(least)
+    if not _gives_concepts(found, options):
+        for piece in whole.pieces():
+            peak = peak_within(found.saliency, answer.view, piece.rows, piece.starts, piece.ends)
+            yield Region(class_label(found), piece, peak, found, None)
+        return
+    concepts = strongest(found)
+    places = {c.id: _place(c.heatmap, answer, options, CONCEPT_THRESHOLD) for c in concepts}
+    rough = {at: place[0] if place else whole.emptied() for at, place in places.items()}
+    parts = cut_parts(whole, concepts, rough, answer.view)
+    for concept in strongest(found, options.max_concepts):
+        if (part := parts[concept.id].without_pieces_under(least)).area:
+            peak = peak_within(concept.heatmap, answer.view, part.rows, part.starts, part.ends)
+            label = concept.name or numbered_label(found, concept.id)
+            yield Region(label, part, peak, found, concept)
 
 
 def _place(

@@ -70,7 +70,41 @@ class Mask:
 
     def without_pieces_under(self, pixels: float) -> "Mask":
         piece = outlines.pieces(self.rows, self.starts, self.ends)
-        keep = np.bincount(piece, self.ends - self.starts)[piece] >= pixels
+        return self._runs(np.bincount(piece, self.ends - self.starts)[piece] >= pixels)
+
+    def pieces(self) -> list["Mask"]:
+        """The connected ones, the largest first."""
+        piece = outlines.pieces(self.rows, self.starts, self.ends)
+        order = np.argsort(piece, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(piece[order])) + 1)
+        found = [self._runs(runs) for runs in groups if len(runs)]
+        return sorted(found, key=lambda mask: -mask.area)
+
+    def emptied(self) -> "Mask":
+        return self._runs(slice(0))
+
+    def __and__(self, other: "Mask") -> "Mask":
+        return self._where(other, (3,))
+
+    def __or__(self, other: "Mask") -> "Mask":
+        return self._where(other, (1, 2, 3))
+
+    def __sub__(self, other: "Mask") -> "Mask":
+        return self._where(other, (1,))
+
+    def _where(self, other: "Mask", kept: tuple[int, ...]) -> "Mask":
+        """A pixel counts 1 in this mask and 2 in the other. Those with a `kept` sum remain."""
+        own, others = self._edges(), other._edges()
+        places = np.union1d(own, others)
+        sums = own.searchsorted(places, "right") % 2 + others.searchsorted(places, "right") % 2 * 2
+        changes = np.diff(np.isin(sums, kept), prepend=False)
+        return _between(places[changes], self.width, self.height)
+
+    def _edges(self) -> Ints:
+        starts = self.rows * (self.width + 1)
+        return np.stack([starts + self.starts, starts + self.ends], axis=1).ravel()
+
+    def _runs(self, keep: NDArray[np.bool_] | Ints | slice) -> "Mask":
         return Mask(self.width, self.height, self.rows[keep], self.starts[keep], self.ends[keep])
 
     def polygons(self) -> list[Ints]:
@@ -109,6 +143,12 @@ def threshold_map(
 
     stride = width + 1  # keeps a row's end apart from the next row's start
     edges = _uncancelled((rows + top) * stride + x.clip(first, last).astype(np.int64))
+    return _between(edges, width, height)
+
+
+def _between(edges: Ints, width: int, height: int) -> Mask:
+    """edges: where runs start and end in turn, in rows that are one pixel wider than the photo."""
+    stride = width + 1
     return Mask(width, height, edges[0::2] // stride, edges[0::2] % stride, edges[1::2] % stride)
 
 

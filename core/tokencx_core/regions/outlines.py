@@ -39,18 +39,26 @@ def pieces(rows: Ints, starts: Ints, ends: Ints) -> Ints:
 
 def outer_rings(rows: Ints, starts: Ints, ends: Ints) -> list[Ints]:
     """Each piece's outer border, exactly: [corners, xy]."""
+    return rings(rows, starts, ends, np.unique(pieces(rows, starts, ends)))
+
+
+def rings(rows: Ints, starts: Ints, ends: Ints, runs: Ints) -> list[Ints]:
+    """The borders, of pieces or of holes, that pass the left ends of these runs."""
     x, y = corners(rows, starts, ends)
     left, right = level_pairs(x, y).T
     partner = np.empty_like(x)
     partner[left], partner[right] = right, left
     following = partner.tolist()
-    rings = []
-    for run in np.unique(pieces(rows, starts, ends)).tolist():
+    found, passed = [], set[int]()
+    for run in runs.tolist():
+        if 4 * run + 2 in passed:
+            continue
         ring = [4 * run + 2, 4 * run + 3]
         while (corner := following[ring[-1]]) != ring[0]:
             ring += corner, corner + 1
-        rings.append(np.stack([x[ring], y[ring]], axis=1))
-    return rings
+        passed.update(ring)
+        found.append(np.stack([x[ring], y[ring]], axis=1))
+    return found
 
 
 def simplify(ring: Ints, tolerance: float) -> Ints:
