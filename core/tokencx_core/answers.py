@@ -27,7 +27,15 @@ from tokencx_core.schemas import (
     ScoredClass,
     Timings,
 )
-from tokencx_core.tasks import BankRef, ClassScore, Explained, Floats, Outcome, OutlineMap, SavedConceptMap
+from tokencx_core.tasks import (
+    BankRef,
+    ClassScore,
+    Explained,
+    Floats,
+    Outcome,
+    OutlineMap,
+    SavedConceptMap,
+)
 
 # From a model's name, a bank and a class to names, as `ConceptNames.with_suggestions` gives them.
 NamesOf = Callable[[str, BankRef, int], dict[int, Naming]]

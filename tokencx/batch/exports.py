@@ -37,6 +37,10 @@ class OutputFolder:
                 raise InvalidOption(f"There is no format {name[:80]!r}; use {', '.join(FORMATS)}.")
         return cls(folder, tuple(dict.fromkeys(names)), options, image_url)
 
+    @property
+    def has_regions(self) -> bool:
+        return any(name in FORMATS and FORMATS[name].export for name in self.formats)
+
     def record(self, item: PhotoFile) -> Path:
         return self.folder / f"{item.name}.json"
 

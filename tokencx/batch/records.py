@@ -14,6 +14,7 @@ from tokencx_core.exports import sheet
 from tokencx_core.exports.pictures import PREVIEW_SIDE
 from tokencx_core.exports.sheet_crops import CropFinder
 from tokencx_core.images.files import read_file
+from tokencx_core.regions.finding import lacks_outline
 from tokencx_core.schemas import ExplainAnswer, Naming
 from tokencx_core.settings import Settings
 from tokencx_core.writes import write_atomically
@@ -24,7 +25,8 @@ class Recorder:
         self._backend, self._settings, self._output = backend, settings, output
         self._budget = MemoryBudget(settings.decode_memory_bytes)
         settled = backend.settled
-        self._question = repr((VERSION, settled.options, settled.checksums)).encode()
+        maps_alone = settled.options.model_copy(update={"refine": None})  # outlines can be added
+        self._question = repr((VERSION, maps_alone, settled.checksums)).encode()
         self._names: dict[int, Mapping[int, Naming]] = {}
         self._crops = CropFinder(backend.crops)
         self.resumed = 0
@@ -38,6 +40,8 @@ class Recorder:
         if earlier and len(earlier.predictions) == 1 and not earlier.activation:
             earlier = None  # 0.1.0 gave every one-logit model the probability 1
         answer = await (self._renamed(earlier) if earlier else self._backend.explain(data))
+        if earlier and self._lacks_outlines(earlier):
+            answer = await self._outlined(answer, data)
         self.resumed += earlier is not None
         line = json_line(item.path, answer, stamp)
         if answer is not earlier:
@@ -55,6 +59,27 @@ class Recorder:
     def _read(self, path: Path) -> tuple[bytes, str]:
         data = read_file(path, self._settings.max_image_bytes)
         return data, hashlib.sha256(hashlib.sha256(data).digest() + self._question).hexdigest()[:32]
+
+    def _lacks_outlines(self, answer: ExplainAnswer) -> bool:
+        """Unless a way was named, outlines that are there will do."""
+        assert self._output is not None
+        wanted, named = self._backend.settled.options.refine, self._output.options.refine
+        return any(
+            lacks_outline(found, named if found.outline else wanted)
+            for found in answer.explanations
+        )
+
+    async def _outlined(self, earlier: ExplainAnswer, data: bytes) -> ExplainAnswer:
+        """Its maps stay as they were, unless rounding has now put another class first."""
+        fresh = await self._backend.explain(data)
+        outlines = {found.class_id: found.outline for found in fresh.explanations}
+        if any(found.class_id not in outlines for found in earlier.explanations):
+            return fresh
+        outlined = [
+            found.model_copy(update={"outline": outlines[found.class_id]})
+            for found in earlier.explanations
+        ]
+        return earlier.model_copy(update={"explanations": outlined})
 
     async def _renamed(self, answer: ExplainAnswer) -> ExplainAnswer:
         """With the names that its concepts have now; the same object if none has changed."""

@@ -144,6 +144,8 @@ def explain(
     if formats and not out:
         raise InvalidOption("--format writes files; give a folder with --out.")
     output = OutputFolder.of(out, formats or ["png"], drawing, image_url) if out else None
+    if output and output.has_regions:
+        options = options.for_regions()
     settings = load_settings(models=model or None, device=device, home=home)
     if not asyncio.run(explain_paths(paths, options, settings, output=output, url=url)):
         raise typer.Exit(1)

@@ -23,6 +23,8 @@ class Tool(StrEnum):
     polygon = "polygon"
     box = "box"
     point = "point"
+    ellipse = "ellipse"
+    bitmask = "bitmask"
 
 
 @app.command()

@@ -15,6 +15,7 @@ from tokencx_core.settings import MIB, Settings
 
 # Of a call from Label Studio. Parsed, `{},` takes 24 times its three bytes.
 TASKS_BYTES, TASKS_VALUES = 64 * MIB, 2_000_000
+ANSWER_BYTES, ANSWER_VALUES = 16 * MIB, 100_000  # of an answer that the page sends back
 
 
 class BodyRefused(HTTPException):
@@ -88,6 +89,9 @@ class Bodies:
         if path.startswith("/label-studio/"):
             cause = f"The tasks pass {TASKS_BYTES:,} bytes or {TASKS_VALUES:,} values"
             return BodyLimit(TASKS_BYTES, TooLarge(f"{cause}; select fewer."), TASKS_VALUES)
+        if path == "/web/regions":
+            too_large = TooLarge("The answer is too large to preview; explain fewer classes.")
+            return BodyLimit(ANSWER_BYTES, too_large, ANSWER_VALUES)
         if path == "/jobs":
             size = self._settings.max_job_bytes if is_form(headers) else OPTIONS_BYTES
             too_large = TooLarge(

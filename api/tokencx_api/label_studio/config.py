@@ -17,6 +17,7 @@ from tokencx_core.text import fold
 _OPTION = "tokencx_"
 _SHAPES = {tag.lower(): shape for shape, tag in TAGS.items()}
 _REGION_OPTIONS = ("threshold", "min_area", "max_concepts")
+_DEEPEST_TAXONOMY = 50
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Drawing:
 class Choices:
     labels: Labels
     multiple: bool
+    paths: dict[str, list[str]] | None = None  # in a <Taxonomy>, from its root to each label
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ def read_config(
         classes = classes_of(given.get("model") or None)
         beside = next((_labels(tag, classes) for tag in controls if tag.tag == "labels"), None)
         shared = {option: given.pop(option) for option in _REGION_OPTIONS if option in given}
+        if any("refine" in _options(tag) for tag in controls):
+            raise InvalidOption(f"{_OPTION}refine holds for a whole photo; move it to the <Image>.")
         drawings = [
             Drawing(
                 control=tag.get("name", ""),
@@ -88,18 +92,20 @@ def read_config(
             if (shape := _SHAPES.get(tag.tag.removesuffix("labels")))
         ]
         choices = [
-            Choices(_labels(tag, classes), tag.get("choice") == "multiple")
+            _choices(tag, classes)
             for tag in controls
-            if tag.tag == "choices" and tag.get("perregion", "").lower() != "true"
+            if tag.tag in ("choices", "taxonomy")
+            and not (_is_set(tag, "perregion") or _is_set(tag, "labeling"))
         ]
         targets = split_classes(given.get("target", ""), classes)
         options = ModelOptions.parse({**given, "target": targets})
+        options = options.for_regions() if drawings else options
         if drawings or choices:
             slots.append(ImageSlot(name, image.get("value", "")[1:], options, drawings, choices))
     if not slots:
         raise InvalidOption(
-            'The labeling config has no <Image value="$..."> with a brush, polygon, rectangle, '
-            "keypoint or choices control; `tokencx label-studio config` prints one."
+            'The labeling config has no <Image value="$..."> with a control for regions, '
+            "choices or a taxonomy; `tokencx label-studio config` prints one."
         )
     return slots
 
@@ -122,9 +128,38 @@ def _options(tag: Element) -> dict[str, str]:
     return {k.removeprefix(_OPTION): v for k, v in tag.attrib.items() if k.startswith(_OPTION)}
 
 
+def _is_set(tag: Element, attribute: str) -> bool:
+    return tag.get(attribute, "").lower() == "true"
+
+
+def _stored(label: Element) -> str:
+    return label.get("alias") or label.get("value", "")
+
+
+def _choices(control: Element, classes: ClassList) -> Choices:
+    labels = _labels(control, classes)
+    if control.tag == "choices":
+        return Choices(labels, control.get("choice") == "multiple")
+    parents = {child: tag for tag in control.iter() for child in tag}
+    paths: dict[str, list[str]] = {}
+    for tag in _offered(control):
+        line = [tag]
+        while line[-1] in parents:
+            line.append(parents[line[-1]])
+            if len(line) > _DEEPEST_TAXONOMY:
+                raise InvalidOption(f"A taxonomy may have up to {_DEEPEST_TAXONOMY} levels.")
+        paths.setdefault(_stored(tag), [_stored(t) for t in reversed(line) if t.tag == "choice"])
+    return Choices(labels, control.get("maxusages") != "1", paths)
+
+
+def _offered(control: Element) -> list[Element]:
+    tags = [tag for tag in control.iter() if tag.tag in ("label", "choice") and tag.get("value")]
+    return [tag for tag in tags if not (_is_set(control, "leafsonly") and len(tag))]
+
+
 def _labels(control: Element, classes: ClassList) -> Labels:
     labels = Labels(control.get("name", ""), {}, {})
-    offered = [tag for tag in control.iter() if tag.tag in ("label", "choice") and tag.get("value")]
+    offered = _offered(control)
     # A label's own text comes before any other label's `predicted_values`. A number counts as a
     # class index only in the latter: a rating from 1 to 5 names no fish.
     names = [(tag, tag.attrib["value"], False) for tag in offered]
@@ -135,7 +170,7 @@ def _labels(control: Element, classes: ClassList) -> Labels:
     ]
     exact, loose = _class_ids(classes)
     for tag, name, is_number in names:
-        stored = tag.get("alias") or tag.attrib["value"]
+        stored = _stored(tag)
         labels.by_name.setdefault(fold(name), stored)
         class_ids = exact.get(name) or loose.get(fold(name), [])
         if is_number:

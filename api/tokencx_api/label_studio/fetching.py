@@ -2,9 +2,10 @@
 
 import asyncio
 import base64
+import binascii
 import re
 from contextlib import aclosing
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, unquote_to_bytes
 
 import httpx
 
@@ -15,6 +16,7 @@ from tokencx_core.errors import DownloadFailed, Forbidden, InvalidSetting, Missi
 _RESOLVER = re.compile(r"/(tasks|projects)/[0-9]+/(presign|resolve)/")
 _FILES = re.compile(r"/data/.+|/storage-data/uploaded/")
 _CLOUD = re.compile(r"(s3|gs|azure-blob)://")
+_EMBEDDED = re.compile(r"\s*data:", re.IGNORECASE)
 _MAX_REDIRECTS = 5
 
 
@@ -26,6 +28,8 @@ class Fetcher:
         self._exchanging = asyncio.Lock()
 
     async def fetch(self, reference: str, task_id: int) -> bytes:
+        if _EMBEDDED.match(reference):
+            return await asyncio.to_thread(self._embedded, reference)
         try:
             path = self._own_path(reference.strip(), task_id)
             if path is None:
@@ -38,6 +42,18 @@ class Fetcher:
                 f"The photo's host did not answer ({type(error).__name__}); check {PREFIX}URL, "
                 "and that this service can reach it and the storage."
             ) from None
+
+    def _embedded(self, url: str) -> bytes:
+        kind, _, text = url.partition(",")
+        try:
+            data = unquote_to_bytes(text)
+            if kind.lower().rstrip().endswith(";base64"):
+                data = base64.urlsafe_b64decode(data + b"==")  # either alphabet, padded or not
+        except (binascii.Error, UnicodeError):
+            raise MissingImage("The task's data: URL is damaged; encode the photo again.") from None
+        if len(data) > self._limit:
+            raise image_too_large(self._limit)
+        return data
 
     def _own_path(self, reference: str, task_id: int) -> str | None:
         """The path and query below Label Studio's URL, or None for another host."""

@@ -1,9 +1,18 @@
 """Fills a config's controls from an answer, with no label that the config lacks."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+from operator import or_
 
 from tokencx_api.label_studio.config import Drawing, ImageSlot, Labels
-from tokencx_core.exports.label_studio import Entry, choices_entry, geometry, region_entry
+from tokencx_core.exports.label_studio import (
+    Entry,
+    choices_entry,
+    geometry,
+    region_entry,
+    taxonomy_entry,
+)
 from tokencx_core.regions import Region, classes_found, find_regions, numbered_label
 from tokencx_core.schemas import ExplainAnswer
 from tokencx_core.text import fold
@@ -16,7 +25,35 @@ def fill(slot: ImageSlot, answer: ExplainAnswer) -> list[Entry]:
         found = [control.labels.by_class.get(each.class_id) for each in classes]
         if chosen := list(dict.fromkeys(filter(None, found))):
             chosen = chosen if control.multiple else chosen[:1]
-            entries.append(choices_entry(control.labels.control, slot.name, chosen))
+            name, paths = control.labels.control, control.paths
+            entries.append(
+                choices_entry(name, slot.name, chosen)
+                if paths is None
+                else taxonomy_entry(name, slot.name, [paths[label] for label in chosen])
+            )
+    return entries
+
+
+def fill_prompted(slot: ImageSlot, answer: ExplainAnswer, label: str | None) -> list[Entry]:
+    """The one object that an annotator pointed at, under their label, whatever the model calls it.
+
+    It goes to the controls that can hold an outline, or else to the rectangles.
+    """
+    answer = answer.model_copy(
+        update={"explanations": answer.explanations[:1], "saved_concepts": []}
+    )
+    drawings = [each for each in slot.drawings if each.shape not in ("point", "box")]
+    entries: list[Entry] = []
+    for drawing in drawings or [each for each in slot.drawings if each.shape == "box"]:
+        pieces = find_regions(answer, drawing.options.model_copy(update={"regions": "object"}))
+        if not pieces:
+            continue
+        region = replace(pieces[0], mask=reduce(or_, (piece.mask for piece in pieces)))
+        labels = drawing.labels
+        own = labels and _label(region, labels)
+        if labels and label:
+            own = label if label in labels.by_name.values() else labels.by_name.get(fold(label))
+        entries += _entries(slot.name, drawing, region, own)
     return entries
 
 
@@ -27,17 +64,21 @@ def _draw(image: str, drawing: Drawing, answer: ExplainAnswer) -> Iterator[Entry
         parts = find_regions(answer, drawing.options.model_copy(update={"regions": "concepts"}))
         regions = [r for r in regions if not r.concept] + [r for r in parts if r.concept]
     for region in regions:
-        label = labels and _label(region, labels)
-        if labels and not label:
-            continue
-        for value in geometry(region, drawing.shape):
-            entry = region_entry(region, drawing.control, image, drawing.kind, value)
-            if labels and labels.control == drawing.control:
-                value[drawing.kind] = [label]
-            yield entry
-            if labels and labels.control != drawing.control:  # a second entry under the same id
-                labeled = {**value, "labels": [label]}
-                yield {**entry, "from_name": labels.control, "type": "labels", "value": labeled}
+        yield from _entries(image, drawing, region, labels and _label(region, labels))
+
+
+def _entries(image: str, drawing: Drawing, region: Region, label: str | None) -> Iterator[Entry]:
+    labels = drawing.labels
+    if labels and not label:
+        return
+    for value in geometry(region, drawing.shape):
+        entry = region_entry(region, drawing.control, image, drawing.kind, value)
+        if labels and labels.control == drawing.control:
+            value[drawing.kind] = [label]
+        yield entry
+        if labels and labels.control != drawing.control:  # a second entry under the same id
+            labeled = {**value, "labels": [label]}
+            yield {**entry, "from_name": labels.control, "type": "labels", "value": labeled}
 
 
 def _label(region: Region, labels: Labels) -> str | None:

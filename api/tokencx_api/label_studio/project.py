@@ -9,14 +9,15 @@ from functools import partial
 from typing import Any
 
 from tokencx_api.label_studio.config import ImageSlot, read_config
+from tokencx_api.label_studio.drawn import Drawn
 from tokencx_api.label_studio.fetching import Fetcher
-from tokencx_api.label_studio.filling import fill
+from tokencx_api.label_studio.filling import fill, fill_prompted
 from tokencx_api.service import PreparedPhoto, Service, named_by_option
 from tokencx_core import VERSION
 from tokencx_core.classes import ClassList
-from tokencx_core.errors import MissingImage, QueueFull
+from tokencx_core.errors import InvalidOption, MissingImage, QueueFull
 from tokencx_core.exports.label_studio import Entry
-from tokencx_core.regions import better_targets, class_label
+from tokencx_core.regions import BYTES_PER_PIXEL, better_targets, class_label
 from tokencx_core.schemas import ExplainAnswer, ExplainOptions
 from tokencx_core.settling import model_with_bank
 from tokencx_core.text import fold
@@ -44,7 +45,7 @@ class Project:
                 for target in slot.options.target:
                     spec.classes.resolve(target)
                 settled = service.settle(spec, slot.options)
-                state += spec.digest, *settled.saved_sha256.values()
+                state += spec.digest, str(slot.options.refine), *settled.saved_sha256.values()
                 named: dict[int, dict[int, str]] = {}
                 if settled.options.bank:
                     bank = service.store.open(spec, settled.options.bank)
@@ -59,8 +60,22 @@ class Project:
         with named_by_option():
             return await asyncio.to_thread(read)
 
+    def check_labels(self) -> None:
+        """Raise if every prediction would be empty."""
+        if not any(map(_can_be_filled, self.slots, self.offered)):
+            given = [
+                name for s in self.slots for each in s.labels for name in each.by_name.values()
+            ]
+            listed = ", ".join(repr(name[:40]) for name in list(dict.fromkeys(given))[:5])
+            raise InvalidOption(
+                f"None of the config's labels ({listed or 'it lists none'}) is a class or a "
+                f"concept of {self.slots[0].options.model}, so every prediction would be empty. "
+                'Map a label to classes with predicted_values="tench,goldfish", or choose another '
+                "model with tokencx_model on the <Image>."
+            )
+
     async def predict(
-        self, task_id: int, data: dict[str, Any], drawn: list[Entry], fetcher: Fetcher
+        self, task_id: int, data: dict[str, Any], context: list[Entry], fetcher: Fetcher
     ) -> Entry:
         result, scores = [], []
         for slot, offered in zip(self.slots, self.offered, strict=True):
@@ -70,12 +85,18 @@ class Project:
                 photo, options, with_preview=False, started=time.time()
             )
             del photo
-            if targets := _drawn_classes(slot, drawn):
+            drawn = Drawn.on(slot, context)
+            if targets := drawn.classes(slot):
                 prepared = _aimed(prepared, targets)
+            prompt = drawn.prompt(prepared.size) if options.refine == "sam" else None
+            prepared = replace(prepared, task=replace(prepared.task, prompt=prompt))
             answer = await self._explain(prepared)
-            if not prepared.task.targets and (targets := better_targets(answer, offered)):
+            is_settled = prepared.task.targets or (prompt and drawn.label)
+            if not is_settled and (targets := better_targets(answer, offered)):
                 answer = await self._explain(_aimed(prepared, targets))
-            entries = await asyncio.to_thread(fill, slot, answer)
+            filling = partial(fill_prompted, label=drawn.label) if prompt else fill
+            cost = BYTES_PER_PIXEL * answer.image.width * answer.image.height
+            entries = await self.service.budget.run(cost, partial(filling, slot, answer))
             result += entries
             if (probability := answer.explanations[0].probability) is not None:
                 scores.append(probability if entries else 0.0)
@@ -102,16 +123,15 @@ def _offered(
     )
 
 
-def _drawn_classes(slot: ImageSlot, drawn: list[Entry]) -> list[int]:
-    """In an interactive call, the class of the label that the annotator drew with last."""
-    for entry in reversed(drawn):
-        value = entry.get("value")
-        chosen = value.get(str(entry.get("type"))) if isinstance(value, dict) else None
-        for labels in slot.labels:
-            fits = [k for k, label in labels.by_class.items() if chosen == [label]]
-            if len(fits) == 1:
-                return fits
-    return []
+def _can_be_filled(slot: ImageSlot, offered: frozenset[int]) -> bool:
+    names = {name for labels in slot.labels for name in labels.by_name}
+    return bool(
+        offered
+        or any(drawing.labels is None for drawing in slot.drawings)
+        or (slot.drawings and slot.options.refine == "sam")  # a click brings its own label
+        or names & {*map(fold, slot.options.concepts)}
+        or any(re.fullmatch(r"concept \d+", name) for name in names)  # of a bank for all photos
+    )
 
 
 def _aimed(prepared: PreparedPhoto, targets: list[int]) -> PreparedPhoto:

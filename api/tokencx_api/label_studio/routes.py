@@ -88,6 +88,7 @@ async def label_studio_setup(
     """Checks a project's labeling config, and gives the version of its predictions."""
     try:
         project = await Project.open(body.label_config, service)
+        project.check_labels()
     except TokencxError as error:  # Label Studio shows only the status
         logger.warning("Label Studio cannot connect: %s", error.detail)
         raise

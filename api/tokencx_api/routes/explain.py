@@ -69,9 +69,10 @@ async def explain(request: Request, service: TheService) -> Response:
     started = time.time()
     data, options = await read_upload(request, service.settings)
     chosen = choose_format(options.format, request.headers.get("accept", ""))
+    asked = options.for_regions() if chosen.export else options
     prepared = await _while_connected(
         request,
-        service.prepare(data, options, with_preview=chosen.needs_preview, started=started),
+        service.prepare(data, asked, with_preview=chosen.needs_preview, started=started),
     )
     del data  # a full queue must not hold every upload
     result = await _while_connected(request, service.explain(prepared))

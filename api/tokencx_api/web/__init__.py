@@ -1,4 +1,4 @@
-"""The web page and the API reference: static files, and the two routes that only the page needs."""
+"""The web page and the API reference: static files, and the routes that only the page needs."""
 
 import asyncio
 import mimetypes
@@ -12,6 +12,7 @@ from tokencx_api.crops import shrinking
 from tokencx_api.guards.keys import NEEDS_KEY
 from tokencx_api.routes import TheService
 from tokencx_api.uploads import read_upload
+from tokencx_api.web import regions
 from tokencx_core.errors import Unauthorized
 
 STATIC = Path(__file__).parent / "static"
@@ -23,6 +24,7 @@ _router = APIRouter(include_in_schema=False)
 def install(app: FastAPI) -> None:
     mimetypes.add_type("text/javascript", ".js")  # Windows may say text/plain, which never runs
     app.include_router(_router)
+    app.include_router(regions.router)
     app.mount("/static", StaticFiles(directory=STATIC))
 
 

@@ -19,7 +19,9 @@ def export(photos: Iterable[Labeled], shape: str) -> bytes:
     task = SubElement(SubElement(root, "meta"), "task")
     names: dict[str, None] = {}
     for index, photo in enumerate(photos):
-        image = _add(root, "image", id=_NO_FRAME + index, name=photo.name, **dict(photo.answer.image))
+        image = _add(
+            root, "image", id=_NO_FRAME + index, name=photo.name, **dict(photo.answer.image)
+        )
         for group, region in enumerate(photo.regions, start=1):
             names[region.label] = None
             for tag, geometry in _shapes(region.mask, shape):
