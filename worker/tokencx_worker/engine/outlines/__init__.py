@@ -1,0 +1,1 @@
+"""From a coarse map to the outline of the object under it."""

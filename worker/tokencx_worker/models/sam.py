@@ -1,0 +1,133 @@
+"""Segment Anything, through transformers: the masks that fit some clicks and a box."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from huggingface_hub import snapshot_download
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms.functional import normalize, to_tensor
+
+from tokencx_core.catalog import IMAGENET
+from tokencx_core.errors import DownloadFailed, InvalidOption, InvalidSetting
+from tokencx_core.settings import Settings
+from tokencx_core.tasks import Pixels, Prompt
+
+_FILES = ["config.json", "*.safetensors", "*.safetensors.index.json"]
+_SAM_2_SIDE = 512  # as large as a task's photo. Its own 1024 takes five times as long.
+_REMEMBERED = 4  # photos, since an annotator clicks on one many times
+
+
+class Candidates(NamedTuple):
+    odds: Tensor  # [masks, rows, columns] over the whole photo, on the host
+    quality: Tensor  # [masks]: the overlap with a true object that SAM expects
+
+
+class Embedded(NamedTuple):
+    features: Any
+    size: tuple[int, int]  # the photo's width and height in SAM's square input
+
+
+class Sam:
+    """It loads when it is first used. Hold the device's lock."""
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self._name, self._device = settings.sam_model, device
+        self._recent: OrderedDict[object, Embedded] = OrderedDict()
+
+    def embed(self, photo: Pixels) -> Embedded:
+        key = photo.shape, hashlib.sha256(photo.tobytes()).digest()
+        self._recent[key] = self._recent.pop(key, None) or self._encode(photo)
+        if len(self._recent) > _REMEMBERED:
+            self._recent.popitem(last=False)
+        return self._recent[key]
+
+    @torch.no_grad()
+    def candidates(self, photo: Embedded, prompts: Sequence[Prompt]) -> Candidates:
+        """Three for each prompt."""
+        odds, quality = zip(*(self._decode(photo, prompt) for prompt in prompts), strict=True)
+        return Candidates(torch.cat(odds), torch.cat(quality))
+
+    @property
+    def _side(self) -> int:
+        return int(self._network.config.prompt_encoder_config.image_size)
+
+    @torch.no_grad()
+    def _encode(self, photo: Pixels) -> Embedded:
+        side, (height, width) = self._side, photo.shape[:2]
+        size = side, side
+        if self._network.config.model_type == "sam":  # it keeps proportions, and pads
+            scale = side / max(width, height)
+            size = max(round(width * scale), 1), max(round(height * scale), 1)
+        image = to_tensor(Image.fromarray(photo).resize(size, Image.Resampling.BILINEAR))
+        square = torch.zeros(1, 3, side, side)
+        square[0, :, : size[1], : size[0]] = normalize(image, IMAGENET["mean"], IMAGENET["std"])
+        return Embedded(self._network.get_image_embeddings(square.to(self._device)), size)
+
+    def _decode(self, photo: Embedded, prompt: Prompt) -> Candidates:
+        scale, given = torch.tensor(photo.size, dtype=torch.float32), {}
+        if prompt.points:
+            points = torch.tensor(prompt.points, dtype=torch.float32)[None, None]
+            given |= {"input_points": points[..., :2] * scale, "input_labels": points[..., 2].int()}
+        if prompt.box:
+            given["input_boxes"] = torch.tensor([[prompt.box]]) * scale.repeat(2)
+        given = {name: value.to(self._device) for name, value in given.items()}
+        found = self._network(image_embeddings=photo.features, multimask_output=True, **given)
+        odds = found.pred_masks[0, 0].cpu()
+        columns, rows = (max(round(length * odds.shape[-1] / self._side), 1) for length in photo.size)
+        return Candidates(odds[:, :rows, :columns], found.iou_scores[0, 0].cpu())
+
+    @cached_property
+    def _network(self) -> Any:
+        if not find_spec("transformers"):
+            raise InvalidOption(
+                "refine=sam needs Segment Anything. Install it where the model runs, with: "
+                "pip install 'tokencx[sam]'. Or use refine=edges."
+            )
+        folder = self._folder()
+        try:
+            return _load(folder).eval().requires_grad_(False).to(self._device)
+        except Exception as error:  # transformers raises nearly every built-in type
+            cause = " ".join(str(error).split())[:200]
+            raise InvalidSetting(
+                f"TOKENCX_SAM_MODEL, {self._name}, cannot be used ({cause}); "
+                "name a SAM or a SAM 2 in transformers' format."
+            ) from error
+
+    def _folder(self) -> Path:
+        if (own := Path(self._name).expanduser()).is_dir():
+            return own
+        try:
+            return Path(snapshot_download(self._name, allow_patterns=_FILES))
+        except Exception as error:  # the hub client raises its own, its transport's and the OS's
+            raise DownloadFailed(
+                f"{self._name} could not be fetched for refine=sam ({type(error).__name__}); check "
+                "the network, or copy that repository to a folder and set TOKENCX_SAM_MODEL to it."
+            ) from error
+
+
+def _load(folder: Path) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # it would list the parts for video as left over
+    transformers.logging.disable_progress_bar()
+    kind = transformers.PretrainedConfig.get_config_dict(folder)[0].get("model_type")
+    if kind not in ("sam", "sam2", "sam2_video"):
+        raise ValueError(f"its model_type is {kind!r}")
+    family = transformers.SamModel if kind == "sam" else transformers.Sam2Model
+    config = family.config_class.from_pretrained(folder)
+    if kind != "sam":
+        config.prompt_encoder_config.image_size = _SAM_2_SIDE
+        config.vision_config.backbone_feature_sizes = [[_SAM_2_SIDE // n] * 2 for n in (4, 8, 16)]
+    network, report = family.from_pretrained(
+        folder, config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+    )
+    if missing := report["missing_keys"]:
+        raise ValueError(f"it lacks {len(missing)} weights")
+    return network
