@@ -11,8 +11,9 @@ from tests.conftest import TINY
 from tokencx_bank_store import BankStore
 from tokencx_core.classes import imagenet_classes
 from tokencx_core.regions import Labeled, find_regions
-from tokencx_core.schemas import ExplainAnswer, RegionOptions
-from tokencx_core.tasks import BankRef, Concepts, Explained, ModelStatus, Outcome
+from tokencx_core.regions.refined import encode_outline
+from tokencx_core.schemas import ExplainAnswer, Outline, RegionOptions
+from tokencx_core.tasks import BankRef, Concepts, Explained, ModelStatus, Outcome, OutlineMap
 
 
 def blob(x, y, radius, side=14):
@@ -58,6 +59,12 @@ def answer_with(size=(300, 170), class_id=0, saliency=None, concepts=True):
         warnings=[],
         timings_ms={"decode": 0, "queue": 0, "compute": 0},
     )
+
+
+def outlined(answer, pixels):
+    outline = Outline(method="edges", png=encode_outline(pixels.astype(np.uint8) * 255))
+    found = answer.explanations[0].model_copy(update={"outline": outline})
+    return answer.model_copy(update={"explanations": [found]})
 
 
 def fill(polygons, width, height):
@@ -112,8 +119,8 @@ class KnownQueue:
 
     predictions = ((1, 0.6), (0, 0.3), (8, 0.01), (9, 0.01), (10, 0.01))
 
-    def __init__(self, home):
-        self.home, self.asked = home, []
+    def __init__(self, home, outline=None):
+        self.home, self.asked, self.outline = home, [], outline
 
     async def start(self):
         pass
@@ -131,8 +138,15 @@ class KnownQueue:
         used = BankRef(bank.name, bank.sha256, bank.rank, TINY.block)
         found = Concepts(np.float32([1, 2]), np.float32([0.5, 0.5]), maps, 0.5, used)
         likely = dict(self.predictions)
+        outline = (
+            OutlineMap(task.refine, self.outline)
+            if task.refine and self.outline is not None
+            else None
+        )
         explained = [
-            Explained(class_id, likely.get(class_id, 0), 9, maps.max(axis=0), found)
+            Explained(
+                class_id, likely.get(class_id, 0), 9, maps.max(axis=0), found, outline=outline
+            )
             for class_id in task.targets or [*likely][: task.top_k]
         ]
         return Outcome(self.predictions, tuple(explained), (), 1, 1)

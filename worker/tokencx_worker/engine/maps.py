@@ -19,6 +19,14 @@ def upsample(maps: Tensor, size: tuple[int, int]) -> Tensor:
     return pixels[:, 0]
 
 
+def resized(maps: Tensor, size: tuple[int, int]) -> Tensor:
+    """As `upsample`, but it may shrink too, and then every cell counts."""
+    if size[0] >= maps.shape[1] and size[1] >= maps.shape[2]:
+        return upsample(maps, size)
+    pixels: Tensor = interpolate(maps[None], size, mode="bilinear", antialias=True)
+    return pixels[0]
+
+
 def blur(rows: Tensor, grid: tuple[int, int], neighbour: float) -> Tensor:
     """[n, patches, channels], with each patch's neighbours on the grid added at this weight."""
     cells: Tensor = rows.unflatten(1, grid)

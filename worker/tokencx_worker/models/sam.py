@@ -80,7 +80,9 @@ class Sam:
         given = {name: value.to(self._device) for name, value in given.items()}
         found = self._network(image_embeddings=photo.features, multimask_output=True, **given)
         odds = found.pred_masks[0, 0].cpu()
-        columns, rows = (max(round(length * odds.shape[-1] / self._side), 1) for length in photo.size)
+        columns, rows = (
+            max(round(length * odds.shape[-1] / self._side), 1) for length in photo.size
+        )
         return Candidates(odds[:, :rows, :columns], found.iou_scores[0, 0].cpu())
 
     @cached_property

@@ -11,7 +11,9 @@ _STRAY = 0.2  # of the evidence in the piece that has most
 _HOLE = 0.1  # of the object's area. A larger one is a gap, as in a ring or between two legs.
 
 
-def weighed_pieces(odds: Tensor, evidence: Tensor) -> tuple[NDArray[np.int32], NDArray[np.floating]]:
+def weighed_pieces(
+    odds: Tensor, evidence: Tensor
+) -> tuple[NDArray[np.int32], NDArray[np.floating]]:
     """Each pixel's piece, or 0, and by that number the evidence in each. Both maps are [h, w]."""
     labels, count = ndimage.label(odds.numpy() > 0)
     inside = labels > 0
