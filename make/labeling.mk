@@ -1,6 +1,7 @@
 # Tests against the real labeling tools. Each tool gets an environment of its own under .tools/:
 # Label Studio pins its own Redis client, FiftyOne brings a web stack, and LabelMe is GPL.
-.PHONY: test-label-studio test-fiftyone test-labelme benchmark-threshold benchmark-regions
+.PHONY: test-label-studio test-fiftyone test-labelme benchmark-threshold benchmark-regions \
+	benchmark-outlines
 REAL_TOOL_TEST := REAL_TOOLS=1 $(BIN)/pytest
 
 test-label-studio: .tools/label-studio/installed
@@ -17,6 +18,11 @@ benchmark-threshold: setup
 	@mkdir -p .tools
 	$(BIN)/tokencx explain $(DATA)/pets/images --format json --out .tools/pets $(ARGS) > .tools/pets.jsonl
 	$(BIN)/python -m benchmarks.threshold $(DATA)/pets .tools/pets.jsonl
+
+# A second run resumes; delete the ledger after a change. ARGS: --sets, --refine.
+benchmark-outlines: .venv/installed-dev
+	@mkdir -p .tools
+	$(BIN)/python -m benchmarks.outlines $(DATA) .tools/outlines.jsonl $(ARGS)
 
 benchmark-regions: setup
 	$(BIN)/python -m benchmarks.regions

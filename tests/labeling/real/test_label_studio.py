@@ -1,5 +1,7 @@
 """A real Label Studio asks a real `tokencx serve` for predictions on real photos."""
 
+import base64
+import csv
 import shutil
 import sqlite3
 import subprocess
@@ -175,7 +177,8 @@ def assert_on_the_cat(pixels, truth):
 
 def our_masks(backend, path, **options):
     with tokencx.Client(backend, api_key=KEY) as client:
-        return [region.mask.to_array() for region in client.explain(path).regions(**options)]
+        answer = client.explain(path, refine="edges")
+    return [region.mask.to_array() for region in answer.regions(**options)]
 
 
 @pytest.fixture(scope="module")
@@ -197,14 +200,14 @@ def test_every_kind_of_region_lies_on_the_cat(uploaded, photos, config, backend,
         values.setdefault(entry["type"], []).append(entry["value"])
         assert entry["value"][entry["type"]] == ["Egyptian cat"]
 
-    (brush,) = brushes(config, prediction)
+    brush = brushes(config, prediction)[0]  # the largest object comes first
     print(f"{name}: overlap with the true mask {overlap(brush, truth):.2f}")
     assert_on_the_cat(brush, truth)
-    (ours,) = our_masks(backend, folder / f"photos/{name}.jpg")
+    ours = our_masks(backend, folder / f"photos/{name}.jpg")[0]
     assert overlap(brush, ours) > 0.99  # the two answers come from different batches
     polygons = [value["points"] * scale for value in values["polygonlabels"]]
     assert_on_the_cat(fill(polygons, width, height), truth)
-    (box,), (point,) = values["rectanglelabels"], values["keypointlabels"]
+    box, point = values["rectanglelabels"][0], values["keypointlabels"][0]
     rows, columns = np.nonzero(brush)
     np.testing.assert_allclose(
         np.array([[box["x"], box["y"]], [box["width"], box["height"]]]) * scale,
@@ -281,7 +284,62 @@ def concepts(studio, backend, folder, data):
     return task
 
 
-def test_the_editor_shows_every_region(studio, uploaded, concepts):
+SMART = """<View><Image name="image" value="$image" tokencx_refine="sam"/>
+<BitmaskLabels name="mask" toName="image"><Label value="Egyptian cat"/></BitmaskLabels>
+<EllipseLabels name="oval" toName="image"><Label value="Egyptian cat"/></EllipseLabels>
+<KeyPointLabels name="click" toName="image" smart="true"><Label value="Toy"/></KeyPointLabels>
+<BrushLabels name="brush" toName="image"><Label value="Toy"/></BrushLabels>
+<Taxonomy name="kind" toName="image">
+<Choice value="Animal"><Choice value="Egyptian cat"/></Choice></Taxonomy></View>"""
+
+
+@pytest.fixture(scope="module")
+def smart(studio, backend, folder, photos):
+    """SAM's regions in the rarer controls, for a photo that the task itself holds."""
+    project, photo = new_project(studio, SMART), (folder / "photos/wide.jpg").read_bytes()
+    image = f"data:image/jpeg;base64,{base64.b64encode(photo).decode()}"
+    post(studio, f"/api/projects/{project}/import", json=[{"image": image}])
+    (task,) = predict(studio, project, backend)
+    return task
+
+
+def test_bitmasks_ellipses_and_taxonomies_are_accepted(smart):
+    (prediction,) = smart["predictions"]
+    assert brushes(SMART, prediction) == []  # the SDK has accepted the prediction
+    *regions, taxonomy = prediction["result"]
+    assert {region["type"] for region in regions} == {"bitmasklabels", "ellipselabels"}
+    assert taxonomy["value"] == {"taxonomy": [["Animal", "Egyptian cat"]]}
+
+
+def test_a_click_on_the_cat_gives_its_mask_under_the_annotators_label(studio, smart, photos):
+    truth = photos["wide"]
+    (link,) = studio.get("/api/ml/", params={"project": smart["project"]}).json()
+    y, x = np.argwhere(truth).mean(axis=0) * 100 / truth.shape
+    click = {"type": "keypointlabels", "value": {"x": x, "y": y, "keypointlabels": ["Toy"]}}
+    asked = {"task": smart["id"], "context": {"result": [click | {"is_positive": True}]}}
+    found = post(studio, f"/api/ml/{link['id']}/interactive-annotating", json=asked)["data"]
+    assert [entry["value"]["brushlabels"] for entry in found["result"]] == [["Toy"]]
+    assert_on_the_cat(brushes(SMART, found)[0], truth)
+
+
+@pytest.fixture(scope="module")
+def ten(studio, backend, folder, data):
+    """Photos of ten classes that the outlines were not tuned on, by their synsets."""
+    with (data / "masks/masks.csv").open(encoding="utf-8") as file:
+        rows = sorted(csv.DictReader(file), key=lambda row: row["file"])[1::22]
+    project = new_project(studio, printed_config(folder, *(row["synset"] for row in rows)))
+    for row in rows:
+        upload(
+            studio,
+            project,
+            f"{row['synset']}.png",
+            encode(Image.open(data / "masks" / row["file"])),
+        )
+    tasks = zip(rows, predict(studio, project, backend), strict=True)
+    return {row["synset"]: task for row, task in tasks if task["predictions"][0]["result"]}
+
+
+def test_the_editor_shows_every_region(studio, uploaded, concepts, smart, ten):
     """Leaves screenshots in .tools/label-studio/."""
     from playwright.sync_api import expect, sync_playwright
 
@@ -304,14 +362,14 @@ def test_the_editor_shows_every_region(studio, uploaded, concepts):
         with page.expect_navigation(wait_until="commit"):
             page.press("#password", "Enter")
         shown = {"wide": uploaded["wide"], "turned": uploaded["turned"], "concepts": concepts}
-        for name, task in shown.items():
+        for name, task in (shown | {"smart": smart} | ten).items():
             page.goto(f"{base}/projects/{task['project']}/data?task={task['id']}")
-            regions = {r["id"] for r in task["predictions"][0]["result"] if r["type"] != "choices"}
+            regions = {r["id"] for r in task["predictions"][0]["result"] if "original_width" in r}
             assert regions
             try:
                 listed = page.locator("[class*=outliner-item__title]")
                 expect(listed).to_have_count(len(regions), timeout=60_000)
-                page.wait_for_timeout(3000)
+                page.wait_for_timeout(2000)
             finally:
                 page.screenshot(path=TOOLS / f"label-studio/{name}.png")
         browser.close()
