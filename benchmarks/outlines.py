@@ -24,7 +24,7 @@ from scipy import ndimage
 from benchmarks.real import SPEC, boxes_by_photo
 from tokencx_core import images
 from tokencx_core.answers import build_answer
-from tokencx_core.preparing import prepare_photo, task_maker
+from tokencx_core.preparing import prepare_photo, task_maker, with_photo
 from tokencx_core.regions import Region, find_regions
 from tokencx_core.schemas import ModelOptions, RegionOptions, Timings
 from tokencx_core.settings import load_settings
@@ -112,7 +112,7 @@ class Trial:
         for way in ways:
             start, outcome = time.process_time(), plain
             if way != "none":
-                task = replace(prepared.task, refine=way, photo=images.outline_input(photo))
+                task = with_photo(replace(prepared.task, refine=way), photo, SPEC)
                 outcome = add_outlines(self.model, self.sam, task, plain, lambda: None)
             answer = build_answer(
                 SPEC, "token_cx", outcome, prepared.size, (), NO_TIMINGS, lambda *_: {}

@@ -43,13 +43,20 @@ def prepare_photo(
     photo = images.decode(data, max_pixels=max_pixels, at_least=spec.photo_side)
     task = make_task(images.model_input(photo, spec))
     return PreparedPhoto(
-        task=replace(task, photo=images.outline_input(photo)) if task.refine else task,
+        task=with_photo(task, photo, spec) if task.refine else task,
         spec=spec,
         size=ImageSize(width=photo.width, height=photo.height),
         warnings=tuple(photo.warnings),
         preview=preview(photo) if with_preview else None,
         decode_ms=(time.perf_counter() - start) * 1e3,
     )
+
+
+def with_photo(task: Task, photo: images.Photo, spec: ModelSpec) -> Task:
+    """What an outline needs."""
+    pixels, (x0, y0, x1, y1) = images.outline_input(photo), spec.view(photo.width, photo.height)
+    across, down = pixels.shape[1] / photo.width, pixels.shape[0] / photo.height
+    return replace(task, photo=pixels, view=(x0 * across, y0 * down, x1 * across, y1 * down))
 
 
 def task_maker(spec: ModelSpec, options: ModelOptions) -> partial[Task]:

@@ -50,6 +50,7 @@ class Settings(BaseSettings):
     decoders: PositiveInt | None = None
     max_batch: PositiveInt | None = None
     max_queue: PositiveInt = 256
+    sam_model: str = "facebook/sam2.1-hiera-tiny"  # or a folder
 
     max_image_bytes: PositiveInt = 64 * MIB
     max_pixels: PositiveInt = 220_000_000

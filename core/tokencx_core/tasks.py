@@ -43,6 +43,7 @@ class Task:
     versus: int | Literal["runner-up"] | None = None  # its logit is taken off each explained one
     refine: Literal["edges", "sam"] | None = None
     photo: Pixels | None = None  # with `refine`: all of the photo, as `images.outline_input` gives
+    view: tuple[float, float, float, float] | None = None  # of the model, in pixels of `photo`
     prompt: Prompt | None = None  # for `sam`, in place of the evidence
 
     @property

@@ -40,6 +40,7 @@ def result_chunks(
                 del concept["heatmap"]
         if not with_maps:
             del explanation["saliency"]
+            explanation.pop("outline", None)
         explanation |= _summary_of(explanation)
 
     chunk = bytearray()

@@ -6,11 +6,12 @@ import torch
 from PIL import Image
 from scipy import ndimage
 
-from tests.api.support import encode, explain, picture, serving
+from tests.api.support import encode, explain, picture, serving, wait_until
 from tests.labeling.support import blob, overlap
 from tokencx_core.broker import wire
 from tokencx_core.errors import InvalidOption, InvalidSetting
-from tokencx_core.images import Photo, model_input, outline_input
+from tokencx_core.images import Photo, model_input
+from tokencx_core.preparing import with_photo
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Explained, Outcome, Prompt, Task
 from tokencx_worker.explaining.batches import BatchExplainer
@@ -40,8 +41,9 @@ def loaded(home, name="tiny"):
 def outline(model, saliency, pixels=None, sam=None, prompt=None):
     image = Image.fromarray(scene() if pixels is None else pixels)
     photo = Photo(image, *image.size)
-    asked = {"refine": "sam" if sam else "edges", "photo": outline_input(photo), "prompt": prompt}
-    task = wire.unpack(wire.pack(Task(model_input(photo, model.spec), model.spec.name, **asked)))
+    asked = {"refine": "sam" if sam else "edges", "prompt": prompt}
+    task = Task(model_input(photo, model.spec), model.spec.name, **asked)
+    task = wire.unpack(wire.pack(with_photo(task, photo, model.spec)))
     plain = Outcome((), (Explained(0, 1, 1, np.float32(saliency), None),), (), 0, 1)
     found = add_outlines(model, sam, task, plain, lambda: None)
     return wire.unpack(wire.pack(found)).explanations[0].outline.levels > 127
@@ -112,3 +114,15 @@ def test_sam_follows_the_evidence_and_an_annotator_overrules_it(home, downloadin
         assert overlap(outline(model, on_the_body, sam=sam), BODY) > 0.93
     for prompt in (Prompt(((0.77, 0.6, True),)), Prompt(box=(0.63, 0.42, 0.9, 0.78))):
         assert overlap(outline(model, on_the_body, sam=sam, prompt=prompt), OTHER) > 0.93
+
+
+def test_a_job_keeps_its_outlines_and_leaves_them_out_with_the_maps(settings):
+    with serving(settings) as client:
+        files = {"image": ("a.png", encode(picture()))}
+        job = client.post("/jobs", files=files, data={"refine": "edges"}).json()
+        wait_until(lambda: client.get(f"/jobs/{job['id']}").json()["state"] == "finished")
+        (whole,) = client.get(job["results_url"]).json()["explanations"]
+        (light,) = client.get(job["results_url"], params={"maps": False}).json()["explanations"]
+        (alone,) = explain(client, encode(picture()), refine="edges").json()["explanations"]
+    assert whole["outline"] == alone["outline"]
+    assert "outline" not in light

@@ -18,10 +18,12 @@ from tokencx_core.tasks import Outcome, Task
 from tokencx_worker.explaining.attribution import attribute_task
 from tokencx_worker.explaining.label_free import explain_label_free
 from tokencx_worker.explaining.outcomes import is_late
+from tokencx_worker.explaining.outlines import add_outlines
 from tokencx_worker.explaining.saved_concepts import map_saved_concepts
 from tokencx_worker.explaining.token_cx import explain_token_cx
 from tokencx_worker.explaining.weights import weigh
 from tokencx_worker.models.loaded import LoadedModel
+from tokencx_worker.models.sam import Sam
 from tokencx_worker.models.served import ServedModel, ServedModels
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,7 @@ class BatchExplainer:
         self._store = BankStore(settings.home)
         self._saved = SavedConcepts(settings.home)
         self.models = ServedModels(settings, self._store, only)
+        self._sam = Sam(settings, self.models.device)
         self.last_progress = 0.0  # by `time.monotonic`: tells a slow method from a stuck one
 
     def awaited_while(self, condition: Callable[[], bool]) -> "BatchExplainer":
@@ -108,12 +111,13 @@ class BatchExplainer:
     def _finish(
         self, model: ServedModel, task: Task, outcome: Outcome, seconds: float, batch_size: int
     ) -> TaskResult:
-        """Adds the concepts' weights and the saved concepts, and their time to the batch's."""
+        """Adds the concepts' weights, the outlines and the saved concepts, and their time."""
         started = time.perf_counter()
         try:
             if task.interventions or task.contributions:
                 outcome = weigh(model, task, outcome, partial(self._go_on, task))
             self.models.device_lock.give_way()
+            outcome = add_outlines(model, self._sam, task, outcome, partial(self._go_on, task))
             named = map_saved_concepts(model, self._saved, task) if task.concepts else ()
         except TokencxError as error:
             return error

@@ -30,7 +30,7 @@ def add_outlines(
         return outcome
     between_passes()
     height, width = photo.shape[:2]
-    x0, y0, x1, y1 = pixels_within(model.spec.view(width, height))
+    x0, y0, x1, y1 = pixels_within(task.view or (0, 0, width, height))
     view = slice(y0, max(y1, y0 + 1)), slice(x0, max(x1, x0 + 1))
     colours = opponent_colours(torch.tensor(photo[view]))
     likeness = Likeness(colours, _early_tokens(model, task))

@@ -7,7 +7,7 @@ from scipy import ndimage
 from torch import Tensor
 
 OUTSIDE = -8.0  # log-odds that round to the level 0
-_STRAY = 0.2  # of the evidence in the piece that has most
+_STRAY = 0.15  # of the evidence in the piece that has most
 _HOLE = 0.1  # of the object's area. A larger one is a gap, as in a ring or between two legs.
 
 
@@ -20,14 +20,14 @@ def weighed_pieces(
     return labels, np.bincount(labels[inside], evidence.numpy()[inside], count + 1)
 
 
-def tidied(odds: Tensor, evidence: Tensor) -> Tensor:
+def tidied(odds: Tensor, evidence: Tensor, largest_hole: float = _HOLE) -> Tensor:
     """Without the pieces that hold little evidence, and without small holes."""
     labels, weights = weighed_pieces(odds, evidence)
     is_kept = weights >= _STRAY * weights.max()
     is_kept[0] = False
     kept = is_kept[labels]
     gaps, _ = ndimage.label(~kept)
-    is_filled = np.bincount(gaps.ravel()) < _HOLE * kept.sum()
+    is_filled = np.bincount(gaps.ravel()) < largest_hole * kept.sum()
     is_filled[np.concatenate([gaps[0], gaps[-1], gaps[:, 0], gaps[:, -1]])] = False
     is_filled[0] = False
     # Mirrored and moved on, so that another threshold does not bring them back at once.
