@@ -78,7 +78,7 @@ def test_a_second_run_computes_only_what_changed(run, queue, home, tiny):
 
     assert computed() == 3
     Path("../out/=x.jpg.png").unlink()
-    assert computed("--format", "png,coco", "--threshold", "0.5") == 0
+    assert computed("--format", "png,coco", "--threshold", "0.5", "--refine", "none") == 0
     assert Path("../out/=x.jpg.png").exists()
     picture(9).save("=x.png")
     record = Path("../out/=x.jpg.json")

@@ -91,7 +91,7 @@ def test_small_holes_and_pieces_without_evidence_go_and_a_ring_stays_a_ring():
 def test_the_route_outlines_each_class_and_changes_no_map(settings, method):
     with serving(settings) as client:
         plain, refined = (
-            explain(client, encode(picture()), method=method, top_k=2, refine=way).json()
+            explain(client, encode(picture()), method=method, top_k=2, refine=way)
             for way in ("none", "edges")
         )
     assert len({found.pop("outline")["png"] for found in refined["explanations"]}) == 2
@@ -123,6 +123,6 @@ def test_a_job_keeps_its_outlines_and_leaves_them_out_with_the_maps(settings):
         wait_until(lambda: client.get(f"/jobs/{job['id']}").json()["state"] == "finished")
         (whole,) = client.get(job["results_url"]).json()["explanations"]
         (light,) = client.get(job["results_url"], params={"maps": False}).json()["explanations"]
-        (alone,) = explain(client, encode(picture()), refine="edges").json()["explanations"]
+        (alone,) = explain(client, encode(picture()), refine="edges")["explanations"]
     assert whole["outline"] == alone["outline"]
     assert "outline" not in light
