@@ -159,7 +159,7 @@ def _explanation(
 
 
 def _outline(found: OutlineMap | None) -> Outline | None:
-    return found and Outline(method=found.method, png=encode_outline(found.levels))
+    return Outline(method=found.method, png=encode_outline(found.levels)) if found else None
 
 
 def _scored(spec: ModelSpec, found: ClassScore | None) -> ScoredClass | None:

@@ -50,7 +50,7 @@ def fill_prompted(slot: ImageSlot, answer: ExplainAnswer, label: str | None) -> 
             continue
         region = replace(pieces[0], mask=reduce(or_, (piece.mask for piece in pieces)))
         labels = drawing.labels
-        own = labels and _label(region, labels)
+        own = _label(region, labels) if labels else None
         if labels and label:
             own = label if label in labels.by_name.values() else labels.by_name.get(fold(label))
         entries += _entries(slot.name, drawing, region, own)
@@ -64,7 +64,7 @@ def _draw(image: str, drawing: Drawing, answer: ExplainAnswer) -> Iterator[Entry
         parts = find_regions(answer, drawing.options.model_copy(update={"regions": "concepts"}))
         regions = [r for r in regions if not r.concept] + [r for r in parts if r.concept]
     for region in regions:
-        yield from _entries(image, drawing, region, labels and _label(region, labels))
+        yield from _entries(image, drawing, region, _label(region, labels) if labels else None)
 
 
 def _entries(image: str, drawing: Drawing, region: Region, label: str | None) -> Iterator[Entry]:

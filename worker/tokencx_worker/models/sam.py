@@ -43,7 +43,9 @@ class Sam:
 
     def embed(self, photo: Pixels) -> Embedded:
         key = photo.shape, hashlib.sha256(photo.tobytes()).digest()
-        self._recent[key] = self._recent.pop(key, None) or self._encode(photo)
+        if key not in self._recent:
+            self._recent[key] = self._encode(photo)
+        self._recent.move_to_end(key)
         if len(self._recent) > _REMEMBERED:
             self._recent.popitem(last=False)
         return self._recent[key]
@@ -71,7 +73,8 @@ class Sam:
         return Embedded(self._network.get_image_embeddings(square.to(self._device)), size)
 
     def _decode(self, photo: Embedded, prompt: Prompt) -> Candidates:
-        scale, given = torch.tensor(photo.size, dtype=torch.float32), {}
+        scale = torch.tensor(photo.size, dtype=torch.float32)
+        given: dict[str, Tensor] = {}
         if prompt.points:
             points = torch.tensor(prompt.points, dtype=torch.float32)[None, None]
             given |= {"input_points": points[..., :2] * scale, "input_labels": points[..., 2].int()}

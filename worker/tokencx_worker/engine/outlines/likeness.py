@@ -22,7 +22,7 @@ _NEAR_CELLS = 3.0
 
 def opponent_colours(photo: Tensor) -> Tensor:
     """uint8 [height, width, 3] -> [3, height, width]."""
-    return (_TO_OPPONENTS / 255 @ photo.flatten(0, 1).float().T).unflatten(1, photo.shape[:2])
+    return (_TO_OPPONENTS / 255 @ photo.flatten(0, 1).float().T).view(3, *photo.shape[:2])
 
 
 def gaussian(cells: int, deviation: float) -> Tensor:

@@ -17,7 +17,7 @@ def weighed_pieces(
     """Each pixel's piece, or 0, and by that number the evidence in each. Both maps are [h, w]."""
     labels, count = ndimage.label(odds.numpy() > 0)
     inside = labels > 0
-    return labels, np.bincount(labels[inside], evidence.numpy()[inside], count + 1)
+    return labels, np.bincount(labels[inside], evidence.numpy()[inside], count + 1).astype(float)
 
 
 def tidied(odds: Tensor, evidence: Tensor, largest_hole: float = _HOLE) -> Tensor:

@@ -45,7 +45,8 @@ def _prompts(piece: NDArray[np.bool_], evidence: NDArray[np.float32]) -> list[Pr
     """The peaks lie well inside the piece, and far from each other."""
     depth = ndimage.distance_transform_edt(np.pad(piece, 1))[1:-1, 1:-1]
     worth = (evidence + 0.1) * np.minimum(depth / depth.max(), 0.5)
-    (rows, columns), apart, peaks = np.indices(piece.shape), np.full(piece.shape, 2.0 * _SIDE), []
+    (rows, columns), apart = np.indices(piece.shape), np.full(piece.shape, 2.0 * _SIDE)
+    peaks: list[tuple[float, float, bool]] = []
     for _ in range(_PEAKS):
         y, x = divmod(int((worth * apart).argmax()), _SIDE)
         peaks.append(((x + 0.5) / _SIDE, (y + 0.5) / _SIDE, True) if worth[y, x] else peaks[0])
