@@ -39,7 +39,8 @@ def as_folder(dataset: Any, folder: Path, spec: ModelSpec, most: int | None, see
         for index, item in _items(dataset, seed):
             image, label = _parts(item)
             own = _classes_of(label, classes, spec) if spec.has_head else []
-            ids = [info.class_id for info in own] or [None]
+            ids: list[int | None] = [info.class_id for info in own]
+            ids = ids or [None]
             if most and all(counts[at] >= most for at in ids):
                 if len(counts) >= (len(classes) if own else 1) and min(counts.values()) >= most:
                     break

@@ -25,7 +25,7 @@ class Given(NamedTuple):
 def is_batch(images: Any) -> bool:
     if hasattr(images, "ndim"):
         return bool(images.ndim == 4)
-    one = str | os.PathLike | bytes | bytearray | memoryview | Image.Image | io.IOBase
+    one = str, os.PathLike, bytes, bytearray, memoryview, Image.Image, io.IOBase
     return isinstance(images, Iterable) and not isinstance(images, one)
 
 
@@ -55,7 +55,7 @@ def _as_photo(values: NDArray[Any], spec: ModelSpec) -> NDArray[Any]:
     """[height, width, channels], normalised or not -> from 0 to 1."""
     if values.shape[2] not in (1, 3):
         return values
-    plain = values * np.float32(spec.std) + np.float32(spec.mean)
+    plain: NDArray[Any] = values * np.array(spec.std) + np.array(spec.mean)
     # A bright photo stays within 0 to 1 when it is normalised, but then lies on the 256 levels.
     if _is_photo(values) and not _is_on_levels(plain):
         return values.clip(0, 1)

@@ -16,7 +16,10 @@ from tokencx_core.images import decode, model_input
 from tokencx_core.models import write_spec
 from tokencx_worker.engine.contributions import patches_of_concepts
 
+_NARROW = {"depths": (1,) * 5, "widths": (8, 8, 16, 32, 64), "head_widths": (32, 32)}
 NETWORKS = {name: own for name, own in FAMILIES.items() if name != "deit"} | {
+    "efficientvit_b1": ("efficientvit_b1", _NARROW),
+    "efficientvit_b2": ("efficientvit_b2", _NARROW),
     "convnext": ("test_convnext", {}),
     "efficientnet": ("test_efficientnet", {}),
 }
@@ -47,7 +50,8 @@ def test_a_bare_backbone_gets_a_head_banks_and_explanations(family, photos, tmp_
         command(tmp_path, "explain", photo, *flags)
         return json.loads(capsys.readouterr().out)["explanations"][0]
 
-    command(tmp_path, "banks", "build", photos, "--name", "free", "--kind", "place", *few)
+    free = "--name", "free", "--kind", "place", "--scope", "all", "--objective", "plain"
+    command(tmp_path, "banks", "build", photos, *free, *few)
     assert run(tmp_path, "probe", "own", photos) == 0
     command(tmp_path, "banks", "build", photos, "--name", "parts", "--activate", *few)
     found, (spec, backbone) = explained("--contributions"), served(tmp_path)
