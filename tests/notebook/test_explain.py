@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from torch import nn
 from torchvision.transforms.functional import pil_to_tensor, to_tensor
 
 import tokencx
@@ -160,6 +161,17 @@ def test_what_had_to_be_assumed_is_a_warning_that_names_the_keyword():
     del model.pretrained_cfg["label_names"]
     with pytest.warns(UserWarning, match="numbered: see labels="):
         tokencx.Explainer(model)
+
+
+def test_a_module_of_ones_own_takes_its_preprocessing_as_keywords():
+    layers = nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3, 2), nn.Flatten(), nn.Linear(100, 3)
+    model = seeded(nn.Sequential, *layers)
+    tensor = (to_tensor(PHOTO.convert("L").resize((14, 14))) - 0.13) / 0.3
+
+    with pytest.warns(UserWarning, match=r"input_size=\(14, 14\), .* crop=0 is assumed"):
+        answer = tokencx.explain(model, tensor[0], input_size=14, mean=0.13, std=0.3)
+
+    np.testing.assert_allclose(probabilities(answer), own_probabilities(model, tensor), atol=1e-5)
 
 
 def test_importing_tokencx_loads_no_torch():

@@ -36,7 +36,9 @@ def written(dataset, spec, folder, most=None):
 def test_a_saved_model_and_bank_answer_in_the_service_as_in_the_notebook(tmp_path, capsys):
     explainer = tokencx.Explainer(small("cnn")).fit(class_folders(tmp_path / "photos"), rank=2)
     PHOTO.save(photo := tmp_path / "photo.png")
-    (ours,) = explainer.explain(photo, contributions=True).explanations
+    answer = explainer.explain(photo, contributions=True)
+    (ours,), without_crops = answer.explanations, tokencx.Answer(**dict(answer))
+    assert answer.picture().height > without_crops.picture(photo=photo).height
 
     explainer.save("mine", home := tmp_path / "home")
     flags = ["--model", "mine", "--contributions", "--home", str(home)]

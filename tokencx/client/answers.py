@@ -44,6 +44,7 @@ class Answer(schemas.ExplainAnswer):
     explanations: list[Explanation]  # type: ignore[assignment]
     saved_concepts: list[SavedConcept] = Field([])  # type: ignore[assignment]
     _photo: Path | bytes | None = PrivateAttr(None)
+    _crops: dict[tuple[int, int], list[bytes]] = PrivateAttr({})  # by class and concept
 
     def regions(self, **options: Unpack[RegionArguments]) -> list[Region]:
         """Masks, polygons and boxes. They are computed here, with no request.
@@ -79,4 +80,4 @@ class Answer(schemas.ExplainAnswer):
     def _sheet(self, photo: ImageInput, max_concepts: int | None) -> bytes:
         from tokencx_core.exports import sheet
 
-        return sheet.render_file(self, file_bytes(photo), max_concepts)
+        return sheet.render_file(self, file_bytes(photo), max_concepts, self._crops)

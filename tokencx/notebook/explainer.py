@@ -18,10 +18,10 @@ from tokencx.cli.terminal import reporting
 from tokencx.client import Answer, ExplainArguments
 from tokencx.notebook.datasets import TABLE, as_folder
 from tokencx.notebook.inputs import each_of, given, is_batch
-from tokencx.notebook.keywords import checked, reworded, rewording
+from tokencx.notebook.keywords import checked, reworded, rewording, warning_of
 from tokencx_core.builds import BuildOptions
 from tokencx_core.catalog import Activation
-from tokencx_core.errors import TokencxError, UnsupportedModel
+from tokencx_core.errors import InvalidOption, TokencxError, UnsupportedModel
 from tokencx_core.schemas import ModelOptions, Timings
 
 if TYPE_CHECKING:
@@ -91,8 +91,8 @@ class Explainer:
             self.spec, self._weights = found.spec, found.weights
             self._model = load_model(self._settings, self.spec, weights=self._weights)
             self._batches = BatchExplainer(self._settings, only=self._model)
-        for note in found.notes:
-            warnings.warn(reworded(note), stacklevel=2)
+        if found.notes:
+            warnings.warn(warning_of(found.notes, self.spec), stacklevel=2)
 
     def __repr__(self) -> str:
         bank = self._store.active(self.spec.name)
@@ -105,6 +105,8 @@ class Explainer:
         from 0 to 1, or is normalised as the model's input is.
         """
         asked, images = ModelOptions.parse(options), each_of(image)
+        if asked.model:
+            raise InvalidOption("An Explainer has one model; leave out the option 'model'.")
         answers: list[Answer] = []
         with _working():
             while part := list(islice(images, self._batches.models.batch)):
@@ -204,8 +206,22 @@ class Explainer:
             )
             answer = Answer.model_validate(found.model_dump())
             answer.warnings[:] = map(reworded, answer.warnings)
-            answer._photo = file.data
+            answer._photo, answer._crops = file.data, self._crops(answer)
             yield answer
+
+    def _crops(self, answer: Answer) -> dict[tuple[int, int], list[bytes]]:
+        """Read now, since an answer may outlive the temporary bank."""
+        from tokencx_core.exports.sheet_crops import CROPS_SHOWN, with_crops
+
+        used = next((each.bank for each in answer.explanations if each.bank), None)
+        if used is None:
+            return {}
+        stored = self._store.crops(self._store.open(self.spec, used.name), "bank")
+        ranks = range(1, CROPS_SHOWN + 1)
+        return {
+            place: [*filter(None, (stored.picture(*place, rank, "crop") for rank in ranks))]
+            for place in with_crops(answer, None)
+        }
 
     @contextmanager
     def _reporting(self) -> Iterator["OnProgress"]:

@@ -39,7 +39,7 @@ def given(image: Any, spec: ModelSpec) -> Given:
     """A tensor has its channels first, and an array has them last, unless only the other fits."""
     is_tensor = hasattr(image, "detach")
     if is_tensor:
-        image = image.detach().cpu()
+        image = (image[None] if image.ndim == 2 else image).detach().cpu()
         image = (image.float() if image.is_floating_point() else image).numpy()
     if not isinstance(image, np.ndarray):
         return Given(file_bytes(image), False)

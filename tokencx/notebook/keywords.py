@@ -1,12 +1,13 @@
 """The worker's messages name commands and flags. A notebook has methods and keywords for them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption, TokencxError, error_with
 
 Options = TypeVar("Options", bound=BaseModel)
@@ -26,6 +27,13 @@ def reworded(text: str) -> str:
     for old, new in _REWORDED.items():
         text = re.sub(old, new, text)
     return text
+
+
+def warning_of(notes: Iterable[str], spec: ModelSpec) -> str:
+    """`models add` prints the preprocessing above its notes, and here they must tell it."""
+    crop = round(spec.size[0] / spec.crop.resize[0], 3) if spec.crop else 0
+    used = f"input_size={spec.size}, mean={spec.mean}, std={spec.std}, crop={crop}"
+    return " ".join(map(reworded, notes)).replace("the one shown", used)
 
 
 def checked(kind: type[Options], keywords: Mapping[str, Any]) -> Options:

@@ -14,6 +14,12 @@ CROPS_SHOWN = 3
 ExemplarCrops = Mapping[tuple[int, int], Sequence[bytes]]  # JPEGs, by class and concept
 
 
+def with_crops(answer: ExplainAnswer, max_concepts: int | None) -> list[tuple[int, int]]:
+    """The classes and concepts that have room for crops on the sheet."""
+    tiles = [tile for section in sections(answer, max_concepts) for tile in section.tiles]
+    return [tile.concept for tile in tiles if tile.concept and len(tiles) <= MOST_LARGE]
+
+
 class CropSource(Protocol):
     """One model's banks, on disk or on a server."""
 
@@ -31,8 +37,7 @@ class CropFinder:
 
     async def for_sheet(self, answer: ExplainAnswer, max_concepts: int | None) -> ExemplarCrops:
         """A picture that cannot be had is left out, since the sheet is whole without it."""
-        tiles = [tile for section in sections(answer, max_concepts) for tile in section.tiles]
-        shown = [tile.concept for tile in tiles if tile.concept and len(tiles) <= MOST_LARGE]
+        shown = with_crops(answer, max_concepts)
         for explanation in answer.explanations:
             own = (place for place in shown if place[0] == explanation.class_id)
             missing = [place[1] for place in own if place not in self._found]

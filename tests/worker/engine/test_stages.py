@@ -69,7 +69,7 @@ def test_the_halves_give_the_networks_own_map_logits_and_gradient(family):
 def test_every_block_is_a_place_to_cut(family):
     own = split_of(family)
     images = own.normalise(PIXELS)
-    for block in range(1, own.depth + 1):
+    for block in range(own.depth + 1):
         close(own.tail(own.trunk(images, block), block)[0], own.network(images))
 
 

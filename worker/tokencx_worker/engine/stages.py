@@ -70,6 +70,8 @@ class SplitStages(SplitNetwork):
 
     @torch.no_grad()
     def trunk(self, images: Tensor, block: int) -> Tensor:
+        if not block:
+            return images
         token = _current.set(state := _Pass(images, images))
         try:
             with suppress(_Reached):
