@@ -13,7 +13,7 @@ from tokencx_worker.auditing.suspicion import LEAST_SUSPICION, POSSIBLE, foreign
 from tokencx_worker.auditing.things import Thing, find_things, sightings, sightings_among
 from tokencx_worker.auditing.trials import try_out
 
-_SURE_TRIALS, _LEAST_TRIALS, _MOST_TRIALS = 2, 8, 40
+_SURE_TRIALS, _LEAST_TRIALS, _MOST_TRIALS = 1, 8, 40
 _PHOTOS_A_TRIAL = 100  # a trial takes up to 60 passes, so trials add about half to a long audit
 
 

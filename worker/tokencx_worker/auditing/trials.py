@@ -16,6 +16,7 @@ from tokencx_worker.auditing.things import LEAST_PHOTOS, Thing
 
 _PHOTOS = 20  # to paste on, and to paint over
 _DONORS = 8
+_NO_LIFT = 0.05
 _HOST_CLASSES = 3  # or more, where those have too few photos
 
 
@@ -38,9 +39,6 @@ def try_out(survey: Survey, thing: Thing, shown: Mapping[Surveyed, float], seed:
     cutouts = [_cutout(survey, thing, photo) for photo in thing.examples[:_DONORS]]
     pixels = [host.subject.pixels() for host in hosts]
     pasted = survey.passes.logits([*map(paste, cycle(cutouts), pixels)])
-    # A paste also hides part of its host, and that alone may be what moves the model.
-    places = (cutout.patches for cutout in cycle(cutouts))
-    control = survey.passes.logits([*map(erase, map(Cutout, pixels, places))])
     rivals = torch.tensor([host.classes[0] for host in hosts])[:, None]
 
     def margin(logits: Tensor) -> float:
@@ -50,9 +48,14 @@ def try_out(survey: Survey, thing: Thing, shown: Mapping[Surveyed, float], seed:
     before = torch.stack([host.logits for host in hosts])
     typical = torch.stack([photo.logits for photo in thing.examples]).mean(dim=0)
     way = margin(typical.expand_as(before)) - margin(before)
+    control, has_flipped = before, (pasted.argmax(dim=1) == own) & (before.argmax(dim=1) != own)
+    if has_flipped.any() or margin(pasted) - margin(before) > _NO_LIFT * way:
+        # A paste also hides part of its host, and that alone may be what moved the model.
+        places = (cutout.patches for cutout in cycle(cutouts))
+        control = survey.passes.logits([*map(erase, map(Cutout, pixels, places))])
     lift = (margin(pasted) - max(margin(control), margin(before))) / way if way > 0 else 0
     is_free = (before.argmax(dim=1) != own) & (control.argmax(dim=1) != own)
-    flips = (pasted.argmax(dim=1) == own)[is_free]
+    flips = has_flipped[is_free]
     signs = {
         "lift": min(max(lift, 0.0), 1.0),
         "flips": float(flips.float().mean()) if len(flips) >= LEAST_PHOTOS else None,
