@@ -12,6 +12,7 @@ from tests.worker.auditing.conftest import MODEL, UNNAMED
 from tests.worker.research.concept_tests import planted
 from tokencx.cli import main
 from tokencx_bank_store import BankStore, ConceptNames
+from tokencx_bank_store.suggestions import Suggestion, Suggestions
 from tokencx_core.audits import Audit, AuditOptions
 from tokencx_core.catalog import find_model
 from tokencx_core.images.files import find_photos
@@ -148,6 +149,23 @@ def test_a_new_bank_leaves_the_active_one_and_a_sample_keeps_to_its_size(setting
     )
     assert [one.accuracy.photos for one in audit.classes] == [5, 5]
     assert store.active(MODEL) == active != audit.bank
+
+
+def test_a_suggested_name_of_text_counts_against_a_suspect(settings, sets, audited, tmp_path):
+    bank = BankStore(settings.home).open(find_model(settings.home, MODEL))
+    text = Suggestion(name="watermark", kind="artefact", confidence=0.9)
+    Suggestions(settings.home, MODEL, bank).write_names({1: dict.fromkeys(range(6), text)}, "test")
+    plan = AuditPlan(sets / "validation", tmp_path / "out", sets / "production")
+    top, before = run_audit(settings, MODEL, plan).suspects[0], audited[0].suspects[0]
+    assert (top.suggested_name, before.signs.name) == ("watermark", None)
+    assert top.signs.name == pytest.approx(1) and top.suspicion > before.suspicion
+
+
+def test_with_too_few_photos_nothing_stands_out_and_the_audit_says_why(settings, sets, tmp_path):
+    photo = sets / "validation" / "marked" / "0.png"
+    audit = run_audit(settings, MODEL, AuditPlan(photo, tmp_path / "out", photo))
+    assert (audit.suspects, audit.against.changes, audit.accuracy.count) == ([], [], 1)
+    assert "Nothing stands out" in audit.verdict and "needs 3 photos" in audit.warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -195,10 +195,11 @@ def _limits(surveyed: Survey, sources: Sequence[str]) -> Iterator[str]:
             f"The bank {bank.name!r} lacks {len(lacking)} of these photos' classes, such as "
             f"{spec.classes[lacking[0]].label}, so they have no suspects; ask for a new bank."
         )
-    if small := [at for at in surveyed.by_class if len(surveyed.explained_for[at]) < LEAST_PHOTOS]:
+    explained = surveyed.explained_for
+    if small := [at for at in surveyed.by_class if len(explained.get(at, ())) < LEAST_PHOTOS]:
         yield (
-            f"{len(small)} classes, such as {spec.classes[small[0]].label}, have under "
-            f"{LEAST_PHOTOS} photos, which is too few to show what recurs."
+            f"A class needs {LEAST_PHOTOS} photos to show what recurs. Those with fewer: "
+            f"{len(small)}, such as {spec.classes[small[0]].label}."
         )
     if spec.multi_label:
         yield "A photo counts as right if the class with the highest score is one of its labels."
