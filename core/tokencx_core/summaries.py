@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 NEAR_ZERO = 0.1  # logits: a smaller contribution is not worth a word
 _MOST_NAMED = 3
 _WORTH_NAMING = 0.25  # of the leading figure
+_ARTICLE = re.compile(r"^(the|an?) ")
+_NEEDS_NO_ARTICLE = re.compile(r"(the|an?) |concept \d+$", re.IGNORECASE)
 
 
 class Words(NamedTuple):
@@ -76,13 +78,13 @@ def _things(concepts: Sequence["Concept"], values: Sequence[float]) -> list[_Thi
     """By falling value."""
     groups: dict[str, list[tuple[Concept, float]]] = {}
     for concept, value in zip(concepts, values, strict=True):
-        key = re.sub(r"^(the|an?) ", "", concept_title(concept).casefold())
+        key = _ARTICLE.sub("", concept_title(concept).casefold())
         groups.setdefault(key, []).append((concept, value))
     things = []
     for group in groups.values():
         first = next((concept for concept, _ in group if concept.name), group[0][0])
         title, ids = concept_title(first), tuple(concept.id for concept, _ in group)
-        is_bare = not re.match(r"(the|an?) |concept \d+$", title, re.IGNORECASE)
+        is_bare = not _NEEDS_NO_ARTICLE.match(title)
         name = Words(title, ids, suggested=bool(first.suggested_name and not first.name))
         things.append(_Thing("the " * is_bare, name, sum(value for _, value in group)))
     return sorted(things, key=lambda thing: -thing.value)

@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import json
 import logging
 import socket
 import threading
@@ -17,6 +18,7 @@ from tests.api.support import (
     wait_until,
 )
 from tokencx_api.app import create_app
+from tokencx_api.label_studio.fetching import Fetcher
 from tokencx_core.budget import MemoryBudget
 from tokencx_core.errors import QueueFull
 from tokencx_core.tasks import ModelStatus
@@ -111,9 +113,9 @@ def test_a_late_answer_is_a_504(settings):
         assert_problem(client.post("/explain", content=PHOTO), 504, "deadline_passed", "1 s")
 
 
-def send(port, header, body=b""):
+def send(port, header, body=b"", path="/explain"):
     connection = socket.create_connection(("127.0.0.1", port), timeout=60)
-    head = f"POST /explain HTTP/1.1\r\nHost: localhost\r\n{header}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{header}\r\n\r\n"
     connection.sendall(head.encode() + body)
     return connection
 
@@ -142,6 +144,25 @@ def test_a_caller_who_leaves_costs_no_compute_and_logs_no_error(settings, caplog
         wait_until(lambda: queue.cancelled)
     assert len(queue.asked) == 1
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
+
+
+def test_label_studios_leaving_stops_its_tasks(settings, monkeypatch):
+    async def fetch(*_):
+        return PHOTO
+
+    monkeypatch.setattr(Fetcher, "fetch", fetch)
+    monkeypatch.setenv("TOKENCX_LABEL_STUDIO_TIMEOUT", "1000")
+    config = (
+        '<View><Image name="i" value="$image"/>'
+        '<Choices name="c" toName="i"><Choice value="tench"/></Choices></View>'
+    )
+    body = json.dumps({"label_config": config, "tasks": [{"data": {"image": "/data/a"}}]}).encode()
+    header, queue = f"Content-Type: application/json\r\nContent-Length: {len(body)}", StuckQueue()
+    patient = settings.model_copy(update={"request_timeout": 1000})
+    with listening(create_app(patient, queue)) as port:
+        with send(port, header, body, "/label-studio/predict"):
+            wait_until(lambda: queue.asked)
+        wait_until(lambda: queue.cancelled)
 
 
 def test_the_budget_holds_work_back_until_an_abandoned_thread_has_ended():

@@ -5,13 +5,13 @@ import logging
 from typing import Annotated, Any, Literal
 
 import httpx
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter, Depends, Request
 from pydantic import BaseModel, Field
 
 from tokencx_api.label_studio.fetching import Fetcher
 from tokencx_api.label_studio.project import Project
 from tokencx_api.label_studio.settings import LabelStudioSettings, load_settings
-from tokencx_api.routes import TheService
+from tokencx_api.routes import TheService, while_connected
 from tokencx_core.errors import DeadlinePassed, TokencxError
 from tokencx_core.exports.label_studio import Entry
 
@@ -97,7 +97,7 @@ async def label_studio_setup(
 
 @router.post("/predict")
 async def label_studio_predict(
-    body: PredictRequest, service: TheService, settings: TheSettings
+    request: Request, body: PredictRequest, service: TheService, settings: TheSettings
 ) -> PredictAnswer:
     """Fills the config's controls for each task. A task that fails does not spoil the others."""
     deadline = asyncio.get_running_loop().time() + settings.timeout
@@ -121,7 +121,7 @@ async def label_studio_predict(
     async with httpx.AsyncClient(timeout=30) as http:
         fetcher = Fetcher(settings, http, service.settings.max_image_bytes)
         try:
-            async with asyncio.timeout_at(deadline):
+            async with while_connected(request), asyncio.timeout_at(deadline):
                 await asyncio.gather(*(work(fetcher) for _ in range(_IN_FLIGHT)))
         except TimeoutError:
             logger.warning("%d Label Studio tasks: %s", outcomes.count(late), late.detail)

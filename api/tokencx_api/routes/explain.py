@@ -2,25 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from starlette.requests import ClientDisconnect
 
 from tokencx_api.exemplars import LocalCrops
 from tokencx_api.formats import choose_format
-from tokencx_api.routes import TheService
+from tokencx_api.routes import TheService, while_connected
 from tokencx_api.uploads import read_upload
 from tokencx_core.exports.formats import FORMATS
 from tokencx_core.exports.sheet_crops import CropFinder
 from tokencx_core.methods import METHODS
 from tokencx_core.regions import BYTES_PER_PIXEL
 from tokencx_core.schemas import ExplainAnswer, ExplainOptions
-
-T = TypeVar("T")
 
 router = APIRouter(tags=["explain"])
 
@@ -70,12 +66,12 @@ async def explain(request: Request, service: TheService) -> Response:
     data, options = await read_upload(request, service.settings)
     chosen = choose_format(options.format, request.headers.get("accept", ""))
     asked = options.for_regions() if chosen.export else options
-    prepared = await _while_connected(
-        request,
-        service.prepare(data, asked, with_preview=chosen.needs_preview, started=started),
-    )
-    del data  # a full queue must not hold every upload
-    result = await _while_connected(request, service.explain(prepared))
+    async with while_connected(request):
+        prepared = await service.prepare(
+            data, asked, with_preview=chosen.needs_preview, started=started
+        )
+        del data  # a full queue must not hold every upload
+        result = await service.explain(prepared)
     if chosen.needs_preview:
         source = LocalCrops(service, result.answer.model)
         crops = await CropFinder(source).for_sheet(result.answer, options.max_concepts)
@@ -84,21 +80,8 @@ async def explain(request: Request, service: TheService) -> Response:
     if chosen.export:
         pixels = result.answer.image.width * result.answer.image.height
         body = await service.budget.run(BYTES_PER_PIXEL * pixels, render)
-    else:
+    elif chosen.needs_preview:
         body = await asyncio.to_thread(render)
+    else:
+        body = render()  # pydantic holds the GIL, so a thread would only add to the cost
     return Response(body, media_type=chosen.media_type, headers={"Vary": "Accept"})
-
-
-async def _while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
-    """Cancel `work` if the caller leaves. Once the body is read, that is the only message left."""
-    working = asyncio.create_task(work)
-    leaving = asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise ClientDisconnect
-        return working.result()
-    finally:
-        working.cancel()
-        leaving.cancel()
-        del working, work  # else an error's traceback and the task keep each other, and the photo
