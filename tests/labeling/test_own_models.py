@@ -76,19 +76,22 @@ def test_label_studio_gets_its_shapes_on_the_marks(client):
 
 def test_the_sheet_puts_each_map_on_its_mark_and_pales_what_was_not_seen(client):
     sheet = np.array(Image.open(io.BytesIO(export(client, "png", concepts=SAVED))), int)
+    # A row of tiles starts where the first one's pale edge does, and runs for 128 pixels.
+    edge = sheet[:, 24].min(axis=1) < 255
+    tops = [y for y in np.flatnonzero(edge) if not edge[y - 1] and edge[y : y + 128].all()]
 
     def tile(row, column):
         """320 x 128 pixels, stretched back to the photo's size."""
-        top, left = 84 + row * 270, 24 + column * 332
+        top, left = tops[row], 24 + column * 332
         cut = np.uint8(sheet[top : top + 128, left : left + 320])
         return np.array(Image.fromarray(cut).resize(own.SIZE), int)
 
     photo = tile(0, 0)
     assert photo[120, 300].tolist() == [90] * 3
     assert photo[10, 300].min() > 180 and photo[120, 500].min() > 180
-    for drawn, box in ((tile(0, 1), RED), (tile(0, 2), RED), (tile(1, 0), GREEN)):
-        hot = (drawn[..., 0] > 160) & (drawn[..., 0] > drawn[..., 2] + 40) & pixels_of(own.VIEW)
-        rows, columns = np.nonzero(hot)
+    for drawn, box in ((tile(0, 1), RED), (tile(0, 2), RED), (tile(-1, 0), GREEN)):
+        outline = (drawn[..., :2].min(axis=2) > drawn[..., 2] + 60) & pixels_of(own.VIEW)
+        rows, columns = np.nonzero(outline)
         centre = [(box[0] + box[2]) / 2, (box[1] + box[3]) / 2]
         assert [columns.mean(), rows.mean()] == pytest.approx(centre, abs=5)
 

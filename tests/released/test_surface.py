@@ -15,10 +15,14 @@ from tests.released import surface
 
 ROOT = Path(__file__).parents[2]
 RELEASED = Path(__file__).parent / "0.1.0" / "surface"
+# The one default that was changed on purpose. A home that 0.1.0 used keeps the earlier order, which
+# tests/api/test_default_model.py holds.
+MODELS = "models=('vit_b16', 'deit_b16_distilled')"
+MODELS_NOW = "models=('vit_b16_orig', 'vit_b16', 'deit_b16_distilled')"
 
 
 def released(name):
-    return json.loads((RELEASED / f"{name}.json").read_bytes())
+    return json.loads((RELEASED / f"{name}.json").read_text("utf-8").replace(MODELS, MODELS_NOW))
 
 
 def lost_inputs(old, new):
