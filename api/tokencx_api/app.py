@@ -24,6 +24,7 @@ from tokencx_api.routes import (
     exemplars,
     explain,
     jobs,
+    repairs,
     status,
     suggestions,
 )
@@ -80,6 +81,7 @@ def create_app(
         suggestions,
         jobs,
         audits,
+        repairs,
         concepts,
         label_studio,
     ):

@@ -27,7 +27,7 @@ from tokencx_core.text import printable as printable  # released under this path
 from tokencx_core.writes import sync, update_atomically, writing
 
 State = Literal["queued", "running", "finished", "failed", "cancelled"]
-Kind = Literal["explain", "audit", "build", "concept_test", "exemplars", "naming"]
+Kind = Literal["explain", "audit", "build", "concept_test", "exemplars", "naming", "repair"]
 
 # The kinds that the build worker takes, and the program that it runs for each in a child process.
 PROGRAMS: dict[Kind, str] = {
@@ -36,6 +36,7 @@ PROGRAMS: dict[Kind, str] = {
     "concept_test": "tokencx_worker.research.concept_tests.job",
     "exemplars": "tokencx_worker.jobs.exemplars",
     "naming": "tokencx_worker.jobs.naming",
+    "repair": "tokencx_worker.jobs.repair",
 }
 
 MAX_STARTS = 4  # of a job whose process dies each time, with no progress in between

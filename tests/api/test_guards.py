@@ -54,6 +54,7 @@ def test_only_an_admin_key_builds_activates_and_names(guarded, home):
         "post /banks/{model}/suggestions",
         "post /concepts/{model}/tests",
         "post /jobs/{id}/exemplars",
+        "post /repairs/{model}",
         "put /banks/{model}/active",
         "put /banks/{model}/classes/{id}/concepts/{k}",
     }

@@ -14,6 +14,7 @@ from tokencx.cli.audit import audit
 from tokencx.cli.build import build, index
 from tokencx.cli.evaluate import evaluate
 from tokencx.cli.explain import explain
+from tokencx.cli.repair import repair
 from tokencx.cli.serve import api, build_worker, serve, worker
 from tokencx.cli.terminal import complain
 from tokencx_core import VERSION
@@ -27,6 +28,7 @@ app.command()(worker)
 app.command()(build_worker)
 app.command()(explain)
 app.command()(audit)
+app.command()(repair)
 app.command()(evaluate)
 banks.app.command()(build)
 banks.app.command()(index)

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -161,9 +161,12 @@ def accept_exemplars(source: Job, service: Service, jobs: Jobs) -> Job:
     return accept(record, settings, jobs)
 
 
-def accept(record: JobRecord, settings: Settings, jobs: Jobs) -> Job:
-    """Store a job for the build worker."""
+def accept(
+    record: JobRecord, settings: Settings, jobs: Jobs, check: Callable[[], None] = lambda: None
+) -> Job:
+    """Store a job for the build worker. No other is stored between `check` and this one."""
     with _staging(jobs) as job, _admitting(jobs, settings):
+        check()
         job.submit(record)
     return job
 

@@ -12,6 +12,7 @@ from tokencx_core.text import printable
 
 _WITH_REPORT: tuple[Kind, ...] = (
     "audit",
+    "repair",
     "concept_test",
 )
 
@@ -34,8 +35,8 @@ class JobInfo(BaseModel):
     options: dict[str, Any]
     folder: str | None = Field(description="Null where the photos were uploaded.")
     total: int | None = Field(
-        description="Photos; for `exemplars` and `naming` classes; for `audit` 100 steps. Null "
-        "until they are counted."
+        description="Photos; for `exemplars` and `naming` classes; for `audit` and `repair` 100 "
+        "steps. Null until they are counted."
     )
     done: int
     failed: int = Field(description="Photos that have an error in place of a result.")

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -97,6 +97,15 @@ def create_network(architecture: str, **arguments: Any) -> Any:
     return network
 
 
+def is_timms_own(arguments: Mapping[str, Any]) -> bool:
+    """Whether `timm.create_model` takes these arguments of `create_network`, bar `norm_eps`."""
+    return not (
+        arguments.keys() & {"epsilons", "head_layers", "variant"}
+        or arguments.get("mlp_layer") == "swiglu"
+        or arguments.get("global_pool") == TOKEN_AND_MEAN
+    )
+
+
 def classifier_names(network: Any) -> list[str]:
     """Of a timm network's last layer. A distilled network has two."""
     found = network.get_classifier()
@@ -146,10 +155,11 @@ def seeded_network(architecture: str, seed: int = 0, **arguments: Any) -> nn.Mod
     return network
 
 
-def fingerprint(network: nn.Module) -> str:
+def fingerprint(network: nn.Module, without: Collection[str] = ()) -> str:
     """SHA-256 of the names, shapes and float32 values of the weights, whatever file held them."""
     digest = hashlib.sha256()
-    for name, tensor in sorted(network.state_dict().items()):
+    weights = {name: own for name, own in network.state_dict().items() if name not in without}
+    for name, tensor in sorted(weights.items()):
         digest.update(f"{name}{tuple(tensor.shape)}".encode())
         digest.update(tensor.detach().float().cpu().contiguous().numpy().data)
     return digest.hexdigest()

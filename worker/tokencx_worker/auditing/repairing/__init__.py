@@ -1,0 +1,1 @@
+"""Tuning a model so that it no longer leans on chosen concepts."""
