@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tokencx.cli.terminal import Device, Home, print_table, reporting, say
+from tokencx.cli.terminal import Bank, Device, Home, print_table, reporting, say
 from tokencx_core.errors import InvalidOption
 
 app = typer.Typer(help="Test concepts that you name, and keep them.", no_args_is_help=True)
@@ -24,15 +24,17 @@ def test(
     concept: Annotated[
         list[str],
         typer.Option(
-            metavar="NAME=DIR",
-            help="Test a concept of this name, with at least 10 examples in this folder. You may "
-            "repeat it, for up to 20 concepts.",
+            metavar="NAME=DIR|LABEL:ID",
+            help="Test a concept of this name, with at least 10 examples in this folder; or a "
+            "bank's concept of the class (LABEL:0,2 for two as one), which is cut from --images "
+            "and pasted on random photos. You may repeat it, for up to 20 concepts.",
         ),
     ],
     random: Annotated[
         Path, typer.Option(help="This folder holds at least 20 varied photos without the concepts.")
     ],
     out: Annotated[Path, typer.Option(help="Write report.html and results.json into this folder.")],
+    bank: Bank = None,
     save: Annotated[
         bool,
         typer.Option(
@@ -46,11 +48,14 @@ def test(
     home: Home = None,
 ) -> None:
     """Test whether a class relies on concepts. Photos that a test has seen cost nothing again."""
+    from tokencx_bank_store.picking import is_pick
     from tokencx_bank_store.saved import concept_names
     from tokencx_core.settings import load_settings
 
-    names, folders = zip(*map(_name_and_folder, concept), strict=True)
-    concepts = dict(zip(concept_names(names), folders, strict=True))
+    picks = [given for given in concept if "=" not in given and is_pick(given)]
+    named = [_name_and_folder(given) for given in concept if given not in picks]
+    names = concept_names(name for name, _ in named) if named else []
+    concepts = {name: folder for name, (_, folder) in zip(names, named, strict=True)}
     settings = load_settings(device=device, home=home)
     if out.exists() and not out.is_dir():
         raise InvalidOption(f"--out {out} is a file; name a folder.")
@@ -61,7 +66,7 @@ def test(
     with reporting() as on_progress:
         tested = run_test(
             settings,
-            ConceptTestPlan(model, target, images, concepts, random, save, seed),
+            ConceptTestPlan(model, target, images, concepts, random, save, seed, None, picks, bank),
             on_progress,
         )
     write_report(tested, out)
@@ -69,8 +74,11 @@ def test(
         say(f"warning: {warning}")
     for findings in tested.results.concepts:
         typer.echo(findings.verdict)
+        for note in findings.notes:
+            say(f"note: {note}")
     if save:
-        say(f"Saved with {model}: {', '.join(concepts)}. Ask for one with concepts=NAME.")
+        saved = ", ".join(findings.name for findings in tested.results.concepts)
+        say(f"Saved with {model}: {saved}. Ask for one with concepts=NAME.")
     typer.echo(out / "report.html")
 
 
@@ -130,6 +138,7 @@ def _name_and_folder(given: str) -> tuple[str, Path]:
     name, _, folder = given.partition("=")
     if not folder:
         raise InvalidOption(
-            f"--concept {given[:200]!r} is not NAME=DIR, as in striped=photos/stripes."
+            f"--concept {given[:200]!r} is not NAME=DIR, as in striped=photos/stripes, "
+            "nor a bank's LABEL:ID."
         )
     return name, Path(folder).expanduser()  # no shell expands a tilde after the equals sign

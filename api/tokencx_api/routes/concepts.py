@@ -12,7 +12,9 @@ from tokencx_api.jobs.schemas import JobInfo
 from tokencx_api.routes import TheService
 from tokencx_api.routes.jobs import TheRunner, accepted
 from tokencx_api.service import named_by_option
-from tokencx_bank_store.saved import SavedConcepts, concept_names
+from tokencx_bank_store import BankStore
+from tokencx_bank_store.picking import picked_for_test
+from tokencx_bank_store.saved import MOST_CONCEPTS, SavedConcepts, concept_names
 from tokencx_core.catalog import find_model
 from tokencx_core.jobs import Job, JobRecord, Jobs
 from tokencx_core.roots import folder_under
@@ -29,7 +31,16 @@ class ConceptTestRequest(BaseModel):
 
     target: str | int = Field(description="The class: an index, synset or label.")
     images: str = Field(min_length=1, description="A folder of that class's photos.")
-    concepts: dict[str, str] = Field(description="Each concept's name, and its folder of examples.")
+    concepts: dict[str, str] = Field(
+        {}, description="Each concept's name, and its folder of examples."
+    )
+    bank_concepts: list[str] = Field(
+        [],
+        max_length=MOST_CONCEPTS,
+        description="Concepts of the class in a bank, each as `LABEL:ID` or `LABEL:ID,ID`. They "
+        "are cut from `images` and pasted on some of the random photos.",
+    )
+    bank: str | None = Field(None, description="That holds them. Default: the active one.")
     random: str = Field(min_length=1, description="A folder of photos without the concepts.")
     save: bool = Field(False, description="Keep the concepts with the model, for /explain.")
     seed: int = Field(0, ge=0, lt=2**32)
@@ -71,16 +82,20 @@ def _accept(model: str, asked: ConceptTestRequest, settings: Settings, jobs: Job
     spec = find_model(settings.home, model)
     with named_by_option():
         target = spec.classes.resolve(asked.target).class_id
+        picked = picked_for_test(
+            BankStore(settings.home), spec, asked.bank, target, asked.bank_concepts, asked.concepts
+        )
+    names = concept_names(asked.concepts) if asked.concepts or not picked else []
     folders = map(located, asked.concepts.values())
-    options = asked.model_dump(exclude={"images"}) | {
+    options = asked.model_dump(exclude={"images", "bank"}) | {
         "target": target,
-        "concepts": dict(zip(concept_names(asked.concepts), folders, strict=True)),
+        "concepts": dict(zip(names, folders, strict=True)),
         "random": located(asked.random),
     }
     record = JobRecord(
         kind="concept_test",
         model=spec.name,
-        bank=None,
+        bank=picked.bank.name if picked else None,
         options=options,
         folder=located(asked.images),
         created_at=time.time(),

@@ -22,6 +22,8 @@ def work(settings: Settings, job: Job, record: JobRecord, on_progress: OnProgres
         asked["save"],
         asked["seed"],
         roots,
+        asked.get("bank_concepts", ()),
+        record.bank,
     )
     write_report(run_test(settings, plan, on_progress), job.out)
 

@@ -31,6 +31,13 @@ class Example:
     thumbnail: np.ndarray = field(repr=False)  # int16
     pixels: Callable[[], Pixels] = field(repr=False)  # decoded anew, so that memory stays flat
 
+    @classmethod
+    def of(cls, path: Path, read: Callable[[], Pixels]) -> "Example":
+        pixels = read()
+        small = Image.fromarray(pixels).resize(_THUMBNAIL, Image.Resampling.BOX)
+        digest = hashlib.sha256(pixels.tobytes()).hexdigest()
+        return cls(path, digest, np.array(small, np.int16), read)
+
 
 @dataclass(frozen=True)
 class Photos:
@@ -105,11 +112,7 @@ class ExampleReader:
         return sorted(taken, key=lambda example: photo_seed(self.seed, example.digest))
 
     def _example(self, entry: Entry) -> Example:
-        path = entry.path
-        pixels = self._pixels(path)
-        small = Image.fromarray(pixels).resize(_THUMBNAIL, Image.Resampling.BOX)
-        digest = hashlib.sha256(pixels.tobytes()).hexdigest()
-        return Example(path, digest, np.array(small, np.int16), partial(self._pixels, path))
+        return Example.of(entry.path, partial(self._pixels, entry.path))
 
     def _pixels(self, path: Path) -> Pixels:
         photo = load_photo(self.settings, path, self.spec.photo_side, self.roots)

@@ -31,4 +31,9 @@ def _tile(picture: Picture) -> dict[str, object]:
     photo = photo.resize(pictures.fit(*photo.size, _SIDE))
     heatmap = pictures.upsample(picture.heatmap, photo.size).clip(0, 1)
     source = inline(pictures.overlay(photo, heatmap))
-    return {"caption": picture.caption, "score": picture.score, "source": source}
+    return {
+        "caption": picture.caption,
+        "score": picture.score,
+        "peak": float(picture.heatmap.max()),
+        "source": source,
+    }

@@ -1,29 +1,32 @@
 """A whole test: photos, activations, statistics, maps, and what is saved."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
+from tokencx_bank_store import BankStore
+from tokencx_bank_store.picking import picked_for_test
 from tokencx_bank_store.saved import SavedConcept, SavedConcepts, SavedInfo
 from tokencx_core.catalog import find_model
 from tokencx_core.roots import Roots
 from tokencx_core.settings import Settings
+from tokencx_worker.auditing.run import passes_of
 from tokencx_worker.explaining.layers import Layers
 from tokencx_worker.models.loaded import load_model
-from tokencx_worker.photos.progress import OnProgress, Steps, ignore
+from tokencx_worker.photos.progress import Notice, OnProgress, Steps, ignore
 from tokencx_worker.photos.resuming import TensorCache
 from tokencx_worker.research.concept_tests.activations import CachedPasses, LayerReadings
 from tokencx_worker.research.concept_tests.detector import Detector
+from tokencx_worker.research.concept_tests.from_bank import hosts_among, with_pasted
 from tokencx_worker.research.concept_tests.mapping import ConceptMapper, Picture
 from tokencx_worker.research.concept_tests.photos import Example, ExampleReader
 from tokencx_worker.research.concept_tests.statistics.cavs import auc
 from tokencx_worker.research.concept_tests.statistics.reliance import class_gap
 from tokencx_worker.research.concept_tests.statistics.results import Results, Target
 from tokencx_worker.research.concept_tests.statistics.study import RUNS, Split, set_aside, study
-
-_TELLS_APART = 0.7  # an AUC
+from tokencx_worker.research.concept_tests.statistics.verdicts import TELLS_APART, notes
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class ConceptTestPlan:
     save: bool = False
     seed: int = 0
     roots: Roots = None
+    bank_concepts: Sequence[str] = ()  # each as LABEL:ID
+    bank: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,11 +55,20 @@ def run_test(
     """Run again after an interruption, it goes on from the photos that it has seen."""
     spec = find_model(settings.home, plan.model)
     info = spec.classes.resolve(plan.target)
+    picked = picked_for_test(
+        BankStore(settings.home), spec, plan.bank, info.class_id, plan.bank_concepts, plan.concepts
+    )
     reader = ExampleReader(settings, spec, plan.roots, plan.seed, on_progress)
     photos = reader.gather(plan.images, plan.concepts, plan.random)
-    steps = Steps(on_progress, photos.count + 2 * len(photos.concepts) + 2)
+    if picked:
+        hosts_among(photos)
 
     model = load_model(settings, spec)
+    if picked:
+        model.check_bank(picked.bank)
+        on_progress(Notice("Cutting the bank's concepts from the class's photos."))
+        photos = with_pasted(photos, picked, passes_of(settings, model))
+    steps = Steps(on_progress, photos.count + 2 * len(photos.concepts) + 2)
     layers, store = Layers(model.backbone, spec), SavedConcepts(settings.home)
     names = layers.choose()
     sides = spec.sides or ()
@@ -94,6 +108,8 @@ def run_test(
         random_concept=by_chance.findings,
     )
     results.warnings += _doubts(results, images, random)
+    for findings in results.concepts:
+        findings.notes = [*notes(findings)]
 
     steps.label = "mapping"
     detectors = [Detector.of(names, one, Split.of(random)) for one in studied]
@@ -120,13 +136,13 @@ def run_test(
 
 
 def _doubts(results: Results, images: LayerReadings, random: LayerReadings) -> Iterator[str]:
-    if auc(images.logit, random.logit) < _TELLS_APART:
+    if auc(images.logit, random.logit) < TELLS_APART:
         yield (
             f"The model hardly scores the class's photos higher for “{results.target.label}” than "
             "the random ones; check the target, and that the random photos are of other classes."
         )
     for concept in results.concepts:
-        if concept.tcav.auc < _TELLS_APART:
+        if concept.tcav.auc < TELLS_APART and not concept.significant:
             yield (
                 f"The layers hardly tell the examples of “{concept.name}” from random photos "
                 f"(held-out AUC {concept.tcav.auc:.2f}), so its scores and heatmaps say little."

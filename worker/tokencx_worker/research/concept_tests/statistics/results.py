@@ -53,6 +53,7 @@ class Concept(_Part):
     significant: bool
     direction: Literal["for", "against"] | None
     verdict: str
+    notes: list[str] = []  # why a figure that seems to speak against the verdict does not
     examples: int
     held_out: int
     lift: Effect
