@@ -84,4 +84,5 @@ def choose_model(statuses: Sequence[ModelStatus], name: str | None) -> str:
 def requests_at_once(options: ModelOptions) -> int:
     """For a run of many photos. Slow ones go singly, or each would use up the next one's time."""
     passes = find_method(options.method).passes * (len(options.target) or options.top_k)
-    return 1 if passes > 4 or options.interventions or options.contributions else 8
+    has_extras = options.interventions or options.contributions or options.refine == "sam"
+    return 1 if passes > 4 or has_extras else 8

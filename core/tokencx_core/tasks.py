@@ -35,7 +35,7 @@ class Task:
     method: str = "token_cx"
     interventions: bool = False
     deadline: float | None = None  # seconds since the epoch; a late task is dropped, not computed
-    bulk: bool = False  # part of a job: it waits behind single requests, and is never refused
+    bulk: bool = False  # one of many: it waits behind single requests, and is never refused
     request_id: str | None = None  # for the worker's log
     concepts: tuple[str, ...] = ()  # names of the model's saved concepts, to be mapped too
     digest: str | None = None  # of the `ModelSpec` that the API read; a worker with another refuses
@@ -151,4 +151,4 @@ class Queue(Protocol):
         """How many tasks wait for a worker: "single" and "bulk"."""
 
     async def offer_build(self, job_id: str) -> None:
-        """Have a stored build run. It is offered again and again until a process holds it."""
+        """Tell the workers of a stored job of any kind. Untold, they find it a moment later."""

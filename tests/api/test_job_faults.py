@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ from tokencx_core.settings import Settings
 from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.explaining.batches import BatchExplainer
 from tokencx_worker.jobs.photos import worker
+from tokencx_worker.jobs.process import JobProcess
 from tokencx_worker.models.turns import DeviceLock
 
 
@@ -244,6 +246,31 @@ def test_a_job_that_no_one_takes_says_why(idle, home):
     assert reason(built) is None
     Jobs(home).get(built[6:]).update(lambda _: {"state": "running"})
     assert "silent" in reason(built)
+
+
+def test_a_build_waits_for_its_folder_too(idle, settings, tmp_path):
+    url = submitted(build(idle, "new"))
+    (tmp_path / "photos").rename(tmp_path / "away")
+    builder = JobProcess(settings)
+    builder.look()
+    wait_until(lambda: not builder.is_busy())
+    builder.stop()
+    record = Jobs(settings.home).get(url[6:]).read()
+    assert (record.state, record.error.code) == ("queued", "not_found")
+
+
+def test_a_frozen_build_is_killed_so_that_it_can_start_again(idle, monkeypatch):
+    monkeypatch.setattr("tokencx_worker.jobs.process._FROZEN_LEASES", 0.1)
+    settings = idle.app.state.service.settings
+    job = Jobs(settings.home).get(submitted(build(idle, "new"))[6:])
+    builder = JobProcess(settings.model_copy(update={"worker_lease": 1}))
+    builder.look()
+    wait_until(lambda: job.read().state == "running" and job.sign.silence() < 60)
+    frozen = builder._child
+    frozen.send_signal(signal.SIGSTOP)
+    wait_until(lambda: builder.look() or frozen.poll() is not None)
+    builder.stop()
+    assert (frozen.returncode, job.read().ended_at) == (-signal.SIGKILL, None)
 
 
 def test_limits_and_names_hold_when_requests_race(idle):

@@ -31,10 +31,11 @@ from tokencx_core.schemas import (
     ModelOptions,
     RegionOptions,
 )
+from tokencx_core.settling import requests_at_once
 
 logger = logging.getLogger(__name__)
 
-_IN_FLIGHT, _CHUNK = 8, 32
+_CHUNK = 32
 _HEATMAP_SIDE = 224  # the App stretches a map without smoothing it
 
 
@@ -70,7 +71,7 @@ def add_explanations(
                 logger.warning("Skipped %r: %s", path, error.detail)
                 return None
 
-        pool = stack.enter_context(ThreadPoolExecutor(_IN_FLIGHT))
+        pool = stack.enter_context(ThreadPoolExecutor(requests_at_once(parsed)))
         bar = stack.enter_context(fo.ProgressBar(total=len(ids)))
         for start in range(0, len(ids), _CHUNK):
             chunk = slice(start, start + _CHUNK)

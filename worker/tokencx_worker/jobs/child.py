@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from tokencx_core.errors import TokencxError, WorkerDied
+from tokencx_core.errors import NotFound, TokencxError, WorkerDied
 from tokencx_core.jobs import MAX_STARTS, Job, JobRecord, Jobs
 from tokencx_core.logs import request_id, start_logging
 from tokencx_core.settings import Settings
@@ -25,6 +25,10 @@ log = logging.getLogger(__name__)
 
 # It may be killed anywhere, and is then called again. It imports what is heavy when it runs.
 JobFunction = Callable[[Settings, Job, JobRecord, OnProgress], None]
+
+
+class _FolderAway(Exception):
+    """No `TokencxError`, which the work would take for one photo's."""
 
 
 def run(work: JobFunction) -> None:
@@ -40,22 +44,32 @@ def run(work: JobFunction) -> None:
         if record is None:
             return
         threading.Thread(target=_watch, args=(job, saving), daemon=True).start()
-        failure = None
+        failure, is_away = None, False
         try:
+            _require_folder(record)
             _start(job, record, saving)
             work(settings, job, record, _recorder(job, record, saving))
+        except _FolderAway:
+            is_away = True
         except TokencxError as error:
             failure = error
         except Exception as error:
             log.exception("The job failed.")
             failure = TokencxError(f"The job failed ({type(error).__name__}); see the log.")
         saving.acquire()  # for good: the watcher must not write after this
-        if failure:
+        if is_away:
+            job.hand_back(NotFound("The job's folder is gone. It goes on once that is back."))
+        elif failure:
             log.error("%s", failure.detail)
             job.stop_for(failure)
         else:
             log.info("Finished a %s for %s.", record.kind.replace("_", " "), record.model)
             job.end("finished")
+
+
+def _require_folder(record: JobRecord) -> None:
+    if record.folder and not os.path.exists(record.folder):  # noqa: PTH110 (it never raises)
+        raise _FolderAway
 
 
 def _start(job: Job, record: JobRecord, saving: threading.Lock) -> None:
@@ -82,6 +96,7 @@ def _recorder(job: Job, record: JobRecord, saving: threading.Lock) -> OnProgress
             return
         lines = []
         if isinstance(event, Skipped):
+            _require_folder(record)
             path = printable(event.path.as_posix().removeprefix(start))
             if path in skipped:
                 return
