@@ -34,15 +34,16 @@ def clip(folder):
     return seeded(hf.CLIPModel, config), tokenizer
 
 
-def siglip(folder):
+def siglip(folder, **options):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([string.ascii_lowercase]),
         model_writer=(pieces := io.BytesIO()),
         model_type="char",
         minloglevel=2,
+        **options,
     )
     (folder / "letters.model").write_bytes(pieces.getvalue())
-    text = TOWER | {"vocab_size": 40, "bos_token_id": None, "eos_token_id": 2}
+    text = TOWER | {"vocab_size": 300, "bos_token_id": None, "eos_token_id": 2}
     model = seeded(hf.SiglipModel, hf.SiglipConfig(text_config=text, vision_config=VISION))
     return model, hf.SiglipTokenizer(str(folder / "letters.model"), model_max_length=64)
 
@@ -80,6 +81,15 @@ def test_the_logits_are_those_of_each_labels_text(tmp_path, saved, name):
     torch.testing.assert_close(ours.logits(images(spec)), expected, atol=1e-4, rtol=0)
     assert (spec.labels, spec.activation) == (("Cat", "golf_ball", "n01440764"), "softmax")
     assert spec.classes.of_folder("n03445777").label == "golf_ball"
+
+
+def test_a_label_that_siglip_spells_in_bytes_is_named(tmp_path, capsys):
+    for part in siglip(tmp_path, byte_fallback=True):
+        part.save_pretrained(tmp_path / "s")
+
+    add(tmp_path, tmp_path / "s", *labels(tmp_path, "cat", "\u72ac"))
+
+    assert "lacks letters of 'a photo of a \u72ac.', so" in capsys.readouterr().err
 
 
 def test_several_prompts_are_averaged(tmp_path, saved):

@@ -120,6 +120,7 @@ def _head(
     notes = [
         f"Each label's text is {listed(map(repr, prompts))}, as in {texts[0]!r}: see --prompt.",
         *_alike(labels, tokens.view(len(labels), -1)),
+        *_spelt_in_bytes(tokenizer, texts, tokens),
     ]
     if is_siglip and labels[1:] and not choices.activation:
         notes.append(
@@ -170,6 +171,17 @@ def _tokenised(tokenizer: Any, texts: Sequence[str], length: int) -> Tensor:
                 "use a multilingual model such as google/siglip2-base-patch16-224."
             )
     return torch.tensor(rows.input_ids)
+
+
+def _spelt_in_bytes(tokenizer: Any, texts: Sequence[str], tokens: Tensor) -> list[str]:
+    """SigLIP's tokenizer has no unknown token: it spells a letter that it lacks in bytes."""
+    pieces = ("".join(tokenizer.convert_ids_to_tokens(row)) for row in tokens.tolist())
+    if odd := [text for text, own in zip(texts, pieces, strict=True) if "<0x" in own]:
+        return [
+            f"The model's vocabulary lacks letters of {listed(map(repr, odd))}, so it may not know "
+            "these words. Write them in English."
+        ]
+    return []
 
 
 def _longest(tokens: Tensor) -> int:
