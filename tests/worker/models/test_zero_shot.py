@@ -104,10 +104,11 @@ def test_several_prompts_are_averaged(tmp_path, saved):
     torch.testing.assert_close(ours.logits(images(spec)), expected, atol=1e-4, rtol=0)
 
 
-def test_one_label_gives_siglips_own_probability(tmp_path, saved):
+def test_one_label_gives_siglips_own_probability(tmp_path, saved, capsys):
     spec, _ = add(tmp_path, saved["siglip"][0], *labels(tmp_path, "cat"))
 
     assert (spec.activation, spec.class_labels) == ("sigmoid", ("cat", "not cat"))
+    assert "There is one label" in capsys.readouterr().err
 
 
 def test_without_labels_the_image_tower_is_a_backbone(tmp_path, saved, capsys, monkeypatch):

@@ -122,7 +122,9 @@ def _head(
         *_alike(labels, tokens.view(len(labels), -1)),
         *_spelt_in_bytes(tokenizer, texts, tokens),
     ]
-    if is_siglip and labels[1:] and not choices.activation:
+    if not labels[1:]:
+        notes.append("There is one label. Maps are better with two or more; write one a line.")
+    elif is_siglip and not choices.activation:
         notes.append(
             "A softmax chooses among the labels. For SigLIP's own probability of each label, "
             "which is often low, give --activation sigmoid."
