@@ -111,7 +111,7 @@ def _guard(app: FastAPI, service: Service, check_home: Callable[[], None]) -> No
             allow_private_network=True,
             expose_headers=["*"],
         )
-    # Maps are digits, on which higher levels take several times as long and gain a sixth.
+    # Maps are digits, on which higher levels take several times as long and gain little.
     app.add_middleware(GZipMiddleware, minimum_size=_LARGE_ANSWER_BYTES, compresslevel=1)
     app.add_middleware(RequestLog, metrics=service.metrics)
 

@@ -27,6 +27,7 @@ _CLUTTER = {
     *("@eaDir", "#recycle", "#snapshot", "@Recycle", "@Recently-Snapshot"),
     PICTURES,  # an audit's own
 }
+_MOST_DEPTH = 64  # of folders
 _RECORD_START = re.compile(rb'\{"path":("(?:[^"\\]|\\.)*"),"format_version":[0-9]+,"stamp":"')
 
 OnUnreadable = Callable[[Path, TokencxError], None]
@@ -99,6 +100,7 @@ def walk(
     on_unreadable: OnUnreadable,
     roots: Roots = None,
     ancestors: frozenset[Path] = frozenset(),
+    depth: int = 0,
 ) -> Iterator[Path]:
     """The files at any depth, sorted, but for clutter and sheets. Links are followed, loops not.
 
@@ -108,6 +110,8 @@ def walk(
     real = _require_inside(folder, roots)
     if real in ancestors:
         return
+    if depth > _MOST_DEPTH:
+        raise NotFound(f"The folder is nested more than {_MOST_DEPTH} deep; move its photos up.")
     try:
         names = set(os.listdir(folder))  # noqa: PTH208 (a set of names is what is needed)
     except OSError as error:
@@ -118,7 +122,9 @@ def walk(
             mode = path.stat().st_mode
         if stat.S_ISDIR(mode):
             try:
-                yield from walk(path, on_unreadable, roots, ancestors | {real, *real.parents})
+                yield from walk(
+                    path, on_unreadable, roots, ancestors | {real, *real.parents}, depth + 1
+                )
             except NotFound as error:
                 on_unreadable(path, error)
         elif roots is None and not stat.S_ISREG(mode):

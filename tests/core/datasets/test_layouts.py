@@ -383,6 +383,16 @@ def test_an_unreadable_subfolder_is_reported_and_the_rest_is_read(lay_out, monke
         read_dataset(root / "locked")
 
 
+def test_a_folder_nested_without_end_is_reported_and_the_rest_is_read(tmp_path):
+    deep = tmp_path.joinpath(*"a" * 70)
+    deep.mkdir(parents=True)
+    for folder in (deep, deep.parents[5]):
+        (folder / "x.jpg").touch()
+    found = list_photos(tmp_path)
+    assert [entry.relative for entry in found.entries] == ["a/" * 64 + "x.jpg"]
+    assert "more than 64 deep" in found.unreadable[deep.parents[4]].detail
+
+
 def test_names_that_are_not_utf_8_stay_apart(lay_out):
     root = lay_out(" ".join(os.fsdecode(name) for name in (b"caf\xe9.jpg", b"caf\xe8.jpg")))
     assert list(labels(read_dataset(root))) == [r"caf\xe8.jpg", r"caf\xe9.jpg"]
