@@ -111,7 +111,8 @@ async def on_server(url: str, options: ModelOptions, settings: Settings) -> Asyn
 
     patience = settings.request_timeout
     async with AsyncClient(url, timeout=patience + 10, retry_for=patience) as client:
-        statuses, model = await models(), None
+        statuses, model = await models(), ""
+        # If the model fails while it is awaited, the choice falls on the next.
         while model != (model := model_for_run(statuses, options, has_bank(await client.banks()))):
             statuses = await _wait_for(model, models)
         settled = await _settle_on_server(client, model, options)

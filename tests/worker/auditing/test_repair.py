@@ -149,7 +149,7 @@ def test_a_stopped_repair_goes_on_and_another_cannot_take_its_name(
     assert main(command(faulty, photos, f"--out={tmp_path}", home=home)) == 0
     again = json.loads((tmp_path / "results.json").read_bytes())
     assert again | {"created_at": 0} == repaired.results | {"created_at": 0}
-    assert BankStore(home).active("fixed") == "repaired"
+    assert BankStore(home).active("fixed") == again["new_bank"]
     assert main(command(faulty, photos, "--seed=1", home=home)) == 1
     assert "There is a model fixed already" in capsys.readouterr().err
 

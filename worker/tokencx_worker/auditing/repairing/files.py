@@ -66,8 +66,9 @@ def loading_code(spec: ModelSpec, file: Path) -> str:
             listed = listed.replace(f"norm_eps={eps!r}", norm)
         return f"timm.create_model({spec.architecture!r}{listed}, checkpoint_path={str(file)!r})"
     return (
-        f"timm.models.load_checkpoint(network := tokencx_worker.engine.networks.create_network("
-        f"{spec.architecture!r}{listed}), {str(file)!r})"
+        f"spec = tokencx_core.catalog.find_model(home, {spec.name!r}); network = "
+        "tokencx_worker.engine.networks.create_network(spec.architecture, "
+        f"**spec.architecture_args); timm.models.load_checkpoint(network, {str(file)!r})"
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from tokencx_core.datasets import ClassPhotos, Dataset, Entry, photo_seed, shuffled
 from tokencx_core.errors import InvalidOption
@@ -13,15 +14,18 @@ def entries_for(
     dataset: Dataset, groups: Sequence[ClassPhotos], options: RepairOptions
 ) -> tuple[list[Entry], list[Entry]]:
     """Those to learn from, and those that the data set itself sets apart for measuring."""
-    training = {
-        e: None for group in groups for e in group.photos(options.seed)[: options.per_class]
-    }
+    taken = {e: None for group in groups for e in group.photos(options.seed)[: options.per_class]}
+    classes = defaultdict(list)  # as the groups have them: a prediction must never be the label
+    for group in groups:
+        for entry in group.entries:
+            classes[entry].append(group.info.class_id)
+    training = [replace(entry, class_ids=tuple(classes[entry])) for entry in taken]
     apart: dict[int, list[Entry]] = defaultdict(list)
     if any(entry.split == "train" for entry in training):
         for entry in shuffled(dataset.entries, options.seed):
             if entry.split in ("valid", "test") and entry.class_id is not None:
                 apart[entry.class_id].append(entry)
-    return [*training], [entry for own in apart.values() for entry in own[: options.per_class]]
+    return training, [entry for own in apart.values() for entry in own[: options.per_class]]
 
 
 def set_aside(

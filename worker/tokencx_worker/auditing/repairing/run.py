@@ -43,8 +43,6 @@ from tokencx_worker.photos.progress import Event, Notice, OnProgress, Progress, 
 from tokencx_worker.photos.reading import Reader, announce
 from tokencx_worker.photos.resuming import digest
 
-NEW_BANK = "repaired"
-
 
 @dataclass(frozen=True)
 class RepairPlan:
@@ -114,7 +112,7 @@ def run_repair(
         bank=bank.name,
         new_model=new.name,
         new_fingerprint=repaired.fingerprint,
-        new_bank=NEW_BANK,
+        new_bank=_bank_name(repaired),
         precision=model.precision,
         seed=options.seed,
         created_at=datetime.now(UTC).replace(microsecond=0),
@@ -227,9 +225,13 @@ def _build_bank(
             stage.called("Building the new bank").reach(event.done / event.total)
 
     store, spec, options = BankStore(settings.home), model.spec, plan.options
-    if NEW_BANK not in store.names(spec.name):
+    if (name := _bank_name(model)) not in store.names(spec.name):
         given = {"rank": like.rank, "per_class": options.per_class, "seed": options.seed}
-        build = BuildPlan(dataset.sources, spec.name, NEW_BANK, roots=plan.roots, **given)
+        build = BuildPlan(dataset.sources, spec.name, name, roots=plan.roots, **given)
         build_from(settings, model, build, dataset, groups, relay)
-    if store.active(spec.name) is None:
-        store.activate(spec, NEW_BANK)
+    store.activate(spec, name)
+
+
+def _bank_name(model: LoadedModel) -> str:
+    """It follows the weights, since a removed model of the same name may have left its banks."""
+    return f"repaired-{model.fingerprint[:8]}"
