@@ -3,6 +3,7 @@
 import { address, blob } from "../api.js";
 import { field, fill, h, latest, quiet, save, select } from "../dom.js";
 import { EVERY_CLASS, state } from "../state.js";
+import { regionChooser } from "./regions.js";
 
 const FORMATS = [
   ["png", "Picture (PNG)"],
@@ -24,27 +25,17 @@ const slug = ({ class_id, label }) =>
 export function exportBar() {
   const output = h("div.stack", { "aria-live": "polite" });
   const format = select(FORMATS, "png", { onchange: update });
-  const regions = select([
-    ["object", "One for the class"],
-    ["concepts", "One for each concept"],
-  ]);
-  const shape = select([
-    ["mask", "Mask"],
-    ["polygon", "Polygon"],
-    ["box", "Box"],
-  ]);
-  const regionsField = field("Regions", regions);
-  const labeling = h("div.row", regionsField, field("Shape", shape));
+  const regions = regionChooser(() => fill(output));
   let photo;
   let query;
   let answer;
+  let aimed;
 
   const isLabeling = () => !["png", "json"].includes(format.value);
   const isForAll = () => answer.explanations[0].class_id === EVERY_CLASS;
 
   function update() {
-    labeling.hidden = !isLabeling();
-    regionsField.hidden = isForAll() || !answer.explanations[0].concepts.length;
+    regions.aim(aimed, isLabeling() && answer.index === undefined);
     fill(output);
   }
 
@@ -64,14 +55,7 @@ export function exportBar() {
   function options() {
     const isWeighed = answer.explanations[0].joint_drop !== undefined;
     if (!isLabeling()) return { ...query, format: format.value, contributions: isWeighed || null };
-    const only = isForAll() ? "concepts" : "object";
-    return {
-      ...query,
-      format: format.value,
-      regions: regionsField.hidden ? only : regions.value,
-      shape: shape.value,
-      file_name: photo.file.name,
-    };
+    return { ...query, ...regions.options(), format: format.value, file_name: photo.file.name };
   }
 
   const download = latest(output, async (signal) => {
@@ -105,8 +89,9 @@ export function exportBar() {
     fill(output, quiet(hints.filter(Boolean).join(" ")), h("pre", call));
   }
 
-  function aim(...given) {
-    [photo, query, answer] = given;
+  function aim(given) {
+    aimed = given;
+    ({ photo, query, answer } = aimed);
     update();
   }
 
@@ -115,10 +100,10 @@ export function exportBar() {
     h(
       "div.row.ends",
       field("Format", format),
-      labeling,
       h("button", { onclick: download }, "Download"),
       h("button", { onclick: copy }, "Copy curl call"),
     ),
+    regions.element,
     output,
   );
   return { element, aim };

@@ -104,7 +104,7 @@ export function createPanel(label, choice = {}) {
     signal.throwIfAborted();
     const parts = resultParts(answer, { preview, bank, method, exemplars });
     parts.show(explanation, false);
-    exports.aim(photo, query, answer);
+    exports.aim({ photo, query, answer });
     fill(heading, answer.activation === "regression" ? "Outputs" : "Top classes");
     fill(classes, classRows(answer, change));
     fill(weighing);
