@@ -7,6 +7,7 @@ export const state = {
   models: [], // the names of those that are ready
   model: null,
   headless: false,
+  activation: null,
   multiLabel: false,
   digest: null, // of the chosen model
   methods: [],
@@ -38,10 +39,12 @@ export async function loadModel() {
   const [{ models }, { methods }, { concepts }] = await Promise.all(
     ["models", "methods", `concepts/${model}`].map((path) => json(path)),
   );
-  const { has_head, multi_label, digest } = models.find(({ name }) => name === model) ?? {};
+  const { has_head, activation, multi_label, digest } =
+    models.find(({ name }) => name === model) ?? {};
   state.models = readyNames(models);
   keep(model, {
     headless: has_head === false,
+    activation,
     multiLabel: multi_label,
     digest,
     methods,

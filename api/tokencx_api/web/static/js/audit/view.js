@@ -1,52 +1,76 @@
 // Audit: start a job over many photos, and read what it found.
 
 import { json } from "../api.js";
-import { count, field, fill, h, latest, select } from "../dom.js";
+import { count, field, fill, h, latest, once, select } from "../dom.js";
 import { recentJobs, watchJob } from "../parts/jobs.js";
-import { link } from "../state.js";
+import { link, loadBanks } from "../state.js";
 import { browseJob } from "./browse.js";
+import { readAudit } from "./findings.js";
 import { jobForm } from "./form.js";
+import { readRepair } from "./repair.js";
 
-const READERS = { explain: browseJob };
+const READERS = { explain: browseJob, audit: readAudit, repair: readRepair };
 
 export function auditView() {
-  const [chooser, report] = [h("div.row"), h("div.stack")];
+  const [chooser, report] = [h("div.row.ends"), h("div.stack")];
   const starter = jobForm();
 
-  function drawChooser(jobs, id) {
+  let listed; // the pages of jobs that have been read
+  let shown; // the job in view, which may lie on a later page
+
+  function drawChooser() {
     const onchange = (event) => {
       location.hash = link("audit", { job: event.target.value });
     };
+    const others = listed.jobs.filter(({ id }) => id !== shown?.id);
+    const jobs = shown ? [shown, ...others].sort(newestFirst) : others;
     const choices = jobs.map((job) => [job.id, describe(job)]);
-    if (!jobs.some((job) => job.id === id)) choices.unshift(["", "Choose a job"]);
-    const menu = select(choices, id, { onchange, "data-key": "job" });
-    fill(chooser, jobs.length > 0 && field("Job", menu));
+    if (!shown) choices.unshift(["", "Choose a job"]);
+    fill(
+      chooser,
+      jobs.length > 0 && field("Job", select(choices, shown?.id, { onchange, "data-key": "job" })),
+      listed.next && h("button", { onclick: listMore, "data-key": "older" }, "List older jobs"),
+    );
   }
+
+  const listMore = once(chooser, async () => {
+    const { jobs, next } = await recentJobs(Object.keys(READERS), undefined, listed.next);
+    listed = { jobs: [...listed.jobs, ...jobs], next };
+    drawChooser();
+  });
 
   const show = latest(report, async (signal, view) => {
     starter.update(view);
     fill(report);
-    const { jobs } = await recentJobs(Object.keys(READERS), signal);
-    const id = view.job || jobs[0]?.id;
-    drawChooser(jobs, id);
+    listed = await recentJobs(Object.keys(READERS), signal);
+    const id = view.job || listed.jobs[0]?.id;
+    shown = listed.jobs.find((job) => job.id === id);
+    drawChooser();
     if (!id) return;
-    const asked = await json(`jobs/${encodeURIComponent(id)}`, { signal });
+    const asked = shown ?? (await json(`jobs/${encodeURIComponent(id)}`, { signal }));
     if (!READERS[asked.kind]) throw new Error("That job is of another kind than this view shows.");
     const progress = h("div.stack");
     fill(report, subject(asked), progress);
-    const job = await watchJob(id, progress, signal);
-    const others = jobs.filter((each) => each.id !== id);
-    drawChooser([job, ...others].sort(newestFirst), id);
-    const read = await READERS[job.kind](job, view, signal);
+    shown = await watchJob(id, progress, signal);
+    drawChooser();
+    if (!asked.ended_at) await loadBanks(); // an audit may have built one
+    const read = await READERS[asked.kind](shown, view, signal);
     signal.throwIfAborted();
-    fill(report, subject(job), progress, read);
+    fill(report, subject(shown), progress, read);
   });
 
   return { element: h("div.stack", starter.element, chooser, report), show };
 }
 
 const newestFirst = (a, b) => new Date(b.created_at) - new Date(a.created_at);
-const source = ({ folder }) => folder?.split(/[\\/]/).at(-1) ?? "Uploads";
+const lastPart = (path) => path?.split(/[\\/]/).at(-1);
+
+function source({ kind, folder, options }) {
+  const photos = lastPart(folder) ?? "Uploads";
+  if (kind === "repair") return `Repair as ${options.name}, on ${photos}`;
+  if (kind === "explain") return photos;
+  return `Audit of ${photos}${options.against ? ` against ${lastPart(options.against)}` : ""}`;
+}
 
 /** What tells two jobs over the same photos apart. */
 function settings({ model, bank, options }) {
@@ -68,7 +92,7 @@ function describe(job) {
     dateStyle: "medium",
     timeStyle: "short",
   });
-  const facts = [job.total !== null && count(job.total, "photo"), ...settings(job), when];
+  const facts = [job.kind === "explain" && count(job.total, "photo"), ...settings(job), when];
   const ending = ["cancelled", "failed"].includes(job.state) ? ` (${job.state})` : "";
   return `${source(job)}${ending}: ${facts.filter(Boolean).join(", ")}`;
 }

@@ -4,18 +4,19 @@ import { json, lines } from "../api.js";
 import { count, failure, fill, h, latest, once, pause, starter, warning } from "../dom.js";
 
 const LISTED = 100; // of the photos that could not be used
-// What a kind of job is called, and what it counts.
+// What a kind of job is called, and what it counts, if that means something to a person.
 const KINDS = {
+  explain: [() => "Job", "photo"],
   build: [({ bank }) => `Build of ${bank}`, "photo"],
   exemplars: [() => "Exemplars", "class", "classes"],
   naming: [() => "Naming", "class", "classes"],
+  audit: [() => "Audit"],
+  repair: [() => "Repair"],
 };
 
-/** The newest jobs of these kinds. */
-export async function recentJobs(kinds, signal) {
-  const { jobs } = await json("jobs", { query: { limit: 1000 }, signal });
-  return { jobs: jobs.filter(({ kind }) => kinds.includes(kind)) };
-}
+/** A page of the jobs of these kinds, the newest first, and `next` to give as `before`. */
+export const recentJobs = (kind, signal, before) =>
+  json("jobs", { query: { kind, before }, signal });
 
 /** Shows a job's progress in `place` until it ends, and returns it as it ended. */
 export async function watchJob(id, place, signal) {
@@ -26,8 +27,9 @@ export async function watchJob(id, place, signal) {
   const cancel = h("button", { onclick }, "Cancel");
   for (let told; ; await pause(0.7)) {
     const job = await json(path, { signal });
-    const [subject, ...unit] = KINDS[job.kind] ?? [() => "Job", "photo"];
-    const done = job.total === null ? "" : `: ${job.done} of ${count(job.total, ...unit)}`;
+    const [subject, ...unit] = KINDS[job.kind];
+    const isCounted = job.total !== null && unit.length > 0;
+    const done = isCounted ? `: ${job.done} of ${count(job.total, ...unit)}` : "";
     fill(words, `${subject(job)} ${job.state}${done}.`);
     Object.assign(progress, { max: job.total || 1, value: job.done });
     // Drawn once, since a button that is replaced under the pointer loses its click.
