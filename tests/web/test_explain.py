@@ -75,7 +75,7 @@ def test_a_map_dims_the_right_pixels_of_a_rotated_oblong_photo_and_keeps_its_col
     assert distance(bare, photo) < 6
 
     def painted(values):
-        return photo * (1 - (1 - upsample(values, covered.size)) ** 2)[..., None]
+        return photo * (1 - 0.8 * (1 - upsample(values, covered.size)) ** 2)[..., None]
 
     expected = saliency(explain(api, encode(upright), target=0))
     assert distance(covered, painted(expected)) < 6

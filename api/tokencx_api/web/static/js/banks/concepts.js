@@ -5,7 +5,7 @@ import { field, fill, form, h, latest, note, percent, select } from "../dom.js";
 import { paged } from "../parts/concepts.js";
 import { loadExemplars } from "../parts/exemplars.js";
 import { conceptLabel, giveName, suggestion } from "../parts/names.js";
-import { state } from "../state.js";
+import { link, state } from "../state.js";
 
 const PAGE = 25;
 const SOURCES = [
@@ -53,7 +53,7 @@ export async function classDetail(bank, classId, source, redraw, signal) {
       ),
     rows,
     more,
-    diagnostics(found.diagnostics),
+    diagnostics(found.diagnostics, bank),
   ];
 }
 
@@ -109,11 +109,16 @@ function conceptRow(concept, classId, bank, exemplars) {
   );
 }
 
-function diagnostics(values) {
+function diagnostics(values, bank) {
   const entries = Object.entries(values ?? {}).filter(
     ([name, value]) => value !== null && name !== "importance",
   );
+  const lender = (id) => [
+    h("a", { href: link("banks", { bank: bank.name, class: id }) }, `#${id}`),
+    " ",
+  ];
   const written = (name, value) => {
+    if (name === "borrowed_from") return value.length ? value.map(lender) : "no class";
     if (typeof value !== "number") return typeof value === "string" ? value : JSON.stringify(value);
     if (name === "explained_variance") return percent(value, 1);
     return value.toLocaleString("en", {

@@ -15,7 +15,7 @@ export async function ask(file, query, method, signal) {
   try {
     answer = await json("explain", { query, file, signal });
   } catch (error) {
-    if (error.code !== "too_slow") throw error;
+    if (!["too_slow", "deadline_passed"].includes(error.code)) throw error;
     answer = await askByJob(file, query, signal);
   }
   if (method) paces.set(query.model, answer.timings_ms.compute / 1000 / method.passes);

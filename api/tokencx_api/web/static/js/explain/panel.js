@@ -1,6 +1,5 @@
 // One choice of class, bank and method, and its explanation.
 
-import { json } from "../api.js";
 import { field, fill, h, latest, note, select, warning } from "../dom.js";
 import { savedChooser, stillSaved } from "../parts/concepts.js";
 import { loadExemplars } from "../parts/exemplars.js";
@@ -75,16 +74,15 @@ export function createPanel(label, choice = {}) {
     fill(weighing);
     parts.show(explanation, true);
     try {
-      const asked = { query: { ...query, contributions: true }, file: photo.file, signal };
-      const [weighed] = (await json("explain", asked)).explanations;
+      const asked = { ...query, contributions: true };
+      const [weighed] = (await ask(photo.file, asked, null, signal)).explanations;
       // A name may have been accepted meanwhile.
       for (const concept of weighed.concepts)
         concept.name ??= explanation.concepts.find(({ id }) => id === concept.id)?.name;
       explanation = answer.explanations[0] = weighed;
     } catch (error) {
       signal.throwIfAborted();
-      const cause = error.code === "too_slow" ? "It takes too long on this server." : error.message;
-      fill(weighing, warning(`The concepts could not be weighed. ${cause}`));
+      fill(weighing, warning(`The concepts could not be weighed. ${error.message}`));
     }
     parts.show(explanation, false);
   });

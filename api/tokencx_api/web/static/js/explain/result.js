@@ -62,6 +62,7 @@ export function resultParts(answer, { preview, bank, method, exemplars }) {
     const tally = ` ${present.length} of ${concepts.length} are active here.`;
     const [grid, first] = [h("div.concepts"), cards.querySelectorAll(".concept").length || CARDS];
     const focused = cards.contains(document.activeElement) && document.activeElement;
+    grid.dataset.count = present.length;
     const draw = (concept) => card(concept, measure);
     fill(
       cards,

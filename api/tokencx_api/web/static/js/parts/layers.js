@@ -7,6 +7,7 @@ const SIDE = 336;
 const LINE = 3; // an outline's width, in the canvas's pixels
 const OUTLINED = 0.35; // of a map's highest value
 const FAINT = 0.1; // of the strongest patch; below it a place gets no concept
+const DIMMED = 0.8; // where a map is 0
 const TINT = 56; // of 255, inside a concept's region
 const LINEAR = ["parts", "smooth_parts"]; // the other recipes' heatmaps are roots
 
@@ -56,7 +57,7 @@ function paint(owners, colours, veil, tint) {
 export function heatLayer(map, id) {
   const values = upsample(map);
   const owners = Int8Array.from(values, (value) => (value >= OUTLINED ? 0 : -1));
-  return paint(owners, [conceptColour(id)], (at) => (1 - values[at]) ** 2, 0);
+  return paint(owners, [conceptColour(id)], (at) => DIMMED * (1 - values[at]) ** 2, 0);
 }
 
 /** The region in which each concept is the most active, with its number where it is strongest. */
@@ -85,7 +86,7 @@ export function partsLayer(concepts, bank) {
   return {
     layer: h(
       "span.parts",
-      paint(owners, colours, () => 0.7, TINT),
+      paint(owners, colours, () => DIMMED ** 2, TINT),
       [...peaks].map(pin),
     ),
     ids: [...peaks.keys()].map((place) => present[place].id),
