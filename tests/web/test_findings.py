@@ -137,16 +137,16 @@ def test_older_jobs_are_listed_on_demand_and_a_job_says_why_it_waits(own_page, t
     page, jobs = own_page, Jobs(tmp_path)
     for moment in range(52):
         record = JobRecord(
-            kind="audit", model="own", bank=None, options={}, folder="f", created_at=moment
+            kind="explain", model="gone", bank=None, options={}, folder="f", created_at=moment
         )
         (job := jobs.new()).submit(record)
     page.goto(f"/#audit?job={job.id}")
-    expect(page.locator(".warning")).to_contain_text("worker")
+    expect(page.locator(".warning")).to_contain_text("No worker serves gone")
     options = page.get_by_label("Job").locator("option")
     expect(options).to_have_count(50)
     button(page, "List older jobs").click()
     expect(options).to_have_count(52)
     expect(button(page, "List older jobs")).to_have_count(0)
     button(page, "Cancel").click()
-    expect(page.get_by_text("Audit cancelled.")).to_be_visible()
+    expect(page.get_by_text("Job cancelled.")).to_be_visible()
     expect(page.locator(".warning")).to_have_count(0)

@@ -92,7 +92,11 @@ function describe(job) {
     dateStyle: "medium",
     timeStyle: "short",
   });
-  const facts = [job.kind === "explain" && count(job.total, "photo"), ...settings(job), when];
+  const facts = [
+    job.kind === "explain" && job.total !== null && count(job.total, "photo"),
+    ...settings(job),
+    when,
+  ];
   const ending = ["cancelled", "failed"].includes(job.state) ? ` (${job.state})` : "";
   return `${source(job)}${ending}: ${facts.filter(Boolean).join(", ")}`;
 }
