@@ -10,7 +10,13 @@ from tests.labeling.support import KnownQueue, overlap
 from tokencx_bank_store import BankConfig, BankStore
 from tokencx_bank_store.saved import SavedConcept, SavedConcepts, SavedInfo
 from tokencx_core.catalog import Crop, ModelSpec, find_model, model_folder
+from tokencx_core.chunks import Chunk, store
+from tokencx_core.jobs import PROGRAMS, Jobs
+from tokencx_core.preparing import task_maker
+from tokencx_core.schemas import ModelOptions
+from tokencx_core.settings import Settings
 from tokencx_core.tasks import BankRef, Concepts, Explained, ModelStatus, Outcome, SavedConceptMap
+from tokencx_worker.jobs.photos.files import ChunkFiles
 
 FIRST = '=<b>crack</b>, "deep" & ö'
 LABELS = (FIRST, "twin", "twin", "2020", "a-b", "a_b", "", "1")
@@ -76,18 +82,18 @@ def save_concept(home, model, name=SAVED, bias=0):
 
 def furnish(home):
     """`own` has the active bank `classes` and the bank `all`; `bare` has `all` alone."""
-    store = BankStore(home)
+    banks = BankStore(home)
     for spec, name in ((BARE, "all"), (OWN, "all"), (OWN, "classes")):
         install(home, spec)
         for_all = name == "all"
         kind = {"kind": "place", "format_version": 2, "recipe": "gram"} if for_all else {}
         config = BankConfig(model=spec.name, rank=100 if for_all else 2, block=2, **kind)
-        with store.draft(spec, name, config) as draft:
+        with banks.draft(spec, name, config) as draft:
             for class_id in [-1] if for_all else range(len(LABELS)):
                 basis = np.random.default_rng(0).random(config.basis_shape(spec.channels))
                 draft.add_class(class_id, basis, (), {})
             draft.finish()
-        store.activate(spec, name)
+        banks.activate(spec, name)
         save_concept(home, spec.name)
 
 
@@ -113,13 +119,24 @@ class MarkQueue(KnownQueue):
     async def models(self):
         return [ModelStatus(n, "ready", "cpu", digest=s.digest) for n, s in self.loaded.items()]
 
+    async def offer_build(self, job_id):
+        """A job of photos is done at once, as one chunk. Any other kind is left waiting."""
+        job, settings = Jobs(self.home).get(job_id), Settings(home=self.home)
+        if (record := job.read()).kind in PROGRAMS:
+            return
+        spec, chunk = self.loaded[record.model], Chunk(job_id, record.model, 0, record.total)
+        files = ChunkFiles(settings, settings.decode_memory_bytes, job.folder / "-", chunk, record)
+        tasks = files.read(spec, task_maker(spec, ModelOptions(**record.options, bank=record.bank)))
+        written = files.write([await self.explain(task) for task in tasks])
+        store(job, chunk, written, settings.max_result_bytes)
+
     async def explain(self, task):
         self.asked.append(task)
-        spec, store = self.loaded[task.model], BankStore(self.home)
+        spec = self.loaded[task.model]
         assert task.digest == spec.digest
         red, green = _amount(task.pixels, 0, 8), _amount(task.pixels, 1, 16)
         red /= red.max()
-        bank = store.open(spec, task.bank)
+        bank = BankStore(self.home).open(spec, task.bank)
         scores, maps = np.zeros(bank.rank, np.float32), np.zeros((bank.rank, 8, 12), np.float32)
         for k in range(20 if bank.for_all else 0):
             scores[k], maps[k].flat[-1 - k] = 4 / (k + 2), 1

@@ -32,6 +32,8 @@ export function accuracyOf(job, { accuracy, classes, confusion, photos }, { susp
     table(["Class", "Accuracy", "Taken for"], worstFirst.map(row)),
     errors.length > 0 && [
       h("h3", count(errors.length, "error"), h("span.quiet", " The most confident come first.")),
+      errors.some(({ pulled_by }) => pulled_by.some(({ name }) => name)) &&
+        quiet("A concept's name is model-labelled, unless you gave it."),
       auditedTiles(job, errors, suspects),
     ],
   ];
