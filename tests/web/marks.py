@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tests.labeling.own import MarkQueue
-from tokencx_core.tasks import ClassScore
+from tokencx_core.tasks import ClassScore, OutlineMap
 
 ALONE, VERSUS = (1.2, 2.1), (0.9, -0.4)  # the contributions of the concepts 0 and 1
 
@@ -31,4 +31,5 @@ def _weighed(explained, task):
         errors, total = np.zeros(2, np.float32), float(values.sum())
         found = replace(found, contributions=values, contribution_errors=errors, joint_drop=total)
     versus = None if task.versus is None else ClassScore(task.versus, 0.3, 8)
-    return replace(explained, concepts=found, versus=versus)
+    outline = task.refine and OutlineMap(task.refine, np.uint8(255 * explained.saliency))
+    return replace(explained, concepts=found, versus=versus, outline=outline)

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 from playwright.sync_api import expect
-from pycocotools.mask import decode
+from pycocotools.mask import decode, frPyObjects
 
 from tests.api.support import encode, picture
 from tests.labeling.support import overlap
@@ -26,7 +26,8 @@ def previewed(page):
 
 def downloaded(page):
     coco = json.loads(download(page, page, "coco").path().read_bytes())
-    return np.any([decode(each["segmentation"]) for each in coco["annotations"]], axis=0)
+    runs = [each["segmentation"] for each in coco["annotations"]]
+    return decode(frPyObjects(runs, *SIZE[::-1])).any(axis=2)
 
 
 def test_the_preview_follows_the_refinement_and_the_threshold_as_the_download_does(page):
