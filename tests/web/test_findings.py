@@ -3,7 +3,6 @@
 from datetime import UTC, datetime
 
 from playwright.sync_api import expect
-from tokencx_core.repairs import Repair
 
 from tests.api.support import picture
 from tests.labeling import own
@@ -12,6 +11,7 @@ from tokencx_bank_store import BankStore
 from tokencx_core import audits
 from tokencx_core.job_photos import write_stamps
 from tokencx_core.jobs import JobRecord, Jobs
+from tokencx_core.repairs import Repair
 
 CROP = f"{audits.PICTURES}/suspect-0-0.jpg"
 RUN = {"model": "own", "bank": "classes", "fingerprint": "0", "precision": "exact", "seed": 0}
