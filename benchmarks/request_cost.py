@@ -57,7 +57,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--beside", type=Path)
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=4)
     given = parser.parse_args()
     files = sorted(given.data.glob("val/*/*"))[::5][:50]
     images = (Image.open(file).convert("RGB").resize((500, 375)) for file in files)
