@@ -215,7 +215,7 @@ def scale(folder):
     return ratio < 12 and is_flat, figures | {"cpu_ratio": round(ratio, 1)}
 
 
-def listing(folder, requests=200):
+def listing(folder, requests=100):
     """The API's CPU time for `GET /jobs`."""
     photos, figures = linked_photos(folder / "photos", 1), {}
     with deployment(folder) as cluster:
