@@ -29,7 +29,10 @@ export const photoTile = (frame, path, words, onclick) =>
     "button.tile",
     { onclick },
     h("span.frame", frame),
-    h("bdi.path", path),
+    h(
+      "bdi.path",
+      path.split(/(?<=\/)/).map((part) => [part, h("wbr")]),
+    ),
     h("span.quiet", words),
   );
 

@@ -33,7 +33,8 @@ function contributions(explanation) {
     : { minimumFractionDigits: 1, maximumFractionDigits: 1 };
   const written = (value, signDisplay = "exceptZero") =>
     value.toLocaleString("en", { ...digits, signDisplay });
-  const most = Math.max(...concepts.map(({ contribution }) => Math.abs(contribution))) || 1;
+  const sizes = concepts.map(({ contribution }) => Math.abs(contribution));
+  const most = Math.max(...sizes, isRegression ? 0 : 1) || 1; // a trifle of a logit fills no bar
   const raised = `${isRegression ? "the output" : "the model's logit for"} “${className(own)}”`;
   return {
     sorted: concepts.toSorted((a, b) => b.contribution - a.contribution),
