@@ -26,6 +26,7 @@ class Word:
 @dataclass(frozen=True)
 class Vocabulary:
     objects: dict[Word, list[Word]]  # each with its parts
+    parts_of_anything: list[Word]  # for a class that is none of them
     general: list[Word]  # what a photo of any class may show
 
 
@@ -35,9 +36,10 @@ def read_vocabulary(added: Iterable[str] = ()) -> Vocabulary:
         _word(thing, "other"): [_word(part, "part") for part in parts]
         for thing, parts in tables.pop("parts").items()
     }
+    anything = [_word(part, "part") for part in tables.pop("anything")["words"]]
     ours = [_word(line, cast(Kind, kind)) for kind in tables for line in tables[kind]["words"]]
     by_name = {fold(word.name): word for word in ours + added_words(added)}
-    return Vocabulary(objects, list(by_name.values()))
+    return Vocabulary(objects, anything, list(by_name.values()))
 
 
 def added_words(lines: Iterable[str]) -> list[Word]:

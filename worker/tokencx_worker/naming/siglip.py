@@ -21,7 +21,8 @@ from tokencx_worker.models.device import choose_device
 
 REPOSITORY = "google/siglip-base-patch16-224"
 _FILES = ("config.json", "model.safetensors", "spiece.model", "tokenizer_config.json")
-_TEXTS_AT_ONCE = 32
+_TEXT_LENGTH = 64  # SigLIP was trained on texts that were padded to this
+_TEXTS_AT_ONCE = 16
 
 
 def is_installed() -> bool:
@@ -77,16 +78,22 @@ class Siglip:
         pooled = attention.out_proj(linear(tokens, weight, bias))
         return normalize((pooled + head.mlp(head.layernorm(pooled))).cpu())
 
+    def can_read(self, text: str) -> bool:
+        return not self._fault(text)
+
+    def _fault(self, text: str) -> str | None:
+        pieces = self._tokenizer.tokenize(text)
+        if len(pieces) >= _TEXT_LENGTH:
+            return f"{text[:80]!r} is too long for SigLIP; use a few words."
+        if any(piece.startswith("<0x") for piece in pieces):  # a letter, spelled in bytes
+            return f"SigLIP lacks letters of {text[:80]!r}; write it in English."
+        return None
+
     def _tokenised(self, texts: Sequence[str]) -> Tensor:
-        """SigLIP was trained on texts that were padded to their full length."""
-        length = self._text.config.max_position_embeddings
-        rows = self._tokenizer(list(texts), padding="max_length", max_length=length).input_ids
-        for text, row in zip(texts, rows, strict=True):
-            if len(row) > length:
-                raise InvalidOption(f"{text[:80]!r} is too long for SigLIP; use a few words.")
-            if self._tokenizer.unk_token_id in row:
-                raise InvalidOption(f"SigLIP lacks letters of {text[:80]!r}; write it in English.")
-        return torch.tensor(rows)
+        if fault := next(filter(None, map(self._fault, texts)), None):
+            raise InvalidOption(fault)
+        rows = self._tokenizer(list(texts), padding="max_length", max_length=_TEXT_LENGTH)
+        return torch.tensor(rows.input_ids)
 
     @cached_property
     def _tokenizer(self) -> Any:
