@@ -1,29 +1,34 @@
 """Whether concepts mark the same part of a bird in every photo, and whether their names say which.
 
-DATA holds `birds/<species>/` and `birds/keypoints.csv`. A species' first 35 photos settle its
-class, the commonest predicted one, and are what its own banks are built from. The rest are scored.
+DATA holds `birds/<species>/` and `birds/keypoints.csv`. A species' class is its commonest predicted
+one. Its first 35 photos make its own banks, and the rest are scored.
 """
 
 import argparse
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
-from statistics import mean, mode
+from statistics import mode
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
 
 from benchmarks.real import SPEC
-from tokencx_bank_store import BankStore
-from tokencx_bank_store.suggestions import Suggestions
+from tokencx_bank_store import Bank, BankConfig, BankStore
+from tokencx_bank_store.suggestions import Suggestion, Suggestions
+from tokencx_bank_store.words import read_vocabulary
 from tokencx_core.datasets import read_dataset
 from tokencx_core.datasets.keypoints import place_keypoints
 from tokencx_core.settings import load_settings
-from tokencx_worker.building.fitting import fit_class
+from tokencx_worker.building.fitting import FittedClass, fit_class
 from tokencx_worker.engine.concepts import concept_maps
 from tokencx_worker.engine.maps import upsample
 from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.solvers.nnls import prepare, solve
 from tokencx_worker.models.loaded import load_model
+from tokencx_worker.naming.choosing import Chooser
+from tokencx_worker.naming.embedding import Embedder
+from tokencx_worker.naming.siglip import Siglip
 from tokencx_worker.photos.reading import Reader
 from tokencx_worker.research.evaluation.keypoints import PAIRS, mean_nmi
 from tokencx_worker.research.evaluation.ledger import Score
@@ -58,24 +63,46 @@ def part_at_peak(heat: Tensor, points: Points) -> str:
     return min(points, key=lambda point: (point[1] - row) ** 2 + (point[2] - column) ** 2)[0]
 
 
-def main() -> None:
+def own_bank(home: Path, name: str, like: Bank, target: int, fitted: FittedClass) -> Bank:
+    config = BankConfig(model=SPEC.name, rank=fitted.basis.shape[1], block=like.block)
+    with BankStore(home).draft(SPEC, name, config) as draft:
+        draft.add_class(target, fitted.basis, fitted.strongest.exemplars(), fitted.diagnostics)
+        return draft.finish()
+
+
+def name_fits(names: dict[int, Suggestion], maps: Tensor, points: list[Points]) -> list[bool]:
+    """For each concept that is named as a part: whether that is the commonest at its peaks."""
+    fits = []
+    for concept, guess in names.items():
+        shown = zip(maps[:, concept], points, strict=True)
+        nearest = Counter(part_at_peak(*each) for each in shown if each[0].any())
+        if guess.kind == "part":
+            commonest = next((part for part, _ in nearest.most_common()), None)
+            fits.append(commonest in FITS.get(guess.name, {guess.name}))
+    return fits
+
+
+def main(home: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--bank", default="imagenet")
     options, settings = parser.parse_args(), load_settings()
-    model = load_model(settings, SPEC, may_be_fast=True)
+    model, siglip = load_model(settings, SPEC, may_be_fast=True), Siglip(settings)
     bank, reader = BankStore(settings.home).open(SPEC, options.bank), Reader(settings, SPEC, 1)
     suggested = Suggestions(settings.home, SPEC.name, bank).names()
-    birds = options.data / "birds"
+    chooser, birds = Chooser(siglip, read_vocabulary()), options.data / "birds"
     entries = read_dataset(birds, keypoints=birds / "keypoints.csv").entries
-    scores: dict[str, list[Score]] = {}
-    fits, shares, concepts = [], [], 0
+    find = {entry.name: entry.path for entry in entries}.get
+    scores: dict[str, list[Score]] = defaultdict(list)
+    fits: dict[str, list[bool]] = defaultdict(list)
+    all_species = sorted({entry.labels for entry in entries})
 
-    for at, species in enumerate(sorted({entry.labels for entry in entries})):
+    for at, species in enumerate(all_species):
         own = [entry for entry in entries if entry.labels == species]
         samples, pixels = zip(*map(reader.sample, own), strict=True)
         found = [model.evidence([each], [None], bank.block, bank.recipe) for each in pixels]
-        target = mode(int(each.targets) for each in found[:TO_FIT])
+        target = mode(int(each.targets) for each in found)
+        print(species[0], "as", SPEC.classes[target].label, flush=True)
         for place, each in enumerate(found):
             if int(each.targets) != target:
                 found[place] = model.evidence([pixels[place]], [target], bank.block, bank.recipe)
@@ -84,37 +111,29 @@ def main() -> None:
             place_keypoints(entry.keypoints, (sample.width, sample.height), SPEC)
             for entry, sample in zip(own[TO_FIT:], samples[TO_FIT:], strict=True)
         ]
-        bases = {bank.name: bank.basis(target)}
-        for rank in (4, 8):
+        bases, names = {bank.name: bank.basis(target)}, {bank.name: suggested.get(target, {})}
+        for rank in (4, bank.rank, 8):
             fitted = fit_class(evidence[:TO_FIT], samples[:TO_FIT], rank, 0, RECIPES[bank.recipe])
-            bases[f"own, rank {rank}"] = fitted.basis
-        maps = {
-            name: strengths(evidence[TO_FIT:], torch.tensor(basis), bank.recipe)
-            for name, basis in bases.items()
-        }
-        for name, of_photos in maps.items():
-            scores.setdefault(name, []).extend(
+            bases[name := f"own, rank {rank}"] = fitted.basis
+            if rank == bank.rank:
+                stored = own_bank(home, f"{at}-{len(bases)}", bank, target, fitted)
+                embedded = Embedder(settings, SPEC, stored, siglip, find, print).embed(target)
+                names[name] = chooser.choose(species[0], embedded)
+        for name, basis in bases.items():
+            maps = strengths(evidence[TO_FIT:], torch.tensor(basis), bank.recipe)
+            fits[name] += name_fits(names.get(name, {}), maps, points)
+            scores[name] += (
                 Score.model_construct(photo=entry.name, target=at, values={PAIRS: pairs(*each)})
-                for entry, *each in zip(own[TO_FIT:], of_photos, points, strict=True)
+                for entry, *each in zip(own[TO_FIT:], maps, points, strict=True)
             )
-        print(species[0], "as", SPEC.classes[target].label, flush=True)
-        concepts += bank.rank
-        for concept, guess in suggested.get(target, {}).items():
-            shown = zip(maps[bank.name][:, concept], points, strict=True)
-            nearest = Counter(part_at_peak(*each) for each in shown if each[0].any())
-            print(f"  {concept} {guess.name} ({guess.confidence:.2f}): {nearest.most_common(3)}")
-            if guess.kind == "part" and nearest:
-                meant = FITS.get(guess.name, {guess.name})
-                fits.append(nearest.most_common(1)[0][0] in meant)
-                shares.append(sum(nearest[part] for part in meant) / nearest.total())
 
     for name, each in scores.items():
-        print(f"NMI of {name}, {len(each)} photos: {mean_nmi(each)}")
-    if fits:
-        print(f"Named as a part: {len(fits)} of {concepts} concepts.")
-        print(f"The name fits the commonest keypoint at the peak: {mean(fits):.3f}")
-        print(f"The share of single peaks that it fits: {mean(shares):.3f}")
+        print(f"{name}: NMI {mean_nmi(each)}")
+        if named := fits[name]:
+            concepts = bank.rank * len(all_species)
+            print(f"  {len(named)} of {concepts} are named as a part, and {sum(named)} names fit")
 
 
 if __name__ == "__main__":
-    main()
+    with TemporaryDirectory() as folder:
+        main(Path(folder))

@@ -29,6 +29,12 @@ class Vocabulary:
     parts_of_anything: list[Word]  # for a class that is none of them
     general: list[Word]  # what a photo of any class may show
 
+    def describe(self, text: str) -> tuple[str, ...]:
+        """A general word has its descriptions. Alone, "a watermark" would find water."""
+        bare = fold(text).removeprefix("a ").removeprefix("an ")
+        named = (word for word in self.general if bare in (word.name, f"{word.name}s"))
+        return next((word.descriptions for word in named), (text,))
+
 
 def read_vocabulary(added: Iterable[str] = ()) -> Vocabulary:
     tables = tomllib.loads(read_own_text(Path(__file__).with_name("words.toml")))

@@ -13,7 +13,7 @@ from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption
 from tokencx_core.settings import Settings
 from tokencx_core.text import tidy
-from tokencx_worker.naming.choosing import Chooser, fits_to_text
+from tokencx_worker.naming.choosing import Chooser, fits_to_texts
 from tokencx_worker.naming.embedding import Embedder, FindPhoto
 from tokencx_worker.naming.siglip import REPOSITORY, Siglip
 from tokencx_worker.photos.progress import Notice, OnProgress, Progress, ignore
@@ -87,7 +87,8 @@ def search_bank(settings: Settings, bank: Bank, text: str, limit: int) -> list[M
             f"The bank {bank.name!r} cannot be searched yet; first run `tokencx banks name "
             f"{bank.name} --model {bank.model}`."
         )
-    fits = fits_to_text(Siglip(settings), tidy(text), list(embeddings.values()))
+    texts = read_vocabulary().describe(tidy(text))
+    fits = fits_to_texts(Siglip(settings), texts, list(embeddings.values()))
     matches = [
         Match(class_id, concept, fit)
         for (class_id, embedded), row in zip(embeddings.items(), fits.tolist(), strict=True)

@@ -95,10 +95,10 @@ def _shares(cosines: Tensor, rival: Tensor | None = None) -> Tensor:
     return (_GENERAL_SCALE * joined).softmax(dim=1)
 
 
-def fits_to_text(siglip: Siglip, text: str, embeddings: Sequence[Embeddings]) -> Tensor:
-    """[classes, rank], in standard deviations over all of these concepts."""
+def fits_to_texts(siglip: Siglip, texts: Sequence[str], embeddings: Sequence[Embeddings]) -> Tensor:
+    """The texts describe one thing. [classes, rank], in standard deviations over all concepts."""
     concepts = torch.from_numpy(np.stack([each.concepts for each in embeddings]))
     # A blank patch is a little like every text, so what any text would score is taken off.
-    fits = concepts @ (siglip.texts([text])[0] - siglip.texts(_ANY_TEXT).mean(dim=0))
+    fits = concepts @ (siglip.texts(texts).mean(dim=0) - siglip.texts(_ANY_TEXT).mean(dim=0))
     seen = fits[concepts.any(dim=2)]
     return (fits - seen.mean()) / seen.std(correction=0).clamp_min(1e-6)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +40,12 @@ def mean_nmi(scores: Iterable[Score]) -> Estimate | None:
         means: Numbers = np.mean([nmi(np.tensordot(n, counts, 1)) for n, counts in drawn], axis=0)
         return means
 
-    return bootstrap(int(ends[-1]), statistic)
+    found = bootstrap(int(ends[-1]), statistic)
+    if not found.interval:
+        return found
+    # A photo that is drawn twice agrees with itself, so every draw lies too high.
+    reach = (found.interval[1] - found.interval[0]) / 2
+    return replace(found, interval=(max(found.value - reach, 0), min(found.value + reach, 1)))
 
 
 def _counts(photos: list[list[tuple[str, int]]]) -> Numbers:
