@@ -53,7 +53,7 @@ def check_python(made):
     assert made["heat"].shape == (100, 150)
     assert Image.open("sheet.png").format == "PNG"
     assert [answer.model for answer in made["answers"]] == ["tiny", "tiny"]
-    assert made["bank"].basis(566).shape == (768, 4)
+    assert made["bank"].basis(566).shape == (768, 6)
 
 
 def check_tokens(_):

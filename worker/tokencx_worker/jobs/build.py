@@ -26,7 +26,10 @@ def work(settings: Settings, job: Job, record: JobRecord, on_progress: OnProgres
 
     roots = settings.image_roots
     folder = folder_under(roots, record.folder)
-    plan = BuildPlan(folder, spec.name, record.bank, **record.options, roots=roots, job=job.id)
+    options = record.options
+    if "borrow" not in options and options.get("kind") != "place":  # as 0.1.0 would have built it
+        options = options | {"recipe": options.get("recipe") or "parts"}
+    plan = BuildPlan(folder, spec.name, record.bank, **options, roots=roots, job=job.id)
     build_bank(settings, plan, on_progress)
 
 

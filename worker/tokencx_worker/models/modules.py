@@ -53,9 +53,12 @@ def convert_module(
     checkpoint = Checkpoint(origin, own.state_dict(), config, fields, (), folder, own)
     if origin in ("CLIPModel", "SiglipModel"):  # whose forward() takes texts too
         return convert(name, checkpoint, choices)
-    with suppress(TokencxError):
+    try:
         if found := _of_a_family(name, checkpoint, choices, own):
             return found
+    except TokencxError as error:
+        if error.detail.startswith("The block is"):  # a record would number its blocks otherwise
+            raise
     return convert(name, checkpoint, choices, recording=own)
 
 

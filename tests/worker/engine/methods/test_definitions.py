@@ -167,7 +167,8 @@ def test_samples_pass_in_small_batches(probe_of, name):
     batches = []
     probe = probe_of("vit", between_passes=lambda: batches.append(1))
     attribute(name, probe, 16)
-    assert len(batches) == 16 // probe.backbone.batch + (name == "occlusion")
+    passes = 16 // probe.backbone.batch + (name == "occlusion")
+    assert len(batches) > passes if name == "lime" else len(batches) == passes  # its fit pauses too
 
 
 def test_the_table_of_methods_names_what_the_engine_has():

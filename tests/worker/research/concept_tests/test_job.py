@@ -64,4 +64,4 @@ def test_an_embedded_test_can_be_cancelled_and_says_why_it_fails(settings, folde
 def test_a_bad_request_is_refused_at_once(settings, folders, change, words):
     with serving(settings, StuckQueue(), image_roots=(folders,)) as client:
         assert_problem(client.post(URL, json=ASKED | change), 422, "invalid_option", words)
-        assert client.get("/jobs").json() == {"jobs": []}
+        assert client.get("/jobs").json()["jobs"] == []

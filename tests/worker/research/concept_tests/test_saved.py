@@ -104,9 +104,9 @@ def test_hints_read_a_label_free_bank_for_all_photos(settings, folders, backbone
     bank = build_bank(settings, plan)
     entry = hints.entry_for(bank, 574)
     maps = hints.bank_maps(backbone.vit, bank, entry, torch.tensor(PIXELS)[None])
-    strongest = int(maps[0].std(dim=1).argmax())
+    strongest = int(maps[0].std(dim=(1, 2)).argmax())
     first, *_ = hints.nearest(maps[:, strongest].view(1, 5, 5), maps, entry, {})
-    assert (first.class_id, first.concept, maps.shape) == (-1, strongest, (1, 4, 25))
+    assert (first.class_id, first.concept, maps.shape) == (-1, strongest, (1, 4, 5, 5))
 
 
 def test_a_photo_and_its_copy_with_a_faint_mark_are_two_examples(settings, tiny, tmp_path):

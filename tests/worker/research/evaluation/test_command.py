@@ -177,7 +177,7 @@ def test_a_flat_map_fails_and_a_baselines_win_is_said(run, monkeypatch, capsys):
 def test_another_family_has_na_and_transfers(run, home, tmp_path):
     arguments = {"img_size": 64, "window_size": 4, "embed_dim": 32, "depths": (2, 1, 1, 1)}
     changes = {"name": "swin", "repository": None, "input_size": 64, "architecture_args": arguments}
-    spec = BUILT_IN["swin_b"].model_copy(update=changes)
+    spec = BUILT_IN["swin_b"].model_copy(update=changes | {"stage": None, "block": 0})
     (folder := model_folder(home, "swin")).mkdir()
     (folder / "model.json").write_text(spec.model_dump_json())
     save_file(

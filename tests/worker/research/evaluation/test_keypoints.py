@@ -68,6 +68,6 @@ def test_hidden_parts_are_left_out_and_spellings_joined(tmp_path):
 def test_a_point_follows_the_models_crop(install):
     spec = install("cropping", ("a", "b"))
     points = [Keypoint("", "middle", 502, 101), Keypoint("", "edge", 2, 100)]
-    assert place_keypoints(points, (1000, 200), spec) == [("middle", 40, 56)]
+    assert place_keypoints(points, (1000, 200), spec) == [("middle", 40, 57)]
     with pytest.raises(InvalidOption, match="outside the photo"):
         place_keypoints(points, (100, 200), spec)

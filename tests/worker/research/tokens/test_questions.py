@@ -9,6 +9,7 @@ from PIL import Image
 from scipy.stats import bootstrap
 
 from tests.worker.research.tokens import planted
+from tokencx_core.catalog import BUILT_IN
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.research.statistics import cliffs_delta
 from tokencx_worker.research.tokens.context import draws_from
@@ -69,7 +70,7 @@ def test_masking_hurts_a_judge_that_knows_the_planted_cells(run, tmp_path, monke
 
     class Counter:
         def __init__(self, context, name, *rest):
-            self.fingerprint, self.spec, self.classes = name, run.record, [0, 0, 0]
+            self.fingerprint, self.spec, self.classes = name, BUILT_IN["resnet18"], [0, 0, 0]
             self.label = str
 
         def logits(self, pictures):
