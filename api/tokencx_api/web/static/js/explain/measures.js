@@ -35,6 +35,8 @@ function contributions(explanation) {
     value.toLocaleString("en", { ...digits, signDisplay });
   const sizes = concepts.map(({ contribution }) => Math.abs(contribution));
   const most = Math.max(...sizes, isRegression ? 0 : 1) || 1; // a trifle of a logit fills no bar
+  const isSampled = concepts.some(({ contribution_error }) => contribution_error > 0);
+  const sampled = isSampled ? " They are sampled, and ± is the standard error." : "";
   const raised = `${isRegression ? "the output" : "the model's logit for"} “${className(own)}”`;
   return {
     sorted: concepts.toSorted((a, b) => b.contribution - a.contribution),
@@ -44,6 +46,6 @@ function contributions(explanation) {
     },
     part: ({ contribution }) => Math.abs(contribution) / most,
     isAgainst: ({ contribution }) => contribution < 0,
-    meaning: `Each figure is a contribution: how much the concept raises ${raised}${versus ? ` above that for “${className(versus)}”` : ""}. Together they give ${written(joint_drop)}.`,
+    meaning: `Each figure is a contribution: how much the concept raises ${raised}${versus ? ` above that for “${className(versus)}”` : ""}. Together they give ${written(joint_drop)}.${sampled}`,
   };
 }

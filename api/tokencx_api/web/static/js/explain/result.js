@@ -48,8 +48,12 @@ export function resultParts(answer, { preview, bank, method, exemplars }) {
       "article.concept",
       { tabindex: -1, "data-key": `concept ${id}` },
       map,
-      h("div.titled", h("h3", conceptLabel(concept)), h("strong.measure", measure.text(concept))),
-      bar(measure.part(concept), measure.isAgainst(concept) ? "var(--edge)" : conceptColour(id)),
+      h("h3", conceptLabel(concept)),
+      h(
+        "div.measured",
+        bar(measure.part(concept), measure.isAgainst(concept) ? "var(--edge)" : conceptColour(id)),
+        h("strong.measure", measure.text(concept)),
+      ),
       suggestion(concept, (name) => accept(id, name)),
       strip,
     );
@@ -128,8 +132,8 @@ function savedCards({ saved_concepts }, over) {
     h(
       "article.concept",
       over(`Map of ${conceptName(concept)}`, heatLayer(concept.heatmap)),
-      h("div.titled", h("h3", conceptLabel(concept)), h("strong", concept.score.toFixed(2))),
-      bar(concept.score),
+      h("h3", conceptLabel(concept)),
+      h("div.measured", bar(concept.score), h("strong", concept.score.toFixed(2))),
     );
   return [
     h("h2", "Saved concepts"),
