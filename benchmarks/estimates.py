@@ -46,7 +46,7 @@ def figures(vit: SplitViT, fast: SplitViT, bank: Bank, pixels: Tensor) -> Tensor
     """For the predicted class, each [concepts that hold patches]."""
     found = Engine(fast).explain(pixels, torch.tensor([[-1]]), bank, bank.block)
     target, maps = int(found.targets), found.maps
-    patches = patches_of_concepts(maps.scores[0], maps.heatmaps[0])
+    patches = patches_of_concepts(maps.scores[0], maps.heatmaps[0].unflatten(1, vit.grid))
     entering = [vit.embed(vit.normalise(pixels))]
     for layer in vit.network.blocks[:-1]:
         entering.append(vit.block(layer, entering[-1]))

@@ -62,10 +62,10 @@ def test_a_sample_is_small_has_no_repeats_and_is_exact_for_players_that_act_in_p
     torch.testing.assert_close(found.values, (pairs.sum(dim=0) + pairs.sum(dim=1)) / 2)
 
 
-def test_a_patch_goes_to_its_strongest_concept_unless_that_is_faint():
-    heatmaps = torch.tensor([[1, 0.2, 0.05, 0], [0.9, 1, 0, 0.3], [0, 0, 0, 0]])
+def test_a_patch_goes_to_its_strongest_concept_or_if_that_is_faint_with_its_neighbour():
+    heatmaps = torch.tensor([[1, 0.2, 0.05, 0, 0], [0.9, 1, 0, 0.3, 0], [0] * 5])[:, None]
     patches = patches_of_concepts(torch.tensor([2, 0.6, 0]), heatmaps)
-    assert patches.int().tolist() == [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 0]]
+    assert patches.int().tolist() == [[1, 0, 0, 0, 0], [0, 1, 1, 0, 0], [0] * 5]
     assert not patches_of_concepts(torch.zeros(3), heatmaps).any()
 
 

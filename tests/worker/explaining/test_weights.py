@@ -39,6 +39,12 @@ def by_definition(network, concepts, target):
     """Each concept's Shapley value over all orders, from the maps in an answer."""
     strength = np.array([c["score"] * np.ravel(c["heatmap"]) for c in concepts])
     owner = np.where(strength.max(0) >= 0.1 * concepts[0]["score"], strength.argmax(0), -1)
+    places = np.array(list(np.ndindex(np.shape(concepts[0]["heatmap"]))))
+    for at, near in [
+        (at, np.abs(places - places[at]).max(1) <= 1) for at in np.flatnonzero(owner < 0)
+    ]:
+        clear = strength.max(0) * near * (strength.max(0) >= 0.1 * concepts[0]["score"])
+        owner[at] = strength.argmax(0)[clear.argmax()] if clear.any() else -1
 
     def worth(present):
         kept = torch.from_numpy(np.isin(owner, [-1, *present]))

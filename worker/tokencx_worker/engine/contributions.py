@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import max_pool2d
 
 from tokencx_worker.engine.shapley import EXACT_PLAYERS, ShapleyValues, shapley_values
 
@@ -11,13 +12,18 @@ LEAST_STRENGTH = 0.1  # of the top score
 
 
 def patches_of_concepts(scores: Tensor, heatmaps: Tensor) -> Tensor:
-    """scores: [rank]; heatmaps: [rank, ...] -> bool [rank, patches].
+    """scores: [rank]; heatmaps: [rank, rows, columns] -> bool [rank, patches].
 
-    A patch belongs to the concept that is strongest there, or to none if that one is faint.
+    A patch belongs to the concept that is strongest there. If that one is faint, it goes with its
+    strongest neighbour, or to none. A map marks a thing's middle, and a model still knows a logo
+    by the rim that would be left.
     """
-    strength, owners = (scores[:, None] * heatmaps.flatten(1)).max(dim=0)
-    is_owned = (strength > 0) & (strength >= LEAST_STRENGTH * scores.max())
-    return (owners == torch.arange(len(scores))[:, None]) & is_owned
+    strength, owners = (scores[:, None, None] * heatmaps).max(dim=0)
+    is_clear = (strength > 0) & (strength >= LEAST_STRENGTH * scores.max())
+    own = (owners == torch.arange(len(scores))[:, None, None]) & is_clear
+    reach, neighbours = max_pool2d(own * strength, 3, stride=1, padding=1).max(dim=0)
+    owners = owners.where(is_clear, neighbours).flatten()
+    return (owners == torch.arange(len(scores))[:, None]) & (reach.flatten() > 0)
 
 
 def contributions(
