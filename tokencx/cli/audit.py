@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tokencx.cli.precision import Precision
-from tokencx.cli.terminal import Bank, Device, Home, reporting, say
+from tokencx.cli.terminal import Bank, Device, Home, Seed, reporting, say
 from tokencx_core.text import one_line
 
 _MOST_PRINTED = 3
@@ -64,9 +64,7 @@ def audit(
             show_default="all",
         ),
     ] = None,
-    seed: Annotated[
-        int, typer.Option(min=0, max=2**32 - 1, help="This seed decides everything that is random.")
-    ] = 0,
+    seed: Seed = 0,
     precision: Precision = None,
     device: Device = None,
     home: Home = None,

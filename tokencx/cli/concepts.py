@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tokencx.cli.terminal import Bank, Device, Home, print_table, reporting, say
+from tokencx.cli.terminal import Bank, Device, Home, Seed, print_table, reporting, say
 from tokencx_core.errors import InvalidOption
 
 app = typer.Typer(help="Test concepts that you name, and keep them.", no_args_is_help=True)
@@ -41,9 +41,7 @@ def test(
             "--save", help="Keep the concepts with the model, so that explanations can map them."
         ),
     ] = False,
-    seed: Annotated[
-        int, typer.Option(min=0, max=2**32 - 1, help="This seed decides everything that is random.")
-    ] = 0,
+    seed: Seed = 0,
     device: Device = None,
     home: Home = None,
 ) -> None:

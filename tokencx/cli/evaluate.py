@@ -8,7 +8,7 @@ import typer
 
 from tokencx.cli.build import PlaceScope
 from tokencx.cli.precision import Precision
-from tokencx.cli.terminal import Device, Home, reporting, say
+from tokencx.cli.terminal import Device, Home, Seed, reporting, say
 from tokencx_core.errors import InvalidOption
 from tokencx_core.recipes import BankKind
 
@@ -111,9 +111,7 @@ def evaluate(
             show_default="all",
         ),
     ] = None,
-    seed: Annotated[
-        int, typer.Option(min=0, max=2**32 - 1, help="This seed decides everything that is random.")
-    ] = 0,
+    seed: Seed = 0,
     compare: Annotated[
         list[Path] | None,
         typer.Option(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokencx.cli.precision import Precision
-from tokencx.cli.terminal import Bank, Device, Home, print_table, reporting, say
+from tokencx.cli.terminal import Bank, Device, Home, Seed, print_table, reporting, say
 from tokencx_core.errors import InvalidOption
 from tokencx_core.text import one_line
 
@@ -66,9 +66,7 @@ def repair(
             "keeps its other splits instead.",
         ),
     ] = 0.2,
-    seed: Annotated[
-        int, typer.Option(min=0, max=2**32 - 1, help="This seed decides everything that is random.")
-    ] = 0,
+    seed: Seed = 0,
     precision: Precision = None,
     device: Device = None,
     home: Home = None,

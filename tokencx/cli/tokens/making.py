@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tokencx.cli.terminal import Device, Home, say
-from tokencx.cli.tokens.options import Concepts, PerClass, Seed
+from tokencx.cli.terminal import Device, Home, Seed, say
+from tokencx.cli.tokens.options import Concepts, PerClass
 from tokencx.cli.tokens.runs import report, run_context
 
 if TYPE_CHECKING:

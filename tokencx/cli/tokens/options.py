@@ -9,9 +9,6 @@ PerClass = Annotated[
     int | None,
     typer.Option(min=1, help="Take at most this many images of a concept.", show_default="all"),
 ]
-Seed = Annotated[
-    int, typer.Option(min=0, max=2**32 - 1, help="This seed decides everything that is random.")
-]
 RunFolder = Annotated[
     Path, typer.Argument(metavar="RUN", help="Read the run in this folder, which train wrote.")
 ]

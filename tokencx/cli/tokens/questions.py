@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tokencx.cli.terminal import Device, Home, print_table, say
+from tokencx.cli.terminal import Device, Home, Seed, print_table, say
 from tokencx.cli.tokens.options import (
     Concepts,
     Decoder,
@@ -18,7 +18,6 @@ from tokencx.cli.tokens.options import (
     ReportFolder,
     RunFolder,
     Samples,
-    Seed,
     Top,
 )
 from tokencx.cli.tokens.runs import opened_run, report
