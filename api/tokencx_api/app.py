@@ -16,7 +16,7 @@ from tokencx_api.guards.keys import NEEDS_KEY, Keys
 from tokencx_api.guards.policy import BrowserPolicy
 from tokencx_api.guards.prefix import PathPrefix
 from tokencx_api.guards.request_log import RequestLog
-from tokencx_api.jobs.runner import JobRunner
+from tokencx_api.jobs.keeper import JobKeeper
 from tokencx_api.routes import (
     audits,
     banks,
@@ -46,18 +46,18 @@ def create_app(
 ) -> FastAPI:
     """`check_home` raises while this process does not share its home with the others."""
     service = Service(settings, queue)
-    runner = JobRunner(service)
+    keeper = JobKeeper(service)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         service.store.settle_defaults()
         await queue.start()
-        looking = asyncio.create_task(runner.keep_looking())
+        expiring = asyncio.create_task(keeper.keep_expiring())
         try:
             yield
         finally:
-            runner.stop()
-            await looking
+            keeper.stop()
+            await expiring
             await queue.close()
 
     app = FastAPIOffline(
@@ -71,7 +71,7 @@ def create_app(
         lifespan=lifespan,
     )
     app.state.service = service
-    app.state.runner = runner
+    app.state.keeper = keeper
     app.state.keys = Keys(settings.api_keys)
     for routes in (
         explain,

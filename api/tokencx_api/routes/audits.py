@@ -12,7 +12,7 @@ from tokencx_api.guards.keys import IsAdmin, check_admin
 from tokencx_api.jobs.intake import accept
 from tokencx_api.jobs.schemas import JobInfo
 from tokencx_api.routes import TheService
-from tokencx_api.routes.jobs import TheRunner, accepted
+from tokencx_api.routes.jobs import TheKeeper, accepted
 from tokencx_api.service import Service, named_by_option
 from tokencx_bank_store.choosing import bank_for_audit
 from tokencx_core.audits import AUDIT_FILE, PICTURE_NAME, PICTURES, TABLE_FILE, Audit, AuditOptions
@@ -43,7 +43,7 @@ async def submit_audit(
     response: Response,
     is_admin: IsAdmin,
     service: TheService,
-    runner: TheRunner,
+    keeper: TheKeeper,
 ) -> JobInfo:
     """Find a model's errors and shortcuts. If a bank has to be built, this needs an admin key.
 
@@ -53,14 +53,14 @@ async def submit_audit(
     record = await asyncio.to_thread(_record, model, body, service)
     if record.bank is None:
         await check_admin(is_admin)
-    job = await asyncio.to_thread(accept, record, service.settings, runner.jobs)
-    return accepted(job, response, service, runner)
+    job = await asyncio.to_thread(accept, record, service.settings, keeper.jobs)
+    return accepted(job, response, service, keeper)
 
 
 @router.get("/jobs/{id}/audit", response_model=Audit)
-def get_audit(id: str, runner: TheRunner) -> Response:
+def get_audit(id: str, keeper: TheKeeper) -> Response:
     """A finished audit's `audit.json`."""
-    return _file(runner.jobs.get(id), AUDIT_FILE)
+    return _file(keeper.jobs.get(id), AUDIT_FILE)
 
 
 @router.get(
@@ -68,9 +68,9 @@ def get_audit(id: str, runner: TheRunner) -> Response:
     response_class=Response,
     responses={200: {"content": {"image/jpeg": {}, "text/csv": {}}}},
 )
-def get_audit_file(id: str, name: str, runner: TheRunner) -> Response:
+def get_audit_file(id: str, name: str, keeper: TheKeeper) -> Response:
     """`predictions.csv`, or a picture that the audit names in `crops` or `picture`."""
-    job = runner.jobs.get(id)
+    job = keeper.jobs.get(id)
     if name != TABLE_FILE and not re.fullmatch(f"{PICTURES}/{PICTURE_NAME}", name):
         raise _no_such_file()
     return _file(job, name)

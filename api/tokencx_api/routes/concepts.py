@@ -10,7 +10,7 @@ from tokencx_api.guards.keys import NEEDS_ADMIN
 from tokencx_api.jobs.intake import accept
 from tokencx_api.jobs.schemas import JobInfo
 from tokencx_api.routes import TheService
-from tokencx_api.routes.jobs import TheRunner, accepted
+from tokencx_api.routes.jobs import TheKeeper, accepted
 from tokencx_api.service import named_by_option
 from tokencx_bank_store import BankStore
 from tokencx_bank_store.picking import picked_for_test
@@ -64,15 +64,15 @@ async def submit_concept_test(
     body: ConceptTestRequest,
     response: Response,
     service: TheService,
-    runner: TheRunner,
+    keeper: TheKeeper,
 ) -> JobInfo:
     """Test whether a class relies on concepts. This needs an admin key.
 
     It is a job, and ends in /jobs/{id}/report.
     """
     await service.queue.models()  # fails if Redis is away
-    job = await asyncio.to_thread(_accept, model, body, service.settings, runner.jobs)
-    return accepted(job, response, service, runner)
+    job = await asyncio.to_thread(_accept, model, body, service.settings, keeper.jobs)
+    return accepted(job, response, service, keeper)
 
 
 def _accept(model: str, asked: ConceptTestRequest, settings: Settings, jobs: Jobs) -> Job:

@@ -13,8 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from tokencx_api.crops import shrinking
 from tokencx_api.guards.keys import NEEDS_ADMIN, IsAdmin, check_admin
 from tokencx_api.jobs.intake import accept_build, accept_exemplars, accept_photos
+from tokencx_api.jobs.keeper import JobKeeper
 from tokencx_api.jobs.results import result_chunks
-from tokencx_api.jobs.runner import JobRunner
 from tokencx_api.jobs.schemas import BuildRequest, JobInfo, JobList
 from tokencx_api.jobs.waiting import described
 from tokencx_api.routes import TheService
@@ -33,11 +33,11 @@ _REPORTS = {"html": ("report.html", "text/html"), "json": ("results.json", "appl
 _REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; sandbox"
 
 
-async def _runner(request: Request) -> JobRunner:
-    return cast(JobRunner, request.app.state.runner)
+async def _keeper(request: Request) -> JobKeeper:
+    return cast(JobKeeper, request.app.state.keeper)
 
 
-TheRunner = Annotated[JobRunner, Depends(_runner)]
+TheKeeper = Annotated[JobKeeper, Depends(_keeper)]
 
 
 class _Query(BaseModel):
@@ -88,11 +88,11 @@ async def submit_job(
     request: Request,
     response: Response,
     service: TheService,
-    runner: TheRunner,
+    keeper: TheKeeper,
 ) -> JobInfo:
     """Explain many photos: uploads, or a folder on the server. Options are those of /explain."""
-    job = await accept_photos(request, service, runner.jobs)
-    return accepted(job, response, service, runner)
+    job = await accept_photos(request, service, keeper.jobs)
+    return accepted(job, response, service, keeper)
 
 
 @router.post("/banks/{model}/builds", status_code=202, dependencies=[NEEDS_ADMIN])
@@ -101,17 +101,17 @@ async def submit_build(
     body: BuildRequest,
     response: Response,
     service: TheService,
-    runner: TheRunner,
+    keeper: TheKeeper,
 ) -> JobInfo:
     """Build a bank from a folder on the server. It is a job, and needs an admin key."""
     await service.queue.models()  # fails if Redis is away
-    job = await asyncio.to_thread(accept_build, model, body, service, runner.jobs)
-    return accepted(job, response, service, runner)
+    job = await asyncio.to_thread(accept_build, model, body, service, keeper.jobs)
+    return accepted(job, response, service, keeper)
 
 
 @router.post("/jobs/{id}/exemplars", status_code=202, dependencies=[NEEDS_ADMIN])
 async def submit_exemplars(
-    id: str, response: Response, service: TheService, runner: TheRunner
+    id: str, response: Response, service: TheService, keeper: TheKeeper
 ) -> JobInfo:
     """Make a job's photos the exemplars of its bank, as `tokencx banks index` does for a folder.
 
@@ -120,30 +120,30 @@ async def submit_exemplars(
     and wherever the job has fewer than ten for a concept.
     """
     await service.queue.models()  # fails if Redis is away
-    job = await asyncio.to_thread(accept_exemplars, runner.jobs.get(id), service, runner.jobs)
-    return accepted(job, response, service, runner)
+    job = await asyncio.to_thread(accept_exemplars, keeper.jobs.get(id), service, keeper.jobs)
+    return accepted(job, response, service, keeper)
 
 
 @router.get("/jobs")
 async def list_jobs(
-    query: Annotated[JobsQuery, Query()], service: TheService, runner: TheRunner
+    query: Annotated[JobsQuery, Query()], service: TheService, keeper: TheKeeper
 ) -> JobList:
     """Jobs and builds that have not expired."""
 
     def read() -> list[tuple[Job, JobRecord]]:
-        found = runner.jobs.newest_first(before=query.before, kinds=query.kind, model=query.model)
+        found = keeper.jobs.newest_first(before=query.before, kinds=query.kind, model=query.model)
         return list(islice(found, query.offset, query.offset + query.limit + 1))
 
     found = await asyncio.to_thread(read)
-    page = await described(found[: query.limit], runner.jobs, service)
+    page = await described(found[: query.limit], keeper.jobs, service)
     return JobList(jobs=page, next=page[-1].id if len(found) > query.limit else None)
 
 
 @router.get("/jobs/{id}")
-async def get_job(id: str, service: TheService, runner: TheRunner) -> JobInfo:
+async def get_job(id: str, service: TheService, keeper: TheKeeper) -> JobInfo:
     """Its state and progress, and in `error` what it waits for."""
-    job = runner.jobs.get(id)
-    (info,) = await described([(job, await asyncio.to_thread(job.read))], runner.jobs, service)
+    job = keeper.jobs.get(id)
+    (info,) = await described([(job, await asyncio.to_thread(job.read))], keeper.jobs, service)
     return info
 
 
@@ -151,7 +151,7 @@ async def get_job(id: str, service: TheService, runner: TheRunner) -> JobInfo:
     "/jobs/{id}/results", response_class=Response, responses={200: {"content": {_LINES: {}}}}
 )
 def get_results(
-    id: str, query: Annotated[ResultsQuery, Query()], service: TheService, runner: TheRunner
+    id: str, query: Annotated[ResultsQuery, Query()], service: TheService, keeper: TheKeeper
 ) -> Response:
     """One line for each photo done so far, in order: `index`, `path`, and its answer or `error`.
 
@@ -159,7 +159,7 @@ def get_results(
     for each class that a build left out. The header `X-Job-State` holds the job's state, and so
     says whether more lines will come.
     """
-    job = runner.jobs.get(id)
+    job = keeper.jobs.get(id)
     record, rows = job.read(), slice(query.offset, query.offset + query.limit)
     chunks = result_chunks(job, record, service.names, rows, with_maps=query.maps)
     return StreamingResponse(chunks, media_type=_LINES, headers={"X-Job-State": record.state})
@@ -170,9 +170,9 @@ def get_results(
     response_class=Response,
     responses={200: {"content": {kind: {} for _, kind in _REPORTS.values()}}},
 )
-def get_report(id: str, query: Annotated[ReportQuery, Query()], runner: TheRunner) -> Response:
+def get_report(id: str, query: Annotated[ReportQuery, Query()], keeper: TheKeeper) -> Response:
     """The report of a finished job whose kind has one."""
-    job, (name, kind) = runner.jobs.get(id), _REPORTS[query.format]
+    job, (name, kind) = keeper.jobs.get(id), _REPORTS[query.format]
     record = job.read()
     if (record.kind, query.format) == ("audit", "json"):
         name = AUDIT_FILE
@@ -195,14 +195,14 @@ async def get_photo(
     index: Annotated[int, Path(ge=0, le=10**9)],
     query: Annotated[PhotoQuery, Query()],
     service: TheService,
-    runner: TheRunner,
+    keeper: TheKeeper,
 ) -> Response:
     """A job's photo as a browser can show it: upright, small, and JPEG.
 
     The header `X-Photo-Changed: true` says that the file has changed since the job was submitted,
     so that its result may be another photo's.
     """
-    job, settings = runner.jobs.get(id), service.settings
+    job, settings = keeper.jobs.get(id), service.settings
 
     def locate() -> tuple[tuple[int, partial[bytes]], bool]:
         record = job.read()
@@ -225,13 +225,13 @@ async def cancel_job(
     query: Annotated[CancelQuery, Query()],
     is_admin: IsAdmin,
     service: TheService,
-    runner: TheRunner,
+    keeper: TheKeeper,
 ) -> JobInfo:
     """Stop it, and keep the results so far. One that has ended stays as it is.
 
     A kind of job that takes an admin key to start takes one to stop.
     """
-    job = runner.jobs.get(id)
+    job = keeper.jobs.get(id)
     if job.read().takes_admin:
         await check_admin(is_admin)
     with suppress(DiskFull) if query.purge else nullcontext():
@@ -247,7 +247,7 @@ def _info(job: Job, service: Service) -> JobInfo:
     return JobInfo.of(job.id, job.read(), service.settings.job_retention)
 
 
-def accepted(job: Job, response: Response, service: Service, runner: JobRunner) -> JobInfo:
+def accepted(job: Job, response: Response, service: Service, keeper: JobKeeper) -> JobInfo:
     response.headers["Location"] = f"/jobs/{job.id}"
-    runner.announce(job)
+    keeper.announce(job)
     return _info(job, service)

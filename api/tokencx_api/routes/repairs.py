@@ -10,7 +10,7 @@ from tokencx_api.guards.keys import NEEDS_ADMIN
 from tokencx_api.jobs.intake import accept
 from tokencx_api.jobs.schemas import JobInfo
 from tokencx_api.routes import TheService
-from tokencx_api.routes.jobs import TheRunner, accepted
+from tokencx_api.routes.jobs import TheKeeper, accepted
 from tokencx_api.service import Service
 from tokencx_bank_store.picking import picked_for_repair
 from tokencx_core.catalog import find_model
@@ -32,15 +32,15 @@ class RepairRequest(RepairOptions):
 
 @router.post("/repairs/{model}", status_code=202, dependencies=[NEEDS_ADMIN])
 async def submit_repair(
-    model: str, body: RepairRequest, response: Response, service: TheService, runner: TheRunner
+    model: str, body: RepairRequest, response: Response, service: TheService, keeper: TheKeeper
 ) -> JobInfo:
     """Add a copy of the model that is tuned to ignore these concepts. This needs an admin key.
 
     It is a job, and ends in /jobs/{id}/report. To serve the new model, add it to TOKENCX_MODELS.
     """
     await service.queue.models()  # fails if Redis is away
-    job = await asyncio.to_thread(_accept, model, body, service, runner.jobs)
-    return accepted(job, response, service, runner)
+    job = await asyncio.to_thread(_accept, model, body, service, keeper.jobs)
+    return accepted(job, response, service, keeper)
 
 
 def _accept(model: str, asked: RepairRequest, service: Service, jobs: Jobs) -> Job:

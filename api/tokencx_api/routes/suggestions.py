@@ -12,7 +12,7 @@ from tokencx_api.jobs.intake import accept
 from tokencx_api.jobs.schemas import JobInfo
 from tokencx_api.routes import TheService
 from tokencx_api.routes.banks import BankQuery
-from tokencx_api.routes.jobs import TheRunner, accepted
+from tokencx_api.routes.jobs import TheKeeper, accepted
 from tokencx_api.service import named_by_option
 from tokencx_bank_store.words import MAX_WORDS, added_words
 from tokencx_core.catalog import find_model
@@ -36,7 +36,7 @@ async def submit_naming(
     query: Annotated[BankQuery, Query()],
     response: Response,
     service: TheService,
-    runner: TheRunner,
+    keeper: TheKeeper,
     body: NamingRequest | None = None,
 ) -> JobInfo:
     """Suggest a name for each concept, as `tokencx banks name` does. People's names stay.
@@ -60,6 +60,6 @@ async def submit_naming(
             folder=None,
             created_at=time.time(),
         )
-        return accept(record, service.settings, runner.jobs)
+        return accept(record, service.settings, keeper.jobs)
 
-    return accepted(await asyncio.to_thread(submit), response, service, runner)
+    return accepted(await asyncio.to_thread(submit), response, service, keeper)

@@ -152,7 +152,7 @@ def test_a_build_names_without_stored_pictures_and_asks_for_the_extra_first(
     photos = class_photos(tmp_path / "classes", 1, 2)
     plan = BuildPlan(photos, "tiny", "mine", crops=False, suggest_names=True)
     with monkeypatch.context() as patch:
-        patch.setattr(siglip, "find_spec", lambda name: None)
+        patch.setattr("tokencx_worker.models.pretrained.find_spec", lambda name: None)
         with pytest.raises(InvalidSetting, match=r"tokencx\[siglip\]"):
             build_bank(settings, plan)
     stored = Suggestions(settings.home, "tiny", build_bank(settings, plan)).embeddings()

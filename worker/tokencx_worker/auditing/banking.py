@@ -16,8 +16,8 @@ from tokencx_worker.auditing.passes import Passes
 from tokencx_worker.auditing.stages import Stage
 from tokencx_worker.auditing.subjects import Subject, batches
 from tokencx_worker.building.build import BuildPlan, build_from
+from tokencx_worker.models.pretrained import has_siglip
 from tokencx_worker.naming.banks import name_bank
-from tokencx_worker.naming.siglip import is_installed
 from tokencx_worker.photos.progress import Notice
 from tokencx_worker.photos.resuming import digest
 
@@ -41,7 +41,7 @@ def bank_from(
     """
     model, store, seed = passes.model, BankStore(settings.home), options.seed
     members: dict[int, list[Entry]] = defaultdict(list)
-    names = options.suggest_names and is_installed()
+    names = options.suggest_names and has_siglip()
     predicting, building, naming = stage.split(1, 2, 4 * names)
     for part, pixels in batches(subjects, model.batch, stage.on_progress):
         for subject, best in zip(part, passes.logits(pixels).argmax(dim=1).tolist(), strict=True):

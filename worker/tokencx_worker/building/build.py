@@ -26,7 +26,7 @@ from tokencx_worker.building.borrowing import FEW_PHOTOS, Lending
 from tokencx_worker.building.fitting import FittedClass, TokenCxFitter
 from tokencx_worker.models.loaded import LoadedModel, load_model
 from tokencx_worker.naming.banks import name_bank
-from tokencx_worker.naming.siglip import require_siglip
+from tokencx_worker.naming.siglip import require_naming
 from tokencx_worker.photos.progress import LeftOut, Notice, OnProgress, Progress, ignore
 from tokencx_worker.photos.reading import Reader, Sample, announce
 
@@ -63,7 +63,7 @@ def build_bank(
     check_kind(spec, vars(plan))
     require_concepts(spec)
     if plan.suggest_names:
-        require_siglip()
+        require_naming()
     scope = plan.scope if plan.kind == "place" else "classes"
     dataset, groups = scoped(plan.folder, spec.classes, scope, plan.roots)
     announce(dataset, on_progress)

@@ -8,7 +8,12 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from tokencx_core.catalog import Activation
+from tokencx_core.errors import InvalidOption
 from tokencx_worker.models.preprocessing import Size, Triple
+
+
+class NoSuchBlock(InvalidOption):
+    """`Choices.block` is none of the model's."""
 
 
 @dataclass(frozen=True)

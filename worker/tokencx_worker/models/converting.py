@@ -18,7 +18,7 @@ from tokencx_worker.engine.tuned.checked import seeded_pixels
 from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.models.activations import choose_activation
 from tokencx_worker.models.agreement import TOLERANCE, by_autograd, disagreement
-from tokencx_worker.models.checkpoint import Checkpoint, Choices
+from tokencx_worker.models.checkpoint import Checkpoint, Choices, NoSuchBlock
 from tokencx_worker.models.feature_maps import with_stage
 from tokencx_worker.models.labels import choose_labels
 from tokencx_worker.models.layouts import read_layout
@@ -170,7 +170,7 @@ def _block(depth: int, chosen: int | None) -> int:
     if depth < 2:
         raise UnsupportedModel("The model has one block, and concepts need two; use a deeper one.")
     if chosen is not None and not 1 <= chosen < depth:
-        raise InvalidOption(f"The block is {chosen}; this model offers 1 to {depth - 1}.")
+        raise NoSuchBlock(f"The block is {chosen}; this model offers 1 to {depth - 1}.")
     return chosen or default_block(depth)
 
 

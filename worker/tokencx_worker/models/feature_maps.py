@@ -5,11 +5,12 @@ from contextlib import suppress
 from torch import nn
 
 from tokencx_core.catalog import ModelSpec, Stage
-from tokencx_core.errors import InvalidOption, InvalidSetting
+from tokencx_core.errors import InvalidSetting
 from tokencx_worker.engine.cuts import CannotCut, find_cuts
 from tokencx_worker.engine.stages import SplitStages
 from tokencx_worker.engine.tuned.checked import seeded_pixels
 from tokencx_worker.models.agreement import TOLERANCE, stage_disagreement
+from tokencx_worker.models.checkpoint import NoSuchBlock
 
 
 def with_stage(spec: ModelSpec, network: nn.Module, block: int | None) -> tuple[ModelSpec, float]:
@@ -21,7 +22,7 @@ def with_stage(spec: ModelSpec, network: nn.Module, block: int | None) -> tuple[
     if block is not None and not 1 <= block <= len(anatomy.cuts):
         ends = {cut.layout.grid: at for at, cut in enumerate(anatomy.cuts, 1)}
         maps = ", ".join(f"{rows} x {columns} at {at}" for (rows, columns), at in ends.items())
-        raise InvalidOption(
+        raise NoSuchBlock(
             f"The block is {block}; this model offers 1 to {len(anatomy.cuts)}. "
             f"Its maps of each size end: {maps}."
         )

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from tokencx_core.errors import TokencxError
 from tokencx_core.models import with_activation
 from tokencx_worker.engine.tuned.checked import seeded_pixels
-from tokencx_worker.models.checkpoint import Checkpoint, Choices
+from tokencx_worker.models.checkpoint import Checkpoint, Choices, NoSuchBlock
 from tokencx_worker.models.converting import ConvertedModel, convert
 from tokencx_worker.models.layouts.recordings import Outputs, ends_that_fit
 from tokencx_worker.models.loading import assemble
@@ -56,9 +56,10 @@ def convert_module(
     try:
         if found := _of_a_family(name, checkpoint, choices, own):
             return found
-    except TokencxError as error:
-        if error.detail.startswith("The block is"):  # a record would number its blocks otherwise
-            raise
+    except NoSuchBlock:  # a record would number its blocks otherwise
+        raise
+    except TokencxError:
+        pass
     return convert(name, checkpoint, choices, recording=own)
 
 

@@ -4,7 +4,6 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from tokencx_core.catalog import IMAGENET
 from tokencx_core.errors import DownloadFailed, InvalidOption, InvalidSetting
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels, Prompt
+from tokencx_worker.models.pretrained import has_transformers, quiet_transformers
 
 _FILES = ["config.json", "*.safetensors", "*.safetensors.index.json"]
 _SAM_2_SIDE = 512  # as large as a task's photo. Its own 1024 takes five times as long.
@@ -90,14 +90,16 @@ class Sam:
 
     @cached_property
     def _network(self) -> Any:
-        if not find_spec("transformers"):
+        if not has_transformers():
             raise InvalidOption(
                 "refine=sam needs Segment Anything. Install it where the model runs, with: "
                 "pip install 'tokencx[sam]'. Or use refine=edges."
             )
         folder = self._folder()
         try:
-            return _load(folder).eval().requires_grad_(False).to(self._device)
+            with quiet_transformers() as transformers:
+                network = _load(transformers, folder)
+            return network.eval().requires_grad_(False).to(self._device)
         except Exception as error:  # transformers raises nearly every built-in type
             cause = " ".join(str(error).split())[:200]
             raise InvalidSetting(
@@ -117,11 +119,7 @@ class Sam:
             ) from error
 
 
-def _load(folder: Path) -> Any:
-    import transformers
-
-    transformers.logging.set_verbosity_error()  # it would list the parts for video as left over
-    transformers.logging.disable_progress_bar()
+def _load(transformers: Any, folder: Path) -> Any:
     kind = transformers.PretrainedConfig.get_config_dict(folder)[0].get("model_type")
     if kind not in ("sam", "sam2", "sam2_video"):
         raise ValueError(f"its model_type is {kind!r}")

@@ -8,7 +8,6 @@ The texts are embedded once, here, so the stored model needs neither tokenizer n
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -17,11 +16,11 @@ from torch.nn.functional import normalize
 
 from tokencx_core.classes import named_classes
 from tokencx_core.datasets.class_names import is_heading
-from tokencx_core.errors import InvalidOption, InvalidSetting, UnsupportedModel
+from tokencx_core.errors import InvalidOption, UnsupportedModel
 from tokencx_worker.models.checkpoint import Checkpoint, Choices
 from tokencx_worker.models.layouts.layout import Layout
 from tokencx_worker.models.layouts.parts import listed, plainly_named, prefixes_of
-from tokencx_worker.models.pretrained import transformers_model
+from tokencx_worker.models.pretrained import is_spelt_in_bytes, require_siglip, transformers_model
 
 PROMPT = "a photo of a {}."
 
@@ -51,11 +50,7 @@ class TextHead:
 
 
 def require_transformers() -> None:
-    if not all(map(find_spec, ("transformers", "sentencepiece"))):
-        raise InvalidSetting(
-            "Labels become a head through transformers and sentencepiece; install them with: "
-            "pip install 'tokencx[siglip]'"
-        )
+    require_siglip("Labels become a head through")
 
 
 def without_text(
@@ -176,9 +171,8 @@ def _tokenised(tokenizer: Any, texts: Sequence[str], length: int) -> Tensor:
 
 
 def _spelt_in_bytes(tokenizer: Any, texts: Sequence[str], tokens: Tensor) -> list[str]:
-    """SigLIP's tokenizer has no unknown token: it spells a letter that it lacks in bytes."""
-    pieces = ("".join(tokenizer.convert_ids_to_tokens(row)) for row in tokens.tolist())
-    if odd := [text for text, own in zip(texts, pieces, strict=True) if "<0x" in own]:
+    pieces = map(tokenizer.convert_ids_to_tokens, tokens.tolist())
+    if odd := [text for text, own in zip(texts, pieces, strict=True) if is_spelt_in_bytes(own)]:
         return [
             f"The model's vocabulary lacks letters of {listed(map(repr, odd))}, so it may not know "
             "these words. Write them in English."

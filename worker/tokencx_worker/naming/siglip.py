@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,12 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
 
-from tokencx_core.errors import DownloadFailed, InvalidOption, InvalidSetting
+from tokencx_core.errors import DownloadFailed, InvalidOption
 from tokencx_core.settings import Settings
 from tokencx_worker.engine.products import has_onednn
 from tokencx_worker.engine.tuned.int8 import Int8Linear, has_bfloat16
 from tokencx_worker.models.device import choose_device
+from tokencx_worker.models.pretrained import is_spelt_in_bytes, quiet_transformers, require_siglip
 
 REPOSITORY = "google/siglip-base-patch16-224"
 _FILES = ("config.json", "model.safetensors", "spiece.model", "tokenizer_config.json")
@@ -25,22 +25,15 @@ _TEXT_LENGTH = 64  # SigLIP was trained on texts that were padded to this
 _TEXTS_AT_ONCE = 16
 
 
-def is_installed() -> bool:
-    return all(map(find_spec, ("transformers", "sentencepiece")))
-
-
-def require_siglip() -> None:
-    if not is_installed():
-        raise InvalidSetting(
-            "Suggested names need SigLIP; install it with: pip install 'tokencx[siglip]'"
-        )
+def require_naming() -> None:
+    require_siglip("Suggested names need")
 
 
 class Siglip:
     """Each tower loads when it is first used. Every embedding has length 1."""
 
     def __init__(self, settings: Settings) -> None:
-        require_siglip()
+        require_naming()
         self._device = choose_device(settings)
         self._is_fast = settings.precision == "fast" and self._device.type == "cpu"
         own = settings.home / "siglip"
@@ -85,7 +78,7 @@ class Siglip:
         pieces = self._tokenizer.tokenize(text)
         if len(pieces) >= _TEXT_LENGTH:
             return f"{text[:80]!r} is too long for SigLIP; use a few words."
-        if any(piece.startswith("<0x") for piece in pieces):  # a letter, spelled in bytes
+        if is_spelt_in_bytes(pieces):
             return f"SigLIP lacks letters of {text[:80]!r}; write it in English."
         return None
 
@@ -97,20 +90,22 @@ class Siglip:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return _transformers().SiglipTokenizer.from_pretrained(self._folder)
+        with quiet_transformers() as transformers:
+            return transformers.SiglipTokenizer.from_pretrained(self._folder)
 
     @cached_property
     def _text(self) -> Any:
-        return self._load(_transformers().SiglipTextModel)
+        return self._load("SiglipTextModel")
 
     @cached_property
     def _vision(self) -> Any:
-        return self._load(_transformers().SiglipVisionModel)
+        return self._load("SiglipVisionModel")
 
-    def _load(self, tower: Any) -> Any:
-        model = tower.from_pretrained(
-            self._folder, dtype=torch.float32, use_safetensors=True, attn_implementation="eager"
-        )
+    def _load(self, tower: str) -> Any:
+        with quiet_transformers() as transformers:
+            model = getattr(transformers, tower).from_pretrained(
+                self._folder, dtype=torch.float32, use_safetensors=True, attn_implementation="eager"
+            )
         model = model.to(self._device).eval()
         for name, layer in list(model.named_modules()):
             is_large = isinstance(layer, nn.Linear) and "encoder" in name
@@ -141,11 +136,3 @@ def _fetched(own: Path) -> Path:
             f"put that repository's files into {own}."
         ) from error
     return Path(str(paths[0])).parent
-
-
-def _transformers() -> Any:
-    import transformers
-
-    transformers.logging.set_verbosity_error()  # it would list the other tower as left over
-    transformers.logging.disable_progress_bar()
-    return transformers

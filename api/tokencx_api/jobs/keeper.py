@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 _EXPIRE_SECONDS = 60.0
 
 
-class JobRunner:
+class JobKeeper:
     def __init__(self, service: Service) -> None:
         self.jobs = Jobs(service.settings.home)
         self._service = service
@@ -31,7 +31,7 @@ class JobRunner:
     def stop(self) -> None:
         self._stopping.set()
 
-    async def keep_looking(self) -> None:
+    async def keep_expiring(self) -> None:
         retention = self._service.settings.job_retention
         while not self._stopping.is_set():
             try:
