@@ -62,6 +62,13 @@ def test_two_objects_with_evidence_stay_apart(home):
     assert ndimage.label(found)[1] == 2
 
 
+def test_a_small_object_comes_without_the_surroundings_that_are_faint_evidence(home):
+    ball, lawn = np.hypot(X - 150, Y - 130) < 16, Y > 70
+    pixels = np.select([ball[..., None], lawn[..., None]], [240, (70, 140, 70)], (120, 170, 230))
+    saliency = np.maximum(blob(0.5, 0.65, 0.045), 0.1 * (np.arange(14) > 4)[:, None])
+    assert overlap(outline(loaded(home), saliency, pixels.astype(np.uint8)), ball) > 0.8
+
+
 def test_a_model_that_crops_outlines_within_its_view(home, install):
     spec = install("cropping", ("a", "b"))
     x0, y0, x1, y1 = spec.view(300, 200)

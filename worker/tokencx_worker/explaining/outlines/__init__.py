@@ -12,6 +12,7 @@ from tokencx_worker.engine.maps import resized
 from tokencx_worker.engine.outlines.likeness import Likeness, opponent_colours
 from tokencx_worker.engine.outlines.snapping import snap
 from tokencx_worker.engine.stages import SplitStages
+from tokencx_worker.explaining.outlines.close_up import narrowed
 from tokencx_worker.explaining.outlines.pieces import OUTSIDE, tidied
 from tokencx_worker.explaining.outlines.prompting import by_evidence, by_prompt
 from tokencx_worker.models.sam import Sam
@@ -41,9 +42,10 @@ def add_outlines(
         odds, evidence = torch.full((height, width), OUTSIDE), torch.zeros(height, width)
         if not saliency.any():
             return odds
-        odds[view] = snap(saliency, likeness, colours)
         evidence[view] = resized(saliency[None], (colours.shape[1], colours.shape[2]))[0]
-        odds = tidied(odds, evidence)
+        odds[view] = tidied(snap(saliency, likeness, colours), evidence[view])
+        if task.method == "token_cx":  # other methods peak sharply on large objects too
+            odds[view] = narrowed(odds[view], evidence[view], colours)
         return by_evidence(sam, photo, odds, evidence) if method == "sam" else odds
 
     def outlined(found: Explained) -> Explained:
