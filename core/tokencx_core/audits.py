@@ -63,7 +63,7 @@ class Pull(_Part):
     """Concepts of the predicted class that are one thing."""
 
     concepts: list[int]
-    name: str | None
+    name: str | None = Field(description="A person's, or else a model-labelled suggestion.")
     share: float = Field(description="Of the evidence for the predicted class over the true one.")
     contribution: float | None = Field(
         description="Its Shapley value for the difference of the two logits. Null beyond the most "
@@ -92,6 +92,11 @@ class Signs(_Part):
     """Each from 0 to 1, and null where it could not be measured."""
 
     off_object: float | None = Field(description="It lies outside the boxes.")
+    without_object: float | None = Field(
+        default=None,
+        description="How often the model keeps the class with the boxes hidden, beyond chance, "
+        "times this suspect's share of the evidence outside them.",
+    )
     at_edge: float = Field(description="It lies near the photo's edge.")
     one_place: float = Field(description="It keeps to one place.")
     copies: float = Field(description="Its crops are near copies.")

@@ -113,7 +113,10 @@ def test_boxes_tell_whether_a_suspect_lies_on_the_object(settings, sets, tmp_pat
 
     around = audit_with(lambda x, y: (x, y, x + 8, y + 8))
     beside = audit_with(lambda x, y: ((x + 16) % 32, 0, (x + 16) % 32 + 8, 32))
-    assert around.suspects[0].signs.off_object < 0.2 < 0.8 < beside.suspects[0].signs.off_object
+    on, off = around.suspects[0].signs, beside.suspects[0].signs
+    assert on.off_object < 0.2 < 0.8 < off.off_object
+    assert on.without_object < 0.2 < 0.6 < off.without_object
+    assert "With the object's boxes hidden" in " ".join(beside.suspects[0].reasons)
     outside = audit_with(lambda x, y: (40, 40, 50, 50))
     assert outside.suspects[0].signs.off_object is None
     assert "A box lies outside the photo" in outside.warnings[0]

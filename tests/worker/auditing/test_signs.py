@@ -8,7 +8,7 @@ from tokencx_worker.auditing.rates import rate, sure_gap
 from tokencx_worker.auditing.signs import at_edge, one_place
 from tokencx_worker.auditing.suspicion import strength, suspicion
 
-FOREIGN = ("off_object", "at_edge", "one_place", "copies", "name")
+FOREIGN = ("off_object", "at_edge", "one_place", "copies", "name", "without_object")
 RELIANCE = ("errors", "share", "lift", "flips", "loss")
 
 
@@ -38,5 +38,5 @@ def test_a_suspect_must_be_both_foreign_and_leaned_on(values):
     for name in values:
         assert suspicion(Signs(**values | {name: 1})) >= found - 1e-9
     assert suspicion(Signs(**values | dict.fromkeys(FOREIGN, 0))) == 0
-    untried = dict.fromkeys(("errors", "lift", "flips", "loss"))
+    untried = dict.fromkeys(("errors", "lift", "flips", "loss", "without_object"))
     assert strength(Signs(**values | untried)) != "strong"

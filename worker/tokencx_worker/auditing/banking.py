@@ -63,8 +63,9 @@ def bank_from(
         build_from(settings, model, plan, dataset, groups, building.relay)
     bank = store.open(model.spec, name)
     if names and not Suggestions(settings.home, bank.model, bank).names():
+        (naming := naming.called("Naming")).reach(0)
         try:
-            name_bank(settings, model.spec, bank, on_progress=naming.called("Naming").relay)
+            name_bank(settings, model.spec, bank, on_progress=naming.relay)
         except DownloadFailed as error:
             stage.on_progress(Notice(f"The concepts get no suggested names. {error.detail}"))
     if store.active(model.spec.name) is None:  # last, so that a stopped run comes back here

@@ -8,6 +8,7 @@ from tokencx_core.audits import Accuracies, Signs
 from tokencx_worker.auditing.rates import rate
 from tokencx_worker.auditing.signs import measure, name_sign
 from tokencx_worker.auditing.stages import Stage
+from tokencx_worker.auditing.surroundings import Surroundings, find_surroundings
 from tokencx_worker.auditing.survey import Survey, Surveyed
 from tokencx_worker.auditing.suspicion import LEAST_SUSPICION, POSSIBLE, foreignness, suspicion
 from tokencx_worker.auditing.things import Thing, find_things, sightings, sightings_among
@@ -32,17 +33,20 @@ class Lead:
 def find_leads(survey: Survey, suggested: Suggested, seed: int, stage: Stage) -> list[Lead]:
     """One for each thing, by falling suspicion."""
     count = min(max(len(survey.photos) // _PHOTOS_A_TRIAL, _LEAST_TRIALS), _MOST_TRIALS)
-    finding, trying = stage.split(len(survey.photos) / 4, 40 * count)
+    boxed = sum(bool(p.subject.entry and p.subject.entry.boxes) for p in survey.photos)
+    hiding, finding, trying = stage.split(boxed / 2, len(survey.photos) / 4, 40 * count)
     classes = [at for at in survey.explained_for if survey.bank.basis(at) is not None]
+    around = find_surroundings(survey, classes, hiding.called("Hiding the boxes")) if boxed else {}
     finding, measuring = finding.called("Finding what recurs").split(1, 2)
     places: dict[Thing, list[Surveyed]] = {}
     for done, class_id in enumerate(classes, start=1):
-        places |= dict.fromkeys(find_things(survey, class_id), survey.near(class_id))
+        things = find_things(survey, class_id, around.get(class_id))
+        places |= dict.fromkeys(things, survey.near(class_id))
         finding.reach(done / len(classes))
     leads = []
     for thing, shown in sightings_among(survey, places).items():
         name = name_sign(thing, suggested.get(thing.class_id, {}))
-        leads.append(_lead(survey, thing, shown, name))
+        leads.append(_lead(survey, thing, shown, name, around.get(thing.class_id)))
         measuring.reach(len(leads) / len(places))
 
     leads.sort(key=lambda lead: -lead.suspicion)
@@ -53,7 +57,7 @@ def find_leads(survey: Survey, suggested: Suggested, seed: int, stage: Stage) ->
     everywhere = sightings(survey, [lead.thing for lead in worth_trying], survey.photos)
     by_thing = {lead.thing: lead for lead in leads}
     for done, (thing, shown) in enumerate(everywhere.items(), start=1):
-        lead = _lead(survey, thing, shown, by_thing[thing].signs.name)
+        lead = _lead(survey, thing, shown, by_thing[thing].signs.name, around.get(thing.class_id))
         trial = try_out(survey, thing, shown, seed)
         signs = lead.signs.model_copy(update=trial.signs)
         accuracy = lead.accuracy.model_copy(update=trial.accuracy)
@@ -63,7 +67,11 @@ def find_leads(survey: Survey, suggested: Suggested, seed: int, stage: Stage) ->
 
 
 def _lead(
-    survey: Survey, thing: Thing, shown: Mapping[Surveyed, float], name: float | None
+    survey: Survey,
+    thing: Thing,
+    shown: Mapping[Surveyed, float],
+    name: float | None,
+    around: Surroundings | None,
 ) -> Lead:
     labelled = [
         photo for photo in survey.by_class.get(thing.class_id, []) if photo.subject.class_ids
@@ -77,4 +85,4 @@ def _lead(
         before_pasting=None,
         pasted=None,
     )
-    return Lead(thing, shown, measure(survey, thing, shown, accuracy, name), accuracy)
+    return Lead(thing, shown, measure(survey, thing, shown, accuracy, name, around), accuracy)

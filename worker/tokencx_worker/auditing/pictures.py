@@ -1,4 +1,4 @@
-"""An audit's pictures: a photo as the model saw it, with some patches outlined."""
+"""An audit's pictures: a photo as the model saw it, with some patches outlined and the rest dimmed."""
 
 import io
 
@@ -40,6 +40,8 @@ def _jpeg(
     mask = Image.fromarray(in_pixels(patches, np.asarray(photo)))
     inside = np.asarray(mask.resize(size, Image.Resampling.NEAREST, box))
     picture = np.array(photo.resize(size, Image.Resampling.BICUBIC, box))
+    if inside.any():  # a line alone would not tell which of its sides is meant
+        picture[~inside] //= 2
     for width, colour in ((3, (0, 0, 0)), (2, (255, 225, 60))):
         picture[ndimage.binary_dilation(inside, iterations=width) & ~inside] = colour
     Image.fromarray(picture).save(data := io.BytesIO(), "JPEG", quality=82)

@@ -33,6 +33,7 @@ def reasons(signs: Signs, label: str) -> Iterator[str]:
             signs.lift,
             f"Pasted on other classes' photos, it moves them {{}} % of the way to {label}.",
         ),
+        (signs.without_object, "With the object's boxes hidden, the model often keeps the class."),
         (signs.loss, "Painting it over costs at least {} points of accuracy."),
         (signs.errors, "Errors gather where it is present or absent, by at least {} points."),
         (signs.share, "Where it shows, it holds {} % of the class's evidence."),

@@ -10,6 +10,7 @@ from torch import Tensor
 from tokencx_bank_store.suggestions import Suggestion
 from tokencx_core.audits import Accuracies, Signs
 from tokencx_worker.auditing.rates import rate, sure_gap
+from tokencx_worker.auditing.surroundings import Surroundings
 from tokencx_worker.auditing.survey import Survey, Surveyed
 from tokencx_worker.auditing.things import Thing
 
@@ -28,11 +29,13 @@ def measure(
     shown: Mapping[Surveyed, float],
     accuracy: Accuracies,
     name: float | None,
+    around: Surroundings | None,
 ) -> Signs:
     photos = thing.examples[:: -(-len(thing.examples) // _EXAMPLES)]
     masks = np.stack([thing.patches(survey, photo) for photo in photos])
     return Signs(
-        off_object=_off_object(photos, masks),
+        off_object=around.off_object(thing.concepts) if around else None,
+        without_object=around.without_object(thing.concepts) if around else None,
         at_edge=at_edge(masks),
         one_place=one_place(masks),
         copies=_copies(survey, photos, masks),
@@ -65,12 +68,6 @@ def one_place(masks: Masks) -> float:
     flat = masks.reshape(len(masks), -1).astype(float)
     covered = flat @ flat.T / flat.sum(axis=1)
     return _between(covered[~np.eye(len(flat), dtype=bool)].mean(), min(flat.mean(), 0.99), 1)
-
-
-def _off_object(photos: Sequence[Surveyed], masks: Masks) -> float | None:
-    boxed = zip((photo.subject.in_boxes() for photo in photos), masks, strict=True)
-    outside = [1 - inside[mask].mean() for inside, mask in boxed if inside is not None]
-    return _between(np.mean(outside), 0, 1) if len(outside) >= 2 else None
 
 
 def _copies(survey: Survey, photos: Sequence[Surveyed], masks: Masks) -> float:

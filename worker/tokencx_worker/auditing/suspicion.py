@@ -1,7 +1,8 @@
 """From signs to one figure: a shortcut is foreign to the object, and the model leans on it.
 
 A bird's head also flips other birds when it is pasted on them, and a harmless border also keeps to
-one place. So the two kinds of sign are multiplied.
+one place. So the two kinds of sign are multiplied. That the model does without the object is a
+sign of both kinds.
 """
 
 from math import prod
@@ -18,6 +19,7 @@ def foreignness(signs: Signs) -> float:
     chances = (
         0.9 * signs.copies,
         0.8 * (signs.off_object or 0),
+        0.5 * (signs.without_object or 0),
         0.6 * (signs.name or 0),
         0.5 * signs.at_edge,
         0.8 * signs.one_place * min(signs.at_edge / _NEAR_EDGE, 1),  # objects keep to the middle
@@ -28,8 +30,8 @@ def foreignness(signs: Signs) -> float:
 def reliance(signs: Signs) -> float:
     """A share of the evidence alone cannot make a suspect strong."""
     pasting = max(signs.lift or 0, signs.flips or 0)
-    chances = 0.35 * signs.share, pasting, signs.loss or 0, signs.errors or 0
-    return 1 - prod(1 - chance for chance in chances)
+    chances = 0.35 * signs.share, pasting, signs.loss, signs.errors, signs.without_object
+    return 1 - prod(1 - (chance or 0) for chance in chances)
 
 
 def suspicion(signs: Signs) -> float:

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn.functional import max_pool2d, normalize
 
 from tokencx_worker.auditing.pasting import Mask
+from tokencx_worker.auditing.surroundings import Surroundings
 from tokencx_worker.auditing.survey import Survey, Surveyed
 
 LEAST_PHOTOS = 3
@@ -31,6 +32,7 @@ _LEAST_SPREAD = 0.04
 _MOST_SPREADS = 5  # a photo that lies further below the others shows only something like it
 _OUTLINE = 0.55  # of the photo's best likeness
 _ALIKE, _ALIKE_IF_TOUCHING, _TOUCHING = 0.6, 0.3, 0.6
+_APART = 0.4  # in the share that lies outside the boxes
 _MOST = 0.3  # of the patches
 
 
@@ -67,14 +69,19 @@ class _Concepts:
         return (self.scores * trust).sum(dim=0).clamp_min(1e-3)
 
 
-def find_things(survey: Survey, class_id: int) -> list[Thing]:
-    """Concepts are one thing if their tokens are alike. A little is enough where they touch."""
+def find_things(survey: Survey, class_id: int, around: Surroundings | None) -> list[Thing]:
+    """Concepts are one thing if their tokens are alike. A little is enough where they touch.
+
+    Late tokens of an object and of its background are alike too, but boxes tell them apart.
+    """
     if len(survey.explained_for[class_id]) < LEAST_PHOTOS:
         return []
     found = _concepts(survey, class_id)
     alike = found.directions @ found.directions.T
     touching = _touching(found, survey.passes.model.spec.grid)
     linked = (alike >= _ALIKE) | ((alike >= _ALIKE_IF_TOUCHING) & (touching >= _TOUCHING))
+    if around:
+        linked &= torch.from_numpy(abs(around.by_concept[:, None] - around.by_concept) < _APART)
     count, groups = connected_components(linked.numpy(), directed=False)
     things = (_thing(found, class_id, np.flatnonzero(groups == at).tolist()) for at in range(count))
     return [thing for thing in things if len(thing.examples) >= LEAST_PHOTOS - 1]
