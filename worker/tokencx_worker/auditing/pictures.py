@@ -1,4 +1,4 @@
-"""An audit's pictures: a photo as the model saw it, with some patches outlined and the rest dimmed."""
+"""An audit's pictures: the model's view, with some patches outlined and the rest dimmed."""
 
 import io
 
