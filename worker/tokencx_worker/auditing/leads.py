@@ -58,7 +58,9 @@ def find_leads(survey: Survey, suggested: Suggested, seed: int, stage: Stage) ->
     by_thing = {lead.thing: lead for lead in leads}
     for done, (thing, shown) in enumerate(everywhere.items(), start=1):
         lead = _lead(survey, thing, shown, by_thing[thing].signs.name, around.get(thing.class_id))
-        trial = try_out(survey, thing, shown, seed)
+        kin = (one for one in leads if one.thing.class_id == thing.class_id)
+        others = {one.thing: one.shown for one in kin if one.thing is not thing}
+        trial = try_out(survey, thing, shown, others, seed)
         signs = lead.signs.model_copy(update=trial.signs)
         accuracy = lead.accuracy.model_copy(update=trial.accuracy)
         by_thing[thing] = replace(lead, signs=signs, accuracy=accuracy)

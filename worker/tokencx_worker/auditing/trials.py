@@ -1,10 +1,11 @@
 """What a thing does to the model: pasted on other classes' photos, and painted over in its own."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from itertools import chain, cycle, islice, zip_longest
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,17 +27,32 @@ class Trial:
     accuracy: Mapping[str, Rate | None]  # and of `Accuracies`
 
 
-def try_out(survey: Survey, thing: Thing, shown: Mapping[Surveyed, float], seed: int) -> Trial:
+def try_out(
+    survey: Survey,
+    thing: Thing,
+    shown: Mapping[Surveyed, float],
+    others: Mapping[Thing, Container[Surveyed]],
+    seed: int,
+) -> Trial:
+    """`others` are the class's other things, with the photos that show each."""
+
+    def cut(photo: Surveyed) -> Cutout:
+        """With a rim, but for what is another thing's: a background must not bring a logo along."""
+        patches = thing.patches(survey, photo)
+        taken = [other.patches(survey, photo) for other in others if photo in others[other]]
+        rim = widened(patches) & ~np.any(taken, axis=0)
+        return Cutout(photo.subject.pixels(), patches | rim)
+
     draws, own = random.Random(seed), thing.class_id
     carriers = [photo for photo in survey.by_class.get(own, []) if photo in shown]
     carriers = draws.sample(carriers, min(len(carriers), _PHOTOS))
-    wiped = survey.passes.logits([erase(_cutout(survey, thing, photo)) for photo in carriers])
+    wiped = survey.passes.logits([erase(cut(photo)) for photo in carriers])
     erased = rate(_are_right(carriers, wiped))
     loss = sure_gap(rate(photo.is_right for photo in carriers), erased)
     if len(hosts := _hosts(survey, own, shown, draws)) < LEAST_PHOTOS:
         return Trial({"loss": loss}, {"erased": erased})
 
-    cutouts = [_cutout(survey, thing, photo) for photo in thing.examples[:_DONORS]]
+    cutouts = [*map(cut, thing.examples[:_DONORS])]
     pixels = [host.subject.pixels() for host in hosts]
     pasted = survey.passes.logits([*map(paste, cycle(cutouts), pixels)])
     rivals = torch.tensor([host.classes[0] for host in hosts])[:, None]
@@ -67,10 +83,6 @@ def try_out(survey: Survey, thing: Thing, shown: Mapping[Surveyed, float], seed:
         "erased": erased,
     }
     return Trial(signs, accuracy)
-
-
-def _cutout(survey: Survey, thing: Thing, photo: Surveyed) -> Cutout:
-    return Cutout(photo.subject.pixels(), widened(thing.patches(survey, photo)))
 
 
 def _are_right(photos: list[Surveyed], logits: Tensor) -> list[bool]:
