@@ -153,7 +153,7 @@ def predict(studio, project, backend=None):
     if backend:
         auth = {"auth_method": "BASIC_AUTH", "basic_auth_user": "any", "basic_auth_pass": KEY}
         link = {"project": project, "title": "tokencx", "url": f"{backend}/label-studio", **auth}
-        assert post(studio, "/api/ml/", json=link)["state"] == "CO"
+        assert post(studio, "/api/ml/", json=link | {"is_interactive": True})["state"] == "CO"
     action = {"id": "retrieve_tasks_predictions", "project": project}
     everything = {"selectedItems": {"all": True, "excluded": []}}
     post(studio, "/api/dm/actions/", params=action, json=everything)
@@ -363,7 +363,9 @@ def test_the_editor_shows_every_region(studio, uploaded, concepts, smart, ten):
             page.press("#password", "Enter")
         shown = {"wide": uploaded["wide"], "turned": uploaded["turned"], "concepts": concepts}
         for name, task in (shown | {"smart": smart} | ten).items():
-            page.goto(f"{base}/projects/{task['project']}/data?task={task['id']}")
+            # With a link to the task, the list may load after it, and then empties the editor.
+            page.goto(f"{base}/projects/{task['project']}/data")
+            page.locator(f'img[src^="{task["data"]["image"][:100]}"]').click()
             regions = {r["id"] for r in task["predictions"][0]["result"] if "original_width" in r}
             assert regions
             try:
