@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import stat
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -113,10 +114,12 @@ def walk(
     if depth > _MOST_DEPTH:
         raise NotFound(f"The folder is nested more than {_MOST_DEPTH} deep; move its photos up.")
     try:
-        names = set(os.listdir(folder))  # noqa: PTH208 (a set of names is what is needed)
+        names = sorted(os.listdir(folder))  # noqa: PTH208 (paths would take far more memory)
     except OSError as error:
         raise _unreadable(folder, error, roots) from error
-    for name in sorted(name for name in names - _CLUTTER if not name.startswith(".")):
+    for name in names:
+        if name in _CLUTTER or name.startswith("."):
+            continue
         path, mode = folder / name, stat.S_IFREG
         with suppress(OSError):
             mode = path.stat().st_mode
@@ -129,8 +132,15 @@ def walk(
                 on_unreadable(path, error)
         elif roots is None and not stat.S_ISREG(mode):
             continue  # reading a named pipe would wait for ever
-        elif not (name.endswith(".png") and f"{name[:-4]}.json" in names and is_sheet(path, roots)):
+        elif not (_has_record(name, names) and is_sheet(path, roots)):
             yield path
+
+
+def _has_record(name: str, sorted_names: list[str]) -> bool:
+    if not name.endswith(".png"):
+        return False
+    at = bisect_left(sorted_names, record := f"{name[:-4]}.json")
+    return sorted_names[at : at + 1] == [record]
 
 
 def is_sheet(picture: Path, roots: Roots = None) -> bool:
