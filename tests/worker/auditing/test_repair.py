@@ -26,6 +26,7 @@ from tokencx_core.settings import Settings
 from tokencx_worker.auditing.repairing import run
 from tokencx_worker.auditing.repairing.files import loading_code
 from tokencx_worker.auditing.run import AuditPlan, run_audit
+from tokencx_worker.building.fitting import TokenCxFitter
 
 
 def scenes(rng, count, *, green, used):
@@ -140,7 +141,17 @@ def test_the_old_model_stays_and_the_new_one_has_its_own_bank(faulty, repaired):
         assert file.read_bytes() == (repaired.home / file.relative_to(faulty.home)).read_bytes()
     bank = BankStore(repaired.home).open(spec := find_model(repaired.home, "fixed"))
     assert bank.fingerprint == spec.fingerprint != repaired.results["fingerprint"]
-    assert list(bank.class_ids) == [0, 1]
+    # On some processors, the toy comes to know `plain` by nothing but what it lacks.
+    is_short = any("The new bank lacks 1" in said for said in repaired.results["warnings"])
+    assert len(bank.class_ids) == 2 - is_short
+
+
+def test_a_class_that_the_new_bank_leaves_out_is_named(faulty, photos, tmp_path, monkeypatch):
+    home, read = shutil.copytree(faulty.home, tmp_path / "home"), TokenCxFitter.read
+    monkeypatch.setattr(TokenCxFitter, "read", lambda self, at, own: read(self, at, own) * at)
+    assert main(command(faulty, photos, f"--out={tmp_path}", home=home)) == 0
+    warnings = json.loads((tmp_path / "results.json").read_bytes())["warnings"]
+    assert "lacks 1 of the classes, such as plain" in warnings[-1]
 
 
 def test_a_stopped_repair_goes_on_and_another_cannot_take_its_name(

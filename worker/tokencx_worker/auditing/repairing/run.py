@@ -1,6 +1,6 @@
 """A whole repair, from photos and concepts to a new model with its bank and a report."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -103,8 +103,10 @@ def run_repair(
     repaired = load_model(settings, new, may_be_fast=True)  # what is measured is what was stored
     after = _logits(repaired, tokens, found.held_out, Stage(ignore))
     held_out = HeldOut(spec, found.held_out, labels.any(dim=0), (before[count:], after))
+    warnings = [*held_out.warnings()]
     if with_bank:
-        _build_bank(settings, repaired, bank, dataset, groups, plan, building)
+        new_bank = _build_bank(settings, repaired, bank, dataset, groups, plan, building)
+        warnings += _left_out(new_bank, groups)
     building.reach(1)
     report = Repair(
         model=spec.name,
@@ -128,7 +130,7 @@ def run_repair(
         tuned_on=count,
         held_out=[case.photo.subject.name for case in found.held_out],
         summary=held_out.summary(),
-        warnings=[*map(printable, held_out.warnings())],
+        warnings=[*map(printable, warnings)],
         accuracy=held_out.accuracy(),
         classes=[*held_out.classes()],
         next_step=f"To use the new model, start the server with --model {new.name}, or add it to "
@@ -217,7 +219,7 @@ def _build_bank(
     groups: Sequence[ClassPhotos],
     plan: RepairPlan,
     stage: Stage,
-) -> None:
+) -> Bank:
     """From the photos as they are, so that an audit shows whether the shortcut has gone."""
 
     def relay(event: Event) -> None:
@@ -230,6 +232,15 @@ def _build_bank(
         build = BuildPlan(dataset.sources, spec.name, name, roots=plan.roots, **given)
         build_from(settings, model, build, dataset, groups, relay)
     store.activate(spec, name)
+    return store.open(spec, name)
+
+
+def _left_out(bank: Bank, groups: Sequence[ClassPhotos]) -> Iterator[str]:
+    if lacking := [group.info for group in groups if bank.basis(group.info.class_id) is None]:
+        yield (
+            f"The new bank lacks {len(lacking)} of the classes, such as {lacking[0].label}, since "
+            "none of their photos shows evidence. An audit finds no suspects for them."
+        )
 
 
 def _bank_name(model: LoadedModel) -> str:
