@@ -46,7 +46,7 @@ def add_outlines(
         odds[view] = tidied(snap(saliency, likeness, colours), evidence[view])
         if task.method == "token_cx":  # other methods peak sharply on large objects too
             odds[view] = narrowed(odds[view], evidence[view], colours)
-        return by_evidence(sam, photo, odds, evidence) if method == "sam" else odds
+        return by_evidence(sam, photo, odds, evidence, between_passes) if method == "sam" else odds
 
     def outlined(found: Explained) -> Explained:
         if method == "sam":

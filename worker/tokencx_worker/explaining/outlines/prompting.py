@@ -1,5 +1,7 @@
 """The outline `sam`: which prompts SAM gets, and which of its masks are taken."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -26,8 +28,22 @@ def by_prompt(sam: Sam, photo: Pixels, prompt: Prompt) -> Tensor:
     return tidied(odds, torch.ones_like(odds), _HOLE)
 
 
-def by_evidence(sam: Sam, photo: Pixels, rough: Tensor, evidence: Tensor) -> Tensor:
-    """From the log-odds of `edges` and the saliency, to log-odds. All are [height, width]."""
+def by_evidence(
+    sam: Sam, photo: Pixels, rough: Tensor, evidence: Tensor, between_passes: Callable[[], None]
+) -> Tensor:
+    """From the log-odds of `edges` and the saliency, to log-odds. All are [height, width].
+
+    A mask often reaches past its prompts, as to a tail. So SAM is prompted again with all that
+    either has found, and at last with its own mask alone, which sheds what only `edges` took in.
+    """
+    first = _prompted_with(sam, photo, rough, evidence)
+    between_passes()
+    widest = _prompted_with(sam, photo, torch.maximum(first, rough), evidence)
+    between_passes()
+    return _prompted_with(sam, photo, widest, evidence)
+
+
+def _prompted_with(sam: Sam, photo: Pixels, rough: Tensor, evidence: Tensor) -> Tensor:
     small, strength = resized(torch.stack([rough, evidence]), (_SIDE, _SIDE))
     labels, weights = weighed_pieces(small, strength)
     if len(weights) == 1:  # too small an object to point at
