@@ -142,8 +142,9 @@ def test_the_old_model_stays_and_the_new_one_has_its_own_bank(faulty, repaired):
     bank = BankStore(repaired.home).open(spec := find_model(repaired.home, "fixed"))
     assert bank.fingerprint == spec.fingerprint != repaired.results["fingerprint"]
     # On some processors, the toy comes to know `plain` by nothing but what it lacks.
-    is_short = any("The new bank lacks 1" in said for said in repaired.results["warnings"])
-    assert len(bank.class_ids) == 2 - is_short
+    said, lacks = " ".join(repaired.results["warnings"]), "lacks 1 of the classes, such as "
+    kept = [at for at, label in enumerate(spec.labels) if lacks + label not in said]
+    assert list(bank.class_ids) == kept
 
 
 def test_a_class_that_the_new_bank_leaves_out_is_named(faulty, photos, tmp_path, monkeypatch):
