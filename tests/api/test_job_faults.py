@@ -26,7 +26,7 @@ from tests.api.support import (
 from tests.conftest import TINY
 from tests.deploy.cluster import class_photos, job_when, results, submitted
 from tokencx_core import chunks
-from tokencx_core.jobs import Jobs
+from tokencx_core.jobs import Job, Jobs
 from tokencx_core.methods import METHODS
 from tokencx_core.settings import Settings
 from tokencx_worker.engine.vit import SplitViT
@@ -124,16 +124,23 @@ def test_a_job_without_a_bank_stays_without_one(client):
     assert {line["explanations"][0]["bank"] for line in assert_whole(client, url)} == {None}
 
 
-def test_a_job_ends_before_it_would_mix_two_banks_or_two_models(client):
+def test_a_job_ends_before_it_would_mix_two_banks_or_two_models(client, monkeypatch):
+    store = Job.submit
+
+    def for_an_earlier_model(job, record):
+        """Before it is stored, since an idle decoder takes its first photo at once."""
+        assert record.checksums["model tiny"] == TINY.digest
+        record.checksums["model tiny"] = "earlier"
+        store(job, record)
+
     with held_at_first_photo() as asked:
         url = submit(client)
         asked()
         shutil.rmtree(client.home / "banks/tiny/first")
         make_bank(client.home, TINY, "first", rank=2)
-        other = Jobs(client.home).get(submit(client)[6:])
-        assert other.read().checksums["model tiny"] == TINY.digest
-        other.update(lambda record: {"checksums": record.checksums | {"model tiny": "earlier"}})
-    for each, words in ((url, "bank 'first' was replaced"), (f"/jobs/{other.id}", "model tiny")):
+        monkeypatch.setattr(Job, "submit", for_an_earlier_model)
+        other = submit(client)
+    for each, words in ((url, "bank 'first' was replaced"), (other, "model tiny")):
         job = job_when(client, each)
         assert (job["state"], job["done"]) == ("failed", 0)
         assert words in job["error"]["detail"]
