@@ -21,10 +21,10 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 benchmark: .venv/installed-benchmarks
-	$(BIN)/python -m benchmarks.speed $(DATA) $(ARGS)
+	$(BIN)/python -m benchmarks speed.explain $(DATA) $(ARGS)
 
 check-install: .venv/installed-dev
-	$(BIN)/python -m benchmarks.install
+	$(BIN)/python -m tests.slow.install
 
 # The widest set is resolved first and constrains the others, so all of them agree.
 lock: .venv/installed-dev

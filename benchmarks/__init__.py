@@ -1,1 +1,1 @@
-"""Measurements. Run each from the project's root: `python -m benchmarks.NAME --help`."""
+"""Measurements of speed and of quality. `python -m benchmarks` lists and runs them."""

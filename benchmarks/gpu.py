@@ -27,7 +27,7 @@ if "--rehearse" in sys.argv:
 import torch  # noqa: E402
 
 from benchmarks.gpu_checks import CHECKS, REAL, REHEARSAL, Skipped  # noqa: E402
-from tokencx_worker.engine.cards import check_card, set_up_cuda  # noqa: E402
+from tokencx_worker.engine.cuda import check_card, set_up_cuda  # noqa: E402
 
 SECONDS_IN_ALL, SECONDS_A_CHECK = 450, 120
 

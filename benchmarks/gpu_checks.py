@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from benchmarks.timing import Call, report
-from tokencx_worker.engine.bases import SeededBank, load_tables
-from tokencx_worker.engine.evidence import compute_evidence, most_likely
+from tokencx_worker.engine.concepts.bases import SeededBank, load_tables
+from tokencx_worker.engine.concepts.evidence import compute_evidence, most_likely
+from tokencx_worker.engine.concepts.recipes import RECIPES
 from tokencx_worker.engine.networks import seeded_network
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.plain import Engine
-from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.solvers.active_set import active_set
 from tokencx_worker.engine.solvers.nnls import Tables
 from tokencx_worker.engine.solvers.nnls_triton import solve_fused
 from tokencx_worker.engine.tuned.checked import choose_engine, compare, seeded_pixels
 from tokencx_worker.engine.tuned.cuda import CudaEngine
-from tokencx_worker.engine.vit import SplitViT
 
 VIT, DEIT = "vit_base_patch16_224", "deit_base_distilled_patch16_224"
 HALF = (0.5, 0.5, 0.5)

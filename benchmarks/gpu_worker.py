@@ -13,10 +13,10 @@ from tokencx_bank_store import BankConfig, BankStore
 from tokencx_core.catalog import ModelSpec, model_folder
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Task
-from tokencx_worker.engine.bases import SeededBank
+from tokencx_worker.engine.concepts.bases import SeededBank
 from tokencx_worker.engine.networks import seeded_network
 from tokencx_worker.engine.tuned.checked import seeded_pixels
-from tokencx_worker.queues.embedded import EmbeddedQueue
+from tokencx_worker.serving.embedded import EmbeddedQueue
 
 
 def add_model(home: Path, name: str, classes: int, scale: Scale) -> ModelSpec:

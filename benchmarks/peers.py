@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from benchmarks.timing import Call
 from tokencx_worker.engine.maps import minmax
-from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.engine.networks.vit import SplitViT
 
 MULTIPLICATIVE_UPDATES = 200
 

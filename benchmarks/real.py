@@ -19,7 +19,7 @@ from tokencx_core.catalog import BUILT_IN
 from tokencx_core.datasets.boxes import Box, draw_boxes, read_boxes
 from tokencx_core.images import model_input, read_photo
 from tokencx_core.settings import load_settings
-from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.models.loading import load_network
 
 SPEC = BUILT_IN["vit_b16_orig"]

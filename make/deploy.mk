@@ -9,7 +9,7 @@ compose:
 
 # `make trials ARGS="kill restart"` runs only those.
 trials: .venv/installed-dev redis compose
-	$(BIN)/python -m benchmarks.deployment $(ARGS)
+	$(BIN)/python -m tests.slow.deployment $(ARGS)
 
 # The API image's set. It runs before the recipe of `lock`, so it settles the widest set itself.
 lock: lock-api

@@ -17,15 +17,15 @@ test-labelme: .tools/labelme/installed
 benchmark-threshold: setup
 	@mkdir -p .tools
 	$(BIN)/tokencx explain $(DATA)/pets/images --format json --out .tools/pets $(ARGS) > .tools/pets.jsonl
-	$(BIN)/python -m benchmarks.threshold $(DATA)/pets .tools/pets.jsonl
+	$(BIN)/python -m benchmarks quality.threshold $(DATA)/pets .tools/pets.jsonl
 
 # A second run resumes; delete the ledger after a change. ARGS: --sets, --refine.
 benchmark-outlines: .venv/installed-dev
 	@mkdir -p .tools
-	$(BIN)/python -m benchmarks.outlines $(DATA) .tools/outlines.jsonl $(ARGS)
+	$(BIN)/python -m benchmarks quality.outlines $(DATA) .tools/outlines.jsonl $(ARGS)
 
 benchmark-regions: setup
-	$(BIN)/python -m benchmarks.regions
+	$(BIN)/python -m benchmarks speed.regions
 
 # moto stands in for S3. Datumaro, the library behind CVAT's formats, reads the CVAT file.
 PACKAGES_label-studio := label-studio==1.23.2 'moto[s3]' flask flask-cors

@@ -17,9 +17,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.solvers import nnls_triton
 from tokencx_worker.engine.tuned import cuda
-from tokencx_worker.engine.vit import SplitViT
 
 CARD, HOST = torch.device("cuda", 0), torch.device("cpu")
 ASSERT = "CUDA error: device-side assert triggered"

@@ -11,8 +11,8 @@ from tests.api.support import listening, make_bank, picture, wait_until
 from tests.manual import PAGES, ROOT, blocks, needs_fiftyone
 from tests.notebook.support import class_folders, small
 from tokencx_api.app import create_app
-from tokencx_worker.queues.embedded import EmbeddedQueue
-from tokencx_worker.research.tokens.inputs.file import read_tokens
+from tokencx_worker.features.tokens.inputs.file import read_tokens
+from tokencx_worker.serving.embedded import EmbeddedQueue
 
 
 def run_examples(page):

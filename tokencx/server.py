@@ -33,7 +33,7 @@ def serve_embedded(settings: Settings) -> None:
         )
     _check_exposure(settings)
     with _listen(settings.host, settings.port) as listener:
-        from tokencx_worker.queues.embedded import EmbeddedQueue
+        from tokencx_worker.serving.embedded import EmbeddedQueue
 
         queue = EmbeddedQueue(settings)
         _run(server_config(settings, queue), listener, queue, is_alone=True)

@@ -12,7 +12,7 @@ from tokencx_bank_store.exemplar_photos import PhotoFinder, check_proportions
 from tokencx_core import images
 from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.errors import NotFound
-from tokencx_core.schemas import ExemplarInfo, ExemplarList
+from tokencx_core.schemas.listings import ExemplarInfo, ExemplarList
 
 _PHOTO_SIDE = 1024
 

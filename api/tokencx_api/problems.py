@@ -14,7 +14,7 @@ from starlette.routing import compile_path
 from tokencx_api.guards.bodies import BodyRefused
 from tokencx_core.errors import InvalidOption, MalformedRequest, TokencxError, Unauthorized
 from tokencx_core.logs import request_id
-from tokencx_core.schemas import Problem
+from tokencx_core.schemas.listings import Problem
 
 MEDIA_TYPE = "application/problem+json"
 

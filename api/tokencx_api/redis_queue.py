@@ -17,11 +17,11 @@ from rq.utils import now, utcformat
 
 from tokencx_core.broker import layout, wire
 from tokencx_core.broker.chunks import RedisChunks
-from tokencx_core.chunks import offer
 from tokencx_core.errors import NotReady, QueueFull, TokencxError
-from tokencx_core.jobs import PROGRAMS, Jobs
+from tokencx_core.jobs.chunks import offer
+from tokencx_core.jobs.store import JOB_RUNNERS, Jobs
+from tokencx_core.selection import preferred_order
 from tokencx_core.settings import Settings
-from tokencx_core.settling import preferred_order
 from tokencx_core.tasks import ModelStatus, Outcome, Task
 
 log = logging.getLogger(__name__)
@@ -132,10 +132,10 @@ class RedisQueue:
 
         return {"single": count("single") + count("retry"), "bulk": count("bulk")}
 
-    async def offer_build(self, job_id: str) -> None:
+    async def submit_job(self, job_id: str) -> None:
         def enqueue() -> None:
             job = Jobs(self._settings.home).get(job_id)
-            if (record := job.read()).kind in PROGRAMS:
+            if (record := job.read()).kind in JOB_RUNNERS:
                 queue = layout.rq_queue(layout.BUILDS, self._blocking)
                 queue.enqueue(layout.BUILD, job_id=job_id, ttl=10)
             else:

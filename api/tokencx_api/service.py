@@ -22,9 +22,10 @@ from tokencx_core.methods import find_method
 from tokencx_core.preparing import PreparedPhoto as PreparedPhoto
 from tokencx_core.preparing import named_by_option as named_by_option
 from tokencx_core.preparing import prepare_photo, task_maker
-from tokencx_core.schemas import ModelOptions, Timings
+from tokencx_core.schemas.answer import Timings
+from tokencx_core.schemas.options import ModelOptions
+from tokencx_core.selection import Pinned, choose_model, model_with_bank
 from tokencx_core.settings import MIB, Settings
-from tokencx_core.settling import Settled, choose_model, model_with_bank
 from tokencx_core.tasks import ModelStatus, Queue, Task
 
 _SMALL_DECODE_BYTES = 16 * MIB
@@ -71,14 +72,14 @@ class Service:
             await asyncio.to_thread(self.saved.get, spec.name, name)
         return spec
 
-    def settle(self, spec: ModelSpec, options: ModelOptions) -> Settled:
+    def settle(self, spec: ModelSpec, options: ModelOptions) -> Pinned:
         """Pin this model and its bank for a whole run. It reads the disk."""
         saved = {name: self.saved.get(spec.name, name).info.sha256 for name in options.concepts}
         bank = options.bank or self.store.active(spec.name)
         with named_by_option():
             sha256 = self.store.open(spec, bank).sha256 if bank else None
         pinned = options.model_copy(update={"model": spec.name, "bank": bank})
-        return Settled(pinned, spec.digest, sha256, saved)
+        return Pinned(pinned, spec.digest, sha256, saved)
 
     async def prepare(
         self, data: bytes, options: ModelOptions, *, with_preview: bool, started: float

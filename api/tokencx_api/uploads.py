@@ -25,7 +25,7 @@ from tokencx_core.errors import (
     MissingImage,
     TooLarge,
 )
-from tokencx_core.schemas import REPEATABLE, ExplainOptions
+from tokencx_core.schemas.options import REPEATABLE, ExplainOptions
 from tokencx_core.settings import Settings
 
 Fields = list[tuple[str, Any]]

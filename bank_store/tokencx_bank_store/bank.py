@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from tokencx_bank_store.bases import BASES, check_basis, map_bases
+from tokencx_bank_store.checksums import CHECKSUMS, read_checksums, sha256_of
 from tokencx_bank_store.config import CONFIG, BankConfig, is_native, json_safe, read_config
-from tokencx_bank_store.disk import CHECKSUMS, read_checksums, sha256_of
 from tokencx_bank_store.identity import check_fingerprint, check_model
 from tokencx_bank_store.tables import DIAGNOSTICS, EXEMPLARS, ClassTable, Exemplar, exemplar_from
 from tokencx_core.catalog import ModelSpec

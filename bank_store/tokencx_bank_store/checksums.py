@@ -1,17 +1,35 @@
-"""What a job's answers depend on, so that it notices a change while it runs."""
+"""Checksum lists."""
 
-from tokencx_bank_store.saved import SavedConcepts
-from tokencx_bank_store.store import BankStore
-from tokencx_core.catalog import ModelSpec
-from tokencx_core.methods import TOKEN_CX
-from tokencx_core.schemas import ModelOptions
+import hashlib
+import re
+from pathlib import Path
+
+from tokencx_core.errors import InvalidOption
+from tokencx_core.text import to_text
+
+CHECKSUMS = "sha256sums.txt"
 
 
-def checksums(store: BankStore, spec: ModelSpec, options: ModelOptions) -> dict[str, str]:
-    """Each under the words that name it in a sentence. Raises if one of them cannot be read."""
-    found, saved = {f"model {spec.name}": spec.digest}, SavedConcepts(store.home)
-    if options.bank and options.method == TOKEN_CX:
-        found[f"bank {options.bank!r}"] = store.open(spec, options.bank).sha256
-    for name in options.concepts:
-        found[f"saved concept {name!r}"] = saved.get(spec.name, name).info.sha256
-    return found
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_checksums(folder: Path) -> None:
+    """List the folder's files as `sha256sum` would."""
+    lines = [f"{sha256_of(path)}  {path.name}\n" for path in sorted(folder.iterdir())]
+    (folder / CHECKSUMS).write_bytes("".join(lines).encode())
+
+
+def read_checksums(path: Path) -> dict[str, str]:
+    """The digest of each relative path in a `sha256sum` list."""
+    try:
+        text, digests = to_text(path.read_bytes(), path), {}  # anyone's tool may have written it
+    except InvalidOption:
+        raise ValueError(f"{path.name} is not text") from None
+    for number, line in enumerate(text.splitlines(), start=1):
+        if match := re.fullmatch(r"([0-9a-fA-F]{64})\s+\*?(?:\./)?(.+)", line.strip()):
+            digests[match[2]] = match[1].lower()
+        elif line.strip() and not line.startswith("#"):
+            raise ValueError(f"line {number} of {path.name} is not a checksum")
+    return digests

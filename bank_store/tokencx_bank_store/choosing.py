@@ -2,10 +2,10 @@
 
 from tokencx_bank_store.bank import Bank
 from tokencx_bank_store.store import BankStore
-from tokencx_core.audits import AuditOptions
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption
 from tokencx_core.methods import require_concepts
+from tokencx_core.schemas.audit import AuditOptions
 
 
 def bank_for_audit(store: BankStore, spec: ModelSpec, options: AuditOptions) -> Bank | None:

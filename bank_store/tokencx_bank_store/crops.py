@@ -13,7 +13,7 @@ from zipfile import BadZipFile, ZipFile
 from PIL import Image
 from pydantic import BaseModel
 
-from tokencx_bank_store.places import BankIdentity, companion_folder
+from tokencx_bank_store.paths import BankIdentity, companion_folder
 from tokencx_bank_store.tables import Exemplar
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidBank

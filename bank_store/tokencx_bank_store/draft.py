@@ -15,9 +15,9 @@ from safetensors.numpy import load_file, save
 
 from tokencx_bank_store.bank import Bank, check_class, refusing
 from tokencx_bank_store.bases import BASES, check_basis, write_bases
+from tokencx_bank_store.checksums import write_checksums
 from tokencx_bank_store.config import CONFIG, BankConfig, json_safe, read_config
 from tokencx_bank_store.crops import Crops
-from tokencx_bank_store.disk import write_checksums
 from tokencx_bank_store.identity import check_fingerprint
 from tokencx_bank_store.tables import (
     DIAGNOSTICS,

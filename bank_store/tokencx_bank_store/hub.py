@@ -9,15 +9,15 @@ from typing import Any
 
 from tokencx_bank_store.bank import FILES, Bank, refusing
 from tokencx_bank_store.bases import BASES
+from tokencx_bank_store.checksums import sha256_of
 from tokencx_bank_store.config import CONFIG
-from tokencx_bank_store.disk import sha256_of
 from tokencx_bank_store.draft import name_lock
 from tokencx_bank_store.importing import copy_bank
 from tokencx_bank_store.store import BankStore
 from tokencx_bank_store.tables import EXEMPLARS
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import DownloadFailed, InvalidBank
-from tokencx_core.settling import PUBLISHED_BANK
+from tokencx_core.selection import PUBLISHED_BANK
 from tokencx_core.writes import writing
 
 DATASET = "trinhvu21/token-cx-artifacts"

@@ -7,10 +7,10 @@ from typing import Any
 
 from tokencx_bank_store.bank import FILES, Bank, bank_parts, refusing
 from tokencx_bank_store.bases import BASES
+from tokencx_bank_store.checksums import CHECKSUMS, read_checksums, sha256_of
 from tokencx_bank_store.config import read_config
-from tokencx_bank_store.disk import CHECKSUMS, read_checksums, sha256_of
 from tokencx_bank_store.identity import claimed_models, model_called
-from tokencx_bank_store.places import BUNDLED, companion_folder
+from tokencx_bank_store.paths import BUNDLED, companion_folder
 from tokencx_bank_store.store import BankStore
 from tokencx_bank_store.tables import DIAGNOSTICS, EXEMPLARS, write_diagnostics
 from tokencx_core.catalog import ModelSpec

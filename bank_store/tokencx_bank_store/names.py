@@ -11,10 +11,10 @@ from typing import Literal
 from filelock import FileLock
 from pydantic import BaseModel
 
-from tokencx_bank_store.places import BankIdentity, companion_folder
+from tokencx_bank_store.paths import BankIdentity, companion_folder
 from tokencx_bank_store.suggestions import Suggestions
 from tokencx_core.errors import InvalidBank
-from tokencx_core.schemas import Naming
+from tokencx_core.schemas.answer import Naming
 from tokencx_core.text import read_own_text
 from tokencx_core.writes import write_atomically, writing
 

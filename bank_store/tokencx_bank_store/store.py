@@ -18,7 +18,7 @@ from tokencx_bank_store.defaults import (
     settle_defaults,
 )
 from tokencx_bank_store.draft import Draft, check_unused
-from tokencx_bank_store.places import BUNDLED
+from tokencx_bank_store.paths import BUNDLED
 from tokencx_core.catalog import NAME_PATTERN, ModelSpec
 from tokencx_core.errors import InvalidBank, InvalidOption, UnknownBank
 from tokencx_core.settings import Settings

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from tokencx_bank_store.places import BUNDLED, BankIdentity, companion_folder
+from tokencx_bank_store.paths import BUNDLED, BankIdentity, companion_folder
 from tokencx_core.errors import InvalidBank
 from tokencx_core.tasks import Floats
 from tokencx_core.text import read_own_text

@@ -10,7 +10,7 @@ from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidBank
 from tokencx_core.regions import distinct_labels, peak_of
 from tokencx_core.regions.refined import encode_outline
-from tokencx_core.schemas import (
+from tokencx_core.schemas.answer import (
     BankUsed,
     Box,
     Concept,

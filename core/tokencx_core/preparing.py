@@ -14,7 +14,8 @@ from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption, UnknownBank, UnknownClass, UnknownModel
 from tokencx_core.exports.pictures import preview
 from tokencx_core.logs import request_id
-from tokencx_core.schemas import RUNNER_UP, ImageSize, ModelOptions
+from tokencx_core.schemas.answer import ImageSize
+from tokencx_core.schemas.options import RUNNER_UP, ModelOptions
 from tokencx_core.tasks import Task
 from tokencx_core.text import fold
 

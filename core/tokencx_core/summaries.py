@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tokencx_core.text import fold
 
 if TYPE_CHECKING:
-    from tokencx_core.schemas import ClassName, Concept, Explanation
+    from tokencx_core.schemas.answer import ClassName, Concept, Explanation
 
 NEAR_ZERO = 0.1  # logits: a smaller contribution is not worth a word
 _MOST_NAMED = 3

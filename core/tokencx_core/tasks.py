@@ -150,5 +150,5 @@ class Queue(Protocol):
     async def waiting(self) -> dict[str, int]:
         """How many tasks wait for a worker: "single" and "bulk"."""
 
-    async def offer_build(self, job_id: str) -> None:
+    async def submit_job(self, job_id: str) -> None:
         """Tell the workers of a stored job of any kind. Untold, they find it a moment later."""

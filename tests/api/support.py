@@ -15,7 +15,7 @@ from PIL import Image
 from tokencx_api.app import create_app
 from tokencx_bank_store import BankConfig, BankStore
 from tokencx_core.tasks import ModelStatus
-from tokencx_worker.queues.embedded import EmbeddedQueue
+from tokencx_worker.serving.embedded import EmbeddedQueue
 
 READY = ModelStatus("tiny", "ready", "cpu")
 
@@ -36,7 +36,7 @@ class StuckQueue:
     async def models(self):
         return self.statuses
 
-    async def offer_build(self, job_id):
+    async def submit_job(self, job_id):
         pass
 
     async def explain(self, task):

@@ -23,10 +23,10 @@ from tokencx_api.app import create_app
 from tokencx_bank_store import BankStore, ConceptNames
 from tokencx_core.catalog import BUILT_IN
 from tokencx_core.errors import InvalidBank
+from tokencx_core.selection import preferred_order
 from tokencx_core.settings import Settings
-from tokencx_core.settling import preferred_order
 from tokencx_core.tasks import BankRef, ModelStatus
-from tokencx_worker.queues.embedded import EmbeddedQueue
+from tokencx_worker.serving.embedded import EmbeddedQueue
 
 ORIG, VIT, DEIT = "vit_b16_orig", "vit_b16", "deit_b16_distilled"
 PHOTO = encode(picture())

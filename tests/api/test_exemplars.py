@@ -13,7 +13,7 @@ from tests.api.support import StuckQueue, assert_problem, explain, make_bank, pi
 from tests.deploy.cluster import class_photos
 from tokencx.cli import main
 from tokencx_bank_store import BankStore
-from tokencx_worker.building.build import BuildPlan, build_bank
+from tokencx_worker.features.build.build import BuildPlan, build_bank
 
 TENCH = "/banks/tiny/classes/0/exemplars"
 

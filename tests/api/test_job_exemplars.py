@@ -12,10 +12,10 @@ from tests.api.support import assert_problem, encode, make_bank, picture, servin
 from tests.deploy.cluster import job_when, submitted
 from tokencx_bank_store import BankStore
 from tokencx_core.errors import InvalidOption
-from tokencx_core.jobs import Jobs
-from tokencx_worker.building.from_results import index_results
-from tokencx_worker.building.index import index_folder
-from tokencx_worker.photos.progress import ignore
+from tokencx_core.jobs.store import Jobs
+from tokencx_worker.features.build.from_results import index_results
+from tokencx_worker.features.build.index import index_folder
+from tokencx_worker.passes.progress import ignore
 
 
 @pytest.fixture

@@ -25,15 +25,15 @@ from tests.api.support import (
 )
 from tests.conftest import TINY
 from tests.deploy.cluster import class_photos, job_when, results, submitted
-from tokencx_core import chunks
-from tokencx_core.jobs import Job, Jobs
+from tokencx_core.jobs import chunks
+from tokencx_core.jobs.store import Job, Jobs
 from tokencx_core.methods import METHODS
 from tokencx_core.settings import Settings
-from tokencx_worker.engine.vit import SplitViT
-from tokencx_worker.explaining.batches import BatchExplainer
-from tokencx_worker.jobs.photos import worker
-from tokencx_worker.jobs.process import JobProcess
-from tokencx_worker.models.turns import DeviceLock
+from tokencx_worker.engine.networks.vit import SplitViT
+from tokencx_worker.explainer.batches import BatchExplainer
+from tokencx_worker.models.device_lock import DeviceLock
+from tokencx_worker.serving.jobs.process import JobProcess
+from tokencx_worker.serving.photos import worker
 
 
 @pytest.fixture(scope="module")
@@ -156,7 +156,7 @@ def test_a_full_disk_holds_a_job_up_and_a_purge_needs_no_room(client, monkeypatc
         for url in (kept, purged):
             assert job_when(client, url, lambda job: job["error"])["error"]["code"] == "disk_full"
         patch.setattr(Path, "touch", full)
-        patch.setattr("tokencx_core.jobs.update_atomically", full)
+        patch.setattr("tokencx_core.jobs.store.update_atomically", full)
         assert_problem(client.delete(purged), 507, "disk_full")
         assert client.delete(f"{purged}?purge=true").json()["state"] == "cancelled"
     assert not (client.home / purged[1:]).exists()
@@ -267,12 +267,12 @@ def test_a_build_waits_for_its_folder_too(idle, settings, tmp_path):
 
 
 def test_a_frozen_build_is_killed_so_that_it_can_start_again(idle, monkeypatch):
-    monkeypatch.setattr("tokencx_worker.jobs.process._FROZEN_LEASES", 0.1)
+    monkeypatch.setattr("tokencx_worker.serving.jobs.process._FROZEN_LEASES", 0.1)
     settings = idle.app.state.service.settings
     job = Jobs(settings.home).get(submitted(build(idle, "new"))[6:])
     builder = JobProcess(settings.model_copy(update={"worker_lease": 1}))
     builder.look()
-    wait_until(lambda: job.read().state == "running" and job.sign.silence() < 60)
+    wait_until(lambda: job.read().state == "running" and job.heartbeat.age() < 60)
     frozen = builder._child
     frozen.send_signal(signal.SIGSTOP)
     wait_until(lambda: builder.look() or frozen.poll() is not None)

@@ -27,7 +27,7 @@ from tokencx_core.settings import Settings
 from tokencx_core.tasks import Task
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import seeded_network
-from tokencx_worker.explaining.batches import BatchExplainer
+from tokencx_worker.explainer.batches import BatchExplainer
 from tokencx_worker.models.loading import load_network
 
 PHOTO = picture(size=(80, 80))

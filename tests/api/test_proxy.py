@@ -21,7 +21,7 @@ from tests.api.support import (
 from tests.deploy.cluster import ROOT, find_program, free_port, job_when
 from tokencx import Client
 from tokencx.server import server_config
-from tokencx_worker.queues.embedded import EmbeddedQueue
+from tokencx_worker.serving.embedded import EmbeddedQueue
 
 PHOTO = encode(picture())
 needs_nginx = pytest.mark.skipif(not find_program("nginx"), reason="nginx is not installed")

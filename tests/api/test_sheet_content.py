@@ -14,9 +14,9 @@ from tokencx.cli import main
 from tokencx_api.app import create_app
 from tokencx_core.exports import pictures, sheet
 from tokencx_core.exports.sheet_content import notes, sections
-from tokencx_core.schemas import ScoredClass
-from tokencx_worker.building.build import BuildPlan, build_bank
-from tokencx_worker.queues.embedded import EmbeddedQueue
+from tokencx_core.schemas.answer import ScoredClass
+from tokencx_worker.features.build.build import BuildPlan, build_bank
+from tokencx_worker.serving.embedded import EmbeddedQueue
 
 MAGENTA = 255, 0, 255
 

@@ -6,7 +6,7 @@ from tests.deploy.cluster import class_photos
 from tokencx.cli import main
 from tokencx_bank_store import BankStore
 from tokencx_core.recipes import RecipeName
-from tokencx_worker.engine.recipes import RECIPES
+from tokencx_worker.engine.concepts.recipes import RECIPES
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from tests.api.support import picture
 from tokencx.cli import main
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import find_model
-from tokencx_worker.research.tokens.inputs.file import read_tokens
+from tokencx_worker.features.tokens.inputs.file import read_tokens
 
 ODD = [os.fsdecode(name) for name in (b"caf\xe8.png", b"caf\xe9.png")]
 

@@ -14,7 +14,7 @@ from PIL import Image
 from tests.api.support import explain, listening, make_bank, picture, saliency, serving
 from tokencx.cli import main
 from tokencx_api.app import create_app
-from tokencx_worker.queues.embedded import EmbeddedQueue
+from tokencx_worker.serving.embedded import EmbeddedQueue
 
 
 @pytest.fixture

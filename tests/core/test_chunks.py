@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokencx_core import writes
-from tokencx_core.chunks import Chunk, Written, store, to_do
 from tokencx_core.errors import UnknownJob
-from tokencx_core.job_photos import paths_of
-from tokencx_core.jobs import Job, JobRecord, Jobs
+from tokencx_core.jobs.chunks import Chunk, Written, store, to_do
+from tokencx_core.jobs.photos import paths_of
+from tokencx_core.jobs.store import Job, JobRecord, Jobs
 
 
 def new_job(home, total, kind="explain"):

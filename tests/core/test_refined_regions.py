@@ -9,7 +9,7 @@ from tests.core.test_regions import seeds, sides, speckles
 from tests.labeling.support import answer_with, blob, fill, outlined
 from tokencx_core.errors import InvalidOption
 from tokencx_core.regions import find_regions, outlines
-from tokencx_core.schemas import RegionOptions
+from tokencx_core.schemas.options import RegionOptions
 
 WIDTH, HEIGHT = 300, 170
 

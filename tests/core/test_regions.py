@@ -9,7 +9,7 @@ from tests.labeling.support import answer_with, blob, fill
 from tokencx_core.errors import TooLarge
 from tokencx_core.exports.pictures import on_photo
 from tokencx_core.regions import find_regions, outlines, threshold_map
-from tokencx_core.schemas import RegionOptions
+from tokencx_core.schemas.options import RegionOptions
 
 sides, seeds = st.integers(1, 90), st.integers(0, 9999)
 

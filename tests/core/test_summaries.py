@@ -1,6 +1,6 @@
 import pytest
 
-from tokencx_core.schemas import Concept, Explanation, ScoredClass
+from tokencx_core.schemas.answer import Concept, Explanation, ScoredClass
 
 KIT_FOX = ScoredClass(class_id=278, synset="n02119789", label="kit fox", probability=0.2, logit=8)
 

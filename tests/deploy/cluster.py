@@ -1,4 +1,4 @@
-"""Real processes around a real Redis, for the tests and for `benchmarks.deployment`."""
+"""Real processes around a real Redis, for the tests and for `tests.slow.deployment`."""
 
 import json
 import os

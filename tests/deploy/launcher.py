@@ -58,7 +58,7 @@ def with_faults(run):
 
 def _run(arguments, variables, log):
     from tokencx.cli import main
-    from tokencx_worker.explaining.batches import BatchExplainer
+    from tokencx_worker.explainer.batches import BatchExplainer
 
     os.environ.clear()
     os.environ.update(variables)
@@ -72,7 +72,7 @@ class Launched:
 
     def __init__(self, arguments, variables, log):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["tokencx.cli", "tokencx_worker.queues.redis_worker"])
+        context.set_forkserver_preload(["tokencx.cli", "tokencx_worker.serving.redis_worker"])
         self._process = context.Process(target=_run, args=(arguments, variables, log))
         self._process.start()
         self.pid, self._polling = self._process.pid, threading.Lock()

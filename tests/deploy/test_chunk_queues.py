@@ -7,9 +7,9 @@ from rq.serializers import JSONSerializer
 from tests.core.test_chunks import finish, new_job
 from tokencx_core.broker import layout
 from tokencx_core.broker.chunks import RedisChunks
-from tokencx_core.chunks import Chunk, offer
+from tokencx_core.jobs.chunks import Chunk, offer
 from tokencx_core.settings import Settings
-from tokencx_worker.queues.local_chunks import LocalChunks
+from tokencx_worker.serving.local_chunks import LocalChunks
 
 
 @pytest.fixture(params=["local", "redis"])
@@ -84,6 +84,6 @@ def test_a_second_server_leaves_a_job_to_the_first_until_that_is_silent(tmp_path
     first.take(["m"], {})
     offer(second, job, "m", [])
     assert not second.known("m")
-    job.sign.withdraw()
+    job.heartbeat.clear()
     offer(second, job, "m", [])
     assert [(c.start, c.deaths) for c in second.known("m")] == [(0, 1), (1, 1)]

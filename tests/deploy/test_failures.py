@@ -1,4 +1,4 @@
-"""Real processes, killed at a chosen moment. `benchmarks.deployment` does the same under load."""
+"""Real processes, killed at a chosen moment. `tests.slow.deployment` does the same under load."""
 
 import json
 import pickle
@@ -15,7 +15,7 @@ from tests.api.support import assert_problem, encode, make_bank, picture, wait_u
 from tests.deploy.cluster import POISON, ask, class_photos, depth, job_when, results, submitted
 from tokencx_bank_store import BankStore
 from tokencx_core.broker import layout
-from tokencx_core.jobs import Jobs
+from tokencx_core.jobs.store import Jobs
 
 PHOTO = encode(picture())
 

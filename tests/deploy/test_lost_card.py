@@ -9,7 +9,7 @@ from tests.api.support import encode, picture
 from tests.deploy.cluster import ask
 from tokencx_core.errors import NotReady
 from tokencx_core.settings import Settings
-from tokencx_worker.queues.redis_worker import RedisWorker
+from tokencx_worker.serving.redis_worker import RedisWorker
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 if torch.cuda.is_available():

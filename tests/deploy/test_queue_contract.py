@@ -17,14 +17,14 @@ from tokencx_api.jobs.schemas import BuildRequest
 from tokencx_api.redis_queue import RedisQueue
 from tokencx_api.service import Service
 from tokencx_core.errors import DeadlinePassed, NotReady, QueueFull, UnknownBank
-from tokencx_core.jobs import Jobs
+from tokencx_core.jobs.store import Jobs
 from tokencx_core.methods import METHODS
 from tokencx_core.tasks import ModelStatus, Task
 from tokencx_worker.engine.methods.backbone import Backbone
-from tokencx_worker.explaining.batches import BatchExplainer
-from tokencx_worker.queues.build_worker import work_on_builds
-from tokencx_worker.queues.embedded import EmbeddedQueue
-from tokencx_worker.queues.redis_worker import RedisWorker
+from tokencx_worker.explainer.batches import BatchExplainer
+from tokencx_worker.serving.build_worker import work_on_builds
+from tokencx_worker.serving.embedded import EmbeddedQueue
+from tokencx_worker.serving.redis_worker import RedisWorker
 
 
 def task(target, model="tiny", **options):
@@ -204,7 +204,7 @@ def test_an_offered_build_runs_while_explanations_go_on(rig, home, tmp_path):
         job = accept_build("tiny", asked, Service(rig.settings, queue), Jobs(home))
 
         async def has_ended():
-            await queue.offer_build(job.id)
+            await queue.submit_job(job.id)
             await queue.explain(task(1))
             await asyncio.sleep(0.2)
             return job.read().ended_at

@@ -10,13 +10,13 @@ from tests.labeling.support import KnownQueue, overlap
 from tokencx_bank_store import BankConfig, BankStore
 from tokencx_bank_store.saved import SavedConcept, SavedConcepts, SavedInfo
 from tokencx_core.catalog import Crop, ModelSpec, find_model, model_folder
-from tokencx_core.chunks import Chunk, store
-from tokencx_core.jobs import PROGRAMS, Jobs
+from tokencx_core.jobs.chunks import Chunk, store
+from tokencx_core.jobs.store import JOB_RUNNERS, Jobs
 from tokencx_core.preparing import task_maker
-from tokencx_core.schemas import ModelOptions
+from tokencx_core.schemas.options import ModelOptions
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import BankRef, Concepts, Explained, ModelStatus, Outcome, SavedConceptMap
-from tokencx_worker.jobs.photos.files import ChunkFiles
+from tokencx_worker.serving.photos.files import ChunkFiles
 
 FIRST = '=<b>crack</b>, "deep" & ö'
 LABELS = (FIRST, "twin", "twin", "2020", "a-b", "a_b", "", "1")
@@ -119,10 +119,10 @@ class MarkQueue(KnownQueue):
     async def models(self):
         return [ModelStatus(n, "ready", "cpu", digest=s.digest) for n, s in self.loaded.items()]
 
-    async def offer_build(self, job_id):
+    async def submit_job(self, job_id):
         """A job of photos is done at once, as one chunk. Any other kind is left waiting."""
         job, settings = Jobs(self.home).get(job_id), Settings(home=self.home)
-        if (record := job.read()).kind in PROGRAMS:
+        if (record := job.read()).kind in JOB_RUNNERS:
             return
         spec, chunk = self.loaded[record.model], Chunk(job_id, record.model, 0, record.total)
         files = ChunkFiles(settings, settings.decode_memory_bytes, job.folder / "-", chunk, record)

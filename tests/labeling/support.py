@@ -12,7 +12,8 @@ from tokencx_bank_store import BankStore
 from tokencx_core.classes import imagenet_classes
 from tokencx_core.regions import Labeled, find_regions
 from tokencx_core.regions.refined import encode_outline
-from tokencx_core.schemas import ExplainAnswer, Outline, RegionOptions
+from tokencx_core.schemas.answer import ExplainAnswer, Outline
+from tokencx_core.schemas.options import RegionOptions
 from tokencx_core.tasks import BankRef, Concepts, Explained, ModelStatus, Outcome, OutlineMap
 
 

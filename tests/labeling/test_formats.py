@@ -16,7 +16,7 @@ from tests.labeling.support import answer_with, fill, labeled, overlap
 from tokencx_core.exports import coco, cvat, label_studio
 from tokencx_core.exports.formats import FORMATS, AnsweredPhoto
 from tokencx_core.regions import BYTES_PER_PIXEL, threshold_map
-from tokencx_core.schemas import ExplainOptions
+from tokencx_core.schemas.options import ExplainOptions
 
 EXPORTS = [name for name, chosen in FORMATS.items() if chosen.export]
 noisy = st.builds(

@@ -15,7 +15,7 @@ from PIL import Image
 from tests.api.support import listening, make_bank, picture
 from tokencx_api.app import create_app
 from tokencx_core import VERSION
-from tokencx_worker.queues.embedded import EmbeddedQueue
+from tokencx_worker.serving.embedded import EmbeddedQueue
 
 ROOT = Path(__file__).parents[2]
 WHOLE = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]

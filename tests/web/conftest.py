@@ -13,8 +13,8 @@ from tests.web.marks import WeighingQueue
 from tests.web.support import ADMIN, MARKUP, PATIENCE, READER, tab
 from tokencx_api.app import create_app
 from tokencx_core.settings import Settings
-from tokencx_worker.building.build import BuildPlan, build_bank
-from tokencx_worker.queues.embedded import EmbeddedQueue
+from tokencx_worker.features.build.build import BuildPlan, build_bank
+from tokencx_worker.serving.embedded import EmbeddedQueue
 
 
 @pytest.fixture(scope="package")

@@ -7,7 +7,7 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 from tests.api.support import wait_until
-from tokencx_core.jobs import Jobs
+from tokencx_core.jobs.store import Jobs
 
 ADMIN, READER = "admin-key-0123456789", "reader-key-0123456789"
 MARKUP = "<img src=x onerror=alert(1)> & 'ö'"

@@ -8,10 +8,10 @@ from tests.api.support import picture
 from tests.labeling import own
 from tests.web.support import MARKUP, button, check_access, expect_loaded, waiting_job
 from tokencx_bank_store import BankStore
-from tokencx_core import audits
-from tokencx_core.job_photos import write_stamps
-from tokencx_core.jobs import JobRecord, Jobs
-from tokencx_core.repairs import Repair
+from tokencx_core.jobs.photos import write_stamps
+from tokencx_core.jobs.store import JobRecord, Jobs
+from tokencx_core.schemas import audit as audits
+from tokencx_core.schemas.repair import Repair
 
 CROP = f"{audits.PICTURES}/suspect-0-0.jpg"
 RUN = {"model": "own", "bank": "classes", "fingerprint": "0", "precision": "exact", "seed": 0}

@@ -12,7 +12,7 @@ from tokencx.cli import main
 from tokencx_bank_store import BankStore
 from tokencx_core.methods import METHODS
 from tokencx_core.settings import Settings
-from tokencx_worker.engine import interventions
+from tokencx_worker.engine.concepts import interventions
 from tokencx_worker.models.device import choose_device
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")

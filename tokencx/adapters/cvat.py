@@ -18,7 +18,7 @@ from tokencx.client.labels import Vocabulary, concept_labels, default_model, voc
 from tokencx_core.errors import InvalidOption
 from tokencx_core.methods import TOKEN_CX
 from tokencx_core.regions import Mask, better_targets, class_label, find_regions, split_classes
-from tokencx_core.schemas import ExplainOptions, ModelOptions
+from tokencx_core.schemas.options import ExplainOptions, ModelOptions
 
 logger = logging.getLogger(__name__)
 

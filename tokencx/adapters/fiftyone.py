@@ -23,15 +23,9 @@ from tokencx_core.regions import (
     numbered_label,
     strongest,
 )
-from tokencx_core.schemas import (
-    PRESENT,
-    Concept,
-    ExplainOptions,
-    Explanation,
-    ModelOptions,
-    RegionOptions,
-)
-from tokencx_core.settling import requests_at_once
+from tokencx_core.schemas.answer import Concept, Explanation
+from tokencx_core.schemas.options import PRESENT, ExplainOptions, ModelOptions, RegionOptions
+from tokencx_core.selection import requests_at_once
 
 logger = logging.getLogger(__name__)
 

@@ -12,16 +12,11 @@ from tokencx.cli.terminal import say
 from tokencx.client import AsyncClient
 from tokencx_core.catalog import find_model
 from tokencx_core.exports.sheet_crops import CropSource
-from tokencx_core.schemas import (
-    BankUsed,
-    ExemplarInfo,
-    ExplainAnswer,
-    ExplainOptions,
-    ModelOptions,
-    Naming,
-)
+from tokencx_core.schemas.answer import BankUsed, ExplainAnswer, Naming
+from tokencx_core.schemas.listings import ExemplarInfo
+from tokencx_core.schemas.options import ExplainOptions, ModelOptions
+from tokencx_core.selection import NO_BANK, Pinned, has_bank, model_for_run
 from tokencx_core.settings import Settings
-from tokencx_core.settling import NO_BANK, Settled, has_bank, model_for_run
 from tokencx_core.tasks import ModelStatus
 
 if TYPE_CHECKING:
@@ -32,7 +27,7 @@ if TYPE_CHECKING:
 class Backend:
     explain: Callable[[bytes], Awaitable[ExplainAnswer]]
     names: Callable[[BankUsed, int], Awaitable[Mapping[int, Naming]]]  # of a class's concepts
-    settled: Settled
+    pinned: Pinned
     crops: CropSource
 
 
@@ -78,7 +73,7 @@ async def _start(options: ModelOptions, settings: Settings) -> tuple["Service", 
         find_model(settings.home, name)
     from tokencx_api.service import Service
     from tokencx_bank_store import BankStore
-    from tokencx_worker.queues.embedded import EmbeddedQueue
+    from tokencx_worker.serving.embedded import EmbeddedQueue
 
     store = BankStore(settings.home)
     statuses = {name: ModelStatus(name, "loading") for name in store.preferred_models(settings)}
@@ -119,7 +114,7 @@ async def on_server(url: str, options: ModelOptions, settings: Settings) -> Asyn
         yield Backend(explain, names, settled, _ServerCrops(client, model))
 
 
-async def _settle_on_server(client: AsyncClient, model: str, options: ModelOptions) -> Settled:
+async def _settle_on_server(client: AsyncClient, model: str, options: ModelOptions) -> Pinned:
     """What `Service.settle` reads from the disk, asked over HTTP."""
     served = await client.model(model)
     bank = options.bank or served.active_bank
@@ -128,7 +123,7 @@ async def _settle_on_server(client: AsyncClient, model: str, options: ModelOptio
     listed = await client.saved_concepts(model) if asked else []
     saved = {info.name: info.sha256 for info in listed if info.name.casefold() in asked}
     pinned = options.model_copy(update={"model": model, "bank": bank})
-    return Settled(pinned, served.digest, banks.get(bank or ""), saved)
+    return Pinned(pinned, served.digest, banks.get(bank or ""), saved)
 
 
 async def _wait_for(

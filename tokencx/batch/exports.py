@@ -16,7 +16,8 @@ from tokencx_core.exports.formats import FORMATS
 from tokencx_core.exports.spreadsheets import table
 from tokencx_core.images.files import first_bytes
 from tokencx_core.regions import Labeled, find_regions
-from tokencx_core.schemas import ExplainAnswer, RegionOptions
+from tokencx_core.schemas.answer import ExplainAnswer
+from tokencx_core.schemas.options import RegionOptions
 from tokencx_core.writes import write_atomically
 
 

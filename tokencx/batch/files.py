@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tokencx_core.datasets import Dataset, join
 from tokencx_core.images.files import is_sheet, recorded_photo
-from tokencx_core.schemas import ExplainAnswer
+from tokencx_core.schemas.answer import ExplainAnswer
 
 _LONGEST_NAME = 255  # bytes, on the usual file systems
 

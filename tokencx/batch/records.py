@@ -15,7 +15,7 @@ from tokencx_core.exports.pictures import PREVIEW_SIDE
 from tokencx_core.exports.sheet_crops import CropFinder
 from tokencx_core.images.files import read_file
 from tokencx_core.regions.finding import lacks_outline
-from tokencx_core.schemas import ExplainAnswer, Naming
+from tokencx_core.schemas.answer import ExplainAnswer, Naming
 from tokencx_core.settings import Settings
 from tokencx_core.writes import write_atomically
 
@@ -24,7 +24,7 @@ class Recorder:
     def __init__(self, backend: Backend, settings: Settings, output: OutputFolder | None) -> None:
         self._backend, self._settings, self._output = backend, settings, output
         self._budget = MemoryBudget(settings.decode_memory_bytes)
-        settled = backend.settled
+        settled = backend.pinned
         maps_alone = settled.options.model_copy(update={"refine": None})  # outlines can be added
         self._question = repr((VERSION, maps_alone, settled.checksums)).encode()
         self._names: dict[int, Mapping[int, Naming]] = {}
@@ -63,7 +63,7 @@ class Recorder:
     def _lacks_outlines(self, answer: ExplainAnswer) -> bool:
         """Unless a way was named, outlines that are there will do."""
         assert self._output is not None
-        wanted, named = self._backend.settled.options.refine, self._output.options.refine
+        wanted, named = self._backend.pinned.options.refine, self._output.options.refine
         return any(
             lacks_outline(found, named if found.outline else wanted)
             for found in answer.explanations

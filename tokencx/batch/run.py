@@ -16,9 +16,9 @@ from tokencx.cli.terminal import complain, progress_bar, say
 from tokencx.client.inputs import PHOTO_ERRORS
 from tokencx_core.datasets import Dataset, join, list_photos
 from tokencx_core.errors import InvalidOption
-from tokencx_core.schemas import ModelOptions
+from tokencx_core.schemas.options import ModelOptions
+from tokencx_core.selection import requests_at_once
 from tokencx_core.settings import Settings
-from tokencx_core.settling import requests_at_once
 
 _LISTED = 20
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tokencx_core.schemas import ExplainAnswer
+from tokencx_core.schemas.answer import ExplainAnswer
 
 _CLASS = ("class_id", "synset", "label", "probability", "logit", "concept_source")
 _CONCEPT = ("concept", "concept_name", "score", "share", "peak_x", "peak_y", "keep", "drop")

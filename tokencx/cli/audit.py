@@ -70,11 +70,11 @@ def audit(
     home: Home = None,
 ) -> None:
     """Find a model's errors and shortcuts. Run it again to resume after an interruption."""
-    from tokencx_core.audits import AuditOptions
+    from tokencx_core.schemas.audit import AuditOptions
     from tokencx_core.settings import load_settings
-    from tokencx_worker.auditing.report import repair_command
-    from tokencx_worker.auditing.run import AuditPlan, run_audit
-    from tokencx_worker.auditing.sentences import title
+    from tokencx_worker.features.audit.report import repair_command
+    from tokencx_worker.features.audit.run import AuditPlan, run_audit
+    from tokencx_worker.features.audit.sentences import title
 
     settings = load_settings(precision=precision, device=device, home=home)
     options = AuditOptions(**{name: context.params[name] for name in AuditOptions.model_fields})

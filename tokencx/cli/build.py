@@ -108,9 +108,9 @@ def build(
     home: Home = None,
 ) -> None:
     """Build a bank from photos. Run it again to resume after an interruption."""
-    from tokencx_core.builds import BuildOptions
+    from tokencx_core.schemas.build import BuildOptions
     from tokencx_core.settings import load_settings
-    from tokencx_worker.building.build import BuildPlan, build_bank
+    from tokencx_worker.features.build.build import BuildPlan, build_bank
 
     settings = load_settings(precision=precision, device=device, home=home)
     options = {option: context.params[option] for option in BuildOptions.model_fields}
@@ -141,7 +141,7 @@ def index(
 ) -> None:
     """Find each concept's best patches in your own photos, and keep their crops."""
     from tokencx_core.settings import load_settings
-    from tokencx_worker.building.index import index_folder
+    from tokencx_worker.features.build.index import index_folder
 
     settings = load_settings(device=device, home=home)
     with reporting() as on_progress:

@@ -46,7 +46,7 @@ def test(
     home: Home = None,
 ) -> None:
     """Test whether a class relies on concepts. Photos that a test has seen cost nothing again."""
-    from tokencx_bank_store.picking import is_pick
+    from tokencx_bank_store.concept_refs import is_pick
     from tokencx_bank_store.saved import concept_names
     from tokencx_core.settings import load_settings
 
@@ -58,8 +58,8 @@ def test(
     if out.exists() and not out.is_dir():
         raise InvalidOption(f"--out {out} is a file; name a folder.")
 
-    from tokencx_worker.research.concept_tests.report import write_report
-    from tokencx_worker.research.concept_tests.run import ConceptTestPlan, run_test
+    from tokencx_worker.features.concept_test.report import write_report
+    from tokencx_worker.features.concept_test.run import ConceptTestPlan, run_test
 
     with reporting() as on_progress:
         tested = run_test(

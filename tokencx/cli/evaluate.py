@@ -143,17 +143,17 @@ def evaluate(
     """Score explanation methods on your photos. Run it again to resume, or to add to a run."""
     _check_flags(context, kind)
     from tokencx_core.settings import load_settings
-    from tokencx_worker.research.evaluation import run
-    from tokencx_worker.research.evaluation.ledger import Ledger
-    from tokencx_worker.research.evaluation.plan import EvaluationPlan
-    from tokencx_worker.research.evaluation.reporting.files import write_report
-    from tokencx_worker.research.evaluation.reporting.page import losses
+    from tokencx_worker.features.evaluate import run
+    from tokencx_worker.features.evaluate.ledger import Ledger
+    from tokencx_worker.features.evaluate.plan import EvaluationPlan
+    from tokencx_worker.features.evaluate.reporting.files import write_report
+    from tokencx_worker.features.evaluate.reporting.page import losses
 
     settings = load_settings(precision=precision, device=device, home=home)
     if kind == "place":
-        from tokencx_worker.research.evaluation.place.ledger import PlaceLedger
-        from tokencx_worker.research.evaluation.place.report import write_place_report
-        from tokencx_worker.research.evaluation.place.run import PlacePlan, evaluate_place
+        from tokencx_worker.features.evaluate.place.ledger import PlaceLedger
+        from tokencx_worker.features.evaluate.place.report import write_place_report
+        from tokencx_worker.features.evaluate.place.run import PlacePlan, evaluate_place
 
         chosen = tuple(method or ()), tuple(metric or ())
         wanted = PlacePlan(folder, model, out, *chosen, scope, rank, photos, seeds, seed)

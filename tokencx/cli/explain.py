@@ -114,7 +114,7 @@ def explain(
     from tokencx.batch.exports import OutputFolder
     from tokencx.batch.run import explain_paths
     from tokencx_core.errors import InvalidOption
-    from tokencx_core.schemas import ModelOptions, RegionOptions
+    from tokencx_core.schemas.options import ModelOptions, RegionOptions
     from tokencx_core.settings import load_settings
 
     options = ModelOptions.parse(

@@ -63,7 +63,7 @@ def config(
     from tokencx_core.errors import InvalidOption
     from tokencx_core.exports.label_studio import CHOICES, IMAGE, TAGS
     from tokencx_core.regions import class_label
-    from tokencx_core.schemas import ModelOptions
+    from tokencx_core.schemas.options import ModelOptions
 
     saved = ModelOptions.parse({"concepts": concepts}).concepts
     with ExitStack() as stack:

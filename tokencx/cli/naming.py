@@ -44,7 +44,7 @@ def name(
     """Suggest a name for each concept, where SigLIP is sure enough. Your own names stay."""
     from tokencx_core.settings import load_settings
     from tokencx_core.text import to_text
-    from tokencx_worker.naming.banks import name_bank, photos_under
+    from tokencx_worker.features.name.banks import name_bank, photos_under
 
     settings = load_settings(precision=precision, device=device, home=home)
     spec, opened = _open(settings, model, bank)
@@ -72,9 +72,9 @@ def search(
     """List the concepts, over all classes, that fit a text best."""
     from tokencx_bank_store import ConceptNames
     from tokencx_core.classes import EVERY_CLASS
-    from tokencx_core.schemas import Naming
+    from tokencx_core.schemas.answer import Naming
     from tokencx_core.settings import load_settings
-    from tokencx_worker.naming.banks import search_bank
+    from tokencx_worker.features.name.banks import search_bank
 
     settings = load_settings(device=device, home=home)
     spec, opened = _open(settings, model, bank)

@@ -11,7 +11,7 @@ from tokencx_core.errors import InvalidOption
 from tokencx_core.text import one_line
 
 if TYPE_CHECKING:
-    from tokencx_core.repairs import Repair
+    from tokencx_core.schemas.repair import Repair
 
 _MOST_CLASSES = 20  # in the printed table
 
@@ -72,7 +72,7 @@ def repair(
     home: Home = None,
 ) -> None:
     """Tune a copy of a model to ignore a shortcut. Run it again to resume, or for more files."""
-    from tokencx_core.repairs import RepairOptions
+    from tokencx_core.schemas.repair import RepairOptions
     from tokencx_core.settings import load_settings
 
     settings = load_settings(precision=precision, device=device, home=home)
@@ -81,8 +81,8 @@ def repair(
     )
     _check_places(photos, out, weights, counterfactuals)
 
-    from tokencx_worker.auditing.repairing import files
-    from tokencx_worker.auditing.repairing.run import RepairPlan, run_repair
+    from tokencx_worker.features.repair import files
+    from tokencx_worker.features.repair.run import RepairPlan, run_repair
 
     with reporting() as on_progress:
         repaired = run_repair(settings, RepairPlan(photos, model, options), on_progress)

@@ -55,7 +55,7 @@ def worker(models: Models = None, device: Device = None, home: Home = None) -> N
     settings = _start("json", models=",".join(models) if models else None, device=device, home=home)
     stopping = _stop_on_signals()
     connect(Redis, settings)  # a mistake shows before the seconds that torch takes to import
-    from tokencx_worker.queues.redis_worker import RedisWorker
+    from tokencx_worker.serving.redis_worker import RedisWorker
 
     RedisWorker(settings, stopping).run()
 
@@ -63,7 +63,7 @@ def worker(models: Models = None, device: Device = None, home: Home = None) -> N
 def build_worker(device: Device = None, home: Home = None) -> None:
     """Run the builds and concept tests that API processes put on TOKENCX_REDIS_URL."""
     require_torch()
-    from tokencx_worker.queues.build_worker import work_on_builds
+    from tokencx_worker.serving.build_worker import work_on_builds
 
     work_on_builds(_start("json", device=device, home=home), _stop_on_signals())
 

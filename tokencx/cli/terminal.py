@@ -13,7 +13,7 @@ import typer
 from tokencx_core.text import one_line
 
 if TYPE_CHECKING:
-    from tokencx_worker.photos.progress import OnProgress
+    from tokencx_worker.passes.progress import OnProgress
 
 LINE_EVERY_S = 10.0
 ShowProgress = Callable[[int, int, str, str], None]  # done, total, their unit, and a label
@@ -100,7 +100,7 @@ def progress_bar(title: str) -> Iterator[ShowProgress]:
 @contextmanager
 def reporting() -> Iterator["OnProgress"]:
     """Shows what the worker's code tells on its way."""
-    from tokencx_worker.photos.progress import Event, LeftOut, Notice, Skipped
+    from tokencx_worker.passes.progress import Event, LeftOut, Notice, Skipped
 
     skipped = 0
 

@@ -12,9 +12,10 @@ from pydantic import Field, PlainSerializer, PlainValidator, PrivateAttr
 
 from tokencx.client.calls import RegionArguments
 from tokencx.client.inputs import ImageInput, file_bytes
-from tokencx_core import schemas
 from tokencx_core.errors import MissingImage
 from tokencx_core.regions import Region, find_regions
+from tokencx_core.schemas import answer as schemas
+from tokencx_core.schemas.options import RegionOptions
 from tokencx_core.tasks import Floats
 
 Map = Annotated[
@@ -51,7 +52,7 @@ class Answer(schemas.ExplainAnswer):
 
         They follow the object's outline if the photo was explained with `refine`.
         """
-        return find_regions(self, schemas.RegionOptions.parse(options))
+        return find_regions(self, RegionOptions.parse(options))
 
     def on_photo(self, values: ArrayLike, size: tuple[int, int] | None = None) -> Floats:
         """Any of its maps, pixel for pixel on the upright photo: [height, width].
@@ -69,7 +70,7 @@ class Answer(schemas.ExplainAnswer):
 
         An answer that was loaded from JSON needs its `photo`, or a resized copy of it.
         """
-        options = schemas.RegionOptions.parse({"max_concepts": max_concepts})
+        options = RegionOptions.parse({"max_concepts": max_concepts})
         if (photo := self._photo if photo is None else photo) is None:
             raise MissingImage("This answer does not hold its photo; call picture(photo=...).")
         return Image.open(io.BytesIO(self._sheet(photo, options.max_concepts)))

@@ -10,8 +10,8 @@ import httpx
 from pydantic import BaseModel
 
 from tokencx.client.calls import Call
-from tokencx_core.audits import Audit
 from tokencx_core.errors import TokencxError, error_with
+from tokencx_core.schemas.audit import Audit
 
 PAUSE = 0.5  # seconds between two looks at the job
 

@@ -12,7 +12,7 @@ import httpx
 from pydantic import ValidationError
 
 from tokencx_core.errors import InvalidOption, ServerUnreachable, error_with
-from tokencx_core.schemas import Problem
+from tokencx_core.schemas.listings import Problem
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from tokencx.client.answers import Answer
 from tokencx.client.audits import AuditArguments, ServedAudit
 from tokencx.client.calls import Call, ExplainArguments, ExportArguments, Retries, connection
 from tokencx.client.inputs import ImageInput, file_bytes
-from tokencx_core.schemas import (
+from tokencx_core.schemas.listings import (
     BankInfo,
     BankList,
     ClassDetail,
@@ -24,13 +24,12 @@ from tokencx_core.schemas import (
     ExemplarInfo,
     ExemplarList,
     ExemplarSource,
-    ExplainOptions,
     ListedConcept,
     ModelDetail,
     ModelInfo,
     ModelList,
-    ModelOptions,
 )
+from tokencx_core.schemas.options import ExplainOptions, ModelOptions
 
 T = TypeVar("T")
 

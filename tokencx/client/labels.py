@@ -8,8 +8,8 @@ from tokencx_core.catalog import Activation
 from tokencx_core.classes import EVERY_CLASS, ClassInfo, ClassList, imagenet_classes, named_classes
 from tokencx_core.errors import InvalidOption
 from tokencx_core.regions import numbered_label
-from tokencx_core.schemas import ModelOptions
-from tokencx_core.settling import has_bank, model_for_run
+from tokencx_core.schemas.options import ModelOptions
+from tokencx_core.selection import has_bank, model_for_run
 from tokencx_core.tasks import ModelStatus
 
 ConceptsOf = Callable[[int], Mapping[int, str | None]]  # a class -> each concept's name

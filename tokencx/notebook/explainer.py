@@ -19,14 +19,15 @@ from tokencx.client import Answer, ExplainArguments
 from tokencx.notebook.datasets import TABLE, as_folder
 from tokencx.notebook.inputs import each_of, given, is_batch
 from tokencx.notebook.keywords import checked, reworded, rewording, warning_of
-from tokencx_core.builds import BuildOptions
 from tokencx_core.catalog import Activation
 from tokencx_core.errors import InvalidOption, TokencxError, UnsupportedModel
-from tokencx_core.schemas import ModelOptions, Timings
+from tokencx_core.schemas.answer import Timings
+from tokencx_core.schemas.build import BuildOptions
+from tokencx_core.schemas.options import ModelOptions
 
 if TYPE_CHECKING:
-    from tokencx_core.audits import Audit
-    from tokencx_worker.photos.progress import OnProgress
+    from tokencx_core.schemas.audit import Audit
+    from tokencx_worker.passes.progress import OnProgress
 
 _MOST_OF_A_CLASS = 200  # that a bank takes unless it is told to
 
@@ -75,7 +76,7 @@ class Explainer:
         from tokencx.notebook.preparing import converted
         from tokencx_bank_store import BankStore
         from tokencx_core.settings import load_settings
-        from tokencx_worker.explaining.batches import BatchExplainer
+        from tokencx_worker.explainer.batches import BatchExplainer
         from tokencx_worker.models.loaded import load_model
 
         home = Path(tempfile.gettempdir(), f"tokencx-{uuid.uuid4().hex}")  # made by the first fit
@@ -118,7 +119,7 @@ class Explainer:
 
         `photos` is a folder, or a data set of images or of pairs of an image and its label.
         """
-        from tokencx_worker.building.build import BuildPlan, build_bank
+        from tokencx_worker.features.build.build import BuildPlan, build_bank
 
         built = len([*(self._settings.home / "banks" / self.spec.name).glob("notebook-*")])
         name = options.pop("name", f"notebook-{built + 1}")
@@ -144,8 +145,8 @@ class Explainer:
         `photos` and `against` are as for `fit`, and a data set's photos are kept in `out`. The
         options are those of `tokencx audit`.
         """
-        from tokencx_core.audits import AuditOptions
-        from tokencx_worker.auditing.run import AuditPlan, run_audit
+        from tokencx_core.schemas.audit import AuditOptions
+        from tokencx_worker.features.audit.run import AuditPlan, run_audit
 
         asked = checked(AuditOptions, options)
         folder_of = partial(as_folder, spec=self.spec, most=asked.per_class, seed=asked.seed)
@@ -226,7 +227,7 @@ class Explainer:
     @contextmanager
     def _reporting(self) -> Iterator["OnProgress"]:
         """For long work, which needs the home. A note on tokencx's own table would only puzzle."""
-        from tokencx_worker.photos.progress import Event, Notice
+        from tokencx_worker.passes.progress import Event, Notice
 
         def on_progress(event: Event) -> None:
             if not isinstance(event, Notice):

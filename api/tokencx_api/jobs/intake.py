@@ -17,7 +17,7 @@ from tokencx_api.jobs.schemas import BuildRequest
 from tokencx_api.service import Service, named_by_option
 from tokencx_api.uploads import Fields, FormReader, Sink, is_form, merge_fields, read_body
 from tokencx_bank_store import BankStore
-from tokencx_bank_store.checksums import checksums
+from tokencx_bank_store.job_inputs import checksums
 from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.datasets import list_photos
 from tokencx_core.errors import (
@@ -31,12 +31,12 @@ from tokencx_core.errors import (
     TooLarge,
 )
 from tokencx_core.images.files import is_photo, walk
-from tokencx_core.job_photos import write_stamps
-from tokencx_core.jobs import Job, JobRecord, Jobs
+from tokencx_core.jobs.photos import write_stamps
+from tokencx_core.jobs.store import Job, JobRecord, Jobs
 from tokencx_core.methods import TOKEN_CX, require_concepts
 from tokencx_core.recipes import check_kind
 from tokencx_core.roots import Roots, folder_under
-from tokencx_core.schemas import ModelOptions
+from tokencx_core.schemas.options import ModelOptions
 from tokencx_core.settings import Settings
 from tokencx_core.text import printable
 from tokencx_core.writes import sync, writing

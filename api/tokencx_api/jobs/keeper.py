@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tokencx_api.service import Service
 from tokencx_core.errors import TokencxError
-from tokencx_core.jobs import Job, Jobs
+from tokencx_core.jobs.store import Job, Jobs
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class JobKeeper:
     def announce(self, job: Job) -> None:
         async def offer() -> None:
             with suppress(TokencxError):  # the workers find it on the disk
-                await self._service.queue.offer_build(job.id)
+                await self._service.queue.submit_job(job.id)
 
         self._announcing.add(task := asyncio.create_task(offer()))
         task.add_done_callback(self._announcing.discard)

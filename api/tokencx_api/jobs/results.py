@@ -9,8 +9,8 @@ import orjson
 
 from tokencx_bank_store import ConceptNames
 from tokencx_core.errors import InvalidBank
-from tokencx_core.jobs import Job, JobRecord
-from tokencx_core.schemas import Explanation, Naming
+from tokencx_core.jobs.store import Job, JobRecord
+from tokencx_core.schemas.answer import Explanation, Naming
 from tokencx_core.tasks import BankRef
 
 _CHUNK_BYTES = 256 * 1024

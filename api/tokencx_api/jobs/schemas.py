@@ -5,9 +5,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
-from tokencx_core.builds import BuildOptions
 from tokencx_core.catalog import NAME_PATTERN
-from tokencx_core.jobs import Failure, JobRecord, Kind, State
+from tokencx_core.jobs.store import Failure, JobRecord, Kind, State
+from tokencx_core.schemas.build import BuildOptions
 from tokencx_core.text import printable
 
 _WITH_REPORT: tuple[Kind, ...] = (

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from tokencx_api.jobs.schemas import JobInfo
 from tokencx_api.service import Service
 from tokencx_core.errors import DiskFull, NotReady, TokencxError, UnknownModel
-from tokencx_core.jobs import PROGRAMS, Failure, Job, JobRecord, Jobs
+from tokencx_core.jobs.store import JOB_RUNNERS, Failure, Job, JobRecord, Jobs
+from tokencx_core.selection import choose_model
 from tokencx_core.settings import Settings
-from tokencx_core.settling import choose_model
 from tokencx_core.tasks import ModelStatus
 
 _LEAST_FREE_BYTES = 8192  # with less, a worker cannot even store the reason
@@ -28,7 +28,7 @@ async def described(
 
     def describe(job: Job, record: JobRecord) -> JobInfo:
         if record.ended_at is None:
-            if record.kind in PROGRAMS:
+            if record.kind in JOB_RUNNERS:
                 cause = _of_program(job, record, jobs, settings)
             else:
                 cause = _of_photos(record, statuses)
@@ -55,9 +55,9 @@ def _of_photos(record: JobRecord, statuses: list[ModelStatus] | NotReady) -> Tok
 
 def _of_program(job: Job, record: JobRecord, jobs: Jobs, settings: Settings) -> TokencxError | None:
     patience = 2 * settings.worker_lease
-    if job.sign.silence() < patience:
+    if job.heartbeat.age() < patience:
         return None
-    if jobs.builders.silence() > patience:
+    if jobs.builders.age() > patience:
         return NotReady("No build worker is running; start `tokencx build-worker`.")
     if record.state == "running":
         return NotReady(

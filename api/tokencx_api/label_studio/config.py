@@ -11,7 +11,7 @@ from tokencx_core.classes import ClassList
 from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
 from tokencx_core.exports.label_studio import TAGS
 from tokencx_core.regions import class_label, split_classes
-from tokencx_core.schemas import ModelOptions, RegionOptions
+from tokencx_core.schemas.options import ModelOptions, RegionOptions
 from tokencx_core.text import fold
 
 _OPTION = "tokencx_"

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from tokencx_api.label_studio.config import ImageSlot
 from tokencx_core.errors import InvalidOption
 from tokencx_core.exports.label_studio import Entry
-from tokencx_core.schemas import ImageSize
+from tokencx_core.schemas.answer import ImageSize
 from tokencx_core.tasks import Prompt
 
 _MOST_CLICKS = 32  # the latest

@@ -14,7 +14,7 @@ from tokencx_core.exports.label_studio import (
     taxonomy_entry,
 )
 from tokencx_core.regions import Region, classes_found, find_regions, numbered_label
-from tokencx_core.schemas import ExplainAnswer
+from tokencx_core.schemas.answer import ExplainAnswer
 from tokencx_core.text import fold
 
 

@@ -18,8 +18,9 @@ from tokencx_core.classes import ClassList
 from tokencx_core.errors import InvalidOption, MissingImage, QueueFull
 from tokencx_core.exports.label_studio import Entry
 from tokencx_core.regions import BYTES_PER_PIXEL, better_targets, class_label
-from tokencx_core.schemas import ExplainAnswer, ExplainOptions
-from tokencx_core.settling import model_with_bank
+from tokencx_core.schemas.answer import ExplainAnswer
+from tokencx_core.schemas.options import ExplainOptions
+from tokencx_core.selection import model_with_bank
 from tokencx_core.text import fold
 
 

@@ -15,11 +15,18 @@ from tokencx_api.routes import TheService
 from tokencx_api.routes.jobs import TheKeeper, accepted
 from tokencx_api.service import Service, named_by_option
 from tokencx_bank_store.choosing import bank_for_audit
-from tokencx_core.audits import AUDIT_FILE, PICTURE_NAME, PICTURES, TABLE_FILE, Audit, AuditOptions
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import NotFound
-from tokencx_core.jobs import Job, JobRecord
+from tokencx_core.jobs.store import Job, JobRecord
 from tokencx_core.roots import folder_under
+from tokencx_core.schemas.audit import (
+    AUDIT_FILE,
+    PICTURE_NAME,
+    PICTURES,
+    TABLE_FILE,
+    Audit,
+    AuditOptions,
+)
 
 router = APIRouter(tags=["audits"])
 

@@ -13,15 +13,15 @@ from tokencx_api.guards.keys import NEEDS_ADMIN
 from tokencx_api.routes import TheService
 from tokencx_api.service import named_by_option
 from tokencx_bank_store import Bank, BankStore, ConceptNames
-from tokencx_core import schemas
 from tokencx_core.answers import exemplars_url
 from tokencx_core.catalog import ModelSpec, find_model, model_names
 from tokencx_core.classes import EVERY_CLASS, ClassInfo, ClassList
 from tokencx_core.errors import NotFound, TokencxError, UnknownBank
-from tokencx_core.schemas import (
+from tokencx_core.schemas.answer import BankUsed
+from tokencx_core.schemas.answer import Naming as ConceptNaming
+from tokencx_core.schemas.listings import (
     BankInfo,
     BankList,
-    BankUsed,
     ClassConcept,
     ClassDetail,
     ClassEntry,
@@ -172,7 +172,7 @@ def _concepts(names: ConceptNames, bank: Bank, class_id: int) -> list[ClassConce
     return [
         ClassConcept(
             id=k,
-            **called.get(k, schemas.Naming())._asdict(),
+            **called.get(k, ConceptNaming())._asdict(),
             exemplars_url=exemplars_url(bank.model, bank.name, class_id, k),
             importance=importance,
         )

@@ -13,12 +13,12 @@ from tokencx_api.routes import TheService
 from tokencx_api.routes.jobs import TheKeeper, accepted
 from tokencx_api.service import named_by_option
 from tokencx_bank_store import BankStore
-from tokencx_bank_store.picking import picked_for_test
+from tokencx_bank_store.concept_refs import picked_for_test
 from tokencx_bank_store.saved import MOST_CONCEPTS, SavedConcepts, concept_names
 from tokencx_core.catalog import find_model
-from tokencx_core.jobs import Job, JobRecord, Jobs
+from tokencx_core.jobs.store import Job, JobRecord, Jobs
 from tokencx_core.roots import folder_under
-from tokencx_core.schemas import ConceptList, ListedConcept
+from tokencx_core.schemas.listings import ConceptList, ListedConcept
 from tokencx_core.settings import Settings
 
 router = APIRouter(tags=["concepts"])

@@ -13,7 +13,7 @@ from tokencx_api.service import Service
 from tokencx_bank_store.crops import Picture, Source
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import InvalidOption
-from tokencx_core.schemas import SOURCES, ExemplarList
+from tokencx_core.schemas.listings import SOURCES, ExemplarList
 
 router = APIRouter(prefix="/banks/{model}/classes/{id}/exemplars", tags=["banks"])
 

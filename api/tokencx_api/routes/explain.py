@@ -16,7 +16,8 @@ from tokencx_core.exports.formats import FORMATS
 from tokencx_core.exports.sheet_crops import CropFinder
 from tokencx_core.methods import METHODS
 from tokencx_core.regions import BYTES_PER_PIXEL
-from tokencx_core.schemas import ExplainAnswer, ExplainOptions
+from tokencx_core.schemas.answer import ExplainAnswer
+from tokencx_core.schemas.options import ExplainOptions
 
 router = APIRouter(tags=["explain"])
 

@@ -19,11 +19,11 @@ from tokencx_api.jobs.schemas import BuildRequest, JobInfo, JobList
 from tokencx_api.jobs.waiting import described
 from tokencx_api.routes import TheService
 from tokencx_api.service import Service
-from tokencx_core.audits import AUDIT_FILE
 from tokencx_core.errors import DiskFull, NotFound
-from tokencx_core.job_photos import has_changed, photo_bytes, photo_file, read_stamps
-from tokencx_core.jobs import Job, JobRecord, Kind
-from tokencx_core.schemas import ModelOptions
+from tokencx_core.jobs.photos import has_changed, photo_bytes, photo_file, read_stamps
+from tokencx_core.jobs.store import Job, JobRecord, Kind
+from tokencx_core.schemas.audit import AUDIT_FILE
+from tokencx_core.schemas.options import ModelOptions
 
 router = APIRouter(tags=["jobs"])
 

@@ -12,14 +12,14 @@ from tokencx_api.jobs.schemas import JobInfo
 from tokencx_api.routes import TheService
 from tokencx_api.routes.jobs import TheKeeper, accepted
 from tokencx_api.service import Service
-from tokencx_bank_store.picking import picked_for_repair
+from tokencx_bank_store.concept_refs import picked_for_repair
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import InvalidOption
-from tokencx_core.jobs import Job, JobRecord, Jobs
+from tokencx_core.jobs.store import Job, JobRecord, Jobs
 from tokencx_core.models import check_name
 from tokencx_core.preparing import named_by_option
-from tokencx_core.repairs import RepairOptions
 from tokencx_core.roots import folder_under
+from tokencx_core.schemas.repair import RepairOptions
 
 router = APIRouter(tags=["audits"])
 

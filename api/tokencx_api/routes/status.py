@@ -12,12 +12,10 @@ from tokencx_api.routes import TheService
 from tokencx_api.service import Service
 from tokencx_core.answers import class_name
 from tokencx_core.errors import NotReady, TokencxError
-from tokencx_core.jobs import Jobs
+from tokencx_core.jobs.store import Jobs
 from tokencx_core.methods import METHODS, TOKEN_CX
-from tokencx_core.schemas import (
-    ClassMatch,
-    ClassMatches,
-    Grid,
+from tokencx_core.schemas.answer import ClassMatch, ClassMatches, Grid
+from tokencx_core.schemas.listings import (
     Health,
     MethodInfo,
     MethodList,
@@ -25,7 +23,7 @@ from tokencx_core.schemas import (
     ModelInfo,
     ModelList,
 )
-from tokencx_core.settling import choose_model
+from tokencx_core.selection import choose_model
 from tokencx_core.tasks import ModelStatus
 
 router = APIRouter(tags=["status"])

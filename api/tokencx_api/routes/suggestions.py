@@ -16,7 +16,7 @@ from tokencx_api.routes.jobs import TheKeeper, accepted
 from tokencx_api.service import named_by_option
 from tokencx_bank_store.words import MAX_WORDS, added_words
 from tokencx_core.catalog import find_model
-from tokencx_core.jobs import Job, JobRecord
+from tokencx_core.jobs.store import Job, JobRecord
 
 router = APIRouter(tags=["jobs"])
 

@@ -11,7 +11,8 @@ from tokencx_api.uploads import read_body
 from tokencx_core.errors import MalformedRequest
 from tokencx_core.regions import Region, find_regions, outlines
 from tokencx_core.regions.finding import default_threshold
-from tokencx_core.schemas import MAX_CLASSES, ExplainAnswer, ImageSize, RegionOptions
+from tokencx_core.schemas.answer import ExplainAnswer, ImageSize
+from tokencx_core.schemas.options import MAX_CLASSES, RegionOptions
 
 _LONGEST_SIDE = 2048  # a larger photo's regions are found at this size, and scaled up
 _MOST_MAPS, _MOST_CELLS_A_SIDE = 1024, 1024

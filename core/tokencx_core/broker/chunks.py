@@ -12,8 +12,8 @@ from typing import Any
 from rq import Queue, Retry
 
 from tokencx_core.broker import layout
-from tokencx_core.chunks import Chunk
-from tokencx_core.jobs import MAX_STARTS
+from tokencx_core.jobs.chunks import Chunk
+from tokencx_core.jobs.store import MAX_STARTS
 
 _ID = re.compile(rb"([0-9a-f]{32})-([0-9]+)-([0-9]+)")
 _RETRIES = MAX_STARTS - 1

@@ -8,7 +8,8 @@ from PIL import Image
 from tokencx_core.exports import coco, cvat, label_studio, labelme, sheet
 from tokencx_core.exports.sheet_crops import ExemplarCrops
 from tokencx_core.regions import Labeled, find_regions
-from tokencx_core.schemas import ExplainAnswer, ExplainOptions
+from tokencx_core.schemas.answer import ExplainAnswer
+from tokencx_core.schemas.options import ExplainOptions
 
 Export = Callable[[Iterable[Labeled], str], bytes]  # photos and a shape -> one file
 

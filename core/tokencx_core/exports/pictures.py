@@ -6,7 +6,7 @@ from PIL import Image, ImageChops, ImageFilter
 
 from tokencx_core.images import Photo
 from tokencx_core.regions import pixels_within
-from tokencx_core.schemas import Box, ExplainAnswer
+from tokencx_core.schemas.answer import Box, ExplainAnswer
 from tokencx_core.tasks import Floats
 
 PREVIEW_SIDE = 320

@@ -16,7 +16,7 @@ from tokencx_core.exports import pictures
 from tokencx_core.exports.sheet_content import MOST_LARGE, Section, Tile, notes, sections
 from tokencx_core.exports.sheet_crops import CROPS_SHOWN, ExemplarCrops
 from tokencx_core.regions import pixels_within
-from tokencx_core.schemas import ExplainAnswer
+from tokencx_core.schemas.answer import ExplainAnswer
 from tokencx_core.settings import Settings
 
 _PAPER, _INK, _MUTED, _TRACK = "#ffffff", "#16181d", "#5b6270", "#e6e8ec"

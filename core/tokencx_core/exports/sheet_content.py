@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from numpy.typing import ArrayLike
 
 from tokencx_core.regions import is_for_all
-from tokencx_core.schemas import STRONGEST_CONCEPTS, Concept, ExplainAnswer, Explanation
+from tokencx_core.schemas.answer import Concept, ExplainAnswer, Explanation
+from tokencx_core.schemas.options import STRONGEST_CONCEPTS
 from tokencx_core.summaries import concept_title, summarise
 
 MOST_LARGE = 30  # tiles; more are drawn small, and with no crops

@@ -7,7 +7,8 @@ from typing import Protocol
 
 from tokencx_core.errors import TokencxError
 from tokencx_core.exports.sheet_content import MOST_LARGE, sections
-from tokencx_core.schemas import ExemplarInfo, ExplainAnswer
+from tokencx_core.schemas.answer import ExplainAnswer
+from tokencx_core.schemas.listings import ExemplarInfo
 
 CROPS_SHOWN = 3
 

@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tokencx_core.audits import PICTURES
 from tokencx_core.errors import NotAnImage, NotFound, TokencxError, TooLarge
 from tokencx_core.images.decoding import Photo, decode
 from tokencx_core.roots import Roots, inside
+from tokencx_core.schemas.audit import PICTURES
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,15 @@ from tokencx_core.regions.masks import Mask, threshold_map
 from tokencx_core.regions.naming import class_label, numbered_label
 from tokencx_core.regions.refined import cut_parts, decode_outline
 from tokencx_core.regions.views import peak_of, peak_within
-from tokencx_core.schemas import (
+from tokencx_core.schemas.answer import (
+    ClassName,
+    Concept,
+    ExplainAnswer,
+    Explanation,
+    Outline,
+    SavedConcept,
+)
+from tokencx_core.schemas.options import (
     CONCEPT_MIN_AREA,
     CONCEPT_THRESHOLD,
     MAX_CLASSES,
@@ -23,13 +31,7 @@ from tokencx_core.schemas import (
     PRESENT,
     SAVED_THRESHOLD,
     STRONGEST_CONCEPTS,
-    ClassName,
-    Concept,
-    ExplainAnswer,
-    Explanation,
-    Outline,
     RegionOptions,
-    SavedConcept,
 )
 
 # Below the top prediction, a class that a tool offers is drawn only if it is at least this likely.

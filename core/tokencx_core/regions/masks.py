@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from tokencx_core.errors import TooLarge
 from tokencx_core.regions import outlines
 from tokencx_core.regions.views import pixels_within
-from tokencx_core.schemas import Box
+from tokencx_core.schemas.answer import Box
 
 Ints = NDArray[np.int64]
 

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 
 from tokencx_core.classes import EVERY_CLASS, ClassInfo, ClassList, imagenet_classes
 from tokencx_core.errors import AmbiguousClass, UnknownClass
-from tokencx_core.schemas import ClassName
+from tokencx_core.schemas.answer import ClassName
 
 _MOST_COMMAS = 16  # in one label
 

@@ -11,7 +11,7 @@ from PIL import Image
 from tokencx_core.errors import InvalidOption
 from tokencx_core.regions.masks import Mask, threshold_map
 from tokencx_core.regions.views import enlarged
-from tokencx_core.schemas import Box, Concept, Outline
+from tokencx_core.schemas.answer import Box, Concept, Outline
 from tokencx_core.tasks import MAX_OUTLINE_SIDE, Pixels
 
 _FINER = 4  # cells for each of a map's own, in which the borders between parts are found

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tokencx_core.schemas import Box
+from tokencx_core.schemas.answer import Box
 
 Ints = NDArray[np.int64]
 

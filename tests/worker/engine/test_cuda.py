@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from tokencx_worker.engine import cards
-from tokencx_worker.engine.bases import SeededBank
+from tokencx_worker.engine import cuda as cards
+from tokencx_worker.engine.concepts.bases import SeededBank
+from tokencx_worker.engine.concepts.recipes import RECIPES
 from tokencx_worker.engine.maps import correlation
 from tokencx_worker.engine.networks import seeded_network
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.plain import Engine
-from tokencx_worker.engine.recipes import RECIPES
 from tokencx_worker.engine.tuned.checked import choose_engine, cuda_engine, seeded_pixels
-from tokencx_worker.engine.vit import SplitViT
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 if torch.cuda.is_available():

@@ -3,9 +3,9 @@ import torch
 
 from tests.oracles import normalised, plain_evidence
 from tokencx_core.catalog import BUILT_IN
-from tokencx_worker.engine.evidence import compute_evidence, most_likely
+from tokencx_worker.engine.concepts.evidence import compute_evidence, most_likely
 from tokencx_worker.engine.networks import fingerprint, seeded_network
-from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.engine.networks.vit import SplitViT
 
 SMALL = {"img_size": (48, 80), "embed_dim": 32, "depth": 4, "num_heads": 2}
 

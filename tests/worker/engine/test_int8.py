@@ -6,14 +6,14 @@ import sys
 import pytest
 import torch
 
-from tokencx_worker.engine.bases import SeededBank
+from tokencx_worker.engine.concepts.bases import SeededBank
 from tokencx_worker.engine.maps import correlation
 from tokencx_worker.engine.networks import seeded_network
+from tokencx_worker.engine.networks.matmul import OneDnnProducts
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.plain import Engine
-from tokencx_worker.engine.products import OneDnnProducts
 from tokencx_worker.engine.tuned.checked import choose_engine, int8_engine, seeded_pixels
 from tokencx_worker.engine.tuned.int8 import Int8Linear, Int8Products
-from tokencx_worker.engine.vit import SplitViT
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="int8 needs oneDNN on x86")
 
@@ -42,7 +42,7 @@ def test_the_largest_products_do_not_saturate():
 def test_int8_is_used_only_when_asked_for(precision, kind):
     network = seeded_network("vit_tiny_patch16_224", img_size=64, embed_dim=48, depth=4)
     vit = SplitViT(network, (0.5,) * 3, (0.5,) * 3)
-    assert type(choose_engine(vit, batch=8, block=2, precision=precision).vit.products) is kind
+    assert type(choose_engine(vit, batch=8, block=2, precision=precision).network.products) is kind
 
 
 @pytest.mark.parametrize("recipe", ["published", "parts"])

@@ -3,9 +3,9 @@ import torch
 
 from tests.oracles import logits_of_kept, normalised
 from tokencx_worker.engine.networks import seeded_network
-from tokencx_worker.engine.omission import logits_without
+from tokencx_worker.engine.networks.omission import logits_without
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.tuned.checked import seeded_pixels
-from tokencx_worker.engine.vit import SplitViT
 
 SMALL = {"img_size": (48, 80), "embed_dim": 32, "depth": 3, "num_heads": 2, "num_classes": 7}
 VIT = "vit_tiny_patch16_224"

@@ -9,16 +9,26 @@ from scipy.optimize import linear_sum_assignment, nnls
 from scipy.stats.qmc import Halton
 from torch.nn.functional import normalize
 
-from tokencx_worker.building.place import importance_of
+from tokencx_worker.engine.concepts.place.autoencoders import train_autoencoder
+from tokencx_worker.engine.concepts.place.dictionary import Dictionary
+from tokencx_worker.engine.concepts.place.factorise import GramTerm, KlTerm, fit_plain, refine
+from tokencx_worker.engine.concepts.place.importance import (
+    deletion_and_insertion,
+    dimmed,
+    total_sobol,
+)
+from tokencx_worker.engine.concepts.place.tokens import (
+    Split,
+    Tokens,
+    join_signs,
+    patches_of,
+    split_signs,
+)
 from tokencx_worker.engine.networks import seeded_network
-from tokencx_worker.engine.place.autoencoders import train_autoencoder
-from tokencx_worker.engine.place.dictionary import Dictionary
-from tokencx_worker.engine.place.factorise import GramTerm, KlTerm, fit_plain, refine
-from tokencx_worker.engine.place.importance import deletion_and_insertion, dimmed, total_sobol
-from tokencx_worker.engine.place.tokens import Split, Tokens, join_signs, patches_of, split_signs
-from tokencx_worker.engine.vit import SplitViT
-from tokencx_worker.research.evaluation.place import formulas
-from tokencx_worker.research.statistics import gini
+from tokencx_worker.engine.networks.vit import SplitViT
+from tokencx_worker.features.build.place import importance_of
+from tokencx_worker.features.evaluate.place import formulas
+from tokencx_worker.features.statistics import gini
 
 
 @pytest.fixture(autouse=True)
@@ -122,7 +132,7 @@ def test_an_overlong_token_takes_its_neighbours_place(tiny):
     ramp = 20 + torch.arange(35.0)[None, :, None].expand(1, 35, 48) / 7
     tokens = torch.cat([torch.zeros(1, 1, 48), ramp], dim=1)
     tokens[0, 1 + 17] = -900  # the middle of the grid
-    torch.testing.assert_close(patches_of(small_split(tiny).vit, tokens), ramp)
+    torch.testing.assert_close(patches_of(small_split(tiny).network, tokens), ramp)
 
 
 def test_sobol_indices_match_those_of_ishigamis_function():

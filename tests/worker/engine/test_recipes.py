@@ -16,16 +16,16 @@ from tests.oracles import (
     unit_columns,
 )
 from tests.problems import problem, seeds
-from tokencx_worker.engine.bases import SeededBank
-from tokencx_worker.engine.evidence import compute_evidence
+from tokencx_worker.engine.concepts.bases import SeededBank
+from tokencx_worker.engine.concepts.evidence import compute_evidence
+from tokencx_worker.engine.concepts.recipes import RECIPES
 from tokencx_worker.engine.maps import blur
 from tokencx_worker.engine.networks import seeded_network
+from tokencx_worker.engine.networks.rules import LIBRA
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.plain import Engine
-from tokencx_worker.engine.recipes import RECIPES
-from tokencx_worker.engine.rules import LIBRA
 from tokencx_worker.engine.solvers.nnls import prepare, solve
 from tokencx_worker.engine.tuned.checked import seeded_pixels
-from tokencx_worker.engine.vit import SplitViT
 
 BLOCK, TARGET = 1, 7
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from tokencx_worker.engine.contributions import contributions, patches_of_concepts
-from tokencx_worker.engine.shapley import shapley_values
+from tokencx_worker.engine.concepts.contributions import contributions, patches_of_concepts
+from tokencx_worker.engine.concepts.shapley import shapley_values
 
 
 def saturating(players, seed):

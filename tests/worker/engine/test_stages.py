@@ -8,11 +8,11 @@ from torch import nn
 from torch.nn.functional import interpolate
 
 from tests.worker.engine.methods.conftest import FAMILIES, SIZE
-from tokencx_worker.engine.cuts import CannotCut, find_cuts
 from tokencx_worker.engine.networks import seeded_network
-from tokencx_worker.engine.omission import logits_without
-from tokencx_worker.engine.rules import LIBRA
-from tokencx_worker.engine.stages import SplitStages
+from tokencx_worker.engine.networks.cuts import CannotCut, find_cuts
+from tokencx_worker.engine.networks.omission import logits_without
+from tokencx_worker.engine.networks.rules import LIBRA
+from tokencx_worker.engine.networks.stages import SplitStages
 from tokencx_worker.engine.tuned.checked import seeded_pixels
 
 _TOKENS = {"img_size": SIZE, "patch_size": 8, "embed_dim": 16, "depth": 3, "num_heads": 2}

@@ -12,14 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.problems import assert_optimal, problem, seeds
-from tokencx_worker.engine.bases import SeededBank, TableCache, load_tables, size_in_bytes
-from tokencx_worker.engine.concepts import concept_maps
-from tokencx_worker.engine.evidence import compute_evidence
+from tokencx_worker.engine.concepts.bases import SeededBank, TableCache, load_tables, size_in_bytes
+from tokencx_worker.engine.concepts.evidence import compute_evidence
+from tokencx_worker.engine.concepts.scores import concept_maps
 from tokencx_worker.engine.networks import seeded_network
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.solvers.nnls import Tables, prepare
 from tokencx_worker.engine.tuned import checked
-from tokencx_worker.engine.vit import SplitViT
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 

@@ -21,7 +21,7 @@ from tokencx.cli import main
 from tokencx_core.catalog import BUILT_IN, model_names
 from tokencx_core.settings import Settings
 from tokencx_worker.engine.networks import fingerprint
-from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.models import sources
 from tokencx_worker.models.probing import fit_head
 

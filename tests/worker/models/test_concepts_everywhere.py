@@ -14,7 +14,7 @@ from tokencx.cli import main
 from tokencx_core.catalog import find_model
 from tokencx_core.images import decode, model_input
 from tokencx_core.models import write_spec
-from tokencx_worker.engine.contributions import patches_of_concepts
+from tokencx_worker.engine.concepts.contributions import patches_of_concepts
 
 _NARROW = {"depths": (1,) * 5, "widths": (8, 8, 16, 32, 64), "head_widths": (32, 32)}
 NETWORKS = {name: own for name, own in FAMILIES.items() if name != "deit"} | {

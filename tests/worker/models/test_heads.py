@@ -18,11 +18,11 @@ from tokencx_api.label_studio.filling import fill
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import UnknownClass
 from tokencx_core.regions import better_targets
-from tokencx_core.schemas import ExplainAnswer
+from tokencx_core.schemas.answer import ExplainAnswer
 from tokencx_core.settings import Settings
-from tokencx_worker.engine import heads
 from tokencx_worker.engine.methods.occluding.rise import masks, rise
 from tokencx_worker.engine.methods.probe import Probe
+from tokencx_worker.engine.networks import heads
 from tokencx_worker.engine.tuned.checked import seeded_pixels
 from tokencx_worker.models.loaded import load_model
 

@@ -1,7 +1,7 @@
 import torch
 
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.tuned.checked import seeded_pixels
-from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.models.loaded import load_model
 
 

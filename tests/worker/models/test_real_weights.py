@@ -1,6 +1,6 @@
 from PIL import Image
 
-from benchmarks.models import differences
+from benchmarks.quality.models import differences
 from tokencx_core.images import Photo
 from tokencx_worker.engine.tuned.checked import seeded_pixels
 

@@ -19,9 +19,9 @@ from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.errors import UnsupportedModel
 from tokencx_core.images import Photo, model_input
 from tokencx_core.settings import Settings
-from tokencx_worker.engine.recorded import function_named
+from tokencx_worker.engine.networks.recorded import function_named
 from tokencx_worker.engine.tuned.checked import seeded_pixels
-from tokencx_worker.explaining.layers import Layers
+from tokencx_worker.explainer.layers import Layers
 from tokencx_worker.models.checkpoint import Choices
 from tokencx_worker.models.loaded import load_model
 from tokencx_worker.models.loading import assemble

@@ -11,12 +11,12 @@ from tests.oracles import normalised, plain_evidence
 from tests.worker.models.support import add, bare_file, images, timm_folder
 from tokencx_core.images import Photo, model_input
 from tokencx_core.methods import METHODS
-from tokencx_worker.engine.evidence import compute_evidence
+from tokencx_worker.engine.concepts.evidence import compute_evidence
 from tokencx_worker.engine.methods import ONE_PASS, attribute
 from tokencx_worker.engine.methods.probe import Probe
-from tokencx_worker.engine.rules import LIBRA
+from tokencx_worker.engine.networks.rules import LIBRA
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.tuned.checked import seeded_pixels
-from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.models.converting import default_block
 
 FAST = {

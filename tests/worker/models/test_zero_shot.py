@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.functional import normalize
 
 from tests.worker.models.support import add, images, refusal, seeded
-from tokencx_worker.engine.evidence import evidence_of_tokens
-from tokencx_worker.engine.recipes import RECIPES
+from tokencx_worker.engine.concepts.evidence import evidence_of_tokens
+from tokencx_worker.engine.concepts.recipes import RECIPES
 from tokencx_worker.engine.tuned.checked import seeded_pixels
 from tokencx_worker.models import zero_shot
 from tokencx_worker.models.checkpoint import Choices

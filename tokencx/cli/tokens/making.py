@@ -11,7 +11,7 @@ from tokencx.cli.tokens.options import Concepts, PerClass
 from tokencx.cli.tokens.runs import report, run_context
 
 if TYPE_CHECKING:
-    from tokencx_worker.research.tokens.inputs.file import TokenFile
+    from tokencx_worker.features.tokens.inputs.file import TokenFile
 
 
 class Extractor(StrEnum):
@@ -57,7 +57,7 @@ def from_vit(
     home: Home = None,
 ) -> None:
     """Make a token file with a k-means codebook on a ViT's patch tokens. It resumes."""
-    from tokencx_worker.research.tokens.inputs import encoding
+    from tokencx_worker.features.tokens.inputs import encoding
 
     options: dict[str, Any] = {"entries": entries, "per_class": per_class, "seed": seed}
     with run_context(device, home) as context:
@@ -94,7 +94,7 @@ def from_vq(
     home: Home = None,
 ) -> None:
     """Make a token file with a diffusers VQModel. It resumes."""
-    from tokencx_worker.research.tokens.inputs import encoding
+    from tokencx_worker.features.tokens.inputs import encoding
 
     options: dict[str, Any] = {"size": size, "per_class": per_class, "seed": seed}
     options["pixel_range"] = pixel_range and pixel_range.value
@@ -114,7 +114,7 @@ def encode(
     home: Home = None,
 ) -> None:
     """Encode more photos, such as neutral ones, with the same codebook. It resumes."""
-    from tokencx_worker.research.tokens.inputs.encoding import encode_like
+    from tokencx_worker.features.tokens.inputs.encoding import encode_like
 
     with run_context(device, home) as context:
         file = encode_like(context, folder, out, like)
@@ -162,8 +162,8 @@ def train(
     home: Home = None,
 ) -> None:
     """Train the extractor that tells concepts from tokens. Run it again to resume."""
-    from tokencx_worker.research.tokens.extractor import training
-    from tokencx_worker.research.tokens.extractor.run import TrainingPlan
+    from tokencx_worker.features.tokens.extractor import training
+    from tokencx_worker.features.tokens.extractor.run import TrainingPlan
 
     plan = TrainingPlan.of(
         extractor=extractor.value, size=size.value, epochs=epochs, batch=batch, rate=rate, seed=seed
@@ -174,7 +174,7 @@ def train(
 
 
 def _made(file: "TokenFile", out: Path) -> None:
-    from tokencx_worker.research.tokens.report import costs
+    from tokencx_worker.features.tokens.report import costs
 
     rows, columns = file.grid
     say(f"{len(file.tokens)} images of {rows} x {columns} tokens, out of {len(file.codebook)}.")

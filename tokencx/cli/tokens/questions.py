@@ -47,8 +47,8 @@ def image(
     home: Home = None,
 ) -> None:
     """Score each token of an image."""
-    from tokencx_worker.research.tokens.questions.images import explain_images
-    from tokencx_worker.research.tokens.questions.importance import Scoring
+    from tokencx_worker.features.tokens.questions.images import explain_images
+    from tokencx_worker.features.tokens.questions.importance import Scoring
 
     scoring = Scoring(top, samples=samples, noise=noise, seed=seed)
     with opened_run(folder, photos, vq, device, home) as (run, pictures):
@@ -73,7 +73,7 @@ def concepts(
     home: Home = None,
 ) -> None:
     """Find each concept's token set, beside its most frequent tokens."""
-    from tokencx_worker.research.tokens.questions.importance import Scoring, explain_concepts
+    from tokencx_worker.features.tokens.questions.importance import Scoring, explain_concepts
 
     with opened_run(folder, photos, vq, device, home) as (run, pictures):
         results = explain_concepts(run, concept or (), Scoring(top, keep, samples, noise, seed))
@@ -96,7 +96,7 @@ def show(
     home: Home = None,
 ) -> None:
     """Show tokens, decoded and by their nearest real patches."""
-    from tokencx_worker.research.tokens.questions.images import describe_tokens
+    from tokencx_worker.features.tokens.questions.images import describe_tokens
 
     with opened_run(folder, photos, vq, device, home) as (run, pictures):
         results = describe_tokens(run, pictures, tokens)
@@ -145,7 +145,7 @@ def search(
     home: Home = None,
 ) -> None:
     """Search the codebook for a concept with Gumbel-softmax, and with the continuous baseline."""
-    from tokencx_worker.research.tokens.questions.search import Search, search_codebook
+    from tokencx_worker.features.tokens.questions.search import Search, search_codebook
 
     plan = Search(region, steps, rate, temperature, penalty, seed)
     with opened_run(folder, photos, vq, device, home) as (run, pictures):
@@ -191,8 +191,8 @@ def check(
     home: Home = None,
 ) -> None:
     """Mask the chosen tokens of test images, against baselines of equal area. It resumes."""
-    from tokencx_worker.research.tokens.questions import masking
-    from tokencx_worker.research.tokens.questions.importance import Scoring
+    from tokencx_worker.features.tokens.questions import masking
+    from tokencx_worker.features.tokens.questions.importance import Scoring
 
     with opened_run(folder, photos, vq, device, home) as (run, pictures):
         results = masking.check(
@@ -244,8 +244,8 @@ def bias(
     home: Home = None,
 ) -> None:
     """Count two groups' tokens in neutral images, and say whether those lean to one group."""
-    from tokencx_worker.research.tokens.questions.bias import measure_bias
-    from tokencx_worker.research.tokens.questions.importance import Scoring
+    from tokencx_worker.features.tokens.questions.bias import measure_bias
+    from tokencx_worker.features.tokens.questions.importance import Scoring
 
     scoring = Scoring(top, keep, samples, noise, seed)
     with opened_run(folder, photos, vq, device, home) as (run, pictures):
@@ -266,6 +266,6 @@ def _first(rows: list[dict[str, Any]]) -> str:
 
 
 def _text(estimate: dict[str, Any] | None) -> str:
-    from tokencx_worker.research.tokens.report import estimate_text
+    from tokencx_worker.features.tokens.report import estimate_text
 
     return estimate_text(estimate)

@@ -10,15 +10,15 @@ import typer
 from tokencx.cli.terminal import reporting, say
 
 if TYPE_CHECKING:
-    from tokencx_worker.research.tokens.context import RunContext
-    from tokencx_worker.research.tokens.extractor.run import ExtractorRun
-    from tokencx_worker.research.tokens.pictures import Pictures
+    from tokencx_worker.features.tokens.context import RunContext
+    from tokencx_worker.features.tokens.extractor.run import ExtractorRun
+    from tokencx_worker.features.tokens.pictures import Pictures
 
 
 @contextmanager
 def run_context(device: str | None, home: Path | None) -> Iterator["RunContext"]:
     from tokencx_core.settings import load_settings
-    from tokencx_worker.research.tokens.context import RunContext
+    from tokencx_worker.features.tokens.context import RunContext
 
     settings = load_settings(device=device, home=home)
     with reporting() as on_progress:
@@ -29,8 +29,8 @@ def run_context(device: str | None, home: Path | None) -> Iterator["RunContext"]
 def opened_run(
     folder: Path, photos: Path | None, vq: str | None, device: str | None, home: Path | None
 ) -> Iterator[tuple["ExtractorRun", "Pictures"]]:
-    from tokencx_worker.research.tokens.extractor.run import ExtractorRun
-    from tokencx_worker.research.tokens.pictures import Pictures
+    from tokencx_worker.features.tokens.extractor.run import ExtractorRun
+    from tokencx_worker.features.tokens.pictures import Pictures
 
     with run_context(device, home) as context:
         run = ExtractorRun.open(context, folder)
@@ -44,7 +44,7 @@ def report(
     pictures: "Pictures | None",
     out: Path | None,
 ) -> None:
-    from tokencx_worker.research.tokens.report import trust, write_report
+    from tokencx_worker.features.tokens.report import trust, write_report
 
     say(trust(run))
     typer.echo(write_report(kind, run, results, pictures, out or run.folder))

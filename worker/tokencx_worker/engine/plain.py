@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokencx_worker.engine.bases import BasisSource, TableCache, recipe_of
-from tokencx_worker.engine.concepts import ConceptMaps, concept_maps
-from tokencx_worker.engine.evidence import Evidence, check_targets, compute_evidence
+from tokencx_worker.engine.concepts.bases import BasisSource, TableCache, recipe_of
+from tokencx_worker.engine.concepts.evidence import Evidence, check_targets, compute_evidence
+from tokencx_worker.engine.concepts.recipes.recipe import Recipe
+from tokencx_worker.engine.concepts.scores import ConceptMaps, concept_maps
+from tokencx_worker.engine.concepts.versus import check_versus
 from tokencx_worker.engine.memory import halving
-from tokencx_worker.engine.recipes.recipe import Recipe
+from tokencx_worker.engine.networks.split import SplitNetwork
 from tokencx_worker.engine.solvers.nmf import factorise_each
 from tokencx_worker.engine.solvers.nnls import Tables, prepare, solve
-from tokencx_worker.engine.split import SplitNetwork
-from tokencx_worker.engine.versus import check_versus
 
 RANK_WITHOUT_BANK = 4
 EPOCHS_FOR_ONE_IMAGE = 10

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tokencx_core.errors import UnsupportedModel
 from tokencx_worker.engine.networks import renamed
-from tokencx_worker.models.layouts.parts import listed
-from tokencx_worker.models.layouts.swins import TRANSFORMERS
+from tokencx_worker.models.importers.parts import listed
+from tokencx_worker.models.importers.swins import TRANSFORMERS
 
 MERGE = "merge it with peft's merge_and_unload(), save the result and add that"
 

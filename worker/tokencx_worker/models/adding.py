@@ -6,7 +6,7 @@ from tokencx_core.catalog import ModelSpec, find_model, model_folder
 from tokencx_core.errors import UnsupportedModel
 from tokencx_core.models import check_name, storing, write_spec
 from tokencx_core.writes import writing
-from tokencx_worker.engine.cuts import CannotCut
+from tokencx_worker.engine.networks.cuts import CannotCut
 from tokencx_worker.models.checkpoint import Choices
 from tokencx_worker.models.converting import ConvertedModel, convert
 from tokencx_worker.models.feature_maps import with_stage

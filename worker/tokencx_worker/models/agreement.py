@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tokencx_worker.engine.recipes import RECIPES
-from tokencx_worker.engine.stages import SplitStages, first_of, with_first
-from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.engine.concepts.recipes import RECIPES
+from tokencx_worker.engine.networks.stages import SplitStages, first_of, with_first
+from tokencx_worker.engine.networks.vit import SplitViT
 
 TOLERANCE = 1e-3  # of the largest value
 

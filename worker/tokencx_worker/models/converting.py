@@ -10,21 +10,21 @@ from torch import Tensor, nn
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption, UnsupportedModel
 from tokencx_core.models import with_activation
-from tokencx_worker.engine import anatomy
-from tokencx_worker.engine.cuts import CannotCut
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import create_network, fingerprint
+from tokencx_worker.engine.networks import vit_checks as anatomy
+from tokencx_worker.engine.networks.cuts import CannotCut
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.tuned.checked import seeded_pixels
-from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.models.activations import choose_activation
 from tokencx_worker.models.agreement import TOLERANCE, by_autograd, disagreement
 from tokencx_worker.models.checkpoint import Checkpoint, Choices, NoSuchBlock
 from tokencx_worker.models.feature_maps import with_stage
+from tokencx_worker.models.importers import read_layout
+from tokencx_worker.models.importers.layout import Layout
+from tokencx_worker.models.importers.recordings import of_module, record
+from tokencx_worker.models.importers.state_dict import fill
 from tokencx_worker.models.labels import choose_labels
-from tokencx_worker.models.layouts import read_layout
-from tokencx_worker.models.layouts.filling import fill
-from tokencx_worker.models.layouts.layout import Layout
-from tokencx_worker.models.layouts.recordings import of_module, record
 from tokencx_worker.models.loading import assemble
 from tokencx_worker.models.preprocessing import centre_crop, from_transformers
 from tokencx_worker.models.zero_shot import without_text

@@ -8,7 +8,7 @@ import torch
 
 from tokencx_core.errors import InvalidSetting
 from tokencx_core.settings import Settings
-from tokencx_worker.engine.cards import NoCard, UnusableCard, check_card, set_up_cuda
+from tokencx_worker.engine.cuda import NoCard, UnusableCard, check_card, set_up_cuda
 
 log = logging.getLogger(__name__)
 

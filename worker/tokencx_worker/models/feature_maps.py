@@ -6,8 +6,8 @@ from torch import nn
 
 from tokencx_core.catalog import ModelSpec, Stage
 from tokencx_core.errors import InvalidSetting
-from tokencx_worker.engine.cuts import CannotCut, find_cuts
-from tokencx_worker.engine.stages import SplitStages
+from tokencx_worker.engine.networks.cuts import CannotCut, find_cuts
+from tokencx_worker.engine.networks.stages import SplitStages
 from tokencx_worker.engine.tuned.checked import seeded_pixels
 from tokencx_worker.models.agreement import TOLERANCE, stage_disagreement
 from tokencx_worker.models.checkpoint import NoSuchBlock

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from tokencx_worker.engine.recorded import CONSTANTS
+from tokencx_worker.engine.networks.recorded import CONSTANTS
 
 _BATCH = 3  # export takes a size of 1 for a constant, and checks run on 2
 _SAME_VALUES = "view", "reshape", "flatten", "squeeze", "unsqueeze", "select", "slice", "alias"

@@ -13,16 +13,16 @@ from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidBank
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
-from tokencx_worker.engine.evidence import Evidence, check_targets, compute_evidence
-from tokencx_worker.engine.heads import default_targets, give_both_sides
+from tokencx_worker.engine.concepts.evidence import Evidence, check_targets, compute_evidence
+from tokencx_worker.engine.concepts.recipes import RECIPES
 from tokencx_worker.engine.memory import halving, pass_size
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import fingerprint
-from tokencx_worker.engine.recipes import RECIPES
+from tokencx_worker.engine.networks.heads import default_targets, give_both_sides
+from tokencx_worker.engine.networks.split import SplitNetwork
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.solvers.nnls import MAX_RANK
-from tokencx_worker.engine.split import SplitNetwork
 from tokencx_worker.engine.tuned.checked import fast_vit
-from tokencx_worker.engine.vit import SplitViT
 from tokencx_worker.models.device import choose_device
 from tokencx_worker.models.feature_maps import split_of
 from tokencx_worker.models.loading import load_network, network_of
@@ -34,15 +34,15 @@ class LoadedModel:
     fingerprint: str  # of the weights, to which banks, saved concepts and caches are tied
     backbone: Backbone
     batch: int  # the most photos in one pass
-    narrow: SplitViT | None = field(default=None, kw_only=True)  # in int8 or half precision
+    fast_network: SplitViT | None = field(default=None, kw_only=True)  # in int8 or half precision
 
     @property
     def precision(self) -> str:
-        """Of `tokens` and `evidence`. `vit` and `backbone` are always float32."""
-        return "exact" if self.narrow in (None, self.backbone.vit) else "fast"
+        """Of `tokens` and `evidence`. `network` and `backbone` are always float32."""
+        return "exact" if self.fast_network in (None, self.backbone.vit) else "fast"
 
     @property
-    def vit(self) -> SplitNetwork:
+    def network(self) -> SplitNetwork:
         """The network as concepts need it, whether it is a ViT or not."""
         assert self.backbone.split, "The model has no concepts."
         return self.backbone.split
@@ -52,7 +52,7 @@ class LoadedModel:
         bank.check_weights(self.fingerprint)
         if bank.kind == "token_cx" and bank.recipe not in RECIPES:
             cause = f"uses the recipe {bank.recipe!r}, which this version of tokencx lacks"
-        elif bank.block not in (offered := self.vit.evidence_blocks):
+        elif bank.block not in (offered := self.network.evidence_blocks):
             cause = f"reads block {bank.block}, and this model offers {offered[0]} to {offered[-1]}"
         elif bank.rank > MAX_RANK:
             cause = f"has rank {bank.rank}, and the limit is {MAX_RANK}"
@@ -63,10 +63,10 @@ class LoadedModel:
     def tokens(self, photos: Sequence[Pixels], block: int) -> Tensor:
         """Those that leave `block`: [photos, tokens, channels]."""
 
-        vit = self.narrow or self.vit
+        network = self.fast_network or self.network
 
         def run(rows: slice) -> Tensor:
-            return vit.trunk(vit.normalise(self._stacked(photos[rows])), block).float()
+            return network.trunk(network.normalise(self._stacked(photos[rows])), block).float()
 
         return torch.cat(halving(run, len(photos)))
 
@@ -76,18 +76,18 @@ class LoadedModel:
         """For one class in each photo. None stands for the predicted class."""
         first = default_targets(self.spec.activation, 1)
         wanted = [first if class_id is None else (class_id,) for class_id in classes]
-        vit, targets = self.narrow or self.vit, torch.tensor(wanted)
-        check_targets(targets, vit.classes)
-        targets = targets.to(vit.device)
+        network, targets = self.fast_network or self.network, torch.tensor(wanted)
+        check_targets(targets, network.classes)
+        targets = targets.to(network.device)
 
         def run(rows: slice) -> Evidence:
             pixels = self._stacked(photos[rows])
-            return compute_evidence(vit, pixels, targets[rows], block, RECIPES[recipe])
+            return compute_evidence(network, pixels, targets[rows], block, RECIPES[recipe])
 
         return Evidence(*map(torch.cat, zip(*halving(run, len(photos)), strict=True)))
 
     def _stacked(self, photos: Sequence[Pixels]) -> Tensor:
-        return torch.from_numpy(np.stack(photos)).to(self.vit.device)
+        return torch.from_numpy(np.stack(photos)).to(self.network.device)
 
 
 def load_model(
@@ -118,7 +118,9 @@ def load_model(
             activation=spec.activation,
             stages=split_of(spec, network),
         )
-        narrow = None
+        fast = None
         if may_be_fast and settings.precision == "fast" and backbone.vit:
-            narrow = fast_vit(backbone.vit, spec.block)
-    return LoadedModel(spec, digest, backbone, min(settings.max_batch or most, most), narrow=narrow)
+            fast = fast_vit(backbone.vit, spec.block)
+    return LoadedModel(
+        spec, digest, backbone, min(settings.max_batch or most, most), fast_network=fast
+    )

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from tokencx_core.catalog import ModelSpec, model_folder
 from tokencx_core.errors import DownloadFailed, InvalidSetting
 from tokencx_core.writes import write_atomically
-from tokencx_worker.engine.anatomy import simplified
 from tokencx_worker.engine.networks import (
     create_network,
     from_transformers_layout,
     network_from_weights,
 )
+from tokencx_worker.engine.networks.vit_checks import simplified
 
 WEIGHTS_FILE = "model.safetensors"
 HEAD_FILE = "head.safetensors"  # of a model that `models probe` gave its head

@@ -20,7 +20,7 @@ from tokencx_core.models import with_activation
 from tokencx_worker.engine.tuned.checked import seeded_pixels
 from tokencx_worker.models.checkpoint import Checkpoint, Choices, NoSuchBlock
 from tokencx_worker.models.converting import ConvertedModel, convert
-from tokencx_worker.models.layouts.recordings import Outputs, ends_that_fit
+from tokencx_worker.models.importers.recordings import Outputs, ends_that_fit
 from tokencx_worker.models.loading import assemble
 from tokencx_worker.models.sources import find_configs
 

@@ -30,8 +30,8 @@ from tokencx_worker.models.loading import (
     read_weights,
     save_weights,
 )
-from tokencx_worker.photos.progress import OnProgress, Progress, ignore
-from tokencx_worker.photos.reading import Reader, announce
+from tokencx_worker.passes.progress import OnProgress, Progress, ignore
+from tokencx_worker.passes.reading import Reader, announce
 
 FOLDS = 5  # and so the fewest photos of a class
 
@@ -235,7 +235,7 @@ def _features(
     done, block = 0, model.spec.block
     for group in groups:
         for samples, pixels in reader.batches(group.photos(seed), on_progress, per_class):
-            rows = model.vit.tail(model.tokens(pixels, block), block)[0].cpu()
+            rows = model.network.tail(model.tokens(pixels, block), block)[0].cpu()
             features |= {sample.path: row for sample, row in zip(samples, rows, strict=True)}
             on_progress(Progress(group.info.label, done := done + len(pixels), total))
     return features

@@ -9,13 +9,13 @@ from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.errors import DownloadFailed, NotReady, TokencxError
 from tokencx_core.settings import DEFAULT_MODELS, Settings
 from tokencx_core.tasks import ModelStatus
-from tokencx_worker.engine.cards import device_fault
+from tokencx_worker.engine.cuda import device_fault
 from tokencx_worker.engine.memory import pass_size
 from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.tuned.checked import choose_engine
 from tokencx_worker.models.device import choose_device
+from tokencx_worker.models.device_lock import DeviceLock
 from tokencx_worker.models.loaded import LoadedModel, load_model
-from tokencx_worker.models.turns import DeviceLock
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +114,7 @@ class ServedModels:
         if spec.has_concepts and spec.has_head:
             with self.device_lock:
                 engine = choose_engine(
-                    model.vit, batch=model.batch, block=spec.block, precision=precision
+                    model.network, batch=model.batch, block=spec.block, precision=precision
                 )
         return ServedModel(**vars(model), engine=engine)
 

@@ -13,8 +13,8 @@ from tokencx_core.errors import DownloadFailed, InvalidOption, UnsupportedModel
 from tokencx_worker.models import adapters
 from tokencx_worker.models.checkpoint import Checkpoint, Choices
 from tokencx_worker.models.configs import read_json, read_preprocessor
-from tokencx_worker.models.layouts import check_type
-from tokencx_worker.models.layouts.vits import is_classifier
+from tokencx_worker.models.importers import check_type
+from tokencx_worker.models.importers.vits import is_classifier
 from tokencx_worker.models.training_runs import (
     ADAPTER_CONFIG,
     choose_files,

@@ -8,8 +8,8 @@ from typing import Any
 
 from tokencx_core.errors import UnsupportedModel
 from tokencx_worker.models.configs import read_json
-from tokencx_worker.models.layouts.named import is_timm_name
-from tokencx_worker.models.layouts.parts import listed
+from tokencx_worker.models.importers.named import is_timm_name
+from tokencx_worker.models.importers.parts import listed
 from tokencx_worker.models.weight_files import SUFFIXES
 
 ADAPTER_CONFIG = "adapter_config.json"

@@ -18,8 +18,8 @@ from tokencx_core.classes import named_classes
 from tokencx_core.datasets.class_names import is_heading
 from tokencx_core.errors import InvalidOption, UnsupportedModel
 from tokencx_worker.models.checkpoint import Checkpoint, Choices
-from tokencx_worker.models.layouts.layout import Layout
-from tokencx_worker.models.layouts.parts import listed, plainly_named, prefixes_of
+from tokencx_worker.models.importers.layout import Layout
+from tokencx_worker.models.importers.parts import listed, plainly_named, prefixes_of
 from tokencx_worker.models.pretrained import is_spelt_in_bytes, require_siglip, transformers_model
 
 PROMPT = "a photo of a {}."

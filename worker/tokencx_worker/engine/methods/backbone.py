@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tokencx_worker.engine.anatomy import is_plain
+from tokencx_worker.engine.concepts.versus import Target, gradient_of
 from tokencx_worker.engine.memory import pass_size
 from tokencx_worker.engine.methods.trace import Trace
-from tokencx_worker.engine.split import SplitNetwork
-from tokencx_worker.engine.stages import SplitStages
-from tokencx_worker.engine.versus import Target, gradient_of
-from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.engine.networks.split import SplitNetwork
+from tokencx_worker.engine.networks.stages import SplitStages
+from tokencx_worker.engine.networks.vit import SplitViT
+from tokencx_worker.engine.networks.vit_checks import is_plain
 
 
 class Graph:

@@ -8,9 +8,9 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from tokencx_worker.engine.concepts.versus import Target
 from tokencx_worker.engine.methods.backbone import Backbone, Graph
 from tokencx_worker.engine.methods.trace import Trace
-from tokencx_worker.engine.versus import Target
 
 
 @dataclass(eq=False)

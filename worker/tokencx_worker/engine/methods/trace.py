@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
-from tokencx_worker.engine.versus import Target, gradient_of
-from tokencx_worker.engine.vit import SplitViT
+from tokencx_worker.engine.concepts.versus import Target, gradient_of
+from tokencx_worker.engine.networks.vit import SplitViT
 
 
 class Block(NamedTuple):

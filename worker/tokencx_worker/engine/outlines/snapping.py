@@ -1,7 +1,7 @@
 """The outline `edges`: spread a saliency over like patches, then snap it to the photo's edges.
 
 Each step adds up a few cues to the log-odds that a pixel is the object. Their weights were fitted
-to the tuning half of `benchmarks/outlines.py`, and to close crops of those photos.
+to the tuning half of `benchmarks/quality/outlines.py`, and to close crops of those photos.
 """
 
 import torch

@@ -7,14 +7,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tokencx_worker.engine.bases import SeededBank
-from tokencx_worker.engine.cards import half_precision
+from tokencx_worker.engine.concepts.bases import SeededBank
+from tokencx_worker.engine.concepts.recipes import RECIPES
+from tokencx_worker.engine.cuda import half_precision
 from tokencx_worker.engine.maps import correlation
+from tokencx_worker.engine.networks.split import SplitNetwork
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.plain import Engine
-from tokencx_worker.engine.recipes import RECIPES
-from tokencx_worker.engine.split import SplitNetwork
 from tokencx_worker.engine.tuned.int8 import Int8Products
-from tokencx_worker.engine.vit import SplitViT
 
 log = logging.getLogger(__name__)
 

@@ -6,14 +6,14 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from tokencx_worker.engine.bases import BasisSource
-from tokencx_worker.engine.evidence import Evidence, compute_evidence
+from tokencx_worker.engine.concepts.bases import BasisSource
+from tokencx_worker.engine.concepts.evidence import Evidence, compute_evidence
+from tokencx_worker.engine.concepts.recipes import RECIPES
+from tokencx_worker.engine.concepts.recipes.recipe import Recipe
+from tokencx_worker.engine.concepts.versus import NO_CLASS
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.plain import Engine, Explanations
-from tokencx_worker.engine.recipes import RECIPES
-from tokencx_worker.engine.recipes.recipe import Recipe
 from tokencx_worker.engine.tuned.fused import FusedEngine
-from tokencx_worker.engine.versus import NO_CLASS
-from tokencx_worker.engine.vit import SplitViT
 
 # A larger pass keeps the GPU busy for longer than the host needs to launch its kernels.
 GRAPH_SIZES = (1, 2, 4, 8, 16, 32)

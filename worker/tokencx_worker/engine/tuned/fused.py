@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tokencx_worker.engine.bases import BasisSource
-from tokencx_worker.engine.concepts import ConceptMaps, concept_maps
+from tokencx_worker.engine.concepts.bases import BasisSource
+from tokencx_worker.engine.concepts.scores import ConceptMaps, concept_maps
+from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.plain import Engine, Explanations, join
 from tokencx_worker.engine.solvers.nnls_triton import KERNEL_RANKS, solve_fused
 from tokencx_worker.engine.tuned.resident import ResidentBank, ResidentBanks
-from tokencx_worker.engine.vit import SplitViT
 
 
 class Queued(NamedTuple):

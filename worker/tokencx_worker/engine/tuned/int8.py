@@ -11,7 +11,12 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from tokencx_worker.engine.products import Multiply, OneDnnProducts, attend_in_steps, packed_product
+from tokencx_worker.engine.networks.matmul import (
+    Multiply,
+    OneDnnProducts,
+    attend_in_steps,
+    packed_product,
+)
 
 # Added to a float32, this rounds it to a whole number, which then stands in its lowest byte.
 _ROUNDER = 1.5 * 2**23

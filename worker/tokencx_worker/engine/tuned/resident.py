@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from tokencx_worker.engine.bases import BasisSource, load_tables, recipe_of, size_in_bytes
+from tokencx_worker.engine.concepts.bases import BasisSource, load_tables, recipe_of, size_in_bytes
 from tokencx_worker.engine.solvers.nnls import Tables
 
 _CLASSES_A_COPY = 64

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tokencx_worker.engine.libra_mode import LibraMode
-from tokencx_worker.engine.versus import Target, value_of
+from tokencx_worker.engine.concepts.versus import Target, value_of
+from tokencx_worker.engine.networks.libra_mode import LibraMode
 
 
 class Terms(NamedTuple):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, interpolate, softshrink
 
+from tokencx_worker.engine.concepts.versus import value_of
 from tokencx_worker.engine.methods.probe import Probe
-from tokencx_worker.engine.versus import value_of
 
 _CELL = 16
 _PENALTY = 0.01

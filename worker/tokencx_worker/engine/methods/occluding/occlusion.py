@@ -6,8 +6,8 @@ from math import ceil
 import torch
 from torch import Tensor
 
+from tokencx_worker.engine.concepts.versus import value_of
 from tokencx_worker.engine.methods.probe import Probe
-from tokencx_worker.engine.versus import value_of
 
 
 def occlusion(probe: Probe, samples: int) -> Tensor:

@@ -6,10 +6,10 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from tokencx_worker.engine.heads import scores
+from tokencx_worker.engine.concepts.versus import value_of
 from tokencx_worker.engine.maps import upsample
 from tokencx_worker.engine.methods.probe import Probe
-from tokencx_worker.engine.versus import value_of
+from tokencx_worker.engine.networks.heads import scores
 
 _CELLS = 8
 _KEPT = 0.5

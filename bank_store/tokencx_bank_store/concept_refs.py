@@ -1,0 +1,91 @@
+"""Concepts that a user picks from a bank as `LABEL:ID`, checked before any model is loaded."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tokencx_bank_store.bank import Bank
+from tokencx_bank_store.saved import concept_names
+from tokencx_bank_store.store import BankStore
+from tokencx_core.catalog import ModelSpec
+from tokencx_core.errors import InvalidOption
+from tokencx_core.methods import require_concepts
+from tokencx_core.schemas.repair import RepairOptions
+
+_PICK = re.compile(r"(.+):\s*([0-9]{1,4}(?:\s*,\s*[0-9]{1,4})*)\s*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class BankConcepts:
+    """Those of one class that a concept test takes."""
+
+    bank: Bank
+    class_id: int
+    by_name: dict[str, list[int]]  # concepts that are tested together
+
+
+def is_pick(text: str) -> bool:
+    return _PICK.fullmatch(text) is not None
+
+
+def picked_for_repair(
+    store: BankStore, spec: ModelSpec, options: RepairOptions
+) -> tuple[Bank, dict[int, list[int]]]:
+    """The bank, and each class's concepts, all in rising order."""
+    if not spec.has_head or spec.activation == "regression":
+        raise InvalidOption(f"{spec.name} does not choose among classes, so it cannot be repaired.")
+    bank, found = _open(store, spec, options.bank), dict[int, set[int]]()
+    for class_id, concepts in (_parsed(spec, bank, text) for text in options.concepts):
+        found.setdefault(class_id, set()).update(concepts)
+    return bank, {class_id: sorted(found[class_id]) for class_id in sorted(found)}
+
+
+def picked_for_test(
+    store: BankStore,
+    spec: ModelSpec,
+    name: str | None,
+    target: int,
+    given: Sequence[str],
+    others: Iterable[str],
+) -> BankConcepts | None:
+    """None if none is given. `others` name the test's other concepts."""
+    if not given:
+        return None
+    bank, label = _open(store, spec, name), spec.classes[target].label
+    picks = [_parsed(spec, bank, text) for text in given]
+    if any(class_id != target for class_id, _ in picks):
+        raise InvalidOption(
+            f"A bank's concept is cut from the photos of the tested class; pick one of {label!r}."
+        )
+    stem = " ".join(re.findall(r"[\w'-]+", label))[:30]
+    names = [f"{stem} concept {'+'.join(map(str, concepts))}"[:64] for _, concepts in picks]
+    names = concept_names([*names, *others])[: len(picks)]
+    return BankConcepts(bank, target, {n: own for n, (_, own) in zip(names, picks, strict=True)})
+
+
+def _open(store: BankStore, spec: ModelSpec, name: str | None) -> Bank:
+    require_concepts(spec)
+    if (bank := store.open(spec, name)).kind != "token_cx":
+        raise InvalidOption(
+            f"The bank {bank.name!r} is a PLACE bank, which explains no class; name another."
+        )
+    return bank
+
+
+def _parsed(spec: ModelSpec, bank: Bank, text: str) -> tuple[int, list[int]]:
+    """`LABEL:ID` or `LABEL:ID,ID`."""
+    if not (match := _PICK.fullmatch(text)):
+        raise InvalidOption(
+            f"The concept {text[:200]!r} is not LABEL:ID, as in {spec.classes[0].label}:2."
+        )
+    info, concepts = spec.classes.resolve(match[1]), sorted({*map(int, match[2].split(","))})
+    if info.class_id not in bank.class_ids:
+        raise InvalidOption(
+            f"The bank {bank.name!r} has no concepts of {info.label!r}; name the bank that has."
+        )
+    if concepts[-1] >= bank.rank:
+        raise InvalidOption(
+            f"{info.label!r} has no concept {concepts[-1]}; the bank {bank.name!r} has 0 to "
+            f"{bank.rank - 1}."
+        )
+    return info.class_id, concepts

@@ -1,0 +1,1 @@
+"""Benchmarks of how correct the results are on real photos."""

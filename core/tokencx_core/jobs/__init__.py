@@ -1,0 +1,1 @@
+"""Jobs on disk: their records, their chunks of photos and their heartbeats."""

@@ -1,0 +1,196 @@
+"""The options of a request for an explanation, with their defaults and limits."""
+
+import difflib
+import unicodedata
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Final, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from tokencx_core.errors import InvalidOption
+
+MAX_CLASSES = 10  # explained in one request
+PRESENT = 0.5  # the probability above which a multi-label model finds a class
+MAX_SAVED_CONCEPTS = 16  # mapped in one request
+STRONGEST_CONCEPTS = 8  # drawn from a bank for all photos, which may hold a hundred
+OBJECT_THRESHOLD = 0.1  # chosen by `make benchmark-threshold`
+CONCEPT_THRESHOLD = 0.6
+SAVED_THRESHOLD = 0.5  # a saved concept's map is a probability
+OBJECT_MIN_AREA = 0.005  # about one patch
+CONCEPT_MIN_AREA = 0.001  # keeps a concept that shows in a single patch
+OUTLINE_THRESHOLD = 0.5  # an outline is a probability
+OUTLINE_MIN_AREA = 0.0005  # the worker has dropped the stray pieces, so this takes only crumbs
+RUNNER_UP: Final = "runner-up"  # as `versus`: the likeliest other class
+_OPTIONS_IN_EVERY_STAMP = (
+    "model",
+    "target",
+    "top_k",
+    "bank",
+    "method",
+    "interventions",
+    "concepts",
+)
+REPEATABLE = ("target", "concepts")  # the options that are lists
+
+Refine = Annotated[
+    Literal["edges", "sam", "none"] | None,
+    Field(
+        description="How regions get their outline. `edges` spreads the map over like patches and "
+        "snaps it to the photo's edges. `sam` asks Segment Anything, which the worker needs as an "
+        "extra. `none` only enlarges the map. Default: `edges` for the labeling formats, else "
+        "`none`. In JSON it adds each explanation's `outline`, and changes no map.",
+    ),
+]
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False
+    )
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        """Check what a user gave. None or an empty string stands for an option's default."""
+        for name in given:
+            if name not in cls.model_fields:
+                near = difflib.get_close_matches(name[:80], cls.model_fields, n=1)
+                cure = (
+                    f"did you mean {near[0]!r}?" if near else f"use {', '.join(cls.model_fields)}."
+                )
+                raise InvalidOption(f"There is no option {name[:80]!r}; {cure}")
+        try:
+            return cls.model_validate({k: v for k, v in given.items() if v not in (None, "")})
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InvalidOption(
+                f"The option {first['loc'][0]!r} is not valid: {first['msg']}."
+            ) from None
+
+
+class ModelOptions(_Options):
+    """What is computed."""
+
+    model: str | None = Field(
+        None,
+        description="Default: the first model that has the `bank`, else the first that is ready.",
+    )
+    target: list[str] = Field(
+        [],
+        max_length=MAX_CLASSES,
+        description="A class index, synset or label; may repeat. Default: the top prediction, "
+        "or a regression's first output.",
+    )
+    top_k: int = Field(
+        1,
+        ge=1,
+        le=MAX_CLASSES,
+        description="Explain the k most likely classes, or all if the model has fewer. "
+        "It cannot be combined with `target`.",
+    )
+    bank: str | None = Field(None, description="Default: the model's active bank.")
+    method: str = Field("token_cx", description="One of `GET /methods`.")
+    interventions: bool = Field(
+        False,
+        description="Add each concept's `keep` and `drop`, at two more forward passes for each. "
+        "A method without concepts refuses it.",
+    )
+    concepts: list[str] = Field(
+        [],
+        description="Also map this saved concept of the model, named in any letter case. "
+        f"Repeat it, or list up to {MAX_SAVED_CONCEPTS} by commas.",
+    )
+    contributions: bool | None = Field(
+        None,
+        description="Add each concept's `contribution`, and the `joint_drop`. With five or six "
+        "concepts it costs about 25 forward passes a class. A method without concepts refuses it.",
+    )
+    versus: str | None = Field(
+        None,
+        description="Explain the class's logit less that of this class: an index, synset or "
+        f"label, or `{RUNNER_UP}` for the likeliest other class. It costs nothing more, and holds "
+        "for the maps, `contribution`, `keep` and `drop` alike.",
+    )
+    refine: Refine = None
+
+    def for_regions(self) -> Self:
+        """These options, for an answer that regions will be cut from."""
+        return self if self.refine else self.model_copy(update={"refine": "edges"})
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        """A folder run's stamps hold this text, so a later option shows only once it is set."""
+        for name, field in type(self).model_fields.items():
+            if name in _OPTIONS_IN_EVERY_STAMP or getattr(self, name) != field.default:
+                yield name, getattr(self, name)
+
+    @field_validator(*REPEATABLE, mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return value if isinstance(value, list | tuple) else [value]
+
+    @field_validator("concepts")
+    @classmethod
+    def _by_commas(cls, given: list[str]) -> list[str]:
+        """Each once, and but for the letter case as it is stored."""
+        parts = unicodedata.normalize("NFC", ",".join(given)).split(",")
+        names = [" ".join(part.split()) for part in parts if part.strip()]
+        if len(names) > MAX_SAVED_CONCEPTS:
+            raise ValueError(f"one request maps up to {MAX_SAVED_CONCEPTS} saved concepts")
+        return list({name.casefold(): name for name in names}.values())
+
+    @model_validator(mode="after")
+    def _one_way_to_choose(self) -> Self:
+        if self.target and self.top_k > 1:
+            raise InvalidOption("'target' and 'top_k' both choose the classes; give one of them.")
+        return self
+
+
+class RegionOptions(_Options):
+    """How maps become regions."""
+
+    regions: Literal["object", "concepts"] = Field(
+        "object", description="Labeling formats: one region for each class, or for each concept."
+    )
+    shape: Literal["mask", "polygon", "box"] = Field(
+        "mask", description="Labeling formats: how a region is written."
+    )
+    threshold: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="Labeling formats: the least value of the map inside a region. "
+        f"Default: {OUTLINE_THRESHOLD} for an outline or a saved concept. With `refine=none`, "
+        f"{OBJECT_THRESHOLD} for an object and {CONCEPT_THRESHOLD} for a concept.",
+    )
+    min_area: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="Labeling formats: pieces under this fraction of the `view` are dropped. "
+        f"Default: {OUTLINE_MIN_AREA} for an outline. With `refine=none`, {OBJECT_MIN_AREA} for an "
+        f"object, and {CONCEPT_MIN_AREA} for a concept "
+        "or a fifth of a cell if that is less. A region with no piece left is left out.",
+    )
+    max_concepts: int | None = Field(
+        None,
+        ge=1,
+        description="Labeling formats and `png`: draw only this many concepts, the strongest. "
+        f"Default: all of a class, and {STRONGEST_CONCEPTS} of a bank for all photos.",
+    )
+    refine: Refine = None  # None: by the answer's outlines, if it has any
+
+
+class ExplainOptions(RegionOptions, ModelOptions):
+    format: str | None = Field(None, description="Default: by the `Accept` header, else `json`.")
+    file_name: str = Field(
+        "image.jpg",
+        max_length=2048,
+        description="Labeling formats: the name, path or URL by which the tool knows the photo. "
+        "An uploaded file's name replaces the default.",
+    )

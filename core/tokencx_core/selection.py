@@ -1,0 +1,89 @@
+"""Which model and bank answer. A run of many photos settles them once, so that it compares."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tokencx_core.catalog import BUILT_IN
+from tokencx_core.errors import NotReady, UnknownModel
+from tokencx_core.methods import find_method
+from tokencx_core.schemas.listings import BankInfo
+from tokencx_core.schemas.options import ModelOptions
+from tokencx_core.settings import DEFAULT_MODELS, Settings
+from tokencx_core.tasks import ModelStatus
+
+PUBLISHED_BANK = "published"
+
+HasBank = Callable[[str, str], bool]  # a model and a bank, by name
+
+NO_BANK = ""  # as a task's bank: none, even if one has become active
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """A run's options, and checksums of all else that its answers depend on."""
+
+    options: ModelOptions  # names the model, and the bank if there is one
+    model_digest: str | None
+    bank_sha256: str | None
+    saved_sha256: Mapping[str, str]  # of the saved concepts that the options name
+
+    @property
+    def checksums(self) -> tuple[str | None, ...]:
+        saved = (self.saved_sha256[name] for name in sorted(self.saved_sha256, key=str.casefold))
+        return self.model_digest, self.bank_sha256, *saved
+
+
+def preferred_order(settings: Settings, workers: Sequence[Sequence[ModelStatus]]) -> list[str]:
+    """An API's own order of models, if it was given one, and then that of its workers."""
+    own = settings.models if "models" in settings.model_fields_set else ()
+    places = sorted(
+        (place, status.name not in DEFAULT_MODELS, status.name)
+        for worker in workers
+        for place, status in enumerate(worker)
+    )
+    return list(dict.fromkeys([*own, *(name for _, _, name in places)]))
+
+
+def has_bank(banks: Sequence[BankInfo]) -> HasBank:
+    """From a server's list of banks."""
+    return lambda model, bank: any((info.model, info.name) == (model, bank) for info in banks)
+
+
+def model_with_bank(statuses: Sequence[ModelStatus], bank: str | None, has: HasBank) -> str | None:
+    """The first model that has this bank, or is about to fetch it. One that failed comes last."""
+
+    def may_fetch(status: ModelStatus) -> bool:
+        is_published = status.name in BUILT_IN and BUILT_IN[status.name].published_id is not None
+        return is_published and bank == PUBLISHED_BANK and status.state == "loading"
+
+    owners = [s for s in statuses if bank and (has(s.name, bank) or may_fetch(s))]
+    return min(owners, key=lambda s: s.state == "failed").name if owners else None
+
+
+def model_for_run(statuses: Sequence[ModelStatus], options: ModelOptions, has: HasBank) -> str:
+    """As for one request, but a run waits for the preferred model if that still loads."""
+    name = options.model or model_with_bank(statuses, options.bank, has)
+    alive = (s.name for s in statuses if s.state != "failed" and name in (None, s.name))
+    return next(alive, None) or choose_model(statuses, name)  # which says why there is none
+
+
+def choose_model(statuses: Sequence[ModelStatus], name: str | None) -> str:
+    """The named model if it is ready, and never another; with no name, the first that is ready."""
+    candidates = [status for status in statuses if name in (None, status.name)]
+    if name is not None and statuses and not candidates:
+        served = ", ".join(status.name for status in statuses)
+        raise UnknownModel(f"The model {name[:80]!r} is not served here; use {served}.")
+    for status in candidates:
+        if status.state == "ready":
+            return status.name
+    if loading := [status.name for status in candidates if status.state == "loading"]:
+        raise NotReady(f"Still loading {' and '.join(loading)}; try again in a few seconds.")
+    failures = [f"{status.name} could not be loaded: {status.reason}" for status in candidates]
+    raise NotReady(" ".join(failures) or "No worker is running; start one.")
+
+
+def requests_at_once(options: ModelOptions) -> int:
+    """For a run of many photos. Slow ones go singly, or each would use up the next one's time."""
+    passes = find_method(options.method).passes * (len(options.target) or options.top_k)
+    has_extras = options.interventions or options.contributions or options.refine == "sam"
+    return 1 if passes > 4 or has_extras else 8

@@ -1,0 +1,62 @@
+"""Answers a task with a method that gives a saliency and no concepts."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tokencx_core.errors import TooSlow
+from tokencx_core.methods import Method
+from tokencx_core.tasks import Outcome, Task
+from tokencx_worker.engine.maps import minmax
+from tokencx_worker.engine.methods import attribute
+from tokencx_worker.engine.methods.probe import Probe
+from tokencx_worker.explainer.outcomes import (
+    ClassMaps,
+    chosen_classes,
+    finite,
+    outcome_of,
+    rival,
+)
+from tokencx_worker.models.loaded import LoadedModel
+
+
+def attribute_task(
+    model: LoadedModel, method: Method, task: Task, between_passes: Callable[[], None]
+) -> Outcome:
+    started = time.perf_counter()
+    image = model.backbone.normalise(torch.tensor(task.pixels))
+    probe = Probe(model.backbone, image, target=0, between_passes=between_passes)
+    logits = (probe.logits_of([image]) if method.samples else probe.forward.logits)[0].cpu()
+    if method.samples:
+        _require_time(probe, method, task, time.perf_counter() - started)
+    maps = []
+    for target in chosen_classes(task, model.spec, finite(logits)):
+        between_passes()
+        other = rival(task, logits, target)
+        aimed = probe.aimed_at(target if other is None else (target, other))
+        saliency = finite(attribute(method.name, aimed, method.samples))
+        maps.append(ClassMaps(target, _scaled(saliency).numpy()))
+    return outcome_of(task, model.spec, None, logits, maps)
+
+
+def _require_time(probe: Probe, method: Method, task: Task, one_pass: float) -> None:
+    """Refuse at once what this worker, at the pace just measured, cannot finish in time."""
+    passes = method.passes * (len(task.targets) or task.top_k)
+    if task.deadline is None or time.time() + passes * one_pass < task.deadline:
+        return
+    started = time.perf_counter()  # the first pass may have been cold, and was not a full batch
+    probe.logits_of([probe.image] * probe.backbone.batch).cpu()
+    needed = passes * min(one_pass, (time.perf_counter() - started) / probe.backbone.batch)
+    if needed > (left := task.deadline - time.time()):
+        raise TooSlow(
+            f"{method.name} would take about {needed:.0f} s on this worker, and the request has "
+            f"{left:.0f} s left; send the photo to POST /jobs, or raise TOKENCX_REQUEST_TIMEOUT."
+        )
+
+
+def _scaled(saliency: Tensor) -> Tensor:
+    """From 0 to 1, with evidence against the class at 0. A raw map may be far under 1e-8."""
+    positive = saliency.relu()
+    return minmax(positive.flatten() / (float(positive.max()) or 1)).view_as(saliency)

@@ -1,0 +1,1 @@
+"""The long-running tasks. Each takes a model, photos and options, and reports its progress."""

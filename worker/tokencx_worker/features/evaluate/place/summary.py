@@ -1,0 +1,107 @@
+"""A PLACE evaluation's scores over seeds, and its tests: the content of `results.json`."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from tokencx_worker.features.evaluate.place.ledger import PlaceLedger
+from tokencx_worker.features.evaluate.place.trial import METHODS
+from tokencx_worker.features.evaluate.reporting.columns import Column
+from tokencx_worker.features.statistics import holm, welch
+
+LEVEL = 0.05
+COLUMNS = {
+    "stability": Column(
+        "stability", "W-Stab", 1, "The mean cosine of matched concepts, over five folds' banks."
+    ),
+    "mcs": Column("agreement", "MCS", 1, "Each KL concept's best cosine with any of this bank's."),
+    "cmcs": Column(
+        "agreement", "CMCS", 1, "Pearson's r of the KL codes with a Lasso on this bank's codes."
+    ),
+    "code_gini": Column(
+        "sparsity", "C-Gini, codes", 1, "The Gini index of a token's codes, averaged over tokens."
+    ),
+    "importance_gini": Column(
+        "importance", "C-Gini, importance", 1, "The Gini index of the concepts' Sobol indices."
+    ),
+    "deletion": Column(
+        "importance", "C-Del", 1, "The area under the accuracy lost as the important concepts go."
+    ),
+    "insertion": Column("importance", "C-Ins", 1, "The area under the accuracy as they come."),
+    "mse": Column(
+        "reconstruction", "MSE", -1, "Of the rebuilt tokens, on the backbone's scale.", digits=4
+    ),
+    "relative_mse": Column(
+        "reconstruction", "Relative MSE", -1, "The same, over the tokens' mean square."
+    ),
+    "divergence": Column(
+        "reconstruction", "D_KL", -1, "Of the predictions from the tokens and the rebuilt tokens."
+    ),
+    "fit_seconds": Column("cost", "Fit, s", 0, "The CPU time of one fit.", digits=2),
+}
+
+ByTrial = dict[tuple[int, int], float]  # class and seed -> value
+
+
+def summarise(found: PlaceLedger) -> dict[str, Any]:
+    """A seed's score is its mean over the classes. Gram is tested against each other method."""
+    table: dict[str, dict[str, ByTrial]] = defaultdict(lambda: defaultdict(dict))
+    for record in found.records:
+        for name, value in record.values.items():
+            table[record.method][name][record.class_id, record.seed] = value
+    classes = {r.class_id: {"label": r.label, "photos": r.photos} for r in found.records}
+    methods: dict[str, dict[str, Any]] = {
+        method: {name: _cell(table[method][name]) for name in COLUMNS if name in table[method]}
+        for method in METHODS
+        if method in table
+    }
+    tested = "gram" if "gram" in methods else next(iter(methods), "")
+    tests = [
+        _test(name, tested, rival, table[tested][name], table[rival][name])
+        for name in methods.get(tested, ())
+        for rival in methods
+        if rival != tested and COLUMNS[name].better and name in methods[rival]
+    ]
+    tests = [test for test in tests if test["seeds"] > 1]
+    for test, adjusted in zip(tests, holm([test["p"] for test in tests]), strict=True):
+        is_better = test["difference"] * COLUMNS[test["score"]].better > 0
+        verdict = "unclear" if adjusted >= LEVEL else "better" if is_better else "worse"
+        test |= {"p_holm": adjusted, "verdict": verdict}
+    return {
+        **found.model_dump(exclude={"setup", "records"}),
+        **found.setup.model_dump(),
+        "classes": {str(class_id): facts for class_id, facts in classes.items()},
+        "methods": methods,
+        "tests": tests,
+    }
+
+
+def _by_seed(values: ByTrial) -> list[float]:
+    """A seed that a stopped run left without some classes would not compare with the others."""
+    classes, seeds = (
+        (sorted(set(side)) for side in zip(*values, strict=True)) if values else ((), ())
+    )
+    whole = [seed for seed in seeds if all((each, seed) in values for each in classes)]
+    return [float(np.mean([values[each, seed] for each in classes])) for seed in whole]
+
+
+def _cell(values: ByTrial) -> dict[str, Any]:
+    by_seed, by_class = _by_seed(values), defaultdict(list)
+    for (class_id, _), value in values.items():
+        by_class[str(class_id)].append(value)
+    return {
+        "value": float(np.mean(by_seed or list(values.values()))),
+        "deviation": float(np.std(by_seed, ddof=1)) if len(by_seed) > 1 else None,
+        "seeds": len(by_seed),
+        "by_class": {class_id: float(np.mean(own)) for class_id, own in by_class.items()},
+    }
+
+
+def _test(name: str, method: str, rival: str, own: ByTrial, other: ByTrial) -> dict[str, Any]:
+    shared = own.keys() & other.keys()
+    first, second = (_by_seed({key: side[key] for key in shared}) for side in (own, other))
+    test = {"score": name, "method": method, "rival": rival, "seeds": len(first)}
+    if len(first) < 2:
+        return test
+    return test | {"difference": float(np.mean(first) - np.mean(second)), "p": welch(first, second)}

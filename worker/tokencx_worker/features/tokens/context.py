@@ -1,0 +1,33 @@
+"""What every long step shares: its settings, its progress and its seeds."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from tokencx_core.settings import Settings
+from tokencx_worker.models.device import choose_device
+from tokencx_worker.passes.progress import Notice, OnProgress, ignore
+from tokencx_worker.passes.resuming import digest
+
+
+@dataclass(frozen=True)
+class RunContext:
+    settings: Settings
+    on_progress: OnProgress = ignore
+
+    @cached_property
+    def device(self) -> torch.device:
+        return choose_device(self.settings)
+
+    def say(self, line: str) -> None:
+        self.on_progress(Notice(line))
+
+
+def seed_from(*parts: object) -> int:
+    """32 bits, since torch's host generator drops the others."""
+    return int(digest(*parts), 16) % 2**32
+
+
+def draws_from(*parts: object) -> torch.Generator:
+    return torch.Generator().manual_seed(seed_from(*parts))

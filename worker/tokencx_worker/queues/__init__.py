@@ -1,1 +1,0 @@
-"""How tasks and jobs arrive: inside one process, or through Redis."""

@@ -1,1 +1,0 @@
-"""Evaluations, concept tests and tokens, each with its report. No other part imports them."""
