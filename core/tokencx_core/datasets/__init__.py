@@ -14,12 +14,16 @@ from tokencx_core.datasets.groups import (
 )
 from tokencx_core.datasets.listing import join, list_photos
 from tokencx_core.datasets.reading import Sources, read_dataset
+from tokencx_core.datasets.storage import InMemory, LocalFile, StoredImage
 
 __all__ = [
     "ClassPhotos",
     "Dataset",
     "Entry",
+    "InMemory",
+    "LocalFile",
     "Sources",
+    "StoredImage",
     "by_class",
     "by_label",
     "in_turns",

@@ -43,6 +43,7 @@ class Listed:
     file: str
     labels: tuple[str, ...]
     split: Split | None
+    metadata: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,9 @@ def read_label_table(path: Path, classes: ClassList | None, roots: Roots = None)
     else:
         named = header[known["class"]] if "class" in known else None
         labels, source, is_guess = _labels(others, named if named in others else None, classes)
-    rows = map(Listed, columns[files], labels or [()] * len(lines), splits)
+    kept = [at for at, h in enumerate(header) if h in others and h and at != known.get("class")]
+    metadata = ({header[at]: cells[at] for at in kept if cells[at]} for _, cells in lines)
+    rows = map(Listed, columns[files], labels or [()] * len(lines), splits, metadata)
     return LabelTable(path, list(rows), source, is_guess, "box" in known)
 
 

@@ -25,6 +25,7 @@ def give_labels(table: LabelTable, rows: Rows) -> list[str]:
     """A photo with several rows has the labels of them all. Returns a note on where they stand."""
     for entry, row in rows:
         entry.split = row.split or entry.split
+        entry.metadata = {**entry.metadata, **row.metadata}
         if table.source:
             entry.labels, entry.class_folder = (), None
     for entry, row in rows:

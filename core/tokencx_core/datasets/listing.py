@@ -14,6 +14,7 @@ from tokencx_core.datasets.finding import Finder
 from tokencx_core.datasets.folders import label_by_folders
 from tokencx_core.datasets.label_tables import read_label_table
 from tokencx_core.datasets.labelling import give_labels
+from tokencx_core.datasets.storage import LocalFile
 from tokencx_core.errors import InvalidOption, NotFound
 from tokencx_core.images.files import first_bytes, is_photo, walk
 from tokencx_core.images.formats import HEAD_BYTES, other_kind
@@ -39,7 +40,7 @@ def list_photos(
         return _in_list(source, roots, classes)
     if not is_photo(source) and (other := other_kind(first_bytes(source, HEAD_BYTES, roots))):
         raise InvalidOption(f"{source}: The file is {other}.")
-    return Dataset((source,), source.parent, [Entry(source, source.name)])
+    return Dataset((source,), source.parent, [Entry(LocalFile(source, roots), source.name)])
 
 
 def join(parts: Sequence[Dataset]) -> Dataset:
@@ -88,7 +89,7 @@ def _in_folder(folder: Path, roots: Roots, most: int | None = None) -> Dataset:
     try:
         for path in walk(folder, found.unreadable.__setitem__, roots):
             if is_photo(path):
-                found.entries.append(Entry(path, "/".join(path.parts[depth:])))
+                found.entries.append(Entry(LocalFile(path, roots), "/".join(path.parts[depth:])))
                 if len(found.entries) == most:
                     break
             else:
@@ -136,7 +137,7 @@ def _in_list(source: Path, roots: Roots, classes: ClassList | None) -> Dataset:
     start = Path(os.path.commonpath([full_path(folder), *(p.parent for p in places.values())]))
     base = folder if start == full_path(folder) else start
     names = {path: place.relative_to(start).as_posix() for path, place in places.items()}
-    entries = {name: Entry(base / name, name) for name in names.values()}
+    entries = {name: Entry(LocalFile(base / name, roots), name) for name in names.values()}
     found = Dataset((source,), base, list(entries.values()))
     label_by_folders(found.entries, classes)
     rows = [(entries[names[path]], row) for row in table.rows if (path := paths[row.file])]

@@ -15,6 +15,7 @@ from tokencx_core.datasets.labelling import give_labels, has_usual_name, label_b
 from tokencx_core.datasets.listing import TABLES, full_path, join, list_photos
 from tokencx_core.datasets.masks import read_masks
 from tokencx_core.datasets.splits import says_nothing, split_of, splits_among
+from tokencx_core.datasets.storage import LocalFile
 from tokencx_core.datasets.tables import as_label
 from tokencx_core.errors import InvalidOption
 from tokencx_core.roots import Roots, inside
@@ -31,6 +32,7 @@ def read_dataset(
     boxes: Path | None = None,
     masks: Path | None = None,
     keypoints: Path | None = None,
+    groups: Path | None = None,
 ) -> Dataset:
     """Every photo of the sources, of all splits, with what folders and tables say of it.
 
@@ -38,7 +40,7 @@ def read_dataset(
     among the photos, and may label them.
     """
     named = [sources] if isinstance(sources, Path) else sources
-    given = {listing, masks, keypoints}
+    given = {listing, masks, keypoints, groups}
     dataset = join([_labelled(source, classes, roots, given) for source in named])
     if masks:
         _add_masks(dataset, masks)
@@ -53,6 +55,12 @@ def read_dataset(
         for point in read_keypoints(keypoints):
             if entry := finder.find(point.file):
                 entry.keypoints += (point,)
+        dataset.notes += finder.notes(dataset)
+    if groups:
+        finder = Finder(groups, dataset.entries)
+        for row in read_label_table(groups, classes, roots).rows:
+            if entry := finder.find(row.file, split=row.split):
+                entry.metadata = {**entry.metadata, **row.metadata}
         dataset.notes += finder.notes(dataset)
     if listing:
         table, finder = read_label_table(listing, classes), Finder(listing, dataset.entries)
@@ -92,13 +100,16 @@ def _label_from_above(dataset: Dataset, classes: ClassList | None, roots: Roots)
     tables = [path for path in beside if path.suffix.lower() in TABLES and has_usual_name(path)]
     if not tables:
         return
-    own = [Entry(folder / e.relative, f"{folder.name}/{e.relative}") for e in dataset.entries]
+    own = [
+        Entry(LocalFile(folder / e.relative, roots), f"{folder.name}/{e.relative}")
+        for e in dataset.entries
+    ]
     around = Dataset(dataset.sources, folder.parent, list(own), tables=tables)
     # The other splits are listed too, since their photos may have the same names.
     for name in splits_among(path.name for path in beside if path.is_dir()).keys() - {folder.name}:
         with suppress(InvalidOption):
             found = list_photos(folder.parent / name, roots).entries
-            around.entries += [Entry(entry.path, f"{name}/{entry.relative}") for entry in found]
+            around.entries += [Entry(entry.source, f"{name}/{entry.relative}") for entry in found]
     label_by_folders(around.entries, classes)
     label_by_tables(around, classes, roots)
     if any(entry.labels and not entry.class_folder for entry in own):
