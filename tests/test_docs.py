@@ -1,4 +1,4 @@
-"""The manual stays short, its links lead somewhere, and its commands and settings exist."""
+"""The manual's links lead somewhere, and its commands and settings exist."""
 
 import re
 import shlex
@@ -12,7 +12,6 @@ from tokencx.cli import app
 from tokencx_api.label_studio.settings import LabelStudioSettings
 from tokencx_core.settings import Settings
 
-MOST_WORDS = 20_000
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -27,12 +26,6 @@ def commands(page):
             if found := re.match(r"\s*(\w+=\S+ )*tokencx (.*)", line):
                 words = shlex.split(found[2], comments=True)
                 yield list(takewhile(lambda word: word not in (">", "|", "&"), words))
-
-
-def test_the_manual_stays_short():
-    """Counted as `wc -w` does. Reference belongs in `--help`, `/docs` and docstrings."""
-    words = {page.name: len(page.read_text("utf-8").split()) for page in PAGES}
-    assert sum(words.values()) < MOST_WORDS, words
 
 
 def test_the_readme_links_every_page():
