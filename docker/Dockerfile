@@ -1,22 +1,25 @@
 # Two images: `api`, with no torch, and `worker`, which serves on a CPU or an NVIDIA GPU.
 # With `--build-arg TORCH=cpu`, the worker has no CUDA, which is two thirds of its size.
+# BASE may be any Debian image that has Python 3.11 or newer and pip on its PATH.
+ARG BASE=python:3.11.13-slim-bookworm@sha256:86adf8dbadc3d6e82ee5dd2c74bec2e1c2467cdad47886280501df722372d2e1
 ARG TORCH=cuda
-FROM python:3.11.13-slim-bookworm@sha256:86adf8dbadc3d6e82ee5dd2c74bec2e1c2467cdad47886280501df722372d2e1 AS base
+FROM ${BASE} AS base
 ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore \
     TOKENCX_HOME=/var/lib/tokencx HF_HOME=/var/cache/huggingface
+# The font draws labels and concept names beyond ASCII in pictures.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends fonts-dejavu-core \
+    && rm -rf /var/lib/apt/lists/*
 # A new volume takes its owner from the folder that it covers.
 RUN useradd --uid 10001 --create-home tokencx \
-    && install -d -o tokencx -g tokencx /var/lib/tokencx /var/cache/huggingface /photos
+    && install -d -o tokencx -g tokencx /var/lib/tokencx /var/cache/huggingface /photos /workspace
+WORKDIR /workspace
 
 FROM base AS wheel
 COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheel /source /source/packaging/slim
 
 FROM base AS api
-# For labels and concept names beyond ASCII in pictures.
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends fonts-dejavu-core \
-    && rm -rf /var/lib/apt/lists/*
 # The slim distribution, and its `api` extra as api.lock pins it.
 COPY requirements/api.lock /tmp/
 RUN pip install --no-deps --requirement /tmp/api.lock
@@ -26,11 +29,12 @@ USER 10001
 EXPOSE 8000
 CMD ["tokencx", "api", "--host", "0.0.0.0", "--port", "8000"]
 
+# worker.lock pins the whole distribution with the extras that a server needs.
 FROM base AS torch-cpu
-COPY requirements/runtime.lock /tmp/
+COPY requirements/worker.lock /tmp/
 # The locked versions of torch and torchvision, in PyTorch's own builds for the CPU.
-RUN grep -E '^torch(vision)?==' /tmp/runtime.lock > /tmp/torch.lock \
-    && grep -vE '^(torch==|torchvision==|triton==|nvidia-|cuda-)' /tmp/runtime.lock > /tmp/rest.lock
+RUN grep -E '^torch(vision)?==' /tmp/worker.lock > /tmp/torch.lock \
+    && grep -vE '^(torch==|torchvision==|triton==|nvidia-|cuda-)' /tmp/worker.lock > /tmp/rest.lock
 RUN pip install --no-deps --index-url https://download.pytorch.org/whl/cpu --requirement /tmp/torch.lock \
     && pip install --no-deps --requirement /tmp/rest.lock
 
@@ -39,8 +43,8 @@ FROM base AS torch-cuda
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
-COPY requirements/runtime.lock /tmp/
-RUN pip install --no-deps --requirement /tmp/runtime.lock
+COPY requirements/worker.lock /tmp/
+RUN pip install --no-deps --requirement /tmp/worker.lock
 
 FROM torch-${TORCH} AS worker
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/tokencx-*.whl

@@ -1,4 +1,4 @@
-.PHONY: redis compose lock-api trials
+.PHONY: redis compose lock-images trials check-images check-kubernetes
 test: redis compose
 
 redis:
@@ -11,9 +11,21 @@ compose:
 trials: .venv/installed-dev redis compose
 	$(BIN)/python -m tests.slow.deployment $(ARGS)
 
-# The API image's set. It runs before the recipe of `lock`, so it settles the widest set itself.
-lock: lock-api
-lock-api: .venv/installed-dev
+# As root. With no BASE=IMAGE, the base image is made from Debian's packages.
+check-images: .venv/installed-dev redis compose
+	@docker/install-tool buildah
+	$(if $(BASE),,buildah inspect --type image tokencx-base > /dev/null 2>&1 || docker/make-base tokencx-base)
+	BASE=$(or $(BASE),localhost/tokencx-base) $(BIN)/python -m tests.slow.deployment images
+
+check-kubernetes: .venv/installed-dev
+	@docker/install-tool kube-apiserver
+	$(BIN)/python -m tests.slow.deployment kubernetes
+
+# The images' sets. This runs before the recipe of `lock`, so it resolves the widest set itself.
+lock: lock-images
+lock-images: .venv/installed-dev
 	$(LOCK) pyproject.toml --group dev --group benchmarks -o requirements/benchmarks.lock $(ARGS)
 	$(LOCK) packaging/slim/pyproject.toml --extra api -c requirements/benchmarks.lock \
 		-o requirements/api.lock
+	$(LOCK) pyproject.toml --extra sam --extra siglip -c requirements/benchmarks.lock \
+		-o requirements/worker.lock

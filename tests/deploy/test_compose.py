@@ -61,7 +61,7 @@ def test_redis_has_the_fix_of_cve_2025_49844():
 
 
 def test_the_cpu_image_installs_all_of_the_lock_but_cuda(tmp_path):
-    lock = shutil.copy(ROOT / "requirements/runtime.lock", tmp_path)
+    lock = shutil.copy(ROOT / "requirements/worker.lock", tmp_path)
     command = re.search(r"^RUN (grep .*\n.*)", DOCKERFILE, re.MULTILINE)[1]
     subprocess.run(command.replace("/tmp/", "./"), shell=True, check=True, cwd=tmp_path)
     whole, torch, rest = (
@@ -74,18 +74,18 @@ def test_the_cpu_image_installs_all_of_the_lock_but_cuda(tmp_path):
 
 def test_images_are_pinned_and_end_as_an_ordinary_user():
     text = DOCKERFILE + (ROOT / "compose.yaml").read_text()
-    images = set(re.findall(r"^(?:FROM| +image:) (\S+)", text, re.MULTILINE))
-    images -= {"base", "torch-${TORCH}"}
+    images = set(re.findall(r"^(?:FROM |ARG BASE=| +image: )(\S+)", text, re.MULTILINE))
+    images -= {"base", "${BASE}", "torch-${TORCH}"}
     assert [bool(re.search(r"@sha256:[0-9a-f]{64}$", image)) for image in images] == [True, True]
     assert DOCKERFILE.count("\nUSER 10001\n") == DOCKERFILE.count("\nCMD ") == 2
 
 
 def test_the_api_image_has_the_workers_versions_and_no_torch():
-    api, runtime = (
+    api, worker = (
         set(
             re.findall(r"^\S+==\S+", (ROOT / f"requirements/{name}.lock").read_text(), re.MULTILINE)
         )
-        for name in ("api", "runtime")
+        for name in ("api", "worker")
     )
-    assert api < runtime, "run: make lock"
+    assert api < worker, "run: make lock"
     assert not [pin for pin in api if re.match("torch|timm|triton|nvidia|cuda", pin)]

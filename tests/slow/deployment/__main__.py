@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.slow.deployment import compose, costs, failures, jobs
+from tests.slow.deployment import costs, failures, images, jobs, kubernetes
 
 TRIALS = {
     "kill": failures.kill_workers,
@@ -29,7 +29,8 @@ TRIALS = {
     "scale": jobs.scale,
     "list": jobs.listing,
 }
-ON_REQUEST = {"compose": compose.clean_environments}  # installs torch again: 6 GB
+# `make check-images` and `make check-kubernetes` install what these need.
+ON_REQUEST = {"images": images.built_and_run, "kubernetes": kubernetes.accepted}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("trials", nargs="*", help=", ".join(TRIALS | ON_REQUEST))
