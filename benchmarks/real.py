@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tokencx_bank_store import Bank, BankStore
-from tokencx_core.catalog import BUILT_IN
+from tokencx_core.catalog import BUILT_IN, ModelSpec
 from tokencx_core.datasets.boxes import Box, draw_boxes, read_boxes
 from tokencx_core.images import model_input, read_photo
 from tokencx_core.settings import load_settings
@@ -33,10 +33,10 @@ def starter(name: str = "starter") -> Bank:
     return BankStore(load_settings().home).open(SPEC, name)
 
 
-def pixels_of(paths: Sequence[Path]) -> Tensor:
-    side = SPEC.photo_side
+def pixels_of(paths: Sequence[Path], spec: ModelSpec = SPEC) -> Tensor:
+    side = spec.photo_side
     photos = (read_photo(path, max_pixels=10**9, max_bytes=10**9, at_least=side) for path in paths)
-    return torch.from_numpy(np.stack([model_input(photo, SPEC) for photo in photos]))
+    return torch.from_numpy(np.stack([model_input(photo, spec) for photo in photos]))
 
 
 def boxes_by_photo(folder: Path) -> dict[Path, list[Box]]:

@@ -218,7 +218,8 @@ def pretend_cuda(capability=(9, 0)):
             card.stream = before
 
     @contextmanager
-    def record(graph, pool, stream):
+    def record(graph, pool, stream, capture_error_mode):
+        assert capture_error_mode == "thread_local"  # or other threads could not allocate
         card.recordings.append((stream, pool))
         before, card.stream, card.recording = card.stream, stream, graph
         try:

@@ -27,7 +27,7 @@ def expected(tmp_path_factory, downloading):
     home = tmp_path_factory.mktemp("home")
     with downloading():
         network = load_network(home, SPEC)
-    image = oracles.normalised(Image.open(SAMPLE).resize((224, 224), Image.Resampling.BICUBIC))
+    image = oracles.normalised(Image.open(SAMPLE).resize((224, 224), Image.Resampling.BILINEAR))
     basis, published = (BankStore(home).open(SPEC, name).basis(HORN) for name in (BANK, "starter"))
     logits, _, evidence = oracles.plain_evidence(network, image, HORN, SPEC.block)
     saliency, parts = oracles.plain_parts(network, image, HORN, SPEC.block, smooth=True)

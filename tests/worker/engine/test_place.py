@@ -132,7 +132,7 @@ def test_an_overlong_token_takes_its_neighbours_place(tiny):
     ramp = 20 + torch.arange(35.0)[None, :, None].expand(1, 35, 48) / 7
     tokens = torch.cat([torch.zeros(1, 1, 48), ramp], dim=1)
     tokens[0, 1 + 17] = -900  # the middle of the grid
-    torch.testing.assert_close(patches_of(small_split(tiny).network, tokens), ramp)
+    torch.testing.assert_close(patches_of(small_split(tiny).vit, tokens), ramp)
 
 
 def test_sobol_indices_match_those_of_ishigamis_function():

@@ -15,7 +15,9 @@ from tests.problems import assert_optimal, problem, seeds
 from tokencx_worker.engine.concepts.bases import SeededBank, TableCache, load_tables, size_in_bytes
 from tokencx_worker.engine.concepts.evidence import compute_evidence
 from tokencx_worker.engine.concepts.scores import concept_maps
+from tokencx_worker.engine.concepts.versus import RUNNER_UP, rivals
 from tokencx_worker.engine.networks import seeded_network
+from tokencx_worker.engine.networks.heads import ranked
 from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.solvers.nnls import Tables, prepare
@@ -130,9 +132,33 @@ def test_a_bfloat16_pass_reads_no_value_and_gives_float32_evidence():
     assert {part.dtype for part in (found.logits, found.evidence, *maps)} == {torch.float32}
 
 
+@pytest.mark.parametrize("pooling", ["token", "avg", "map"])
+def test_in_bfloat16_the_head_tells_apart_classes_that_differ_by_less_than_its_step(pooling):
+    network = seeded_network(
+        "vit_tiny_patch16_224", img_size=64, embed_dim=48, depth=4, global_pool=pooling
+    )
+    network.head.weight[:2] = network.head.weight[0].clone()
+    network.head.bias[:2] = torch.tensor([40, 40.01])
+    half = checked.in_half_precision(SplitViT(network, (0.5,) * 3, (0.5,) * 3), torch.bfloat16)
+    found = Engine(half).explain(
+        checked.seeded_pixels(2, half.size), torch.full((2, 1), -1), None, 2
+    )
+    assert half.dtype == torch.bfloat16 and found.targets.tolist() == [[1], [1]]
+    assert found.logits[:, :2].diff().flatten().tolist() == pytest.approx([0.01] * 2, abs=1e-4)
+
+
+def test_tied_logits_rank_alike_for_the_target_the_rival_and_the_predictions():
+    logits = torch.randint(3, (200, 1000), generator=torch.Generator().manual_seed(0)).float()
+    expected = torch.from_numpy(np.argsort(-logits.numpy(), kind="stable"))
+    for count in (1, 2, 5):
+        assert torch.equal(ranked(logits, "softmax", count), expected[:, :count])
+    runner_up = rivals(logits, expected[:, :1], torch.full((200,), RUNNER_UP))
+    assert torch.equal(runner_up, expected[:, 1:2])
+
+
 @on_the_host
 def test_bfloat16_passes_the_check_at_start():
-    tuned = FusedEngine(small_vit(dtype=torch.bfloat16), batch=8)
+    tuned = FusedEngine(checked.in_half_precision(small_vit(), torch.bfloat16), batch=8)
     assert checked.tuned_or_plain(lambda: tuned, Engine(small_vit()), 2) is tuned
 
 

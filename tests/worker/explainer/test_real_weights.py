@@ -30,7 +30,8 @@ def test_every_stage_matches_the_reference(data, vit, synset):
     path = data / "reference" / f"{synset}.safetensors"
     expected, about = load_file(path), safe_open(path, "pt").metadata()
     photo = read_photo(data / about["photo"], max_pixels=10**8, max_bytes=10**8, at_least=224)
-    pixels = torch.from_numpy(model_input(photo, SPEC))[None]
+    as_reference = SPEC.model_copy(update={"resample": "bicubic"})
+    pixels = torch.from_numpy(model_input(photo, as_reference))[None]
     found = compute_evidence(vit, pixels, torch.tensor([[int(about["target"])]]), SPEC.block)
     tables = prepare(expected.pop("basis")[None])
     activations = solve(found.evidence[0], tables)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokencx_worker.engine.concepts.recipes import RECIPES
+from tokencx_worker.engine.concepts.recipes import RECIPE_WITHOUT_BANK, RECIPES
 from tokencx_worker.engine.concepts.recipes.recipe import Recipe
 from tokencx_worker.engine.solvers.nnls import Tables, prepare
 
@@ -33,7 +33,7 @@ class BasisSource(Protocol):
 
 
 def recipe_of(bank: BasisSource | None) -> Recipe:
-    return RECIPES["published" if bank is None else bank.recipe]
+    return RECIPES[RECIPE_WITHOUT_BANK if bank is None else bank.recipe]
 
 
 def load_tables(bank: BasisSource, class_ids: Sequence[int]) -> Tables:

@@ -12,7 +12,7 @@ from torch import Tensor
 from tokencx_worker.engine.concepts.recipes.published import PUBLISHED
 from tokencx_worker.engine.concepts.recipes.recipe import Recipe
 from tokencx_worker.engine.concepts.sinks import terms_without_sinks
-from tokencx_worker.engine.concepts.versus import NO_CLASS, rivals
+from tokencx_worker.engine.concepts.versus import NO_CLASS, likeliest, rivals
 from tokencx_worker.engine.maps import EPSILON, patch_weights
 from tokencx_worker.engine.networks.split import SplitNetwork
 
@@ -80,7 +80,7 @@ def evidence_of_tokens(
         logits, late = vit.tail(tokens.requires_grad_(), block, recipe.rules)
     with torch.no_grad():
         count = targets.shape[1]
-        ranked = logits.topk(min(count, vit.classes)).indices
+        ranked = likeliest(logits, count)
         targets = torch.where(targets < 0, ranked.gather(1, (-1 - targets).clamp_min(0)), targets)
         patches = tokens[:, vit.prefix :].float()
         evidence = patches.new_empty(len(patches), count, *patches.shape[1:])

@@ -25,16 +25,25 @@ def gradient_of(logits: Tensor, target: Target) -> Tensor:
     return gradient
 
 
+def likeliest(logits: Tensor, count: int) -> Tensor:
+    """The `count` classes with the highest logits, or all if there are fewer: [..., count].
+
+    Of equal logits the lowest class comes first, on every device and for every `count`. `topk`
+    promises no order among ties, so two rankings of the same logits could disagree.
+    """
+    return logits.sort(dim=-1, descending=True, stable=True).indices[..., :count]
+
+
 def rivals(logits: Tensor, targets: Tensor, versus: Tensor) -> Tensor:
     """logits: [images, classes]; targets: [images, targets]; versus: [images] -> as `targets`.
 
     A class is never compared with itself: the likeliest other class stands in. Nothing here waits
     for the device.
     """
-    top = logits.topk(min(2, logits.shape[1])).indices
-    likeliest = torch.where(targets == top[:, :1], top[:, -1:], top[:, :1])
+    top = likeliest(logits, 2)
+    runner_up = torch.where(targets == top[:, :1], top[:, -1:], top[:, :1])
     asked = versus[:, None]
-    return torch.where((asked == RUNNER_UP) | (asked == targets), likeliest, asked)
+    return torch.where((asked == RUNNER_UP) | (asked == targets), runner_up, asked)
 
 
 def check_versus(versus: Tensor, classes: int) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import kl_div
 
 from tokencx_worker.engine.concepts.evidence import most_likely
+from tokencx_worker.engine.concepts.versus import likeliest
 
 
 def scores(logits: Tensor, activation: str) -> Tensor:
@@ -28,7 +29,7 @@ def ranked(logits: Tensor, activation: str, count: int) -> Tensor:
     count = min(count, logits.shape[-1])
     if activation == "regression":
         return torch.arange(count, device=logits.device).expand(*logits.shape[:-1], -1)
-    return logits.topk(count).indices
+    return likeliest(logits, count)
 
 
 def predicted(logits: Tensor, activation: str) -> Tensor:

@@ -40,6 +40,9 @@ class SplitViT(SplitNetwork):
         self._plain = {layer for layer in network.blocks if anatomy.is_plain_block(layer)}
         self._prefix_alone = network.blocks[-1] in self._plain and anatomy.reads_prefix(network)
         self._apart = cache(_values_apart)
+        # In half precision the last norm and the head stay float32: see `tuned.checked`.
+        after_blocks = self.tail_parameters(self.depth).values()
+        self._head_dtype = next((each.dtype for each in after_blocks), self.dtype)
 
     @torch.no_grad()
     def trunk(self, images: Tensor, block: int) -> Tensor:
@@ -67,12 +70,13 @@ class SplitViT(SplitNetwork):
             tokens = self.block(layer, tokens, rules)
         normed = self._first_norm(last, tokens, rules)
         if not self._prefix_alone:
-            leaving = self._after_norm(last, tokens, normed, rules)
+            leaving = self._after_norm(last, tokens, normed, rules).to(self._head_dtype)
             with rules.elsewhere():
                 return self.network.forward_head(self.network.norm(leaving)).float(), normed
         rows = tokens[:, : self.prefix] + _prefix_attention(last.attn, normed, self.prefix, rules)
         rows = rows + last.mlp.fc2(rules.gelu(last.mlp.fc1(rules.layer_norm(last.norm2, rows))))
-        return self.network.forward_head(rules.layer_norm(self.network.norm, rows)).float(), normed
+        rows = rules.layer_norm(self.network.norm, rows.to(self._head_dtype))
+        return self.network.forward_head(rows).float(), normed
 
     @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:

@@ -65,10 +65,21 @@ def fast_vit(vit: SplitViT, block: int) -> SplitViT:
     return narrow
 
 
+def in_half_precision(vit: SplitViT, dtype: torch.dtype) -> SplitViT:
+    """A copy of the network in `dtype`, with its last norm and its head still in float32.
+
+    bfloat16 has steps of 0.06 at a typical top logit, so its two best classes would often tie.
+    """
+    kept = {name.partition(".")[0] for name in vit.tail_parameters(vit.depth)}
+    network = copy.deepcopy(vit.network).to(dtype)
+    for name in kept:
+        setattr(network, name, copy.deepcopy(getattr(vit.network, name)))
+    return SplitViT(network, vit.mean, vit.std)
+
+
 def _narrowed(vit: SplitViT, block: int) -> SplitViT:
     if vit.device.type == "cuda":
-        network = copy.deepcopy(vit.network).to(half_precision(vit.device))
-        return SplitViT(network, vit.mean, vit.std)
+        return in_half_precision(vit, half_precision(vit.device))
     return SplitViT(vit.network, vit.mean, vit.std, Int8Products(vit.network.blocks[:block]))
 
 

@@ -130,7 +130,10 @@ class _Card:
         with torch.cuda.stream(self._recording):
             for _ in range(_WARM_UP_PASSES):
                 run()
-            with torch.cuda.graph(graph, pool=self._pool, stream=self._recording):
+            # In torch's default mode, a CUDA allocation in any other thread would fail meanwhile.
+            with torch.cuda.graph(
+                graph, pool=self._pool, stream=self._recording, capture_error_mode="thread_local"
+            ):
                 run()
         torch.cuda.current_stream().wait_stream(self._recording)
         return graph

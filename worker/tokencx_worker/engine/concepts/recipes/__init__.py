@@ -16,3 +16,4 @@ RECIPES = {
     "parts": PARTS,
     "smooth_parts": SMOOTH_PARTS,
 }
+RECIPE_WITHOUT_BANK = "smooth_parts"  # the default of new banks, whose saliency needs no basis
