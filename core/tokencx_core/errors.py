@@ -1,21 +1,90 @@
 """Every error that tokencx reports.
 
-`code` is stable. `detail` is one line that names the cause and the cure. The API turns these into
-problem documents, and the command line into one line and an exit code. Each class's docstring is
-its row in the API reference.
+`code` is stable, and the message is one line that names the cause and what to do. The API turns an
+error into a problem document, and the command line into one line and an exit code. Each class's
+docstring is its row in the API reference.
+
+A message names an option with `option("per_class")`, and each front end spells it in its own way:
+`--per-class` on the command line, `per_class=` in Python, and `'per_class'` over HTTP.
 """
 
-from typing import ClassVar
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Literal
+
+FrontEnd = Literal["cli", "python", "http"]
+
+# Unicode sets these noncharacters aside for a program's internal use.
+_START, _NEXT, _END = "\ufdd0", "\ufdd1", "\ufdd2"
+_PART = f"[^{_START}-{_END}]*"
+_MARKED = re.compile(
+    f"{_START}(?P<name>{_PART}){_NEXT}(?P<cli>{_PART}){_NEXT}(?P<python>{_PART}){_NEXT}"
+    f"(?P<http>{_PART}){_END}"
+)
+
+
+def option(name: str, value: object = None) -> str:
+    """Return a placeholder for an option, to put into an error's message or a `Notice`.
+
+    Args:
+        name: The option as a Python keyword, such as `per_class`.
+        value: A value to show with it. `False` becomes `--no-NAME` on the command line.
+    """
+    flag = name.replace("_", "-")
+    if value is None:
+        return _marked(name, f"--{flag}", f"{name}=", repr(name))
+    cli = {"True": f"--{flag}", "False": f"--no-{flag}"}.get(repr(value), f"--{flag} {value}")
+    return _marked(name, cli, f"{name}={value!r}", f"{name}={json.dumps(value, default=str)}")
+
+
+def per_front_end(*, cli: str, python: str | None = None, http: str | None = None) -> str:
+    """Return a placeholder for advice that differs by front end, such as a command or a method.
+
+    `python` and `http` default to the wording of the command line.
+    """
+    return _marked("", cli, cli if python is None else python, cli if http is None else http)
+
+
+def spell(text: str, front_end: FrontEnd, flags: Mapping[str, str] | None = None) -> str:
+    """Replace the placeholders in `text` by their wording for one front end.
+
+    Args:
+        text: A message that may hold placeholders from `option` and `per_front_end`.
+        front_end: Where the message is shown.
+        flags: The flag of each option whose flag does not follow from its name.
+    """
+
+    def wording(found: re.Match[str]) -> str:
+        if flags and found["name"] in flags:
+            return " ".join([flags[found["name"]], *found["cli"].split(" ")[1:]])
+        return found[front_end]
+
+    return _MARKED.sub(wording, text)
+
+
+def _marked(*parts: str) -> str:
+    return _START + _NEXT.join(parts) + _END
 
 
 class TokencxError(Exception):
+    """The base of every error. `str(error)` spells options as Python keywords.
+
+    Attributes:
+        message: The text with its placeholders. Use it to quote one error inside another.
+        detail: The text as HTTP gives it.
+        options: The names of the options that the text mentions.
+    """
+
     code: ClassVar[str] = "internal_error"
     status: ClassVar[int] = 500
     retry_after: ClassVar[int | None] = None
 
     def __init__(self, detail: str) -> None:
-        super().__init__(detail)
-        self.detail = detail
+        super().__init__(spell(detail, "python"))
+        self.message = detail
+        self.detail = spell(detail, "http")
+        self.options = tuple(dict.fromkeys(filter(None, (m[0] for m in _MARKED.findall(detail)))))
 
 
 class InvalidSetting(TokencxError):
@@ -186,7 +255,15 @@ class DiskFull(TokencxError):
     code, status = "disk_full", 507
 
 
-def error_with(code: str, detail: str) -> TokencxError:
-    """An error that another process reported, under its own type."""
+def error_with(code: str, detail: str, options: Sequence[str] = ()) -> TokencxError:
+    """Rebuild an error that another process reported, with its own type.
+
+    Args:
+        code: The error's code.
+        detail: Its message, or its `detail` from a server.
+        options: The options that a server's `detail` mentions, so that they can be spelled anew.
+    """
+    for name in options:
+        detail = detail.replace(repr(name), option(name))
     by_code = {kind.code: kind for kind in TokencxError.__subclasses__()}
     return by_code.get(code, TokencxError)(detail)

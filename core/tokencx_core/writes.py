@@ -24,7 +24,7 @@ def writing(folder: Path) -> Iterator[None]:
             raise DiskFull(
                 f"Cannot write to {folder}: the disk is full; free some space and try again."
             ) from error
-        cause = f"{error.strerror or error}; check TOKENCX_HOME"
+        cause = f"{error.strerror or error}; check the folder and its permissions"
         raise TokencxError(f"Cannot write to {folder}: {cause}.") from error
 
 

@@ -77,7 +77,7 @@ def _gather(paths: Sequence[Path]) -> list[Dataset]:
         try:
             parts.append(list_photos(path))
         except InvalidOption as error:
-            complain(error.detail)
+            complain(error.message)
     return parts
 
 

@@ -77,7 +77,7 @@ def _run(arguments: Sequence[str]) -> int:
     try:
         code = app(list(arguments) or ["--help"], prog_name="tokencx", standalone_mode=False)
     except TokencxError as error:
-        complain(error.detail)
+        complain(error.message)
     except ModuleNotFoundError as error:
         if not slim.is_slim():
             raise

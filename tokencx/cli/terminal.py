@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tokencx_core.errors import spell
 from tokencx_core.text import one_line
 
 if TYPE_CHECKING:
@@ -52,8 +53,8 @@ Device = Annotated[
 
 
 def say(line: str) -> None:
-    """Control characters are escaped, because a file's name may hold any."""
-    print(one_line(line), file=sys.stderr, flush=True)
+    """Print a line, with options spelled as flags and with control characters escaped."""
+    print(one_line(spell(line, "cli")), file=sys.stderr, flush=True)
 
 
 def complain(line: str) -> None:

@@ -55,7 +55,7 @@ def pack(value: object) -> bytes:
         if isinstance(part, np.generic):
             return part.item()
         if isinstance(part, TokencxError):
-            return {"is": "error", "code": part.code, "detail": part.detail}
+            return {"is": "error", "code": part.code, "detail": part.message}
         return {"is": _TAGS[type(part)], **vars(part)}
 
     tree = json.dumps(value, default=describe, separators=(",", ":")).encode()
