@@ -100,6 +100,13 @@ METHODS = {
             title="AttnLRP",
         ),
         Method(
+            "res_lrp",
+            "ResLRP: AttnLRP with a rule against terms that cancel in the residual sums.",
+            4,
+            vit_only=True,
+            title="ResLRP",
+        ),
+        Method(
             "libra_fullgrad",
             "Libra FullGrad+: every block's input and every bias, times a balanced gradient.",
             2,

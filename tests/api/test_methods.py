@@ -58,7 +58,7 @@ def client(both):
 def test_each_method_answers_on_the_models_that_it_lists(client):
     listed = client.get("/methods").json()["methods"]
     only_vit = [method["name"] for method in listed if method["models"] == ["tiny"]]
-    assert (len(listed), only_vit) == (15, ["token_cx", "rollout", "attn_lrp"])
+    assert (len(listed), only_vit) == (16, ["token_cx", "rollout", "attn_lrp", "res_lrp"])
     for method in listed:
         name, model = method["name"], method["models"][-1]
         answer = explain(client, DATA, method=name, model=model)

@@ -142,7 +142,7 @@ def test_a_job_has_them_and_its_sentence_follows_a_later_name(settings, make_ban
 
 @pytest.mark.parametrize("plain_vit", [True, False])
 @pytest.mark.parametrize(
-    "name", sorted(METHODS.keys() - {"token_cx", "rollout", "attn_lrp", "rise"})
+    "name", sorted(METHODS.keys() - {"token_cx", "rollout", "attn_lrp", "res_lrp", "rise"})
 )
 def test_another_method_with_versus_explains_the_difference(name, plain_vit):
     small = {"img_size": 32, "embed_dim": 16, "depth": 2, "num_heads": 2, "num_classes": 4}

@@ -11,9 +11,13 @@ from torch.nn.functional import unfold
 from tokencx_core.methods import METHODS
 from tokencx_worker.engine.methods import ONE_PASS, SAMPLING, attribute
 from tokencx_worker.engine.methods.backbone import Backbone
+from tokencx_worker.engine.methods.layers.attn_lrp import relevance_map
 from tokencx_worker.engine.methods.layers.libra_any import fullgrad_terms
+from tokencx_worker.engine.methods.layers.res_lrp import ResLrp, residual_rule
 from tokencx_worker.engine.methods.probe import Probe
+from tokencx_worker.engine.methods.trace import Gradient
 from tokencx_worker.engine.networks import fingerprint
+from tokencx_worker.engine.networks.rules import LIBRA
 
 VITS = pytest.mark.parametrize("family", ["vit", "deit"])
 
@@ -23,7 +27,7 @@ def scaled(value, factor):
     return value * factor + (value * (1 - factor)).detach()
 
 
-def under_rules(network, *, lrp):
+def under_rules(network, *, lrp, residual=False):
     """A float64 copy whose modules follow the table of rules, for plain autograd."""
 
     def layer_norm(self, x):
@@ -51,6 +55,14 @@ def under_rules(network, *, lrp):
         rows = gamma(unfold(x, 16, stride=16).mT, self.weight.flatten(1), self.bias)
         return rows.mT.unflatten(2, (4, 4))
 
+    def add(a, b):
+        boosted = sum(torch.where(term.sign() == (a + b).sign(), 2 * term, term) for term in (a, b))
+        return boosted * ((a + b) / boosted).detach()
+
+    def block(self, x, **_):
+        x = add(x, self.attn(self.norm1(x)))
+        return add(x, self.mlp(self.norm2(x)))
+
     forwards = {
         "LayerNorm": layer_norm,
         "Attention": attention,
@@ -58,6 +70,8 @@ def under_rules(network, *, lrp):
     }
     if lrp:
         forwards |= {"Linear": lambda self, x: gamma(x, self.weight, self.bias), "Conv2d": patches}
+    if residual:
+        forwards["Block"] = block
     network = copy.deepcopy(network).double()
     for module in network.modules():
         if forward := forwards.get(type(module).__name__):
@@ -71,13 +85,41 @@ def assert_close(ours, expected):
 
 
 @VITS
-def test_attn_lrp_follows_its_rules_term_by_term(probe_of, family):
+@pytest.mark.parametrize("method", ["attn_lrp", "res_lrp"])
+def test_lrp_follows_its_rules_term_by_term(probe_of, family, method):
     probe = probe_of(family)
     image = probe.image[None].double().requires_grad_()
-    logit = under_rules(probe.backbone.network, lrp=True)(image)[0, probe.target]
+    network = under_rules(probe.backbone.network, lrp=True, residual=method == "res_lrp")
+    logit = network(image)[0, probe.target]
     assert logit.item() == pytest.approx(float(probe.forward.logits[0, probe.target]), abs=1e-4)
     logit.backward()
-    assert_close(attribute("attn_lrp", probe), (image * image.grad).sum((0, 1)))
+    assert_close(attribute(method, probe), (image * image.grad).sum((0, 1)))
+
+
+def test_the_residual_rule_conserves_relevance_and_bounds_it_where_the_terms_cancel():
+    a, b, gradient = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0)).double()
+    a[:3], b[:3], gradient[:3] = torch.tensor([[3, 0, 5], [-2, 0, -5], [1, 1, 1]])
+    by_a, by_b = residual_rule(a, b, gradient)
+    relevance = (a + b) * gradient
+    torch.testing.assert_close(a * by_a + b * by_b, relevance)
+    assert (a[0] * by_a[0], b[0] * by_b[0]) == (1.5, -0.5)  # 6 and -2, over their sum
+    assert ((a * by_a).abs() + (b * by_b).abs() <= 3 * relevance.abs()).all()
+
+
+def test_res_lrp_conserves_the_logit_through_a_network_with_no_biases(probe_of):
+    """Biases absorb relevance, and so does a softmax, so attention passes all of it to the values."""
+    probe = probe_of("vit")
+    network = copy.deepcopy(probe.backbone.network)
+    for name, parameter in network.named_parameters():
+        if name.endswith("bias") or name in ("pos_embed", "cls_token"):
+            parameter.zero_()
+
+    class ThroughValues(ResLrp):
+        attention = Gradient(LIBRA).attention
+
+    probe = Probe(probe.backbone.on(network), probe.image, probe.target)
+    logit = float(network(probe.image[None])[0, probe.target])
+    assert float(relevance_map(probe, ThroughValues()).sum()) == pytest.approx(logit, rel=1e-3)
 
 
 @VITS

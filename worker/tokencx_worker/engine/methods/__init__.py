@@ -17,6 +17,7 @@ from tokencx_worker.engine.methods.layers.attn_lrp import attn_lrp
 from tokencx_worker.engine.methods.layers.grad_cam import grad_cam
 from tokencx_worker.engine.methods.layers.grad_cam_pp import grad_cam_pp
 from tokencx_worker.engine.methods.layers.libra_fullgrad import libra_fullgrad
+from tokencx_worker.engine.methods.layers.res_lrp import res_lrp
 from tokencx_worker.engine.methods.layers.rollout import rollout
 from tokencx_worker.engine.methods.occluding.lime import lime
 from tokencx_worker.engine.methods.occluding.occlusion import occlusion
@@ -30,6 +31,7 @@ ONE_PASS: dict[str, Callable[[Probe], Tensor]] = {
     "grad_cam_pp": grad_cam_pp,
     "rollout": rollout,
     "attn_lrp": attn_lrp,
+    "res_lrp": res_lrp,
     "libra_fullgrad": libra_fullgrad,
 }
 SAMPLING: dict[str, Callable[[Probe, int], Tensor]] = {

@@ -4,14 +4,16 @@ Methods differ in the rules of the backward pass alone, so one forward pass serv
 the network is never changed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu
+from torch.nn.functional import gelu, pad
 
 from tokencx_worker.engine.concepts.versus import Target, gradient_of
+from tokencx_worker.engine.networks.rules import PLAIN, Rules
 from tokencx_worker.engine.networks.vit import SplitViT
 
 
@@ -33,30 +35,42 @@ class Block(NamedTuple):
 
 
 class Gradient:
-    """The ordinary backward rules. Each maps the gradient at a layer's output to its input."""
+    """A backward pass's steps. Each maps the gradient at a layer's output to that at its input.
+
+    The steps of norms, activations and attention follow `rules`. A subclass changes the others.
+    """
+
+    def __init__(self, rules: Rules = PLAIN) -> None:
+        self._rules = rules
 
     def linear(self, layer: Any, inputs: Tensor, outputs: Tensor, gradient: Tensor) -> Tensor:
         weight: Tensor = layer.weight.flatten(1)
         return gradient @ weight
 
     def layer_norm(self, layer: Any, inputs: Tensor, gradient: Tensor) -> Tensor:
-        held, unit = held_layer_norm(layer, inputs, gradient)
-        return held - unit * (held * unit).mean(dim=-1, keepdim=True)
+        return _through(partial(self._rules.layer_norm, layer), inputs, gradient)
 
     def gelu(self, inputs: Tensor, gradient: Tensor) -> Tensor:
-        by_input: Tensor = torch.ops.aten.gelu_backward(gradient, inputs)
-        return by_input
+        return _through(self._rules.gelu, inputs, gradient)
 
     def attention(self, block: Block, gradient: Tensor) -> Tensor:
         """From the heads' joined output to the queries, keys and values."""
         heads, weights = block.attention.shape[1], block.attention
         queries, keys, values = (split_heads(part, heads) for part in block.qkv.chunk(3, dim=-1))
         gradient = split_heads(gradient, heads)
+        by_value = join_heads(weights.mT @ gradient)
+        if not self._rules.through_attention:
+            return pad(by_value, (2 * by_value.shape[-1], 0))
         by_weight = gradient @ values.mT
         by_score = weights * (by_weight - (by_weight * weights).sum(dim=-1, keepdim=True))
         by_score *= block.layer.attn.scale
-        parts = by_score @ keys, by_score.mT @ queries, weights.mT @ gradient
-        return torch.cat([join_heads(part) for part in parts], dim=-1)
+        by_query, by_key = join_heads(by_score @ keys), join_heads(by_score.mT @ queries)
+        return torch.cat([by_query, by_key, by_value], dim=-1)
+
+    @staticmethod
+    def residual(stream: Tensor, branch: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """From the sum of the residual stream and a block's branch to each of the two."""
+        return gradient, gradient
 
 
 class Step(NamedTuple):
@@ -110,16 +124,17 @@ class Trace:
         gradient = self._by_leaving(target, rules)
         for block in reversed(self.blocks):
             layer, attn, mlp = block.layer, block.layer.attn, block.layer.mlp
-            by = {mlp.fc2: gradient}
-            by_activated = rules.linear(mlp.fc2, block.activated, block.output, gradient)
+            by_middle, by_output = rules.residual(block.middle, block.output, gradient)
+            by = {mlp.fc2: by_output}
+            by_activated = rules.linear(mlp.fc2, block.activated, block.output, by_output)
             by[mlp.fc1] = rules.gelu(block.hidden, by_activated)
             by[layer.norm2] = rules.linear(mlp.fc1, block.renormed, block.hidden, by[mlp.fc1])
-            by[attn.proj] = gradient + rules.layer_norm(layer.norm2, block.middle, by[layer.norm2])
+            by_middle = by_middle + rules.layer_norm(layer.norm2, block.middle, by[layer.norm2])
+            gradient, by[attn.proj] = rules.residual(block.entering, block.projected, by_middle)
             by_mixed = rules.linear(attn.proj, block.mixed, block.projected, by[attn.proj])
             by[attn.qkv] = rules.attention(block, by_mixed)
             by[layer.norm1] = rules.linear(attn.qkv, block.normed, block.qkv, by[attn.qkv])
-            through = rules.layer_norm(layer.norm1, block.entering, by[layer.norm1])
-            gradient = by[attn.proj] + through
+            gradient = gradient + rules.layer_norm(layer.norm1, block.entering, by[layer.norm1])
             yield Step(block, gradient, by)
 
     def _by_leaving(self, target: Target, rules: Gradient) -> Tensor:
@@ -153,12 +168,11 @@ class Trace:
         )
 
 
-def held_layer_norm(layer: Any, inputs: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """A LayerNorm's input gradient with its deviation held constant, and the standardised input."""
-    centred = inputs - inputs.mean(dim=-1, keepdim=True)
-    scale = (centred.square().mean(dim=-1, keepdim=True) + layer.eps).rsqrt()
-    scaled = gradient * layer.weight * scale
-    return scaled - scaled.mean(dim=-1, keepdim=True), centred * scale
+def _through(function: Callable[[Tensor], Tensor], inputs: Tensor, gradient: Tensor) -> Tensor:
+    """The gradient at a cheap function's inputs, by running it again under autograd."""
+    with torch.enable_grad():
+        inputs = inputs.detach().requires_grad_()
+        return torch.autograd.grad(function(inputs), inputs, gradient)[0]
 
 
 def split_heads(rows: Tensor, heads: int) -> Tensor:

@@ -1,42 +1,25 @@
-"""Backward rules: the same forward values, with another gradient.
+"""Backward rules for a network's layers: the same forward values, with another gradient."""
 
-`LIBRA` is LibraGrad (Mehri, Baghshah and Pilehvar, arXiv 2411.16760). It holds constant whatever
-multiplies a token (attention weights, a LayerNorm's scale, GELU's gate), so that the network is
-affine around its input and gradient times input adds up to the logit.
-"""
-
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu
 
-from tokencx_worker.engine.networks.libra_mode import LibraMode
+from tokencx_worker.engine.networks.libra import LibraMode, gated, normalised
 
 
 @dataclass(frozen=True)
 class Rules:
+    """The first three fields are for a plain ViT's layers, and `elsewhere` is for any other."""
+
     layer_norm: Callable[[nn.LayerNorm, Tensor], Tensor]
     gelu: Callable[[Tensor], Tensor]
     through_attention: bool  # whether queries and keys get a gradient
-    elsewhere: Callable[[], AbstractContextManager[object]] = nullcontext  # for any other layer
-
-
-def libra_layer_norm(layer: nn.LayerNorm, inputs: Tensor) -> Tensor:
-    """The mean keeps its gradient; the standard deviation has none."""
-    centred = inputs - inputs.mean(dim=-1, keepdim=True)
-    variance = centred.detach().float().square().mean(dim=-1, keepdim=True)
-    return torch.addcmul(
-        layer.bias, centred * (variance + layer.eps).rsqrt().to(inputs), layer.weight
-    )
-
-
-def libra_gelu(inputs: Tensor) -> Tensor:
-    """x * Phi(x), with no gradient through Phi."""
-    return inputs * (inputs.detach() * math.sqrt(0.5)).erf_().add_(1).mul_(0.5)
+    elsewhere: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
 def _plain_gelu(inputs: Tensor) -> Tensor:
@@ -44,5 +27,9 @@ def _plain_gelu(inputs: Tensor) -> Tensor:
     return outputs
 
 
+def _libra_layer_norm(layer: nn.LayerNorm, inputs: Tensor) -> Tensor:
+    return torch.addcmul(layer.bias, normalised(inputs, layer.eps), layer.weight)
+
+
 PLAIN = Rules(lambda layer, inputs: layer(inputs), _plain_gelu, through_attention=True)
-LIBRA = Rules(libra_layer_norm, libra_gelu, through_attention=False, elsewhere=LibraMode)
+LIBRA = Rules(_libra_layer_norm, partial(gated, gelu), through_attention=False, elsewhere=LibraMode)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tokencx_worker.engine.concepts.versus import Target, value_of
-from tokencx_worker.engine.networks.libra_mode import LibraMode
+from tokencx_worker.engine.networks.libra import LibraMode
 
 
 class Terms(NamedTuple):

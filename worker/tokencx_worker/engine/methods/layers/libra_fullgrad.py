@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from tokencx_worker.engine.maps import upsample
-from tokencx_worker.engine.methods.layers.libra import Libra
 from tokencx_worker.engine.methods.layers.libra_any import fullgrad_terms
 from tokencx_worker.engine.methods.probe import Probe
+from tokencx_worker.engine.methods.trace import Gradient
+from tokencx_worker.engine.networks.rules import LIBRA
 
 
 def libra_fullgrad(probe: Probe) -> Tensor:
@@ -29,7 +30,7 @@ def libra_fullgrad(probe: Probe) -> Tensor:
 
 def _on_tokens(probe: Probe) -> Tensor:
     terms = []
-    for block, by_entering, by_output in probe.trace.backward(probe.target, Libra()):
+    for block, by_entering, by_output in probe.trace.backward(probe.target, Gradient(LIBRA)):
         terms.append((block.entering * by_entering).sum(dim=-1))
         terms += [gradient @ layer.bias for layer, gradient in by_output.items()]
     return probe.trace.on_grid(torch.cat(terms).sum(dim=0))

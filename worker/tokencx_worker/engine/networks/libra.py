@@ -1,7 +1,11 @@
-"""The LibraGrad rules for layers that we do not know.
+"""LibraGrad's backward rules (Mehri, Baghshah and Pilehvar, arXiv 2411.16760).
 
-They replace torch's functions inside one `with` block and in one thread, and leave the forward
-values as they are.
+The rules hold constant whatever multiplies a token: a norm's scale, an activation's gate and the
+attention weights. The network is then affine around its input, so gradient times input, with the
+biases' terms, adds up to the logit. The forward values do not change.
+
+Each rule is one function here. `rules.LIBRA` applies them to a plain ViT's layers, and `LibraMode`
+to any other network.
 """
 
 from collections.abc import Callable
@@ -16,7 +20,23 @@ _GATES = {"softmax", "sigmoid", "hardsigmoid", "rsqrt"}
 _PRODUCTS = {"mul", "matmul"}
 
 
+def normalised(rows: Tensor, eps: float, *, centre: bool = True) -> Tensor:
+    """Normalise the last axis. The mean keeps its gradient, and the scale has none."""
+    if centre:
+        rows = rows - rows.mean(dim=-1, keepdim=True)
+    held = rows.detach().to(torch.promote_types(rows.dtype, torch.float32))
+    return rows * (held.square().mean(dim=-1, keepdim=True) + eps).rsqrt().to(rows)
+
+
+def gated(activation: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    """Compute an activation as x * gate(x), with no gradient through the gate."""
+    held = inputs.detach()
+    return inputs * activation(held).div_(held).nan_to_num_(0)
+
+
 class LibraMode(TorchFunctionMode):
+    """Applies the rules to torch's functions, inside one `with` block and in one thread."""
+
     def __init__(self) -> None:
         super().__init__()
         self.biased: list[tuple[Tensor, Tensor, int]] = []  # output, bias and channel axis
@@ -29,11 +49,11 @@ class LibraMode(TorchFunctionMode):
         if not any(live):
             return func(*args, **kwargs)
         inputs, *rest = args
+        # The copies are for functions that work in place.
         if name in _GATES:
             return func(inputs.detach().clone(), *rest, **kwargs)
         if name in _GATED:
-            held = inputs.detach()
-            return inputs * (func(held.clone(), *rest, **kwargs) / held).where(held != 0, 0)
+            return gated(lambda held: func(held.clone(), *rest, **kwargs), inputs)
         if name == "scaled_dot_product_attention":
             return func(inputs.detach(), rest[0].detach(), *rest[1:], **kwargs)
         if name == "div" and live[1]:
@@ -63,9 +83,7 @@ class LibraMode(TorchFunctionMode):
         eps: float = 1e-5,
     ) -> Tensor:
         rows = inputs.reshape(len(inputs), groups, -1) if grouped else inputs.flatten(-len(groups))
-        centred = rows - rows.mean(dim=-1, keepdim=True)
-        scale = (centred.detach().square().mean(dim=-1, keepdim=True) + eps).rsqrt()
-        outputs, axis = (centred * scale).reshape(inputs.shape), 1 if grouped else -1
+        outputs, axis = normalised(rows, eps).reshape(inputs.shape), 1 if grouped else -1
         if weight is not None:
             outputs = outputs * _along(weight, outputs, axis)
         if bias is not None:
@@ -82,8 +100,9 @@ class LibraMode(TorchFunctionMode):
 def _rms_norm(
     inputs: Tensor, shape: Any, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    power = inputs.detach().square().mean(dim=-1, keepdim=True)
-    outputs = inputs * (power + (torch.finfo(inputs.dtype).eps if eps is None else eps)).rsqrt()
+    outputs = normalised(
+        inputs, torch.finfo(inputs.dtype).eps if eps is None else eps, centre=False
+    )
     return outputs if weight is None else outputs * weight
 
 
