@@ -107,7 +107,7 @@ def test_the_residual_rule_conserves_relevance_and_bounds_it_where_the_terms_can
 
 
 def test_res_lrp_conserves_the_logit_through_a_network_with_no_biases(probe_of):
-    """Biases absorb relevance, and so does a softmax, so attention passes all of it to the values."""
+    """Biases and softmax absorb relevance, so here attention passes all of it to the values."""
     probe = probe_of("vit")
     network = copy.deepcopy(probe.backbone.network)
     for name, parameter in network.named_parameters():
