@@ -3,7 +3,7 @@
 import json
 import math
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +50,14 @@ def write_bases(
     path: Path, class_ids: Sequence[int], shape: tuple[int, int], bases: Iterable[Floats]
 ) -> None:
     """Write one basis of `shape` at a time; the library would need them all in memory."""
+    with path.open("wb") as file:
+        file.writelines(encode_bases(class_ids, shape, bases))
+
+
+def encode_bases(
+    class_ids: Sequence[int], shape: tuple[int, ...], bases: Iterable[Floats]
+) -> Iterator[bytes]:
+    """Yield the file's bytes: the header with the classes, and then each basis."""
     count = len(class_ids)
     middle, end = 8 * count, (8 + 4 * math.prod(shape)) * count
     entries = {
@@ -58,7 +66,6 @@ def write_bases(
     }
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)  # aligns the values
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(header)) + header + np.array(class_ids, "<i8").tobytes())
-        for basis in bases:
-            file.write(basis.astype("<f4").tobytes())
+    yield struct.pack("<Q", len(header)) + header + np.array(class_ids, "<i8").tobytes()
+    for basis in bases:
+        yield basis.astype("<f4").tobytes()

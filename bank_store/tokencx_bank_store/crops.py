@@ -72,16 +72,22 @@ class Crops:
                     entries.append(_Entry(exemplar=exemplar, crop=crop, photo=photo))
             listing = _Listing(format_version=1, entries=entries)
             archive.writestr(_LISTING, listing.model_dump_json())
+        self.write_archive(class_id, buffer.getvalue())
+
+    def write_archive(self, class_id: int, data: bytes) -> None:
+        """Store the bytes of a class's ZIP file."""
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(self.folder / f"{class_id}.zip", buffer.getvalue())
+            write_atomically(self.folder / f"{class_id}.zip", data)
+
+    def _archive(self, class_id: int) -> Path | io.BytesIO:
+        return self.folder / f"{class_id}.zip"
 
     def _read(
         self, class_id: int, wanted: tuple[int, int, Picture] | None = None
     ) -> tuple[list[_Entry], bytes | None]:
-        path = self.folder / f"{class_id}.zip"
         try:
-            with ZipFile(path) as archive:
+            with ZipFile(self._archive(class_id)) as archive:
                 entries = _Listing.model_validate_json(archive.read(_LISTING)).entries
                 for entry in entries:
                     if wanted and wanted[:2] == (entry.exemplar.concept, entry.exemplar.rank):
@@ -90,6 +96,7 @@ class Crops:
         except (FileNotFoundError, NotADirectoryError):
             return [], None
         except (OSError, ValueError, KeyError, BadZipFile):
+            path = self.folder / f"{class_id}.zip"
             raise InvalidBank(
                 f"The crops in {Path(*path.parts[-6:])} are unreadable or need a newer tokencx; "
                 "delete that file, and run `tokencx banks index` for new ones."

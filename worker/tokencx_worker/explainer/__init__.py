@@ -1,1 +1,7 @@
-"""From a batch of tasks to outcomes: Token-CX, the other methods, PLACE and saved concepts."""
+"""A model and a bank in memory: inputs and targets go in, and arrays come out."""
+
+from tokencx_bank_store.memory import ConceptBank, MemoryBank
+from tokencx_worker.explainer.concept_methods import Activations
+from tokencx_worker.explainer.model_explainer import ModelExplainer
+
+__all__ = ["Activations", "ConceptBank", "MemoryBank", "ModelExplainer"]

@@ -14,12 +14,14 @@ from tokencx_worker.engine.methods import attribute
 from tokencx_worker.engine.methods.probe import Probe
 from tokencx_worker.explainer.outcomes import (
     ClassMaps,
+    ImageMaps,
     chosen_classes,
-    finite,
+    class_name,
     outcome_of,
     rival,
 )
 from tokencx_worker.models.loaded import LoadedModel
+from tokencx_worker.passes.checks import finite
 
 
 def attribute_task(
@@ -38,7 +40,12 @@ def attribute_task(
         aimed = probe.aimed_at(target if other is None else (target, other))
         saliency = finite(attribute(method.name, aimed, method.samples))
         maps.append(ClassMaps(target, _scaled(saliency).numpy()))
-    return outcome_of(task, model.spec, None, logits, maps)
+    warnings = (
+        f"{task.method} finds no evidence for {class_name(model.spec, at)}, so its map is zero."
+        for at, saliency, _ in maps
+        if not saliency.any()
+    )
+    return outcome_of(task, model.spec, ImageMaps(logits, maps), warnings)
 
 
 def _require_time(probe: Probe, method: Method, task: Task, one_pass: float) -> None:

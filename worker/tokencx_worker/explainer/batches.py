@@ -1,30 +1,23 @@
-"""Turns a batch of tasks, for any models, banks and classes, into outcomes."""
+"""The server's shell around `ModelExplainer`: models and banks by name, deadlines, the device."""
 
 import copy
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
-from tokencx_bank_store import Bank, BankStore
+from tokencx_bank_store import BankStore
 from tokencx_bank_store.saved import SavedConcepts
 from tokencx_core.errors import DeadlinePassed, NotReady, TokencxError
-from tokencx_core.methods import TOKEN_CX, Method, find_method
+from tokencx_core.methods import TOKEN_CX, find_method
 from tokencx_core.selection import NO_BANK
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Outcome, Task
-from tokencx_worker.explainer.attribution import attribute_task
-from tokencx_worker.explainer.contributions import weigh
-from tokencx_worker.explainer.label_free import explain_label_free
-from tokencx_worker.explainer.outcomes import is_late
-from tokencx_worker.explainer.outlines import add_outlines
-from tokencx_worker.explainer.saved_concepts import map_saved_concepts
-from tokencx_worker.explainer.token_cx import explain_token_cx
+from tokencx_worker.explainer.model_explainer import ModelExplainer
 from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.models.sam import Sam
-from tokencx_worker.models.served import ServedModel, ServedModels
+from tokencx_worker.models.served import ServedModels
 
 log = logging.getLogger(__name__)
 
@@ -71,58 +64,39 @@ class BatchExplainer:
 
     def _run_alike(self, tasks: list[Task]) -> list[TaskResult]:
         try:
-            task = tasks[0]
-            method, model = find_method(task.method), self.models.get(task.model)
-            method.check(
-                model.spec,
-                interventions=task.interventions,
-                contributions=task.contributions,
-                versus=task.versus is not None,
-            )
-            if task.digest not in (None, model.spec.digest):
-                raise NotReady(f"The model {task.model} has changed; restart the workers.")
-            bank = self._bank(model, task.bank) if method.name == TOKEN_CX else None
+            explainer = self._explainer_for(tasks[0])
             with self.models.device_lock:
-                started = time.perf_counter()
-                outcomes = self._compute(model, method, bank, tasks)
-                seconds = time.perf_counter() - started
-                pairs = zip(tasks, outcomes, strict=True)
-                return [self._finish(model, *pair, seconds, len(tasks)) for pair in pairs]
-        except TokencxError as error:
-            return [error] * len(tasks)
+                outcomes = explainer.start(tasks, partial(self._go_on, tasks[0]))
+                return [
+                    self._finish(explainer, *pair) for pair in zip(tasks, outcomes, strict=True)
+                ]
         except Exception as error:
-            self.models.check_device()
+            if not isinstance(error, TokencxError):
+                self.models.check_device()
             if len(tasks) > 1 and not self.models.lost:
                 return [result for task in tasks for result in self._run_alike([task])]
+            if isinstance(error, TokencxError):
+                return [error] * len(tasks)
             log.exception("An explanation failed.")
             if self.models.lost:
                 return [NotReady(self.models.lost)] * len(tasks)
             return [TokencxError(f"The worker failed ({type(error).__name__}); see its log.")]
 
-    def _compute(
-        self, model: ServedModel, method: Method, bank: Bank | None, tasks: list[Task]
-    ) -> list[Outcome]:
-        if method.name != TOKEN_CX:
-            return [attribute_task(model, method, tasks[0], partial(self._go_on, tasks[0]))]
-        if bank is not None and bank.kind == "place":
-            return explain_label_free(model, bank, tasks)
-        return explain_token_cx(model, bank, tasks)
+    def _explainer_for(self, task: Task) -> ModelExplainer:
+        model, bank = self.models.get(task.model), None
+        if task.digest not in (None, model.spec.digest):
+            raise NotReady(f"The model {task.model} has changed; restart the workers.")
+        uses_bank = find_method(task.method).name == TOKEN_CX and task.bank != NO_BANK
+        if uses_bank and (name := task.bank or self._store.active(model.spec.name)):
+            bank = self._store.open(model.spec, name)
+        return ModelExplainer(model, bank, sam=self._sam, saved=self._saved)
 
-    def _finish(
-        self, model: ServedModel, task: Task, outcome: Outcome, seconds: float, batch_size: int
-    ) -> TaskResult:
-        """Adds the concepts' weights, the outlines and the saved concepts, and their time."""
-        started = time.perf_counter()
+    def _finish(self, explainer: ModelExplainer, task: Task, outcome: Outcome) -> TaskResult:
+        self.models.device_lock.give_way()
         try:
-            if task.interventions or task.contributions:
-                outcome = weigh(model, task, outcome, partial(self._go_on, task))
-            self.models.device_lock.give_way()
-            outcome = add_outlines(model, self._sam, task, outcome, partial(self._go_on, task))
-            named = map_saved_concepts(model, self._saved, task) if task.concepts else ()
+            return explainer.finish(task, outcome, partial(self._go_on, task))
         except TokencxError as error:
             return error
-        compute_ms = (seconds + time.perf_counter() - started) * 1e3
-        return replace(outcome, named=named, compute_ms=compute_ms, batch_size=batch_size)
 
     def _go_on(self, task: Task) -> None:
         self.models.device_lock.give_way()
@@ -132,15 +106,10 @@ class BatchExplainer:
         if not self._is_awaited(task):
             raise NotReady("The request was withdrawn; send it again.")
 
-    def _bank(self, model: ServedModel, name: str | None) -> Bank | None:
-        if name == NO_BANK:
-            return None
-        name = name or self._store.active(model.spec.name)
-        if name is None:
-            return None
-        bank = self._store.open(model.spec, name)
-        model.check_bank(bank)
-        return bank
+
+def is_late(task: Task) -> bool:
+    """Return whether the task's deadline has passed."""
+    return task.deadline is not None and time.time() > task.deadline
 
 
 def _late() -> DeadlinePassed:

@@ -11,12 +11,12 @@ from tokencx_worker.engine.concepts.contributions import contributions, patches_
 from tokencx_worker.engine.concepts.interventions import keep_and_drop
 from tokencx_worker.engine.concepts.versus import Target, value_of
 from tokencx_worker.engine.networks.omission import logits_without
-from tokencx_worker.explainer.outcomes import finite
-from tokencx_worker.models.served import ServedModel
+from tokencx_worker.models.loaded import LoadedModel
+from tokencx_worker.passes.checks import finite
 
 
 def weigh(
-    model: ServedModel, task: Task, outcome: Outcome, between_passes: Callable[[], None]
+    model: LoadedModel, task: Task, outcome: Outcome, between_passes: Callable[[], None]
 ) -> Outcome:
     """Adds what the task asks for. Hold the device's lock."""
     pixels, vit = torch.tensor(task.pixels), model.engine.vit if model.engine else model.network

@@ -1,26 +1,26 @@
 """A saved concept's heatmap and score in any photo."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from tokencx_bank_store.saved import SavedConcepts
-from tokencx_core.tasks import SavedConceptMap, Task
+from tokencx_bank_store.saved import SavedConcept
+from tokencx_core.tasks import SavedConceptMap
 from tokencx_worker.engine.maps import EPSILON, upsample
 from tokencx_worker.explainer.layers import Layers
 from tokencx_worker.models.loaded import LoadedModel
+from tokencx_worker.passes.reading import Input
 
 
 def map_saved_concepts(
-    model: LoadedModel, saved: SavedConcepts, task: Task
+    model: LoadedModel, concepts: Sequence[SavedConcept], image: Input
 ) -> tuple[SavedConceptMap, ...]:
-    """One forward pass, up to the last layer that a concept reads. Hold the device's lock."""
-    concepts = [saved.get(model.spec.name, name) for name in task.concepts]
+    """Map the concepts in one forward pass, which ends at the last layer that they read."""
     for concept in concepts:
         concept.check_weights(model.spec, model.fingerprint)
     names = [layer for concept in concepts for layer in concept.info.layers]
-    maps = Layers(model.backbone, model.spec).maps(torch.tensor(task.pixels)[None], names)
+    maps = Layers(model.backbone, model.spec).maps(torch.tensor(image)[None], names)
     named = []
     for concept in concepts:
         weights = {layer: torch.from_numpy(row) for layer, row in concept.weights.items()}

@@ -1,18 +1,20 @@
 """A model that is ready to run. Every command, job and worker gets one from `load_model`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokencx_bank_store import Bank
+from tokencx_bank_store.memory import ConceptBank
 from tokencx_core.catalog import ModelSpec
+from tokencx_core.datasets import Entry
 from tokencx_core.errors import InvalidBank
 from tokencx_core.settings import Settings
-from tokencx_core.tasks import Pixels
 from tokencx_worker.engine.concepts.evidence import Evidence, check_targets, compute_evidence
 from tokencx_worker.engine.concepts.recipes import RECIPES
 from tokencx_worker.engine.memory import halving, pass_size
@@ -21,11 +23,18 @@ from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.networks.heads import default_targets, give_both_sides
 from tokencx_worker.engine.networks.split import SplitNetwork
 from tokencx_worker.engine.networks.vit import SplitViT
+from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.solvers.nnls import MAX_RANK
 from tokencx_worker.engine.tuned.checked import fast_vit
 from tokencx_worker.models.device import choose_device
 from tokencx_worker.models.feature_maps import split_of
 from tokencx_worker.models.loading import load_network, network_of
+from tokencx_worker.passes.progress import OnProgress
+from tokencx_worker.passes.reading import Decoded, Input, PhotoReader, batches
+
+T = TypeVar("T")
+
+Inputs = Tensor | Input | Sequence[Input]  # a batch of them; see `Input`
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,37 @@ class LoadedModel:
     backbone: Backbone
     batch: int  # the most photos in one pass
     fast_network: SplitViT | None = field(default=None, kw_only=True)  # in int8 or half precision
+    tuned_engine: Engine | None = field(default=None, kw_only=True)  # a server's, checked and warm
+    reader: PhotoReader = field(default_factory=PhotoReader, kw_only=True)
+
+    @cached_property
+    def engine(self) -> Engine | None:
+        """The engine of Token-CX, or None for a model with no head or no feature map."""
+        if self.tuned_engine or not (self.spec.has_concepts and self.spec.has_head):
+            return self.tuned_engine
+        return Engine(self.fast_network or self.network, batch=self.batch)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All that the model's outputs for an input depend on, for the keys of a cache."""
+        spec = self.spec
+        network = spec.architecture, spec.architecture_args, spec.sides
+        return self.fingerprint, self.precision, spec.mean, spec.std, *network
+
+    def read(self, entry: Entry) -> Decoded:
+        """Return a photo as this model's input, or raise a `TokencxError` that says why not."""
+        return self.reader.read(entry, self.spec)
+
+    def batches(
+        self, entries: Iterable[Entry], on_progress: OnProgress, most: int | None = None
+    ) -> Iterator[list[Decoded]]:
+        """Yield the first `most` readable photos in batches. The others are reported as skipped."""
+        return batches(entries, self.read, self.batch, on_progress, most)
+
+    def in_batches(self, run: Callable[[slice], T], count: int) -> Iterator[T]:
+        """Yield `run` of each batch of `count` items. One that runs out of memory is halved."""
+        for start in range(0, count, self.batch):
+            yield from halving(run, min(start + self.batch, count), start)
 
     @property
     def precision(self) -> str:
@@ -47,7 +87,7 @@ class LoadedModel:
         assert self.backbone.split, "The model has no concepts."
         return self.backbone.split
 
-    def check_bank(self, bank: Bank) -> None:
+    def check_bank(self, bank: ConceptBank) -> None:
         """Raise unless the engine can read the bank on this model."""
         bank.check_weights(self.fingerprint)
         if bank.kind == "token_cx" and bank.recipe not in RECIPES:
@@ -60,7 +100,7 @@ class LoadedModel:
             return
         raise InvalidBank(f"The bank {bank.name!r} {cause}; use another bank.")
 
-    def tokens(self, photos: Sequence[Pixels], block: int) -> Tensor:
+    def tokens(self, photos: Inputs, block: int) -> Tensor:
         """Those that leave `block`: [photos, tokens, channels]."""
 
         network = self.fast_network or self.network
@@ -71,7 +111,7 @@ class LoadedModel:
         return torch.cat(halving(run, len(photos)))
 
     def evidence(
-        self, photos: Sequence[Pixels], classes: Sequence[int | None], block: int, recipe: str
+        self, photos: Inputs, classes: Sequence[int | None], block: int, recipe: str
     ) -> Evidence:
         """For one class in each photo. None stands for the predicted class."""
         first = default_targets(self.spec.activation, 1)
@@ -86,8 +126,15 @@ class LoadedModel:
 
         return Evidence(*map(torch.cat, zip(*halving(run, len(photos)), strict=True)))
 
-    def _stacked(self, photos: Sequence[Pixels]) -> Tensor:
-        return torch.from_numpy(np.stack(photos)).to(self.network.device)
+    def _stacked(self, photos: Inputs) -> Tensor:
+        return stacked(photos).to(self.network.device)
+
+
+def stacked(inputs: Inputs) -> Tensor:
+    """Return a batch of inputs as one tensor."""
+    if isinstance(inputs, Tensor):
+        return inputs
+    return torch.from_numpy(inputs if isinstance(inputs, np.ndarray) else np.stack(inputs))
 
 
 def load_model(
@@ -121,6 +168,5 @@ def load_model(
         fast = None
         if may_be_fast and settings.precision == "fast" and backbone.vit:
             fast = fast_vit(backbone.vit, spec.block)
-    return LoadedModel(
-        spec, digest, backbone, min(settings.max_batch or most, most), fast_network=fast
-    )
+    batch, reader = min(settings.max_batch or most, most), PhotoReader.of(settings)
+    return LoadedModel(spec, digest, backbone, batch, fast_network=fast, reader=reader)

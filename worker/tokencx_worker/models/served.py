@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
 from tokencx_bank_store import BankStore, pull
 from tokencx_core.catalog import ModelSpec, find_model
@@ -11,18 +11,12 @@ from tokencx_core.settings import DEFAULT_MODELS, Settings
 from tokencx_core.tasks import ModelStatus
 from tokencx_worker.engine.cuda import device_fault
 from tokencx_worker.engine.memory import pass_size
-from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.tuned.checked import choose_engine
 from tokencx_worker.models.device import choose_device
 from tokencx_worker.models.device_lock import DeviceLock
 from tokencx_worker.models.loaded import LoadedModel, load_model
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class ServedModel(LoadedModel):
-    engine: Engine | None  # None where Token-CX does not fit: no concepts, or no head
 
 
 class ServedModels:
@@ -42,7 +36,7 @@ class ServedModels:
             store.settle_defaults()
         names = () if only else store.preferred_models(settings)
         self._specs = [find_model(settings.home, name) for name in names]
-        self._ready: dict[str, ServedModel] = {}
+        self._ready: dict[str, LoadedModel] = {}
         self._status = {name: ModelStatus(name, "loading") for name in names}
         self.lost: str | None = None  # why the device is of no more use
         self.held_back: Callable[[], str | None] = lambda: None  # why none may serve for now
@@ -66,7 +60,7 @@ class ServedModels:
                 self.lost = f"The GPU is lost to this process ({fault}); restart it."
                 log.error("%s", self.lost)
 
-    def get(self, name: str) -> ServedModel:
+    def get(self, name: str) -> LoadedModel:
         if self.lost:
             raise NotReady(self.lost)
         if name in self._ready:
@@ -109,14 +103,14 @@ class ServedModels:
         self._ready[spec.name] = model
         return None
 
-    def _with_engine(self, model: LoadedModel) -> ServedModel:
+    def _with_engine(self, model: LoadedModel) -> LoadedModel:
         spec, engine, precision = model.spec, None, self._settings.precision
         if spec.has_concepts and spec.has_head:
             with self.device_lock:
                 engine = choose_engine(
                     model.network, batch=model.batch, block=spec.block, precision=precision
                 )
-        return ServedModel(**vars(model), engine=engine)
+        return replace(model, tuned_engine=engine)
 
     def _fetch_published_bank(self, spec: ModelSpec) -> None:
         if spec.published_id is None or self._store.active(spec.name) is not None:

@@ -1,1 +1,1 @@
-"""From a folder of photos to batches, and what is reported on the way."""
+"""What every long feature needs around a model: batches of photos, a cache, and progress."""

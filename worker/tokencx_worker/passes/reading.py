@@ -1,14 +1,18 @@
-"""From files to batches of a model's inputs."""
+"""From a dataset's photos to batches of a model's inputs. A bad photo is reported and skipped."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
 
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.datasets import Dataset, Entry
-from tokencx_core.errors import TokencxError
+from tokencx_core.datasets import Dataset, Entry, InMemory
+from tokencx_core.errors import NotAnImage, TokencxError
 from tokencx_core.images import Photo, model_input, read_photo
 from tokencx_core.roots import Roots
 from tokencx_core.settings import Settings
@@ -18,21 +22,82 @@ from tokencx_worker.passes.progress import Notice, OnProgress, Skipped
 
 T = TypeVar("T")
 
+# One input of a model. Pixels, uint8 [height, width, 3], are normalized on their way in. A float
+# array [channels, height, width] reaches the network unchanged.
+Input = NDArray[Any]
+
+
+class Decoded(NamedTuple):
+    """A photo that is ready for the model."""
+
+    entry: Entry
+    input: Input
+    size: tuple[int, int]  # the width and height of the original, upright photo
+
 
 @dataclass(frozen=True)
-class Sample:
-    path: Path
-    rel_path: str
-    width: int
-    height: int
+class PhotoReader:
+    """Decodes photos within limits. A model with its own preprocessing overrides `read`."""
+
+    max_pixels: int = Settings.model_fields["max_pixels"].default
+    max_bytes: int = Settings.model_fields["max_image_bytes"].default
+
+    @classmethod
+    def of(cls, settings: Settings) -> "PhotoReader":
+        """Return a reader with the limits of these settings."""
+        return cls(settings.max_pixels, settings.max_image_bytes)
+
+    def photo(self, entry: Entry, at_least: int) -> Photo:
+        """Return the whole upright photo. A large one may be reduced, but not below `at_least`."""
+        if not isinstance(entry.source, InMemory):
+            limits = {"max_pixels": self.max_pixels, "max_bytes": self.max_bytes}
+            return entry.decode(at_least=at_least, **limits)
+        image = entry.source.load()
+        if isinstance(image, np.ndarray) and image.dtype == np.uint8:
+            image = Image.fromarray(image)
+        if not isinstance(image, Image.Image):
+            raise NotAnImage(f"A {type(image).__name__} is neither a PIL image nor a uint8 array.")
+        upright = ImageOps.exif_transpose(image).convert("RGB")
+        return Photo(upright, *upright.size)
+
+    def read(self, entry: Entry, spec: ModelSpec) -> Decoded:
+        """Return the photo as the model's input."""
+        photo = self.photo(entry, spec.photo_side)
+        return Decoded(entry, model_input(photo, spec), (photo.width, photo.height))
 
 
 def announce(dataset: Dataset, on_progress: OnProgress) -> None:
-    """Tell what was assumed in reading a data set, and what was left out."""
+    """Report what the label reader assumed about a dataset, and what it could not read."""
     for note in dataset.notes:
-        on_progress(Notice(f"note: {one_line(note)}"))
+        on_progress(Notice(f"note: {one_line(note)}", is_warning=True))
     for path, error in dataset.unreadable.items():
         on_progress(Skipped(path, error.detail, error.code))
+
+
+def readable(
+    entries: Iterable[Entry], read: Callable[[Entry], T], on_progress: OnProgress
+) -> Iterator[T]:
+    """Yield `read(entry)` for each photo. One that cannot be read is reported and skipped."""
+    for entry in entries:
+        try:
+            found = read(entry)
+        except TokencxError as error:
+            on_progress(Skipped(entry.path, error.detail, error.code))
+        else:
+            yield found
+
+
+def batches(
+    entries: Iterable[Entry],
+    read: Callable[[Entry], T],
+    size: int,
+    on_progress: OnProgress,
+    most: int | None = None,
+) -> Iterator[list[T]]:
+    """Yield the first `most` readable photos in lists of `size`, reading each list when asked."""
+    photos = islice(readable(entries, read, on_progress), most)
+    while batch := list(islice(photos, size)):
+        yield batch
 
 
 def load_photo(settings: Settings, path: Path, at_least: int, roots: Roots = None) -> Photo:
@@ -41,17 +106,12 @@ def load_photo(settings: Settings, path: Path, at_least: int, roots: Roots = Non
     return read_photo(path, at_least=at_least, roots=roots, **limits)
 
 
-def readable(
-    entries: Iterable[Entry], read: Callable[[Entry], T], on_progress: OnProgress
-) -> Iterator[T]:
-    """What `read` makes of each photo, when asked. One that it refuses is reported and left out."""
-    for entry in entries:
-        try:
-            found = read(entry)
-        except TokencxError as error:
-            on_progress(Skipped(entry.path, error.detail, error.code))
-        else:
-            yield found
+@dataclass(frozen=True)
+class Sample:
+    path: Path
+    rel_path: str
+    width: int
+    height: int
 
 
 @dataclass(frozen=True)

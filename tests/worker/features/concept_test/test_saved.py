@@ -10,7 +10,6 @@ from safetensors.numpy import save_file
 from tests.api.support import make_bank, picture
 from tokencx_bank_store.saved import SavedConcept, SavedConcepts, SavedInfo
 from tokencx_core.errors import InvalidOption
-from tokencx_core.tasks import Task
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.explainer.saved_concepts import map_saved_concepts
 from tokencx_worker.features.build.build import BuildPlan, build_bank
@@ -73,9 +72,10 @@ def test_a_damaged_or_newer_file_is_named_and_hides_no_other(tmp_path):
 def test_a_heatmap_is_the_weights_on_each_patch_and_only_for_the_tested_weights(
     home, tiny, backbone
 ):
-    store, task = SavedConcepts(home), Task(PIXELS, "tiny", concepts=("dots",))
+    store = SavedConcepts(home)
     store.save("tiny", concept("dots"))
-    (named,) = map_saved_concepts(LoadedModel(tiny, "first", backbone, 1), store, task)
+    saved = [store.get("tiny", "dots")]
+    (named,) = map_saved_concepts(LoadedModel(tiny, "first", backbone, 1), saved, PIXELS)
     image = backbone.normalise(torch.tensor(PIXELS))[None]
     (tokens,) = backbone.network.get_intermediate_layers(image, [1])
     cells = (tokens[0].numpy() @ WEIGHTS + 0.5).reshape(5, 5)
@@ -84,9 +84,9 @@ def test_a_heatmap_is_the_weights_on_each_patch_and_only_for_the_tested_weights(
     assert named.score == pytest.approx(1 / (1 + np.exp(-cells.mean())), abs=1e-4)
 
     probed = tiny.model_copy(update={"bare_fingerprint": "first"})
-    assert map_saved_concepts(LoadedModel(probed, "with a head", backbone, 1), store, task)
+    assert map_saved_concepts(LoadedModel(probed, "with a head", backbone, 1), saved, PIXELS)
     with pytest.raises(InvalidOption, match="other weights"):
-        map_saved_concepts(LoadedModel(tiny, "second", backbone, 1), store, task)
+        map_saved_concepts(LoadedModel(tiny, "second", backbone, 1), saved, PIXELS)
 
 
 def test_the_nearest_bank_concept_is_the_one_with_the_same_map(home, tiny, backbone):

@@ -109,7 +109,12 @@ class Backbone:
         )
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        """uint8 [height, width, 3] -> float32 [3, height, width], on the device."""
+        """uint8 [height, width, 3] -> float32 [3, height, width], on the device.
+
+        Floats are taken to be the network's input already, and are only moved.
+        """
+        if pixels.is_floating_point():
+            return pixels.to(self.device)
         mean, std = torch.tensor([self.mean, self.std], device=self.device)
         return pixels.to(self.device).div(255).sub_(mean).div_(std).permute(2, 0, 1).contiguous()
 

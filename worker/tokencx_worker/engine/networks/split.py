@@ -40,7 +40,12 @@ class SplitNetwork(ABC):
         self._std = torch.tensor(std, device=self.device).view(-1, 1, 1)
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        """uint8 [images, height, width, 3] -> float32 [images, 3, height, width]."""
+        """uint8 [images, height, width, 3] -> float32 [images, 3, height, width].
+
+        Floats are taken to be the network's input already, and are returned unchanged.
+        """
+        if pixels.is_floating_point():
+            return pixels
         return pixels.permute(0, 3, 1, 2).float().div(255).sub_(self._mean).div_(self._std)
 
     @abstractmethod

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tokencx_core.errors import InvalidOption
 from tokencx_core.regions import pixels_within
 from tokencx_core.tasks import Explained, Outcome, OutlineMap, Task
 from tokencx_worker.engine.maps import resized
@@ -15,20 +16,26 @@ from tokencx_worker.engine.outlines.snapping import snap
 from tokencx_worker.explainer.outlines.close_up import narrowed
 from tokencx_worker.explainer.outlines.pieces import OUTSIDE, tidied
 from tokencx_worker.explainer.outlines.prompting import by_evidence, by_prompt
+from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.models.sam import Sam
-from tokencx_worker.models.served import ServedModel
 
 _LEVEL = 5  # of 255: finer ones would only make the answer longer
 
 
 @torch.no_grad()
 def add_outlines(
-    model: ServedModel, sam: Sam, task: Task, outcome: Outcome, between_passes: Callable[[], None]
+    model: LoadedModel,
+    sam: Sam | None,
+    task: Task,
+    outcome: Outcome,
+    between_passes: Callable[[], None],
 ) -> Outcome:
     """Hold the device's lock. A bank for all photos speaks of no object, and gets none."""
     method, photo = task.refine, task.photo
     if method is None or photo is None or outcome.explanations[0].logit is None:
         return outcome
+    if method == "sam" and sam is None:
+        raise InvalidOption("Segment Anything is not available here; use refine=edges.")
     between_passes()
     height, width = photo.shape[:2]
     x0, y0, x1, y1 = pixels_within(task.view or (0, 0, width, height))
@@ -37,7 +44,7 @@ def add_outlines(
     likeness = Likeness(colours, _early_tokens(model, task))
 
     def odds_of(saliency: Tensor) -> Tensor:
-        if method == "sam" and task.prompt:
+        if sam and method == "sam" and task.prompt:
             return by_prompt(sam, photo, task.prompt)
         odds, evidence = torch.full((height, width), OUTSIDE), torch.zeros(height, width)
         if not saliency.any():
@@ -46,7 +53,9 @@ def add_outlines(
         odds[view] = tidied(snap(saliency, likeness, colours), evidence[view])
         if task.method == "token_cx":  # other methods peak sharply on large objects too
             odds[view] = narrowed(odds[view], evidence[view], colours)
-        return by_evidence(sam, photo, odds, evidence, between_passes) if method == "sam" else odds
+        if sam and method == "sam":
+            return by_evidence(sam, photo, odds, evidence, between_passes)
+        return odds
 
     def outlined(found: Explained) -> Explained:
         if method == "sam":
@@ -57,7 +66,7 @@ def add_outlines(
     return replace(outcome, explanations=tuple(map(outlined, outcome.explanations)))
 
 
-def _early_tokens(model: ServedModel, task: Task) -> Tensor | None:
+def _early_tokens(model: LoadedModel, task: Task) -> Tensor | None:
     """[channels, rows, columns]. Early tokens tell what a patch looks like; later ones have mixed
     in the class, which the saliency holds already."""
     split = model.engine.vit if model.engine else model.backbone.split

@@ -1,35 +1,19 @@
 """Exemplars for a finished bank, from photos that it was not built on."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from tokencx_bank_store import Bank, BankStore
+from tokencx_bank_store import BankStore
 from tokencx_core.catalog import find_model
-from tokencx_core.classes import EVERY_CLASS
 from tokencx_core.datasets import Entry, Sources, read_dataset
 from tokencx_core.errors import AmbiguousClass, InvalidOption
 from tokencx_core.methods import require_concepts
 from tokencx_core.settings import Settings
-from tokencx_core.tasks import Pixels
-from tokencx_worker.engine.concepts.bases import TableCache
-from tokencx_worker.engine.concepts.place.tokens import patches_of
-from tokencx_worker.engine.networks.heads import predicted
-from tokencx_worker.engine.solvers.nnls import solve
-from tokencx_worker.explainer.label_free import stored_concepts
+from tokencx_worker.explainer import ModelExplainer
 from tokencx_worker.features.build.exemplars import Strongest
-from tokencx_worker.models.loaded import LoadedModel, load_model
+from tokencx_worker.models.loaded import load_model
 from tokencx_worker.passes.progress import OnProgress, Progress, ignore
 from tokencx_worker.passes.reading import Reader, announce
-
-_TABLE_BYTES = 64 * 2**20
-
-# Each photo's class, and its activations, [rank, patches], if the bank has that class.
-Found = Iterator[tuple[int, Tensor | None]]
-# From photos and their classes, where None stands for the predicted one.
-Activations = Callable[[Sequence[Pixels], Sequence[int | None]], Found]
 
 
 @dataclass(frozen=True)
@@ -76,16 +60,16 @@ def index_folder(
     loaded = load_model(settings, spec)
     loaded.check_bank(bank)
     reader = Reader(settings, spec, loaded.batch)
-    activations = (_place if bank.kind == "place" else _token_cx)(loaded, bank)
+    explainer = ModelExplainer(loaded, bank)
     strongest: dict[int, Strongest] = defaultdict(Strongest)
     seen: Counter[int] = Counter()
 
     for samples, pixels in reader.batches(wanted, on_progress):
-        found = activations(pixels, [targets[sample.path] for sample in samples])
-        for sample, (class_id, codes) in zip(samples, found, strict=True):
+        found = explainer.activations(pixels, [targets[sample.path] for sample in samples])
+        for at, (class_id,) in enumerate(found.targets.tolist()):
             seen[class_id] += 1
-            if codes is not None:
-                strongest[class_id].add(sample, codes)
+            if found.in_bank[at]:
+                strongest[class_id].add(samples[at], found.values[at, 0].flatten(1))
         on_progress(Progress(spec.classes[class_id].label, places[samples[-1].path], len(places)))
 
     if not strongest and bank.for_all:
@@ -101,31 +85,3 @@ def index_folder(
     used = sum(seen[class_id] for class_id in strongest)
     outside = len(dataset.entries) - len(places) + seen.total() - used
     return Indexed(bank.name, 0 if bank.for_all else len(strongest), used, outside)
-
-
-def _token_cx(model: LoadedModel, bank: Bank) -> Activations:
-    tables = TableCache(_TABLE_BYTES)
-
-    def activations(photos: Sequence[Pixels], targets: Sequence[int | None]) -> Found:
-        found = model.evidence(photos, targets, bank.block, bank.recipe)
-        for class_id, rows in zip(found.targets[:, 0].tolist(), found.evidence.cpu(), strict=True):
-            is_held = bank.basis(class_id) is not None
-            yield class_id, solve(rows, tables.get(bank, class_id))[0] if is_held else None
-
-    return activations
-
-
-def _place(model: LoadedModel, bank: Bank) -> Activations:
-    def activations(photos: Sequence[Pixels], targets: Sequence[int | None]) -> Found:
-        vit, tokens = model.network, model.tokens(photos, bank.block)
-        if bank.for_all:
-            targets = [EVERY_CLASS.class_id] * len(photos)
-        elif None in targets:
-            top = predicted(vit.tail(tokens, bank.block)[0], model.spec.activation).tolist()
-            targets = [p if t is None else t for t, p in zip(targets, top, strict=True)]
-        for class_id, patches in zip(targets, patches_of(vit, tokens), strict=True):
-            assert class_id is not None
-            stored = stored_concepts(bank, class_id, vit.device)
-            yield class_id, stored.dictionary.encode(patches).T if stored else None
-
-    return activations

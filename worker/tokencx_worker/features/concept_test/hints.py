@@ -6,16 +6,13 @@ give is a map, and two concepts are close if their maps rise and fall together o
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
 from tokencx_bank_store import Bank
 from tokencx_core.classes import EVERY_CLASS
 from tokencx_worker.engine.maps import correlation
-from tokencx_worker.engine.networks.split import SplitNetwork
-from tokencx_worker.engine.plain import Engine
-from tokencx_worker.explainer.label_free import stored_concepts
+from tokencx_worker.explainer import ModelExplainer
 from tokencx_worker.features.concept_test.statistics.results import NearbyConcept
 
 _NEAREST = 3
@@ -26,22 +23,8 @@ def entry_for(bank: Bank, target: int) -> int | None:
     return entry if entry in bank.class_ids else None
 
 
-def bank_maps(vit: SplitNetwork, bank: Bank, entry: int, pixels: Tensor) -> Tensor:
-    """The activations of the entry's concepts: [images, rank, rows, columns], on the host."""
-    return torch.unflatten(_activations(vit, bank, entry, pixels), 2, vit.grid)
-
-
-def _activations(vit: SplitNetwork, bank: Bank, entry: int, pixels: Tensor) -> Tensor:
-    if bank.kind == "token_cx":
-        maps = (
-            Engine(vit).explain(pixels, torch.full((len(pixels), 1), entry), bank, bank.block).maps
-        )
-        return maps.scores[..., None] * maps.heatmaps
-    stored = stored_concepts(bank, entry, vit.device)
-    assert stored
-    tokens = vit.trunk(vit.normalise(pixels.to(vit.device)), bank.block)[:, vit.prefix :]
-    found = [stored.dictionary.maps(patches, None) for patches in tokens]
-    return torch.stack([one.scores[:, None] * one.heatmaps for one in found]).cpu()
+def bank_maps(explainer: ModelExplainer, entry: int, pixels: Tensor) -> Tensor:
+    return explainer.activations(pixels, [entry] * len(pixels)).values[:, 0]
 
 
 def nearest(

@@ -12,6 +12,7 @@ from tokencx_core.errors import InvalidBank
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Floats, Pixels
 from tokencx_worker.engine.maps import minmax
+from tokencx_worker.explainer import ModelExplainer
 from tokencx_worker.explainer.layers import Layers
 from tokencx_worker.explainer.saved_concepts import cell_values, heat
 from tokencx_worker.features.concept_test import hints
@@ -87,7 +88,7 @@ class ConceptMapper:
         if (entry := hints.entry_for(bank, results.target.class_id)) is None:
             return
         self._given_names = ConceptNames(settings.home).of(spec.name, bank, entry)
-        self._bank_maps = partial(hints.bank_maps, vit, bank, entry)
+        self._bank_maps = partial(hints.bank_maps, ModelExplainer(model, bank), entry)
         self._on_images = self._bank_maps(self._images[0])
         self._bank, self._entry, results.bank = bank, entry, bank.name
 

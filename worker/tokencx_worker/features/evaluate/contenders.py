@@ -116,11 +116,11 @@ class ContenderMapper:
 
     def _token_cx(self, contender: Contender, probe: Probe) -> ConceptMaps:
         assert self._engine
-        mean, std = torch.tensor([self.spec.mean, self.spec.std])
-        pixels = (probe.image.cpu().permute(1, 2, 0) * std + mean) * 255  # unrounded, for noise
         bank = contender.bank
         block = self.spec.block if bank is None else bank.block
-        found = self._engine.explain(pixels[None], torch.tensor([[probe.target]]), bank, block)
+        found = self._engine.explain(
+            probe.image[None].cpu(), torch.tensor([[probe.target]]), bank, block
+        )
         maps, grid = found.maps, self._engine.vit.grid
         return maps._replace(
             saliency=maps.saliency.unflatten(-1, grid), heatmaps=maps.heatmaps.unflatten(-1, grid)
