@@ -20,6 +20,7 @@ from tokencx_worker.engine.concepts.bases import TableCache, recipe_of
 from tokencx_worker.engine.concepts.evidence import check_targets, evidence_of_tokens
 from tokencx_worker.engine.concepts.place.dictionary import Dictionary
 from tokencx_worker.engine.concepts.place.tokens import patches_of, split_signs
+from tokencx_worker.engine.concepts.versus import likeliest
 from tokencx_worker.engine.plain import (
     EPOCHS_FOR_ONE_IMAGE,
     RANK_WITHOUT_BANK,
@@ -210,7 +211,7 @@ class Place:
         if self._bank.for_all:
             classes = torch.full((len(tokens), 1), EVERY_CLASS.class_id)
         else:
-            ranked = logits.topk(min(targets.shape[1], network.classes)).indices
+            ranked = likeliest(logits, targets.shape[1])
             classes = torch.where(targets < 0, ranked.gather(1, (-1 - targets).relu()), targets)
         return logits, classes, patches_of(network, tokens)
 
