@@ -1,15 +1,20 @@
-"""An audit's options, and its files, which the worker writes and the API describes."""
+"""An audit's options, and its files, which the worker writes and the API describes.
+
+Version 2 of `audit.json` added the status, slices, groups and checks of the data. Version 1 is
+still read: it gets the status that its suspects justify, which is never `clear`.
+"""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Strength = Literal["strong", "possible", "weak"]
+Status = Literal["shortcut", "possible", "clear", "inconclusive"]
 
 AUDIT_FILE, TABLE_FILE = "audit.json", "predictions.csv"
 PICTURES = "tokencx-crops"  # a folder, which no reader of photos enters
-PICTURE_NAME = r"(suspect|change|error)-[0-9]+(-[0-9]+)?\.jpg"
+PICTURE_NAME = r"(suspect|change|error|photo)-[0-9]+(-[0-9]+)?\.jpg"
 
 
 class AuditOptions(BaseModel):
@@ -37,7 +42,7 @@ class _Part(BaseModel):
 
 
 class Rate(_Part):
-    """`count` of `photos`."""
+    """A proportion: `count` of `photos`. Show it as a whole percentage, with halves rounded up."""
 
     count: int
     photos: int
@@ -60,7 +65,7 @@ class Confusion(_Part):
 
 
 class Pull(_Part):
-    """Concepts of the predicted class that are one thing."""
+    """A cause of an error: concepts of the predicted class that mark the same thing."""
 
     concepts: list[int]
     name: str | None = Field(description="A person's, or else a model-labelled suggestion.")
@@ -80,7 +85,20 @@ class AuditedPhoto(_Part):
     predicted_id: int
     predicted: str
     probability: float
-    correct: bool | None
+    correct: bool | None = Field(description="Null where the photo has no single label to check.")
+    split: str | None = Field(default=None, description="The dataset's split that it is in.")
+    metadata: dict[str, str] = Field(default={}, description="Its other cells in the tables.")
+    cross_fitted: str | None = Field(
+        default=None,
+        description="For a training photo, the class that a head fitted without it predicts.",
+    )
+    sides: list[int] = Field(default=[], description="For each slice, its side there: 0 or 1.")
+    against_slices: list[int] = Field(
+        default=[], description="The indices in `slices` of those that it goes against."
+    )
+    label_doubt: float | None = Field(
+        default=None, description="From 0 to 1. The higher, the likelier that its label is wrong."
+    )
     suspects: list[int] = Field([], description="The places in `suspects` of those that it shows.")
     pulled_by: list[Pull] = Field([], description="For an error, the strongest first.")
     picture: str | None = Field(
@@ -111,6 +129,11 @@ class Signs(_Part):
         "and not when that place is only painted over."
     )
     loss: float | None = Field(description="The accuracy that painting it over surely costs.")
+    recovery: float | None = Field(
+        default=None,
+        description="The accuracy that painting it over surely wins back, on other classes' "
+        "photos that show it.",
+    )
 
 
 class Accuracies(_Part):
@@ -120,8 +143,19 @@ class Accuracies(_Part):
     without_it: Rate | None = Field(description="The class's labelled photos that do not.")
     erased: Rate | None = Field(description="Photos of the class, after it was painted over.")
     others_with_it: Rate | None = Field(description="Other classes' photos that show it.")
+    others_erased: Rate | None = Field(
+        default=None, description="Some photos of `others_with_it`, after it was painted over."
+    )
     before_pasting: Rate | None = Field(description="The photos of `pasted`, as they were.")
     pasted: Rate | None = Field(description="Photos of the likest classes, with it pasted on.")
+
+
+class ColumnMatch(_Part):
+    """A metadata column that a finding goes with."""
+
+    column: str
+    value: str = Field(description="The cell that is typical of a suspect, or of a slice's side 0.")
+    association: float = Field(description="Cramér's V, from 0 to 1.")
 
 
 class Thing(_Part):
@@ -144,6 +178,120 @@ class Suspect(Thing):
     accuracy: Accuracies
     photos: list[str] = Field(description="Those that show it, of any class, the clearest first.")
     photos_against: list[str] = Field([], description="The same, of the other set.")
+    goes_with: ColumnMatch | None = None
+
+
+class Example(_Part):
+    """A photo that the report shows."""
+
+    path: str
+    label: str | None
+    predicted: str = Field(description="The cross-fitted prediction, where the photo has one.")
+    picture: str = Field(description="A file in the audit's folder.")
+
+
+class GroupAccuracy(_Part):
+    """The accuracy on the photos of one class in one group. Training photos are cross-fitted."""
+
+    label: str
+    group: str = Field(description="A column's value, or the name of a slice's side.")
+    accuracy: Rate
+    is_against: bool = Field(default=False, description="These photos go against the slice.")
+
+
+class Side(_Part):
+    """One of the two kinds of photo that a slice tells apart."""
+
+    name: str = Field(description='A short name, such as "kind A".')
+    description: str | None = Field(description="How its photos differ, where words hold.")
+    suggested_name: str | None = Field(default=None, description="Model-labelled.")
+    photos: int
+    classes: list[str] = Field(description="The classes that the model gives to this kind.")
+    examples: list[Example] = Field(description="Typical photos.")
+
+
+class Slice(_Part):
+    """A division of the photos into two kinds that the model's predictions follow.
+
+    A photo goes *with* the slice if its class is one of its side's `classes`, and else *against*.
+    """
+
+    source: Literal["appearance", "surroundings", "property", "column"] = Field(
+        description="What divides the photos: clusters of their overall appearance, the outer "
+        "part of the photo, one property of the image or file, or a metadata column."
+    )
+    title: str
+    strength: Strength
+    summary: str = Field(description="The finding, in a few sentences.")
+    findings: list[str] = Field(description="Further evidence, and its limits, as sentences.")
+    sides: tuple[Side, Side]
+    separation: float | None = Field(
+        description="The distance between the two kinds, in standard deviations within a kind."
+    )
+    accuracy_with: Rate | None
+    accuracy_against: Rate | None = Field(description="Null where no photo goes against it.")
+    groups: list[GroupAccuracy] = Field(description="The accuracy by class and side.")
+    against: list[str] = Field(description="The photos that go against it, the likeliest first.")
+    against_examples: list[Example] = Field(description="The first photos of `against`.")
+    goes_with: ColumnMatch | None = None
+
+
+class Column(_Part):
+    """The accuracy by class and by the values of one metadata column."""
+
+    name: str
+    groups: list[GroupAccuracy]
+    worst: GroupAccuracy | None = Field(description="Among the groups of at least five photos.")
+
+
+class Leak(_Part):
+    """Photos in different splits that are near-duplicates, or share a value of `split_by`."""
+
+    splits: list[str]
+    photos: list[str]
+    value: str | None = Field(default=None, description="The value that they share.")
+
+
+class DoubtfulLabel(_Part):
+    path: str
+    label: str
+    suggested: str = Field(description="The class that the photo looks like. Model-labelled.")
+    doubt: float = Field(description="From 0 to 1. It ranks photos, and is no probability.")
+    picture: str | None = Field(description="For the first few, a file in the audit's folder.")
+
+
+class DataChecks(_Part):
+    near_duplicates: list[list[str]] = Field(description="Groups of photos, the largest first.")
+    duplicate_examples: list[list[Example]] = Field(description="The first few of those groups.")
+    leaks: list[Leak]
+    doubtful_labels: list[DoubtfulLabel] = Field(description="The most doubtful first.")
+
+
+class BinaryMetrics(_Part):
+    """For a model with two classes, on the photos of `accuracy`."""
+
+    positive: str = Field(description="The class that counts as positive.")
+    sensitivity: Rate
+    specificity: Rate
+    auc: float = Field(description="The area under the ROC curve.")
+    is_cross_fitted: bool = Field(description="These are of cross-fitted predictions.")
+
+
+class SplitAccuracy(_Part):
+    split: str
+    accuracy: Rate
+
+
+class Finding(_Part):
+    """Points to one of `slices` or `suspects`."""
+
+    kind: Literal["slice", "suspect"]
+    index: int
+
+
+class NextStep(_Part):
+    text: str
+    command: str | None = Field(default=None, description="For a POSIX shell. It runs as printed.")
 
 
 class Shift(_Part):
@@ -165,7 +313,16 @@ class Photos(_Part):
     """One set of photos, and how the model did on it."""
 
     source: str
-    accuracy: Rate | None = Field(description="Null where no photo has a label.")
+    accuracy: Rate | None = Field(
+        description="The model's own. Where the set has both training and held-out photos, it "
+        "covers the held-out ones alone, as `classes` and `confusion` do. Null with no labels."
+    )
+    cross_fitted_accuracy: Rate | None = Field(
+        default=None,
+        description="On the training photos, by heads that were fitted without each of them.",
+    )
+    binary: BinaryMetrics | None = None
+    splits: list[SplitAccuracy] = Field(default=[], description="Where the set has several.")
     classes: list[ClassAccuracy]
     confusion: list[Confusion]
     photos: list[AuditedPhoto] = Field(description="Errors first, the most confident at the top.")
@@ -176,7 +333,12 @@ class Against(Photos):
 
 
 class Audit(Photos):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
+    status: Status = Field(
+        description="`shortcut`: the model relies on something other than the class. `possible`: "
+        "there is a lead for a person to judge. `clear`: the checks in `checked` found nothing. "
+        "`inconclusive`: these photos cannot tell."
+    )
     inputs: list[str] = Field([], description="The folders or tables of `source`, as named.")
     model: str
     fingerprint: str
@@ -185,7 +347,28 @@ class Audit(Photos):
     bank_sha256: str
     seed: int
     created_at: datetime
-    verdict: str
+    verdict: str = Field(description="The status and its reason, in a few sentences.")
+    findings: list[Finding] = Field(
+        default=[], description="The strong and the possible ones. The leading finding is first."
+    )
+    checked: list[str] = Field(default=[], description="What was checked, as sentences.")
+    next_steps: list[NextStep] = []
     warnings: list[str]
     suspects: list[Suspect] = Field(description="By falling suspicion.")
+    slices: list[Slice] = Field(default=[], description="The strongest first.")
+    columns: list[Column] = Field(default=[], description="The worst first.")
+    data: DataChecks | None = None
+    split_by: str | None = Field(default=None, description="The column that folds kept together.")
     against: Against | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_status(cls, stored: Any) -> Any:
+        """Give an audit of version 1 its status. It looked for no slices, so it is not `clear`."""
+        if not isinstance(stored, dict) or "status" in stored:
+            return stored
+        strengths = [Suspect.model_validate(one).strength for one in stored.get("suspects", ())]
+        found = [at for at, strength in enumerate(strengths) if strength != "weak"]
+        status = "shortcut" if "strong" in strengths else "possible" if found else "inconclusive"
+        findings = [Finding(kind="suspect", index=at) for at in found]
+        return stored | {"status": status, "findings": findings}
