@@ -13,7 +13,7 @@ import uvicorn
 
 from tokencx_api.app import create_app
 from tokencx_api.guards.connections import BoundedConnection
-from tokencx_api.guards.sites import is_on_loopback
+from tokencx_api.guards.sites import is_loopback
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import InvalidSetting, NotReady
 from tokencx_core.settings import Settings
@@ -75,16 +75,14 @@ def _run(config: uvicorn.Config, listener: socket.socket, queue: Queue, *, is_al
 
 
 def _check_exposure(settings: Settings) -> None:
+    """With no keys every caller is an admin, so only this machine may be able to call."""
     address = settings.published_on or settings.host
-    if settings.api_keys or is_on_loopback(settings):
-        return
-    if settings.published_on:
+    if not settings.api_keys and not is_loopback(address):
         raise InvalidSetting(
-            f"The API is published on {address} with no keys; set TOKENCX_API_KEYS first."
+            f"Anyone who reaches {address or 'this machine'} could use and change this server, "
+            "since it has no keys; set TOKENCX_API_KEYS first. In a container whose port is "
+            "published on loopback alone, set TOKENCX_PUBLISHED_ON=127.0.0.1 instead."
         )
-    log.warning(
-        "Anyone who reaches %s may use and change this server; set TOKENCX_API_KEYS.", address
-    )
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -50,7 +50,6 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        service.store.settle_defaults()
         await queue.start()
         expiring = asyncio.create_task(keeper.keep_expiring())
         try:

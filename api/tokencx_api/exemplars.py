@@ -13,18 +13,28 @@ from tokencx_core import images
 from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.errors import NotFound
 from tokencx_core.schemas.listings import ExemplarInfo, ExemplarList
+from tokencx_core.urls import own_url
 
 _PHOTO_SIDE = 1024
 
 
 @dataclass(frozen=True)
 class ClassExemplars:
-    """Those of one class that the bank holds."""
+    """The exemplars of one class, as one caller may see them.
+
+    A bank's stored pictures may come from photos outside the image roots. So a plain key gets only
+    pictures cut from files under the roots, unless TOKENCX_SHARE_CROPS is set.
+    """
 
     service: Service
     spec: ModelSpec
     bank: Bank
     class_id: int
+    is_admin: bool
+
+    @property
+    def _sees_stored(self) -> bool:
+        return self.is_admin or self.service.settings.share_crops
 
     def listed(self, concept: int | None, limit: int | None, source: Source | None) -> ExemplarList:
         """It reads the disk."""
@@ -33,18 +43,19 @@ class ClassExemplars:
         kept = {(e.concept, e.rank) for e in service.store.crops(bank, "bank").exemplars(class_id)}
         indexed = service.store.crops(bank, "index").exemplars(class_id)
 
-        def is_pictured(own: Exemplar) -> bool:
-            return (own.concept, own.rank) in kept or finder.find(own.rel_path) is not None
+        def is_pictured(own: Exemplar, source: Source = "bank") -> bool:
+            is_stored = source == "index" or (own.concept, own.rank) in kept
+            return (is_stored and self._sees_stored) or finder.find(own.rel_path) is not None
 
         sources: list[Source] = ["bank"] if any(map(is_pictured, bank.exemplars(class_id))) else []
         sources += ["index"] if indexed else []
         chosen_source = source or next(iter(sources), "bank")
-        folder = f"/banks/{spec.name}/classes/{class_id}/exemplars"
+        folder = own_url(f"/banks/{spec.name}/classes/{class_id}/exemplars")
 
         def describe(exemplar: Exemplar) -> ExemplarInfo:
             path = f"{folder}/{exemplar.concept}/{exemplar.rank}"
             options = f"bank={bank.name}" + ("&source=index" if chosen_source == "index" else "")
-            has_picture = chosen_source == "index" or is_pictured(exemplar)
+            has_picture = is_pictured(exemplar, chosen_source)
             width, height = exemplar.width, exemplar.height
             return ExemplarInfo(
                 **vars(exemplar),
@@ -66,12 +77,11 @@ class ClassExemplars:
 
         def locate() -> bytes | tuple[int, partial[bytes]]:
             crops = self.service.store.crops(bank, source)
-            if stored := crops.picture(self.class_id, concept, rank, kind):
+            if self._sees_stored and (stored := crops.picture(self.class_id, concept, rank, kind)):
                 return stored
-            exemplar = {
-                e.rank: e for e in bank.exemplars(self.class_id) if e.concept == concept
-            }.get(rank)
-            if exemplar is None or source == "index":
+            listed = (crops if source == "index" else bank).exemplars(self.class_id)
+            exemplar = {e.rank: e for e in listed if e.concept == concept}.get(rank)
+            if exemplar is None:
                 raise NotFound("The class has no such exemplar; its exemplars route lists them.")
             finder = PhotoFinder(settings.image_roots)
             data = finder.read(exemplar.rel_path, settings.max_image_bytes)
@@ -92,6 +102,7 @@ class LocalCrops:
 
     service: Service
     model: str
+    is_admin: bool = True
 
     async def exemplars(self, bank: str, class_id: int) -> list[ExemplarInfo]:
         own = await asyncio.to_thread(self._open, bank, class_id)
@@ -103,4 +114,5 @@ class LocalCrops:
 
     def _open(self, bank: str, class_id: int) -> ClassExemplars:
         spec = find_model(self.service.settings.home, self.model)
-        return ClassExemplars(self.service, spec, self.service.store.open(spec, bank), class_id)
+        opened = self.service.store.open(spec, bank)
+        return ClassExemplars(self.service, spec, opened, class_id, self.is_admin)

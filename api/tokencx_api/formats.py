@@ -1,16 +1,9 @@
-"""Which format a request asks for. This is also the released path of `tokencx_core.exports`."""
+"""Chooses the format of an answer from a request's `format` option and `Accept` header."""
 
 import re
-import sys
 
 from tokencx_core.errors import InvalidOption
-from tokencx_core.exports import coco, cvat, label_studio, labelme, sheet
-from tokencx_core.exports.formats import FORMATS, Export, Format
-
-__all__ = ["FORMATS", "Export", "Format", "choose_format"]
-
-for _module in (coco, cvat, label_studio, labelme, sheet):  # for `import tokencx_api.formats.coco`
-    sys.modules[_module.__name__.replace("tokencx_core.exports", __name__)] = _module
+from tokencx_core.exports.formats import FORMATS, Format
 
 
 def choose_format(name: str | None, accept: str) -> Format:

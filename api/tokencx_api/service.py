@@ -49,7 +49,7 @@ class Service:
     def spec(
         self, statuses: Sequence[ModelStatus], name: str | None, bank: str | None = None
     ) -> ModelSpec:
-        """Of the named model, else of the first that has the bank, else of the first ready."""
+        """Of the named model, else of the first that has the bank, else of the preferred one."""
         chosen = choose_model(statuses, name or model_with_bank(statuses, bank, self.store.has))
         return self.specs.of(next(status for status in statuses if status.name == chosen))
 

@@ -54,7 +54,9 @@ def copy_bank(store: BankStore, spec: ModelSpec, bank: Bank, provenance: Mapping
             write_diagnostics(staging / DIAGNOSTICS, spec, [(i, {}) for i in bank.class_ids])
 
     bank.verify()
-    config = bank.config.model_copy(update={"model": spec.name})
+    # A bank that names no weights is tied to today's, so that it refuses a replaced model later.
+    fingerprint = bank.fingerprint or spec.fingerprint
+    config = bank.config.model_copy(update={"model": spec.name, "fingerprint": fingerprint})
     with store.draft(spec, bank.name, config) as draft:
         if bank_parts(bank.folder) == [bank.folder]:
             return draft.finish_with(copy_files, provenance)

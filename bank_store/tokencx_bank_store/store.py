@@ -1,9 +1,7 @@
 """The banks of one `TOKENCX_HOME`, with those that ship in the package."""
 
-import json
 import re
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 
 from tokencx_bank_store.bank import Bank
@@ -11,19 +9,19 @@ from tokencx_bank_store.config import BankConfig
 from tokencx_bank_store.crops import Crops, Source
 from tokencx_bank_store.defaults import (
     ACTIVE,
-    EARLIER_BANK,
-    LATER_BANK,
-    Defaults,
-    read_defaults,
-    settle_defaults,
+    first_models,
+    migrate_defaults,
+    read_active,
+    write_active,
 )
 from tokencx_bank_store.draft import Draft, check_unused
 from tokencx_bank_store.paths import BUNDLED
 from tokencx_core.catalog import NAME_PATTERN, ModelSpec
-from tokencx_core.errors import InvalidBank, InvalidOption, UnknownBank
+from tokencx_core.errors import InvalidOption, UnknownBank
 from tokencx_core.settings import Settings
-from tokencx_core.text import read_own_text
-from tokencx_core.writes import write_atomically, writing
+
+# The manual's command for a bank of all ImageNet classes uses this bundled bank's name.
+_REUSABLE_NAME = "imagenet"
 
 
 class BankStore:
@@ -35,6 +33,7 @@ class BankStore:
         self._bundled = bundled
         self._opened: dict[Path, tuple[object, Bank]] = {}
         self._opening = threading.Lock()
+        migrate_defaults(home)
 
     def names(self, model: str) -> list[str]:
         return sorted({*_names_in(self._own, model), *_names_in(self._bundled, model)})
@@ -43,34 +42,33 @@ class BankStore:
         return _is_name(model) and self._find(model, name) is not None
 
     def is_taken(self, model: str, name: str) -> bool:
-        """Version 0.1.0 let a user's bank have the name of one that is bundled now."""
-        return (self._own / model / name).is_dir() if name == LATER_BANK else self.has(model, name)
+        """Return whether a new bank cannot have this name."""
+        if name == _REUSABLE_NAME:
+            return (self._own / model / name).is_dir()
+        return self.has(model, name)
 
     def active(self, model: str) -> str | None:
-        """Read from disk each time, so that a running server follows an activation."""
+        """Return the name of the bank that answers by default, or None if the model has none.
+
+        It is read from disk each time, so running servers use a newly activated bank at once. An
+        activated bank that was deleted is still named here, so that `open` fails and no other bank
+        answers in its place.
+        """
         if not _is_name(model):
             return None
-
-        def candidates() -> Iterator[str | None]:
-            yield _read_active(self._own / model / ACTIVE)
-            yield self.defaults().banks.get(model)
-            if (self._own / model / LATER_BANK).is_dir():  # which must not answer unasked
-                yield EARLIER_BANK[1] if model == EARLIER_BANK[0] else None
-            yield _read_active(self._bundled / model / ACTIVE)
-            yield min(_names_in(self._bundled, model), default=None)
-
-        return next((name for name in candidates() if name and self._find(model, name)), None)
-
-    def defaults(self) -> Defaults:
-        return read_defaults(self._own)
+        if activated := read_active(self._own / model):
+            return activated
+        bundled = [read_active(self._bundled / model), *sorted(_names_in(self._bundled, model))]
+        # A user's bank hides the bundled one of its name, and must not answer unless activated.
+        return next((n for n in bundled if n and not (self._own / model / n).is_dir()), None)
 
     def settle_defaults(self) -> None:
-        """Call it when a server or a run starts, before it can pull a bank or store a name."""
-        settle_defaults(self._own)
+        migrate_defaults(self.home)
 
     def preferred_models(self, settings: Settings) -> tuple[str, ...]:
-        """Those to serve, in order: as the user chose them, or else this home's defaults."""
-        return settings.models if "models" in settings.model_fields_set else self.defaults().models
+        """Return the models to serve, in order: the user's choice, or else this home's."""
+        first = [] if "models" in settings.model_fields_set else first_models(self.home)
+        return tuple(dict.fromkeys([*first, *settings.models]))
 
     def open(self, spec: ModelSpec, name: str | None = None) -> Bank:
         """The bank of that name, or the active one."""
@@ -93,12 +91,7 @@ class BankStore:
 
     def activate(self, spec: ModelSpec, name: str) -> None:
         self.verify(spec, name)
-        settle_defaults(self._own, activating=spec.name)
-        folder = self._own / spec.name
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            pointer = json.dumps({"format_version": 1, "bank": name})
-            write_atomically(folder / ACTIVE, pointer.encode())
+        write_active(self._own / spec.name, name)
 
     def crops(self, bank: Bank, source: Source) -> Crops:
         return Crops.of(self._own / bank.model, bank, source)
@@ -106,7 +99,7 @@ class BankStore:
     def draft(self, spec: ModelSpec, name: str, config: BankConfig) -> Draft:
         """Start a new bank, or resume the draft of that name if its config is equal."""
         target = self.target(spec, name)
-        if name != LATER_BANK:
+        if name != _REUSABLE_NAME:
             check_unused(self._bundled / spec.name / name)
         return Draft(spec, target, config)
 
@@ -129,6 +122,12 @@ class BankStore:
             return folder
         known = ", ".join(self.names(spec.name))
         cure = "get one with `tokencx banks pull`, `import` or `build`"
+        if name and name == read_active(self._own / spec.name):
+            raise UnknownBank(
+                f"The active bank of {spec.name}, {name[:80]!r}, is gone. Restore it, activate "
+                f"another{f' ({known})' if known else ''}, or delete banks/{spec.name}/{ACTIVE} in "
+                "TOKENCX_HOME."
+            )
         if name is None:
             cure = f"run `tokencx banks activate` with one of {known}" if known else cure
             raise UnknownBank(f"{spec.name} has no active bank; {cure}.")
@@ -144,18 +143,3 @@ def _names_in(root: Path, model: str) -> list[str]:
     if not _is_name(model):
         return []
     return [path.name for path in root.glob(f"{model}/*") if _is_name(path.name) and path.is_dir()]
-
-
-def _read_active(path: Path) -> str | None:
-    try:
-        pointer = json.loads(read_own_text(path))
-        if pointer["format_version"] == 1:
-            return str(pointer["bank"])
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
-    raise InvalidBank(
-        f"The {ACTIVE} of {path.parent.name} is unreadable or needs a newer tokencx; "
-        "run `tokencx banks activate` again."
-    )

@@ -36,6 +36,7 @@ from tokencx_core.tasks import (
     OutlineMap,
     SavedConceptMap,
 )
+from tokencx_core.urls import own_url
 
 # From a model's name, a bank and a class to names, as `ConceptNames.with_suggestions` gives them.
 NamesOf = Callable[[str, BankRef, int], dict[int, Naming]]
@@ -81,7 +82,7 @@ def build_answer(
 
 
 def exemplars_url(model: str, bank: str, class_id: int, concept: int) -> str:
-    return f"/banks/{model}/classes/{class_id}/exemplars?bank={bank}&concept={concept}"
+    return own_url(f"/banks/{model}/classes/{class_id}/exemplars?bank={bank}&concept={concept}")
 
 
 def _view(spec: ModelSpec, size: ImageSize) -> Box:

@@ -3,8 +3,10 @@
 import hashlib
 import math
 import re
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -52,7 +54,7 @@ def _is_none(value: object) -> bool:
 class ModelSpec(BaseModel):
     """A model's description, and the format of `$TOKENCX_HOME/models/<name>/model.json`.
 
-    A field that is newer than 0.1.0 is written only where it is set. So the `digest` of an older
+    A field that was added later is written only where it is set. So the `digest` of an older
     model stays as it was, and an older reader refuses a model that it would misread.
     """
 
@@ -90,12 +92,22 @@ class ModelSpec(BaseModel):
 
     @property
     def has_concepts(self) -> bool:
-        """False for a network that cannot be cut, or that 0.1.0 added and is no plain ViT."""
+        """False for a network that cannot be cut, or whose feature map was never chosen."""
         return self.plain_vit or self.stage is not None
 
     @property
     def digest(self) -> str:
         """Changes when the model is probed, replaced or given another activation."""
+        return self._digest
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        copy = super().model_copy(update=update, deep=deep)
+        vars(copy).pop("_digest", None)
+        return copy
+
+    @cached_property
+    def _digest(self) -> str:
+        """Computed once, since every request needs it and a model may have 20,000 labels."""
         # Stored jobs and folder runs hold the digest that this model had with the bicubic filter.
         stored = self.model_copy(update={"resample": "bicubic"})
         described = stored if self.name == "vit_b16_orig" else self

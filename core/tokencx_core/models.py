@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock
+
 from tokencx_core.catalog import (
     BUILT_IN,
     NAME_PATTERN,
@@ -38,20 +40,27 @@ def check_name(home: Path, name: str) -> None:
 
 @contextmanager
 def storing(home: Path, spec: ModelSpec) -> Iterator[Path]:
-    """A hidden folder to fill with weights. It becomes the model when the block ends well."""
+    """Yield a hidden folder to fill with weights. It becomes the model if the block succeeds.
+
+    Models are stored one at a time, so any other hidden folder was left by a killed process.
+    """
     staging = model_folder(home, f".{uuid.uuid4().hex}.partial")
-    try:
-        with writing(staging.parent):
-            staging.mkdir(parents=True)
-            yield staging
-            for path in staging.iterdir():
-                sync(path)
-            write_spec(staging, spec)
-            check_name(home, spec.name)
-            staging.rename(model_folder(home, spec.name))
-            sync(staging.parent)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    with writing(models := staging.parent):
+        models.mkdir(parents=True, exist_ok=True)
+        with FileLock(home / ".models.lock"):
+            try:
+                for abandoned in models.glob(".*.partial"):
+                    shutil.rmtree(abandoned, ignore_errors=True)
+                staging.mkdir()
+                yield staging
+                for path in staging.iterdir():
+                    sync(path)
+                write_spec(staging, spec)
+                check_name(home, spec.name)
+                staging.rename(model_folder(home, spec.name))
+                sync(models)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
 
 
 def write_spec(folder: Path, spec: ModelSpec) -> None:

@@ -1,4 +1,4 @@
-"""Which model and bank answer. A run of many photos settles them once, so that it compares."""
+"""Which model and bank answer. A run pins both once, so that its photos compare."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -61,25 +61,39 @@ def model_with_bank(statuses: Sequence[ModelStatus], bank: str | None, has: HasB
 
 
 def model_for_run(statuses: Sequence[ModelStatus], options: ModelOptions, has: HasBank) -> str:
-    """As for one request, but a run waits for the preferred model if that still loads."""
+    """Choose as `choose_model` does, but accept a model that still loads, since a run can wait."""
     name = options.model or model_with_bank(statuses, options.bank, has)
-    alive = (s.name for s in statuses if s.state != "failed" and name in (None, s.name))
-    return next(alive, None) or choose_model(statuses, name)  # which says why there is none
+    chosen = _chosen(statuses, name)
+    return chosen.name if chosen and chosen.state == "loading" else choose_model(statuses, name)
 
 
 def choose_model(statuses: Sequence[ModelStatus], name: str | None) -> str:
-    """The named model if it is ready, and never another; with no name, the first that is ready."""
-    candidates = [status for status in statuses if name in (None, status.name)]
-    if name is not None and statuses and not candidates:
+    """Return the named model, or the preferred one. Raise with the cause unless it is ready."""
+    chosen = _chosen(statuses, name)
+    if chosen is None:
+        failures = [_failure(status) for status in statuses]
+        raise NotReady(" ".join(failures) or "No worker is running; start one.")
+    if chosen.state == "loading":
+        raise NotReady(f"Still loading {chosen.name}; try again in a few seconds.")
+    if chosen.state == "failed":
+        raise NotReady(_failure(chosen))
+    return chosen.name
+
+
+def _chosen(statuses: Sequence[ModelStatus], name: str | None) -> ModelStatus | None:
+    """No model answers in another's place, unless that is a default one that failed to load."""
+    if name is None:
+        usable = (s for s in statuses if s.state != "failed" or s.name not in DEFAULT_MODELS)
+        return next(usable, None)
+    chosen = next((status for status in statuses if status.name == name), None)
+    if statuses and chosen is None:
         served = ", ".join(status.name for status in statuses)
         raise UnknownModel(f"The model {name[:80]!r} is not served here; use {served}.")
-    for status in candidates:
-        if status.state == "ready":
-            return status.name
-    if loading := [status.name for status in candidates if status.state == "loading"]:
-        raise NotReady(f"Still loading {' and '.join(loading)}; try again in a few seconds.")
-    failures = [f"{status.name} could not be loaded: {status.reason}" for status in candidates]
-    raise NotReady(" ".join(failures) or "No worker is running; start one.")
+    return chosen
+
+
+def _failure(status: ModelStatus) -> str:
+    return f"{status.name} could not be loaded: {status.reason}"
 
 
 def requests_at_once(options: ModelOptions) -> int:

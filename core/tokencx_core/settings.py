@@ -20,7 +20,6 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from tokencx_core.errors import InvalidSetting
 
 DEFAULT_MODELS = ("vit_b16_orig", "vit_b16", "deit_b16_distilled")  # see `preferred_models`
-FALLBACK_MODEL = DEFAULT_MODELS[0]  # a released name
 MIB = 2**20
 ADMIN_PREFIX = "admin:"  # marks a key that may also build, activate and name
 PATH_PREFIX = r"(/[A-Za-z0-9_~@+-][A-Za-z0-9._~@+-]*)*"
@@ -39,6 +38,8 @@ class Settings(BaseSettings):
     api_keys: Annotated[tuple[SecretStr, ...], NoDecode] = ()
     published_on: str | None = None  # the address outside a container, where it is not `host`
     allowed_hosts: Annotated[tuple[str, ...], NoDecode] = ()
+    trust_proxy: bool = False  # with no keys: the proxy in front authenticates every caller
+    share_crops: bool = False  # plain keys may see a bank's stored pictures
     cors_origins: Annotated[tuple[str, ...], NoDecode] = ()
     path_prefix: str = ""
     log_format: Literal["text", "json"] | None = None

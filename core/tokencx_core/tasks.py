@@ -110,9 +110,6 @@ class SavedConceptMap:
     heatmap: Floats  # [rows, columns], from 0 to 1, on a grid of its own
 
 
-Named = SavedConceptMap  # its released name
-
-
 @dataclass(frozen=True, eq=False)
 class Outcome:
     predictions: tuple[tuple[int, float], ...]  # class and probability; of a regression, its value

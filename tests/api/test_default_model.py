@@ -20,12 +20,12 @@ from tokencx import Client
 from tokencx.cli import main
 from tokencx.client.labels import default_model
 from tokencx_api.app import create_app
-from tokencx_bank_store import BankStore, ConceptNames
+from tokencx_bank_store import BankStore
 from tokencx_core.catalog import BUILT_IN
 from tokencx_core.errors import InvalidBank
-from tokencx_core.selection import preferred_order
+from tokencx_core.selection import choose_model, preferred_order
 from tokencx_core.settings import Settings
-from tokencx_core.tasks import BankRef, ModelStatus
+from tokencx_core.tasks import ModelStatus
 from tokencx_worker.serving.embedded import EmbeddedQueue
 
 ORIG, VIT, DEIT = "vit_b16_orig", "vit_b16", "deit_b16_distilled"
@@ -50,54 +50,51 @@ def store(tmp_path):
     return BankStore(tmp_path / "own", bundled=tmp_path / "bundled")
 
 
-def pulled(model):
-    return {f"{model}/published/config.json": "", f"{model}/_active.json": pointer("published")}
-
-
 def defaults(store):
     return store.preferred_models(Settings()), store.active(ORIG)
 
 
-@pytest.mark.parametrize(
-    ("traces", "models", "bank"),
-    [
-        ({}, (ORIG, VIT, DEIT), "imagenet"),
-        ({f"{ORIG}/never-activated/config.json": ""}, (ORIG, VIT, DEIT), "imagenet"),
-        (pulled(VIT) | pulled(DEIT), (VIT, DEIT, ORIG), "starter-2"),
-        (pulled(DEIT), (DEIT, ORIG, VIT), "starter-2"),
-        ({f"{ORIG}/_active.json": pointer("starter")}, (ORIG, VIT, DEIT), "starter"),
-        ({f"{ORIG}/_names/starter-2.0123/0.json": NAMES}, (ORIG, VIT, DEIT), "starter-2"),
-        ({f"{ORIG}/imagenet/config.json": ""}, (ORIG, VIT, DEIT), "starter-2"),
-    ],
-)
-def test_a_home_keeps_what_answered_there_in_the_release(store, traces, models, bank):
-    write(store.home / "banks", traces)
-    assert defaults(store) == (models, bank)  # as it reads where nothing can be written
-    store.settle_defaults()
-    assert defaults(store) == (models, bank)
-    assert store.preferred_models(Settings(models="a,b")) == ("a", "b")
-
-
-def test_a_new_home_stays_new_whatever_happens_after_its_first_start(store):
-    with serving(Settings(home=store.home), StuckQueue()):
-        write(store.home / "banks", pulled(VIT) | pulled(DEIT))
-        ConceptNames(store.home).give(ORIG, BankRef("starter-2", "0" * 64, 4, 9), 0, 0, "fin")
-    store.settle_defaults()
-    assert defaults(store) == ((ORIG, VIT, DEIT), "imagenet")
-
-    write(store.home / "banks", {"_defaults.json": '{"format_version": 2}'})
-    with pytest.raises(InvalidBank, match="newer tokencx"):
-        defaults(store)
-
-
-def test_activating_a_bank_does_not_make_a_home_look_old(store, tiny):
-    make_bank(store.home, tiny, "mine")
-    assert defaults(store) == ((ORIG, VIT, DEIT), "imagenet")
-
-
-def test_a_published_model_comes_first_if_its_bank_is_activated_before_any_start(store, tiny):
+def test_activating_another_models_bank_changes_no_default(store, tiny):
     make_bank(store.home, tiny.model_copy(update={"name": DEIT}), "mine")
-    assert defaults(store) == ((DEIT, ORIG, VIT), "imagenet")
+    assert defaults(store) == ((ORIG, VIT, DEIT), "imagenet")
+
+
+def test_the_migration_of_defaults_keeps_a_later_activation_and_the_users_own_order(tmp_path):
+    earlier = {"format_version": 1, "first_models": [VIT], "banks": {ORIG: "starter-2"}}
+    files = {"_defaults.json": json.dumps(earlier), f"{ORIG}/_active.json": pointer("starter")}
+    write(tmp_path / "banks", files)
+    store = BankStore(tmp_path)
+    assert defaults(store) == ((VIT, ORIG, DEIT), "starter")
+    assert store.preferred_models(Settings(models="a,b")) == ("a", "b")
+    assert not (tmp_path / "banks/_defaults.json").exists()
+
+    write(tmp_path / "banks", {"_defaults.json": '{"format_version": 2}'})
+    with pytest.raises(InvalidBank, match="newer tokencx"):
+        BankStore(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("state", "words"), [("loading", "Still loading first"), ("failed", "first could not be")]
+)
+def test_no_other_model_answers_for_the_preferred_one(settings, state, words):
+    queue = StuckQueue(ModelStatus("first", state), ModelStatus("tiny", "ready", "cpu"))
+    with serving(settings, queue) as client:
+        assert_problem(client.post("/explain", content=PHOTO), 503, "not_ready", words)
+        assert client.get("/readyz").is_success  # tiny answers those who name it
+    assert not queue.asked
+
+
+def test_a_default_model_that_cannot_be_fetched_gives_way_to_the_next():
+    assert choose_model([ModelStatus(VIT, "failed"), ModelStatus(ORIG, "ready")], None) == ORIG
+
+
+def test_nothing_answers_in_place_of_an_active_bank_that_was_deleted(settings, home, tiny):
+    make_bank(home, tiny, "other")
+    shutil.rmtree(make_bank(home, tiny, "active").folder)
+    with serving(settings) as client:
+        refused = client.post("/explain?target=0", content=PHOTO)
+        assert_problem(refused, 422, "invalid_option", "'active', is gone")
+        assert explain(client, PHOTO, bank="other", target=0)["explanations"][0]["bank"]
 
 
 def test_an_api_takes_its_workers_order_unless_it_has_its_own():
@@ -163,9 +160,8 @@ def test_the_published_bank_is_awaited_while_its_model_loads(settings):
 
 def test_a_user_may_still_build_a_bank_named_imagenet_which_does_not_answer_unasked(tmp_path):
     store = BankStore(tmp_path)
-    store.settle_defaults()
     assert store.active(ORIG) == "imagenet" and not store.is_taken(ORIG, "imagenet")
     own = make_bank(tmp_path, BUILT_IN[ORIG], "imagenet", activate=False)
-    assert store.active(ORIG) == "starter-2" and store.is_taken(ORIG, "imagenet")
+    assert store.active(ORIG) == "starter" and store.is_taken(ORIG, "imagenet")
     store.activate(BUILT_IN[ORIG], "imagenet")
     assert store.open(BUILT_IN[ORIG]).sha256 == own.sha256

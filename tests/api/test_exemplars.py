@@ -8,6 +8,7 @@ from zipfile import ZipFile
 import numpy as np
 import pytest
 from PIL import Image
+from pydantic import SecretStr
 
 from tests.api.support import StuckQueue, assert_problem, explain, make_bank, picture, serving
 from tests.deploy.cluster import class_photos
@@ -50,6 +51,25 @@ def test_a_built_bank_shows_its_crops_after_the_photos_have_gone(settings, photo
             assert each["source"] == "bank"
             assert np.abs(pixels(client, each["crop_url"]) - photo[y0:y1, x0:x1]).mean() < 8
             assert np.abs(pixels(client, each["photo_url"]) - photo).mean() < 8
+
+
+@pytest.mark.parametrize("command", ["build", "index"])
+def test_a_plain_key_sees_no_picture_from_outside_the_roots(settings, tiny, photos, banks, command):
+    if command == "index":
+        make_bank(settings.home, tiny, "mine")
+    flags = ["--name", "mine", "--activate"] if command == "build" else []
+    assert banks(command, photos, *flags) == 0
+    keys = SecretStr("reader"), SecretStr("admin:owner")
+    reader, owner = ({"Authorization": f"Bearer {key}"} for key in ("reader", "owner"))
+    with serving(settings, StuckQueue(), api_keys=keys) as client:
+        first = client.get(TENCH, headers=owner).json()["exemplars"][0]
+        urls = first["crop_url"], first["photo_url"]
+        assert [client.get(url, headers=owner).status_code for url in urls] == [200, 200]
+        assert [client.get(url, headers=reader).status_code for url in urls] == [404, 404]
+        assert "/crop" not in client.get(TENCH, headers=reader).text
+    for allowed in ({"image_roots": (photos.resolve(),)}, {"share_crops": True}):
+        with serving(settings, StuckQueue(), api_keys=keys, **allowed) as client:
+            assert [client.get(url, headers=reader).status_code for url in urls] == [200, 200]
 
 
 def test_no_crops_keeps_no_pixels_and_the_roots_still_give_pictures(settings, photos, banks):

@@ -107,7 +107,6 @@ def test_a_foreign_host_reaches_no_route_and_a_foreign_origin_changes_nothing(se
         ("API:8000", {"allowed_hosts": "http://api:1/, b"}, 200),
         ("api", {"allowed_hosts": "*"}, 200),
         ("api", {"api_keys": "k"}, 200),
-        ("api", {"host": "0.0.0.0"}, 200),
         ("api", {"host": "0.0.0.0", "published_on": "127.0.0.1"}, 403),
     ],
 )
@@ -133,6 +132,27 @@ def test_only_its_own_page_and_listed_ones_may_post_even_with_a_key(home, header
     app = application(load_settings(home=home, api_keys="admin:boss", cors_origins=listed))
     sent = BOSS | {"host": "localhost:8000"} | headers
     assert call(app, "POST", "/label-studio/webhook", sent)[0] == status
+
+
+@pytest.mark.parametrize(
+    "header", ["Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP"]
+)
+def test_a_server_with_no_keys_refuses_a_proxys_callers_unless_told_to_trust_it(home, header):
+    sent = {"host": "127.0.0.1:8000", header.lower(): "192.0.2.7"}
+    app = application(load_settings(home=home))
+    for method, path, _ in routes(app):
+        if path.startswith(("/banks", "/jobs", "/explain", "/label-studio")):
+            assert call(app, method, path, sent) == (403, 0), path
+    assert call(app, "GET", "/healthz", sent)[0] == 200
+    for cure in ({"trust_proxy": True}, {"api_keys": "admin:boss"}):
+        app = application(load_settings(home=home, **cure))
+        assert call(app, "GET", "/banks", BOSS | sent)[0] == 200
+
+
+def test_a_prefix_alone_gives_no_admin_rights_on_a_server_with_no_keys(client):
+    url, body = "/banks/tiny/classes/0/concepts/0", {"name": "fin"}
+    assert client.put(url, json=body, headers={"X-Forwarded-Prefix": "/xai"}).status_code == 403
+    assert client.put(url, json=body).is_success
 
 
 def test_the_refusals_name_their_settings(client):

@@ -99,6 +99,14 @@ def test_an_api_that_is_published_without_keys_does_not_start(monkeypatch, home,
     assert "TOKENCX_API_KEYS" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("command", ["serve", "api"])
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.7", "localhost.example"])
+def test_no_server_listens_beyond_loopback_without_keys(monkeypatch, home, capsys, command, host):
+    monkeypatch.setattr("tokencx.server._listen", lambda *_: pytest.fail("it listened"))
+    assert main([command, "--host", host, "--port", "0", "--home", str(home)]) == 1
+    assert "TOKENCX_API_KEYS" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("command", ["api", "worker", "build-worker"])
 def test_the_parts_say_that_they_need_redis(command, capsys):
     assert main([command]) == 1

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import subprocess
 from contextlib import contextmanager, suppress
 
@@ -80,6 +81,7 @@ def check_every_url(client):
 
 @needs_nginx
 def test_every_url_leads_somewhere_behind_nginx(settings, home, tiny, tmp_path):
+    settings = settings.model_copy(update={"trust_proxy": True})
     make_bank(home, tiny, "first")
     with (
         listening(server_config(settings, EmbeddedQueue(settings))) as port,
@@ -91,6 +93,27 @@ def test_every_url_leads_somewhere_behind_nginx(settings, home, tiny, tmp_path):
         assert client.post("/xai/explain", content=PHOTO + bytes(2**21)).is_success
         with Client(url) as own:
             assert own.explain(PHOTO).model == "tiny"
+
+
+def test_a_request_in_the_style_of_a_default_nginx_is_refused_where_there_are_no_keys(settings):
+    with (
+        listening(server_config(settings, StuckQueue())) as port,
+        socket.create_connection(("127.0.0.1", port)) as connection,
+    ):
+        connection.sendall(f"GET /banks HTTP/1.0\r\nHost: 127.0.0.1:{port}\r\n\r\n".encode())
+        reply = connection.makefile("rb").read()
+    assert reply.split()[1] == b"403" and b"TOKENCX_TRUST_PROXY" in reply
+
+
+def test_a_job_sent_through_a_proxy_is_located_under_its_prefix_and_stores_none(client):
+    sent = {"X-Forwarded-Prefix": "/xai"}
+    location = client.post("/jobs?target=0", files={"image": PHOTO}, headers=sent).headers[
+        "location"
+    ]
+    assert location.startswith("/xai/jobs/")
+    job_when(client, job := location.removeprefix("/xai"))
+    assert '"exemplars_url":"/xai/banks/' in client.get(f"{job}/results", headers=sent).text
+    assert '"exemplars_url":"/banks/' in client.get(f"{job}/results").text
 
 
 def test_every_url_leads_somewhere_under_a_prefix_that_the_proxy_keeps(settings, home, tiny):

@@ -2,6 +2,7 @@ import pytest
 
 from tokencx_core.catalog import find_model, model_folder, model_names
 from tokencx_core.errors import InvalidSetting, UnknownModel
+from tokencx_core.models import storing
 
 
 def install(home, content):
@@ -33,3 +34,17 @@ def test_a_broken_description_is_named(tmp_path, content):
     install(tmp_path, content)
     with pytest.raises(InvalidSetting, match=r"model\.json of 'tiny'"):
         find_model(tmp_path, "tiny")
+
+
+def test_a_changed_copy_does_not_inherit_the_remembered_digest(tiny):
+    before, changed = tiny.digest, tiny.model_copy(update={"block": 1})
+    assert changed.digest == type(tiny)(**changed.model_dump()).digest != before
+    assert tiny == type(tiny)(**tiny.model_dump())
+
+
+def test_storing_a_model_removes_what_a_killed_process_left(tmp_path, tiny):
+    (abandoned := tmp_path / "models/.0123.partial").mkdir(parents=True)
+    (abandoned / "model.safetensors").write_bytes(b"half")
+    with storing(tmp_path, tiny):
+        pass
+    assert [path.name for path in (tmp_path / "models").iterdir()] == ["tiny"]

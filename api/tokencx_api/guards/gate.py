@@ -15,7 +15,7 @@ from tokencx_api import problems
 from tokencx_api.guards.bodies import Bodies
 from tokencx_api.guards.keys import NEEDS_ADMIN, Keys, check_admin
 from tokencx_api.guards.prefix import route_path
-from tokencx_api.guards.sites import check_host, check_origin
+from tokencx_api.guards.sites import check_host, check_origin, check_proxy, may_be_admin
 from tokencx_core.errors import TokencxError
 from tokencx_core.settings import Settings
 
@@ -64,7 +64,9 @@ class Gate:
             check_origin(headers, self._settings)
         elif _OPEN.fullmatch(path):
             return
+        check_proxy(scope, headers, self._settings)
         is_admin = self._keys.is_admin(headers.get("authorization", ""))
+        is_admin = is_admin and may_be_admin(headers, self._settings)
         scope.setdefault("state", {})["is_admin"] = is_admin
         if not is_admin and _fitting(self._for_admins, scope):
             await check_admin(is_admin)

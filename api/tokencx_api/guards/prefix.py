@@ -1,7 +1,4 @@
-"""Serves under a proxy's path prefix, and puts it before every URL in an answer.
-
-Routes and stored results know no prefix, since one job may be read through several proxies.
-"""
+"""Turns a proxy's path prefix into the request's `root_path`, from which `own_url` builds URLs."""
 
 import re
 
@@ -11,10 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokencx_api import problems
 from tokencx_core.errors import MalformedRequest
 from tokencx_core.settings import PATH_PREFIX
-
-_JSON = ("application/json", "application/x-ndjson")
-# The end of a key and the start of its value. In a user's text, the quotes would be escaped.
-_OWN_URL = b'_url":"/'
+from tokencx_core.urls import root_path
 
 
 def route_path(scope: Scope) -> str:
@@ -45,16 +39,16 @@ class PathPrefix:
             stripped = ""
         if prefix := stripped + kept:
             scope.update(root_path=prefix, path=stripped + scope["path"])
-            send = _with_prefix(send, prefix)
-        await self._app(scope, receive, send)
+            send = _with_prefixed_location(send, prefix)
+        token = root_path.set(scope.get("root_path", ""))
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            root_path.reset(token)
 
 
-def _with_prefix(send: Send, prefix: str) -> Send:
-    start: Message | None = None  # held until the new length is known
-    is_json, rest = False, b""
-
+def _with_prefixed_location(send: Send, prefix: str) -> Send:
     async def prefixed(message: Message) -> None:
-        nonlocal start, is_json, rest
         if message["type"] == "http.response.start":
             headers = MutableHeaders(scope=message)
             headers.add_vary_header("X-Forwarded-Prefix")
@@ -62,21 +56,6 @@ def _with_prefix(send: Send, prefix: str) -> Send:
                 # A redirect has the prefix, after a host that only the proxy may know.
                 path = re.sub(r"^\w+://[^/]*", "", location)
                 headers["location"] = prefix + path if path == location else path
-            if is_json := headers.get("content-type", "").startswith(_JSON):
-                start = message
-                return
-        elif is_json:
-            text, has_more = rest + message.get("body", b""), message.get("more_body", False)
-            end = text.rfind(b"\n") + 1 if has_more else len(text)
-            body = text[:end].replace(_OWN_URL, _OWN_URL[:-1] + prefix.encode() + b"/")
-            message, rest = {**message, "body": body}, text[end:]
-            if start:
-                headers = MutableHeaders(scope=start)
-                del headers["content-length"]
-                if not has_more:
-                    headers["content-length"] = str(len(body))
-                await send(start)
-                start = None
         await send(message)
 
     return prefixed

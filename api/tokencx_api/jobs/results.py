@@ -12,6 +12,7 @@ from tokencx_core.errors import InvalidBank
 from tokencx_core.jobs.store import Job, JobRecord
 from tokencx_core.schemas.answer import Explanation, Naming
 from tokencx_core.tasks import BankRef
+from tokencx_core.urls import own_url
 
 _CHUNK_BYTES = 256 * 1024
 
@@ -36,6 +37,8 @@ def result_chunks(
             if bank:
                 called = names_of(bank, explanation["class_id"])
                 concept |= called.get(concept["id"], Naming())._asdict()
+            if url := concept.get("exemplars_url"):
+                concept["exemplars_url"] = own_url(url)
             if not with_maps:
                 del concept["heatmap"]
         if not with_maps:

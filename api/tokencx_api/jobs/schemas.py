@@ -9,6 +9,7 @@ from tokencx_core.catalog import NAME_PATTERN
 from tokencx_core.jobs.store import Failure, JobRecord, Kind, State
 from tokencx_core.schemas.build import BuildOptions
 from tokencx_core.text import printable
+from tokencx_core.urls import own_url
 
 _WITH_REPORT: tuple[Kind, ...] = (
     "audit",
@@ -58,8 +59,8 @@ class JobInfo(BaseModel):
             "created_at": _moment(record.created_at),
             "ended_at": ended and _moment(ended),
             "expires_at": ended and _moment(ended + retention),
-            "results_url": f"/jobs/{id}/results",
-            "report_url": f"/jobs/{id}/report" if record.kind in _WITH_REPORT else None,
+            "results_url": own_url(f"/jobs/{id}/results"),
+            "report_url": own_url(f"/jobs/{id}/report") if record.kind in _WITH_REPORT else None,
         }
         return cls.model_validate(dict(record) | derived)
 

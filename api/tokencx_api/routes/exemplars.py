@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
 from tokencx_api.exemplars import ClassExemplars
+from tokencx_api.guards.keys import IsAdmin
 from tokencx_api.routes import TheService
 from tokencx_api.routes.banks import BankQuery, ClassName, bank_with_class
 from tokencx_api.service import Service
@@ -41,9 +42,10 @@ def list_exemplars(
     id: ClassName,
     query: Annotated[ExemplarQuery, Query()],
     service: TheService,
+    is_admin: IsAdmin,
 ) -> ExemplarList:
     """The photos, and the places in them, that activate each concept most."""
-    own = _open(service, model, query.bank, id)
+    own = _open(service, model, query.bank, id, is_admin)
     if query.concept is not None and query.concept >= own.bank.rank:
         raise InvalidOption(
             f"The option 'concept' must be from 0 to {own.bank.rank - 1} in this bank."
@@ -59,9 +61,10 @@ async def get_crop(
     rank: int,
     query: Annotated[PictureQuery, Query()],
     service: TheService,
+    is_admin: IsAdmin,
 ) -> Response:
     """An exemplar's `box`: the stored crop, or else cut from its photo at the photo's own size."""
-    return await _picture("crop", model, id, (concept, rank), query, service)
+    return await _picture("crop", model, id, (concept, rank), query, service, is_admin)
 
 
 @router.get("/{concept}/{rank}/photo", **_JPEG)
@@ -72,9 +75,10 @@ async def get_exemplar_photo(
     rank: int,
     query: Annotated[PictureQuery, Query()],
     service: TheService,
+    is_admin: IsAdmin,
 ) -> Response:
     """An exemplar's whole photo, upright and reduced."""
-    return await _picture("photo", model, id, (concept, rank), query, service)
+    return await _picture("photo", model, id, (concept, rank), query, service, is_admin)
 
 
 async def _picture(
@@ -84,11 +88,16 @@ async def _picture(
     place: tuple[int, int],
     query: PictureQuery,
     service: Service,
+    is_admin: bool,
 ) -> Response:
-    own = await asyncio.to_thread(_open, service, model, query.bank, class_name)
+    own = await asyncio.to_thread(_open, service, model, query.bank, class_name, is_admin)
     return Response(await own.picture(kind, *place, query.source), media_type="image/jpeg")
 
 
-def _open(service: Service, model: str, bank: str | None, class_name: str) -> ClassExemplars:
+def _open(
+    service: Service, model: str, bank: str | None, class_name: str, is_admin: bool
+) -> ClassExemplars:
     spec = find_model(service.settings.home, model)
-    return ClassExemplars(service, spec, *bank_with_class(service.store, spec, bank, class_name))
+    return ClassExemplars(
+        service, spec, *bank_with_class(service.store, spec, bank, class_name), is_admin
+    )

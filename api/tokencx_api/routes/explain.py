@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request, Response
 
 from tokencx_api.exemplars import LocalCrops
 from tokencx_api.formats import choose_format
+from tokencx_api.guards.keys import IsAdmin
 from tokencx_api.routes import TheService, while_connected
 from tokencx_api.uploads import read_upload
 from tokencx_core.exports.formats import FORMATS
@@ -61,7 +62,7 @@ def _object(field: str, schema: dict[str, str]) -> dict[str, Any]:
     responses={200: {"content": {option.media_type: {} for option in FORMATS.values()}}},
     openapi_extra=_describe_request(),
 )
-async def explain(request: Request, service: TheService) -> Response:
+async def explain(request: Request, service: TheService, is_admin: IsAdmin) -> Response:
     """Which concepts the model saw in a photo, where, and how strongly."""
     started = time.time()
     data, options = await read_upload(request, service.settings)
@@ -74,7 +75,7 @@ async def explain(request: Request, service: TheService) -> Response:
         del data  # a full queue must not hold every upload
         result = await service.explain(prepared)
     if chosen.needs_preview:
-        source = LocalCrops(service, result.answer.model)
+        source = LocalCrops(service, result.answer.model, is_admin)
         crops = await CropFinder(source).for_sheet(result.answer, options.max_concepts)
         result = replace(result, crops=crops)
     render = partial(chosen.render, result, options)

@@ -124,7 +124,9 @@ async def health() -> Health:
 @probes.get("/readyz")
 async def readiness(service: TheService) -> Health:
     """200 if a model can answer now; otherwise 503, with the reason."""
-    choose_model(await service.models(), None)
+    statuses = await service.models()
+    if not any(status.state == "ready" for status in statuses):
+        choose_model(statuses, None)  # raises, and says why
     return Health(status="ready")
 
 

@@ -10,6 +10,7 @@ from fastapi.staticfiles import StaticFiles
 
 from tokencx_api.crops import shrinking
 from tokencx_api.guards.keys import NEEDS_KEY
+from tokencx_api.guards.sites import may_be_admin
 from tokencx_api.routes import TheService
 from tokencx_api.uploads import read_upload
 from tokencx_api.web import regions
@@ -49,7 +50,7 @@ async def access(request: Request, service: TheService) -> dict[str, bool]:
     return {
         "keys": bool(settings.api_keys),
         "allowed": True,
-        "admin": is_admin,
+        "admin": is_admin and may_be_admin(request.headers, settings),
         "folders": bool(settings.image_roots),
     }
 

@@ -46,7 +46,7 @@ def write_stamps(job: Job, files: Iterable[Path]) -> None:
 
 
 def read_stamps(job: Job) -> Iterator[str | None]:
-    """One for each path. Uploads have none, and nor have the jobs of version 0.1.0."""
+    """One for each path. Uploads have none, and nor have jobs of the first format."""
     if (job.folder / _STAMPS).exists():
         with (job.folder / _STAMPS).open() as stored:
             yield from stored

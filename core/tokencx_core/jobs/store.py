@@ -23,7 +23,7 @@ from pydantic import BaseModel
 
 from tokencx_core.errors import DiskFull, TokencxError, UnknownJob
 from tokencx_core.jobs.heartbeat import Heartbeat
-from tokencx_core.text import printable as printable  # released under this path
+from tokencx_core.text import printable
 from tokencx_core.writes import sync, update_atomically, writing
 
 State = Literal["queued", "running", "finished", "failed", "cancelled"]
@@ -87,9 +87,6 @@ class JobRecord(BaseModel):
     def takes_admin(self) -> bool:
         """An audit changes nothing, unless it has to build its bank."""
         return self.kind in JOB_RUNNERS and (self.kind != "audit" or self.bank is None)
-
-
-Record = JobRecord  # its released name
 
 
 class Job:

@@ -79,7 +79,7 @@ class ModelOptions(_Options):
 
     model: str | None = Field(
         None,
-        description="Default: the first model that has the `bank`, else the first that is ready.",
+        description="Default: the first model that has the `bank`, else the first that is served.",
     )
     target: list[str] = Field(
         [],
