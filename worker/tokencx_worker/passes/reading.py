@@ -6,13 +6,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
 
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.datasets import Dataset, Entry, InMemory
-from tokencx_core.errors import NotAnImage, TokencxError
+from tokencx_core.errors import TokencxError
 from tokencx_core.images import Photo, model_input, read_photo
 from tokencx_core.roots import Roots
 from tokencx_core.settings import Settings
@@ -37,7 +35,7 @@ class Decoded(NamedTuple):
 
 @dataclass(frozen=True)
 class PhotoReader:
-    """Decodes photos within limits. A model with its own preprocessing overrides `read`."""
+    """Decodes photos within limits on their size."""
 
     max_pixels: int = Settings.model_fields["max_pixels"].default
     max_bytes: int = Settings.model_fields["max_image_bytes"].default
@@ -49,16 +47,9 @@ class PhotoReader:
 
     def photo(self, entry: Entry, at_least: int) -> Photo:
         """Return the whole upright photo. A large one may be reduced, but not below `at_least`."""
-        if not isinstance(entry.source, InMemory):
-            limits = {"max_pixels": self.max_pixels, "max_bytes": self.max_bytes}
-            return entry.decode(at_least=at_least, **limits)
-        image = entry.source.load()
-        if isinstance(image, np.ndarray) and image.dtype == np.uint8:
-            image = Image.fromarray(image)
-        if not isinstance(image, Image.Image):
-            raise NotAnImage(f"A {type(image).__name__} is neither a PIL image nor a uint8 array.")
-        upright = ImageOps.exif_transpose(image).convert("RGB")
-        return Photo(upright, *upright.size)
+        if isinstance(entry.source, InMemory) and isinstance(found := entry.source.load(), Photo):
+            return found
+        return entry.decode(max_pixels=self.max_pixels, max_bytes=self.max_bytes, at_least=at_least)
 
     def read(self, entry: Entry, spec: ModelSpec) -> Decoded:
         """Return the photo as the model's input."""

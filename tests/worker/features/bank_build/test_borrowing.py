@@ -9,20 +9,22 @@ from scipy.optimize import linear_sum_assignment
 from torch.nn.functional import normalize
 
 from tests.deploy.cluster import class_photos
+from tokencx_core.datasets import Entry, LocalFile
 from tokencx_worker.engine.concepts.recipes import RECIPES
 from tokencx_worker.features.build.borrowing import Lending
 from tokencx_worker.features.build.build import BuildPlan, build_bank
 from tokencx_worker.features.build.fitting import fit_class
 from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.progress import Progress
-from tokencx_worker.passes.reading import Sample
 
 
 def photos_of(parts, count):
     """Each photo shows every part in a way of its own, in six patches."""
     seen = (parts + torch.randn(count, *parts.shape)).repeat(1, 6, 1)
     evidence = normalize((seen + 0.5 * torch.randn_like(seen) - 0.5).relu(), dim=-1)
-    return evidence, [Sample(Path(f"{n}.jpg"), f"{n}.jpg", 8, 8) for n in range(count)]
+    return evidence, [
+        (Entry(LocalFile(Path(f"{n}.jpg")), f"{n}.jpg"), (8, 8)) for n in range(count)
+    ]
 
 
 def fit_to(parts, evidence, samples, loan):

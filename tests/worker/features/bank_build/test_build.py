@@ -1,3 +1,4 @@
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,11 +9,16 @@ from PIL import Image
 
 from tests.oracles import normalised, plain_evidence, scipy_activations, unit_columns
 from tokencx_bank_store import BankStore
+from tokencx_core.datasets import read_dataset
 from tokencx_core.errors import BankExists, InvalidOption
+from tokencx_core.schemas.build import BuildOptions
 from tokencx_worker.engine.solvers.nnls import MAX_RANK
+from tokencx_worker.explainer import ModelExplainer
 from tokencx_worker.features.build.build import BuildPlan, build_bank
+from tokencx_worker.features.build.run import run
+from tokencx_worker.models.loaded import load_model
 from tokencx_worker.models.loading import load_network
-from tokencx_worker.passes.progress import Progress, Skipped
+from tokencx_worker.passes.progress import Progress, Skipped, ignore
 
 
 @pytest.fixture
@@ -50,6 +56,48 @@ def test_exemplars_and_diagnostics_match_the_plain_method(settings, tiny, photos
             (place, name, activations[name][:, concept].argmax(), 120)
             for place, name in enumerate(best, start=1)
         ]
+
+
+@pytest.mark.parametrize("kind", ["token_cx", "place"])
+def test_a_bank_in_memory_explains_like_the_stored_one_and_saves_as_it(
+    settings, tiny, photos, kind
+):
+    (photos / "217" / "bad.png").write_bytes(b"not a photo")
+    model, dataset = load_model(settings, tiny), read_dataset(photos, tiny.classes)
+    dataset.notes.append("A note of the reader.")
+    before, options = set(settings.home.rglob("*")), BuildOptions(kind=kind, rank=3)
+    built = run(model, dataset, options)
+    assert set(settings.home.rglob("*")) == before
+    assert built.warnings[0] == "A note of the reader." and "bad.png" in built.warnings[1]
+
+    store = BankStore(settings.home)
+    stored = run(model, dataset, options, store=store, name="stored").bank
+    saved = built.bank.save(store, tiny, "saved")
+    assert built.bank.sha256 == stored.sha256 == saved.sha256
+    assert built.bank.exemplars(217, 1, 2) == stored.exemplars(217, 1, 2)
+    crops = built.bank.crops, store.crops(stored, "bank"), store.crops(saved, "bank")
+    (picture,) = {each.picture(217, 0, 1, "crop") for each in crops}
+    assert picture.startswith(b"\xff\xd8")
+    pixels = [photo.input for batch in model.batches(dataset.entries, ignore) for photo in batch]
+    ours, theirs = (
+        ModelExplainer(model, b).activations(pixels, [217] * 36) for b in (built.bank, stored)
+    )
+    assert ours.values.any() and ours.values.equal(theirs.values)
+
+
+def test_a_photo_that_vanishes_before_its_crop_is_named_and_the_build_goes_on(
+    settings, tiny, photos
+):
+    gone = photos / "217"
+
+    def delete(event):
+        if isinstance(event, Progress) and "borrowing" in event.label:
+            shutil.rmtree(gone, ignore_errors=True)
+
+    dataset = read_dataset(photos, tiny.classes)
+    built = run(load_model(settings, tiny), dataset, BuildOptions(), delete)
+    assert str(gone / built.bank.exemplars(217)[0].image_id) in built.warnings[0]
+    assert built.bank.class_ids == (0, 217, 574)
 
 
 def test_the_seed_decides_the_bank(settings, photos):
@@ -90,6 +138,7 @@ build_bank(settings, BuildPlan(Path(sys.argv[2]), "tiny", "mine"), report)
 """
 
 
+@pytest.mark.slow
 def test_a_killed_build_resumes_and_gives_the_same_bank(settings, photos):
     killed = subprocess.run([sys.executable, "-c", KILLED_BUILD, settings.home, photos])
     assert killed.returncode == -signal.SIGKILL

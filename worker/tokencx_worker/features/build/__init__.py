@@ -1,1 +1,1 @@
-"""Building a bank from a folder of class folders."""
+"""Building a bank of concepts from photos, and finding a bank's exemplars in other photos."""

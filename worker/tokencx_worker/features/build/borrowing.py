@@ -22,7 +22,7 @@ from tokencx_core.datasets import Entry
 from tokencx_core.writes import write_atomically, writing
 from tokencx_worker.engine.solvers.nmf import factorise_each
 from tokencx_worker.engine.solvers.nnls import prepare, solve_until_settled
-from tokencx_worker.passes.reading import Sample
+from tokencx_worker.features.build.exemplars import Sized
 
 FEW_PHOTOS = 40  # from here on, borrowing gains next to nothing
 _SKETCH_RANK, _SKETCH_EPOCHS = 12, 10
@@ -51,16 +51,16 @@ class Lending:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def add(self, class_id: int, evidence: Tensor, samples: Sequence[Sample]) -> bool:
-        """Returns whether the class has so few photos that it now waits."""
-        tensors, photos = {"sketch": sketch(evidence)}, []
-        if len(samples) < FEW_PHOTOS:
+    def add(self, class_id: int, evidence: Tensor, photos: Sequence[Sized]) -> bool:
+        """Store the class's sketch. Return whether it has so few photos that its fit must wait."""
+        tensors, kept = {"sketch": sketch(evidence)}, []
+        if len(photos) < FEW_PHOTOS:
             tensors["evidence"] = evidence.half()
-            photos = [(sample.rel_path, sample.width, sample.height) for sample in samples]
+            kept = [(entry.name, *size) for entry, size in photos]
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
-            write_atomically(self._file(class_id), save(tensors, {"photos": json.dumps(photos)}))
-        return bool(photos)
+            write_atomically(self._file(class_id), save(tensors, {"photos": json.dumps(kept)}))
+        return bool(kept)
 
     def is_waiting(self, class_id: int) -> bool:
         """Whether the class's evidence is here, to be fitted later."""
@@ -70,15 +70,16 @@ class Lending:
         except (FileNotFoundError, SafetensorError):
             return False
 
-    def kept(self, class_id: int, entries: Sequence[Entry]) -> tuple[list[Sample], Tensor]:
-        paths = {entry.name: entry.path for entry in entries}
+    def kept(self, class_id: int, entries: Sequence[Entry]) -> tuple[list[Sized], Tensor]:
+        """Return the photos and the evidence of a class that waits."""
+        by_name = {entry.name: entry for entry in entries}
         with safe_open(self._file(class_id), "pt") as file:
-            photos = json.loads(file.metadata()["photos"])
-            samples = [Sample(paths[name], name, *size) for name, *size in photos]
-            return samples, file.get_tensor("evidence").float()
+            kept = json.loads(file.metadata()["photos"])
+            photos = [(by_name[name], (width, height)) for name, width, height in kept]
+            return photos, file.get_tensor("evidence").float()
 
     def loan(self, class_id: int) -> Loan:
-        """Call it only after the last `add`."""
+        """Return the sketches of the most similar classes. Call it only after the last `add`."""
         ids, sketches, centred = self._sketches
         likeness = _likeness(sketches[at := ids.index(class_id)], centred[at], centred)
         likeness[at] = -1

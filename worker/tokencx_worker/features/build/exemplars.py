@@ -1,65 +1,66 @@
 """The photos where a class's concepts fire most, and their pictures."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from tokencx_bank_store import Exemplar
 from tokencx_bank_store.crops import PHOTO_SIDE, Shot
-from tokencx_core.errors import TokencxError
-from tokencx_core.images import Photo
-from tokencx_worker.passes.reading import Sample
+from tokencx_core.datasets import Entry
+from tokencx_worker.passes.progress import OnProgress
+from tokencx_worker.passes.reading import PhotoReader, readable
 
 if TYPE_CHECKING:  # exemplars from a job's results need no torch
     from torch import Tensor
 
 EXEMPLARS = 10
 
+Sized = tuple[Entry, tuple[int, int]]  # a photo, with its width and height
+
 
 class Strongest:
     """Keeps each concept's best photos so far, each with its strongest patch."""
 
     def __init__(self) -> None:
-        self._best: dict[int, list[tuple[float, int, Sample]]] = defaultdict(list)
+        self._best: dict[int, list[tuple[float, int, Sized]]] = defaultdict(list)
 
-    def add(self, sample: Sample, activations: "Tensor") -> None:
-        """activations: [rank, patches]."""
+    def add(self, photo: Sized, activations: "Tensor") -> None:
+        """Consider one photo, whose `activations` are [rank, patches]."""
         values, patches = (part.tolist() for part in activations.max(dim=1))
         for concept, (value, patch) in enumerate(zip(values, patches, strict=True)):
-            self.add_peak(sample, concept, value, patch)
+            self.add_peak(photo, concept, value, patch)
 
-    def add_peak(self, sample: Sample, concept: int, value: float, patch: int) -> None:
+    def add_peak(self, photo: Sized, concept: int, value: float, patch: int) -> None:
         if value > 0:
-            found = [*self._best[concept], (value, patch, sample)]
-            self._best[concept] = sorted(found, key=lambda entry: -entry[0])[:EXEMPLARS]
+            found = [*self._best[concept], (value, patch, photo)]
+            self._best[concept] = sorted(found, key=lambda peak: -peak[0])[:EXEMPLARS]
 
     def exemplars(self) -> list[Exemplar]:
         return [exemplar for exemplar, _ in self._ranked()]
 
-    def shots(self, read: Callable[[Path, int], Photo]) -> Iterator[Shot]:
-        """Each photo is read again, one at a time. One that has gone meanwhile has no picture."""
+    def shots(self, reader: PhotoReader, on_progress: OnProgress) -> Iterator[Shot]:
+        """Read each exemplar's photo again. One that has gone meanwhile is reported and skipped."""
         by_photo = defaultdict(list)
-        for exemplar, sample in self._ranked():
-            by_photo[sample.path].append(exemplar)
-        for path, exemplars in by_photo.items():
-            try:
-                image = read(path, PHOTO_SIDE).image
-            except TokencxError:
-                continue
-            yield image, exemplars
+        for exemplar, entry in self._ranked():
+            by_photo[entry].append(exemplar)
 
-    def _ranked(self) -> Iterator[tuple[Exemplar, Sample]]:
+        def shot(entry: Entry) -> Shot:
+            return reader.photo(entry, PHOTO_SIDE).image, by_photo[entry]
+
+        return readable(by_photo, shot, on_progress)
+
+    def _ranked(self) -> Iterator[tuple[Exemplar, Entry]]:
         for concept, best in sorted(self._best.items()):
-            for place, (activation, patch, sample) in enumerate(best, start=1):
+            for place, (activation, patch, (entry, (width, height))) in enumerate(best, start=1):
                 exemplar = Exemplar(
                     concept=concept,
                     rank=place,
-                    image_id=PurePosixPath(sample.rel_path).stem,
-                    rel_path=sample.rel_path,
-                    width=sample.width,
-                    height=sample.height,
+                    image_id=PurePosixPath(entry.name).stem,
+                    rel_path=entry.name,
+                    width=width,
+                    height=height,
                     patch_id=patch,
                     activation=activation,
                 )
-                yield exemplar, sample
+                yield exemplar, entry

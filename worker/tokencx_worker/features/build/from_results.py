@@ -1,22 +1,22 @@
 """Exemplars for a bank from a job's results, which hold each concept's score and best patch."""
 
-import hashlib
 import json
 from collections import Counter, defaultdict
-from pathlib import Path
+from functools import partial
 
 from tokencx_bank_store import Bank, BankStore, Exemplar
-from tokencx_bank_store.crops import Crops
+from tokencx_bank_store.crops import PHOTO_SIDE, Crops
 from tokencx_core import images
 from tokencx_core.catalog import find_model
+from tokencx_core.datasets import Entry, InMemory, LocalFile
 from tokencx_core.errors import InvalidOption
 from tokencx_core.jobs.photos import has_changed, photo_file, photo_roots, read_stamps
 from tokencx_core.jobs.store import Job, JobRecord
-from tokencx_core.roots import folder_under
+from tokencx_core.roots import Roots, folder_under
 from tokencx_core.settings import Settings
 from tokencx_worker.features.build.exemplars import EXEMPLARS, Strongest
 from tokencx_worker.passes.progress import OnProgress, Skipped, Steps
-from tokencx_worker.passes.reading import Sample, load_photo
+from tokencx_worker.passes.reading import PhotoReader
 
 
 def index_results(settings: Settings, job: Job, on_progress: OnProgress) -> None:
@@ -26,28 +26,21 @@ def index_results(settings: Settings, job: Job, on_progress: OnProgress) -> None
     bank, roots = store.open(spec, record.bank), photo_roots(job, record, settings)
     if record.folder is not None:
         folder_under(roots, record.folder)
-    strongest = _by_class(job, record, bank, on_progress)
+    strongest = _by_class(job, record, bank, roots, on_progress)
     if not strongest:
         raise InvalidOption(
             f"The job has no photo of a class of the bank {bank.name!r}, or none that is still as "
             "it was; run a job on other photos."
         )
     crops, steps = store.crops(bank, "index"), Steps(on_progress, len(strongest), "classes")
-    earlier: dict[Path, bytes] = {}
-
-    def read(path: Path, side: int) -> images.Photo:
-        if path in earlier:
-            return images.decode(earlier[path], max_pixels=settings.max_pixels)
-        return load_photo(settings, path, side, roots)
-
     for class_id, best in strongest.items():
-        earlier = _fill_up(best, crops, class_id)
-        crops.write(class_id, best.shots(read), spec)
+        _fill_up(best, crops, class_id)
+        crops.write(class_id, best.shots(PhotoReader.of(settings), on_progress), spec)
         steps.advance()
 
 
 def _by_class(
-    job: Job, record: JobRecord, bank: Bank, on_progress: OnProgress
+    job: Job, record: JobRecord, bank: Bank, roots: Roots, on_progress: OnProgress
 ) -> dict[int, Strongest]:
     strongest: dict[int, Strongest] = defaultdict(Strongest)
     for line, path, stamp in zip(job.results(record), job.paths(), read_stamps(job), strict=False):
@@ -66,31 +59,32 @@ def _by_class(
         if has_changed(record, file, stamp):
             on_progress(Skipped(file, "The file has changed or gone since the job ran."))
             continue
-        sample = Sample(file, result["path"], result["image"]["width"], result["image"]["height"])
+        size = result["image"]["width"], result["image"]["height"]
+        photo = Entry(LocalFile(file, roots), result["path"]), size
         for concept in explanation["concepts"]:
             peak = concept["score"], concept["peak"]["patch_id"]
-            strongest[explanation["class_id"]].add_peak(sample, concept["id"], *peak)
+            strongest[explanation["class_id"]].add_peak(photo, concept["id"], *peak)
     return strongest
 
 
-def _fill_up(best: Strongest, crops: Crops, class_id: int) -> dict[Path, bytes]:
-    """Give the free places to earlier exemplars, so that one stray photo does not oust ten.
-
-    Returns their stored photos, under the made-up paths by which `best` knows them.
-    """
-    found, photos = best.exemplars(), {}
+def _fill_up(best: Strongest, crops: Crops, class_id: int) -> None:
+    """Give the free places to earlier exemplars, so that one stray photo does not replace ten."""
+    found = best.exemplars()
+    entries: dict[bytes, Entry] = {}
     taken, known = Counter(exemplar.concept for exemplar in found), set(map(_identity, found))
     for old in crops.exemplars(class_id):
         if taken[old.concept] >= EXEMPLARS or _identity(old) in known:
             continue
         data = crops.picture(class_id, old.concept, old.rank, "photo")
         if data and old.width and old.height:
-            path = crops.folder / hashlib.sha256(data).hexdigest()
-            sample = Sample(path, old.rel_path, old.width, old.height)
-            best.add_peak(sample, old.concept, old.activation, old.patch_id)
-            photos[path] = data
+            source = InMemory(
+                old.rel_path, partial(images.decode, data, max_pixels=PHOTO_SIDE**2), str
+            )
+            entry = entries.setdefault(data, Entry(source, old.rel_path))
+            best.add_peak(
+                (entry, (old.width, old.height)), old.concept, old.activation, old.patch_id
+            )
             taken[old.concept] += 1
-    return photos
 
 
 def _identity(exemplar: Exemplar) -> tuple[object, ...]:

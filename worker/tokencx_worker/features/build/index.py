@@ -1,19 +1,27 @@
 """Exemplars for a finished bank, from photos that it was not built on."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 
+from pydantic import BaseModel
+
 from tokencx_bank_store import BankStore
-from tokencx_core.catalog import find_model
-from tokencx_core.datasets import Entry, Sources, read_dataset
+from tokencx_bank_store.crops import Crops
+from tokencx_bank_store.memory import ConceptBank
+from tokencx_core.catalog import ModelSpec, find_model
+from tokencx_core.datasets import Dataset, Entry, Sources, read_dataset
 from tokencx_core.errors import AmbiguousClass, InvalidOption
 from tokencx_core.methods import require_concepts
 from tokencx_core.settings import Settings
 from tokencx_worker.explainer import ModelExplainer
 from tokencx_worker.features.build.exemplars import Strongest
-from tokencx_worker.models.loaded import load_model
-from tokencx_worker.passes.progress import OnProgress, Progress, ignore
-from tokencx_worker.passes.reading import Reader, announce
+from tokencx_worker.models.loaded import LoadedModel, load_model
+from tokencx_worker.passes.progress import OnProgress, Progress, RunLog, ignore
+from tokencx_worker.passes.reading import announce
+
+
+class IndexOptions(BaseModel, frozen=True, extra="forbid"):
+    predict: bool = False  # ignore the labels, and use each photo's predicted class
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class Indexed:
     classes: int  # 0 in a bank for all photos
     photos: int
     outside: int  # photos of classes that the bank lacks
+    warnings: list[str]
 
 
 def index_folder(
@@ -33,55 +42,66 @@ def index_folder(
     predict: bool = False,
     on_progress: OnProgress = ignore,
 ) -> Indexed:
-    """Store the best patches of each class that the folder shows. Other classes keep theirs.
-
-    A photo's class is the one that its folder or a table names, or else the model's prediction.
-    """
+    """Open a home's model, its bank and a folder of photos, and `run` on them."""
     spec, store = find_model(settings.home, model), BankStore(settings.home)
     require_concepts(spec)
-    bank = store.open(spec, name)
-    dataset = read_dataset(folder, spec.classes)
-    announce(dataset, on_progress)
+    bank, photos = store.open(spec, name), read_dataset(folder, spec.classes)
+    loaded, options = load_model(settings, spec), IndexOptions(predict=predict)
+    return run(loaded, photos, options, on_progress, bank=bank, crops=store.crops(bank, "index"))
 
-    def target(entry: Entry) -> int | None:
-        for label in () if predict or bank.for_all else entry.labels:
-            try:
-                if spec.classes.knows(label):
-                    return spec.classes.of_folder(label).class_id
-            except AmbiguousClass as error:
-                what = entry.class_folder or f"the label of {entry.name}"
-                raise InvalidOption(f"Rename {what}. {error.detail}") from None
-        return None
 
-    held = {None, *bank.class_ids}
-    wanted = [entry for entry in dataset.entries if target(entry) in held]
-    targets = {entry.path: target(entry) for entry in wanted}
-    places = {path: at for at, path in enumerate(targets, 1)}
-    loaded = load_model(settings, spec)
-    loaded.check_bank(bank)
-    reader = Reader(settings, spec, loaded.batch)
-    explainer = ModelExplainer(loaded, bank)
+def run(
+    model: LoadedModel,
+    photos: Dataset,
+    options: IndexOptions,
+    progress: OnProgress = ignore,
+    *,
+    bank: ConceptBank,
+    crops: Crops,
+) -> Indexed:
+    """Write the best patches of each class that the photos show into `crops`.
+
+    Other classes keep theirs. A photo's class is its label, or else the model's prediction.
+    """
+    spec, log, explainer = model.spec, RunLog(progress), ModelExplainer(model, bank)
+    announce(photos, log)
+    uses_labels, held = not (options.predict or bank.for_all), {None, *bank.class_ids}
+    targets = {entry: _class_of(entry, spec) if uses_labels else None for entry in photos.entries}
+    wanted = [entry for entry, target in targets.items() if target in held]
+    places = {entry: at for at, entry in enumerate(wanted, 1)}
     strongest: dict[int, Strongest] = defaultdict(Strongest)
-    seen: Counter[int] = Counter()
-
-    for samples, pixels in reader.batches(wanted, on_progress):
-        found = explainer.activations(pixels, [targets[sample.path] for sample in samples])
-        for at, (class_id,) in enumerate(found.targets.tolist()):
-            seen[class_id] += 1
+    used, outside = 0, len(targets) - len(wanted)
+    for batch in model.batches(wanted, log):
+        inputs, classes = [own.input for own in batch], [targets[own.entry] for own in batch]
+        found = explainer.activations(inputs, classes)
+        for at, (entry, _, size) in enumerate(batch):
+            class_id = int(found.targets[at])
             if found.in_bank[at]:
-                strongest[class_id].add(samples[at], found.values[at, 0].flatten(1))
-        on_progress(Progress(spec.classes[class_id].label, places[samples[-1].path], len(places)))
+                strongest[class_id].add((entry, size), found.values[at, 0].flatten(1))
+                used += 1
+            else:
+                outside += 1
+        log(Progress(spec.classes[class_id].label, places[entry], len(wanted)))
 
     if not strongest and bank.for_all:
-        raise InvalidOption(f"No photo in {dataset} is readable; name a folder of photos.")
+        raise InvalidOption(f"No photo in {photos} is readable; name a folder of photos.")
     if not strongest:
         raise InvalidOption(
-            f"No readable photo in {dataset} shows a class of the bank {bank.name!r}; add some, "
+            f"No readable photo in {photos} shows a class of the bank {bank.name!r}; add some, "
             "or put photos into folders named by class."
         )
-    crops = store.crops(bank, "index")
     for class_id, best in strongest.items():
-        crops.write(class_id, best.shots(reader.photo), spec)
-    used = sum(seen[class_id] for class_id in strongest)
-    outside = len(dataset.entries) - len(places) + seen.total() - used
-    return Indexed(bank.name, 0 if bank.for_all else len(strongest), used, outside)
+        crops.write(class_id, best.shots(model.reader, log), spec)
+    return Indexed(bank.name, 0 if bank.for_all else len(strongest), used, outside, log.warnings)
+
+
+def _class_of(entry: Entry, spec: ModelSpec) -> int | None:
+    """Return the first of a photo's labels that is a class of the model."""
+    for label in entry.labels:
+        try:
+            if spec.classes.knows(label):
+                return spec.classes.of_folder(label).class_id
+        except AmbiguousClass as error:
+            what = entry.class_folder or f"the label of {entry.name}"
+            raise InvalidOption(f"Rename {what}. {error.message}") from None
+    return None

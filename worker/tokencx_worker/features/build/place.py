@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import chain, zip_longest
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from scipy.stats.qmc import Halton
@@ -12,17 +12,16 @@ from torch import Tensor
 from tokencx_core.classes import EVERY_CLASS
 from tokencx_core.datasets import ClassPhotos
 from tokencx_core.schemas.build import BuildOptions
-from tokencx_core.tasks import Pixels
 from tokencx_worker.engine.concepts.place.dictionary import Dictionary
 from tokencx_worker.engine.concepts.place.factorise import fit_plain, refine
 from tokencx_worker.engine.concepts.place.importance import Dimmed, dimmed, total_sobol
 from tokencx_worker.engine.concepts.place.tokens import Split, Tokens, patches_of
 from tokencx_worker.engine.networks.heads import predicted
-from tokencx_worker.features.build.exemplars import Strongest
-from tokencx_worker.features.build.fitting import FittedClass
+from tokencx_worker.features.build.exemplars import Sized, Strongest
+from tokencx_worker.features.build.fitting import PER_CLASS, FittedClass
 from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.progress import ignore
-from tokencx_worker.passes.reading import Reader, Sample
+from tokencx_worker.passes.reading import Input
 
 GROUP = 2
 PHOTOS_FOR_ALL = 200
@@ -32,12 +31,12 @@ _NEUTRAL_PHOTOS = 32
 
 
 def default_rank(photos: int, *, for_all: bool) -> int:
-    """The published ranks. With few photos, a bank for all would spend a concept on each."""
+    """Return the paper's rank, or less where each photo would get a concept of its own."""
     return min(max(photos // 2, 8), 100) if for_all else 25
 
 
 def targets_of(split: Split, tokens: Tokens, class_id: int) -> Tensor:
-    """The class whose logit counts in each photo: in a bank for all, the predicted one."""
+    """Return the class whose logit counts in each photo: in a bank for all, the predicted one."""
     if class_id != EVERY_CLASS.class_id:
         return torch.full((len(tokens.groups),), class_id)
     logits = torch.cat([split.logits(*photo) for photo in tokens.parts(8)])
@@ -52,40 +51,42 @@ def importance_of(logits: Dimmed, targets: Tensor, rank: int, seed: int) -> Tens
 
 
 class PlaceFitter:
+    """Factorizes the patch tokens of each class, or of all photos as one."""
+
     def __init__(
-        self,
-        model: LoadedModel,
-        reader: Reader,
-        groups: Sequence[ClassPhotos],
-        rank: int,
-        options: BuildOptions,
+        self, model: LoadedModel, groups: Sequence[ClassPhotos], options: BuildOptions
     ) -> None:
-        self._model, self._reader, self._groups, self._seed = model, reader, groups, options.seed
-        self.rank, self.recipe, side = rank, options.objective or "gram", options.group or GROUP
+        self._model, self._groups, self.seed, self.borrows = model, groups, options.seed, False
+        self.format_version: Literal[1, 2] = 2
+        self.recipe: str = options.objective or "gram"
+        for_all, side = groups[0].info == EVERY_CLASS, options.group or GROUP
+        self.per_class = options.per_class or (PHOTOS_FOR_ALL if for_all else PER_CLASS)
+        photos = min(self.per_class, len(groups[0].entries))
+        self.rank = options.rank or default_rank(photos, for_all=for_all)
         self._split = Split(model.network, model.spec.block, side, model.spec.activation)
         wanted = IMPORTANCE_PHOTOS if options.importance is None else options.importance
         self._importance = wanted if model.spec.has_head else 0
         self.provenance: dict[str, Any] = {"group": side, "importance": self._importance}
 
-    def read(self, class_id: int, photos: Sequence[Pixels]) -> Tensor:
-        return self._model.tokens(photos, self._split.block)
+    def read(self, class_id: int, inputs: Sequence[Input]) -> Tensor:
+        return self._model.tokens(inputs, self._split.block)
 
     def fit(
-        self, class_id: int, rows: Tensor, samples: Sequence[Sample], stage: Callable[[str], None]
+        self, class_id: int, rows: Tensor, photos: Sequence[Sized], stage: Callable[[str], None]
     ) -> FittedClass:
         """rows: [photos, tokens, channels]. Exemplars come from single patches, as maps do."""
         split, rows = self._split, rows.to(self._split.vit.device)
         stage("fitting")
         tokens = split.pool(rows)
-        plain = fit_plain(tokens, self.rank, self._seed)
-        fit = refine(plain, self.recipe, split.logits, self._seed, activation=split.activation)
+        plain = fit_plain(tokens, self.rank, self.seed)
+        fit = refine(plain, self.recipe, split.logits, self.seed, activation=split.activation)
         dictionary, strongest = Dictionary(fit.basis()), Strongest()
-        for sample, patches in zip(samples, patches_of(split.vit, rows), strict=True):
-            strongest.add(sample, dictionary.encode(patches).T)
+        for source, patches in zip(photos, patches_of(split.vit, rows), strict=True):
+            strongest.add(source, dictionary.encode(patches).T)
         codes = torch.stack([dictionary.encode(groups) for groups in tokens.groups])
         explained = dictionary.explained_variance(tokens.groups, codes)
         diagnostics: dict[str, Any] = {
-            "photos": len(samples),
+            "photos": len(photos),
             "relative_error": (1 - explained) ** 0.5,
             "explained_variance": explained,
             "epochs": fit.epochs,
@@ -95,7 +96,7 @@ class PlaceFitter:
             targets = targets_of(split, tokens.take(slice(self._importance)), class_id)
             logits = dimmed(split, self._neutral_prefix, codes, dictionary.decode)
             diagnostics["importance"] = importance_of(
-                logits, targets, self.rank, self._seed
+                logits, targets, self.rank, self.seed
             ).tolist()
             diagnostics["importance_photos"] = len(targets)
         return FittedClass(dictionary.rows.T.contiguous().cpu().numpy(), strongest, diagnostics)
@@ -103,9 +104,10 @@ class PlaceFitter:
     @cached_property
     def _neutral_prefix(self) -> Tensor:
         """The mean class and register tokens, over photos that the classes give in turn."""
-        turns = zip_longest(*(group.photos(self._seed) for group in self._groups))
+        turns = zip_longest(*(group.photos(self.seed) for group in self._groups))
         entries = filter(None, chain.from_iterable(turns))
-        parts = self._reader.batches(entries, ignore, _NEUTRAL_PHOTOS)
-        split = self._split
-        found = [split.pool(self._model.tokens(pixels, split.block)).prefix for _, pixels in parts]
+        found = []
+        for batch in self._model.batches(entries, ignore, _NEUTRAL_PHOTOS):
+            tokens = self._model.tokens([photo.input for photo in batch], self._split.block)
+            found.append(self._split.pool(tokens).prefix)
         return torch.cat(found).mean(dim=0)
