@@ -24,9 +24,8 @@ from tokencx_api.routes import (
     exemplars,
     explain,
     jobs,
-    repairs,
     status,
-    suggestions,
+    tasks,
 )
 from tokencx_api.service import Service
 from tokencx_core import VERSION
@@ -77,10 +76,9 @@ def create_app(
         status,
         banks,
         exemplars,
-        suggestions,
         jobs,
         audits,
-        repairs,
+        tasks,
         concepts,
         label_studio,
     ):

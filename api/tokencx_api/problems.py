@@ -1,6 +1,6 @@
 """The one place where errors become HTTP: problem documents, RFC 9457."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
 
@@ -12,7 +12,8 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
 
 from tokencx_api.guards.bodies import BodyRefused
-from tokencx_core.errors import InvalidOption, MalformedRequest, TokencxError, Unauthorized
+from tokencx_api.jobs.private_paths import without_paths
+from tokencx_core.errors import InvalidOption, MalformedRequest, TokencxError, Unauthorized, option
 from tokencx_core.logs import request_id
 from tokencx_core.schemas.listings import Problem
 
@@ -59,7 +60,10 @@ async def _handle(request: Request, error: Exception) -> Response:
         error = error.error
     if isinstance(error, HTTPException):
         return _routing_problem(request, error)
-    return response_to(_as_own(error), request.headers)
+    known = _as_own(error)
+    if not getattr(request.state, "is_admin", False):
+        known = type(known)(without_paths(known.message, request.app.state.service.settings))
+    return response_to(known, request.headers)
 
 
 def response_to(known: TokencxError, asked: Headers) -> Response:
@@ -70,7 +74,7 @@ def response_to(known: TokencxError, asked: Headers) -> Response:
         # A browser answers Basic with its own password box, and a page has a form for the key.
         basic = "" if "x-requested-with" in asked else 'Basic realm="tokencx", '
         headers["WWW-Authenticate"] = f'{basic}Bearer realm="tokencx"'
-    return _problem(known.status, known.code, known.detail, headers)
+    return _problem(known.status, known.code, known.detail, headers, known.options)
 
 
 def _as_own(error: Exception) -> TokencxError:
@@ -87,8 +91,8 @@ def _as_own(error: Exception) -> TokencxError:
                 )
             name = str(first["loc"][-1])[:80]
             if first["type"] == "extra_forbidden":
-                return InvalidOption(f"There is no option {name!r} on this route; see /docs.")
-            return InvalidOption(f"The option {name!r} is not valid: {first['msg']}.")
+                return InvalidOption(f"There is no option {option(name)} on this route; see /docs.")
+            return InvalidOption(f"The option {option(name)} is not valid: {first['msg']}.")
         case _:
             return TokencxError("The server failed on this request; its log has the cause.")
 
@@ -114,8 +118,19 @@ def _methods(request: Request) -> str:
     return ", ".join(sorted({method.upper() for methods in fitting for method in methods}))
 
 
-def _problem(status: int, code: str, detail: str, headers: Mapping[str, str] | None) -> Response:
+def _problem(
+    status: int,
+    code: str,
+    detail: str,
+    headers: Mapping[str, str] | None,
+    options: Sequence[str] = (),
+) -> Response:
     problem = Problem(
-        type="about:blank", title=HTTPStatus(status).phrase, status=status, code=code, detail=detail
+        type="about:blank",
+        title=HTTPStatus(status).phrase,
+        status=status,
+        code=code,
+        detail=detail,
+        options=list(options),
     )
-    return Response(problem.model_dump_json(), status, headers, MEDIA_TYPE)
+    return Response(problem.model_dump_json(exclude_defaults=True), status, headers, MEDIA_TYPE)

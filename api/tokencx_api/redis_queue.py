@@ -19,7 +19,7 @@ from tokencx_core.broker import layout, wire
 from tokencx_core.broker.chunks import RedisChunks
 from tokencx_core.errors import NotReady, QueueFull, TokencxError
 from tokencx_core.jobs.chunks import offer
-from tokencx_core.jobs.store import JOB_RUNNERS, Jobs
+from tokencx_core.jobs.store import Jobs
 from tokencx_core.selection import preferred_order
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import ModelStatus, Outcome, Task
@@ -135,7 +135,7 @@ class RedisQueue:
     async def submit_job(self, job_id: str) -> None:
         def enqueue() -> None:
             job = Jobs(self._settings.home).get(job_id)
-            if (record := job.read()).kind in JOB_RUNNERS:
+            if (record := job.read()).is_task:
                 queue = layout.rq_queue(layout.BUILDS, self._blocking)
                 queue.enqueue(layout.BUILD, job_id=job_id, ttl=10)
             else:

@@ -1,17 +1,47 @@
-"""What a job's answers depend on, so that it notices a change while it runs."""
+"""Pins the models, bank and saved concepts of a run, so that a later change is noticed."""
+
+from collections.abc import Sequence
 
 from tokencx_bank_store.saved import SavedConcepts
 from tokencx_bank_store.store import BankStore
-from tokencx_core.catalog import ModelSpec
+from tokencx_core.catalog import ModelSpec, find_model
+from tokencx_core.jobs.kinds import KINDS
+from tokencx_core.jobs.store import JobRecord
 from tokencx_core.methods import TOKEN_CX
-from tokencx_core.schemas.options import ModelOptions
 
 
-def checksums(store: BankStore, spec: ModelSpec, options: ModelOptions) -> dict[str, str]:
-    """Each under the words that name it in a sentence. Raises if one of them cannot be read."""
-    found, saved = {f"model {spec.name}": spec.digest}, SavedConcepts(store.home)
-    if options.bank and options.method == TOKEN_CX:
-        found[f"bank {options.bank!r}"] = store.open(spec, options.bank).sha256
-    for name in options.concepts:
-        found[f"saved concept {name!r}"] = saved.get(spec.name, name).info.sha256
+def checksums(
+    store: BankStore, specs: Sequence[ModelSpec], bank: str | None, concepts: Sequence[str] = ()
+) -> dict[str, str]:
+    """Return each input's checksum, under the words that name it in a sentence.
+
+    The bank and the saved concepts are those of the first model. This raises if one of them cannot
+    be read.
+    """
+    found, saved = {f"model {spec.name}": spec.digest for spec in specs}, SavedConcepts(store.home)
+    if bank:
+        found[f"bank {bank!r}"] = store.open(specs[0], bank).sha256
+    for name in concepts:
+        found[f"saved concept {name!r}"] = saved.get(specs[0].name, name).info.sha256
     return found
+
+
+def job_checksums(
+    store: BankStore, record: JobRecord, loaded: ModelSpec | None = None
+) -> dict[str, str]:
+    """Return the checksums of a job's inputs as they are now. `loaded` replaces its model's."""
+    if record.kind == "explain":
+        spec = loaded or find_model(store.home, record.model)
+        bank = record.bank if record.options["method"] == TOKEN_CX else None
+        return checksums(store, [spec], bank, record.options.get("concepts", ()))
+    options = record.task_options()
+    specs = [find_model(store.home, n) for n in KINDS[record.kind].models(record.model, options)]
+    return checksums(store, specs, dict(options).get("bank"))
+
+
+def first_replaced(
+    store: BankStore, record: JobRecord, loaded: ModelSpec | None = None
+) -> str | None:
+    """Name an input that has changed since the job was accepted, such as "bank 'mine'"."""
+    now = job_checksums(store, record, loaded)
+    return next((name for name, was in record.checksums.items() if now.get(name) != was), None)

@@ -14,11 +14,13 @@ from tokencx_core.writes import write_atomically, writing
 MANIFEST = ".tokencx-output"
 
 # Folders from before the manifest are recognized by a JSON file and some of its keys.
-_EARLIER_FOLDERS = {
-    "audit": ("audit.json", {"suspects", "bank_sha256"}),
-    "repair": ("results.json", {"new_model", "new_fingerprint"}),
-    "concept_test": ("results.json", {"random_concept", "fingerprint"}),
-}
+_EARLIER_FOLDERS = (
+    ("audit", "audit.json", {"suspects", "bank_sha256"}),
+    ("repair", "results.json", {"new_model", "new_fingerprint"}),
+    ("concept_test", "results.json", {"random_concept", "fingerprint"}),
+    ("evaluate", "run.json", {"format_version", "fingerprint"}),
+    ("evaluate", "run.json", {"format_version", "setup", "records"}),
+)
 
 
 class _Manifest(BaseModel):
@@ -89,8 +91,8 @@ def _write(folder: Path, writers: dict[str, str]) -> None:
 
 
 def _is_earlier_folder(folder: Path, writer: str) -> bool:
-    if writer in _EARLIER_FOLDERS and not (folder / MANIFEST).exists():
-        name, keys = _EARLIER_FOLDERS[writer]
+    for its_writer, name, keys in () if (folder / MANIFEST).exists() else _EARLIER_FOLDERS:
         with suppress(OSError, ValueError, TypeError):
-            return keys <= set(json.loads((folder / name).read_bytes()))
+            if its_writer == writer and keys <= set(json.loads((folder / name).read_bytes())):
+                return True
     return False

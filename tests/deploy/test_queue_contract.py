@@ -12,13 +12,14 @@ from pydantic import SecretStr
 
 from tests.api.support import make_bank, picture
 from tests.deploy.cluster import class_photos
-from tokencx_api.jobs.intake import accept_build
-from tokencx_api.jobs.schemas import BuildRequest
+from tokencx_api.jobs.tasks import accept_task
 from tokencx_api.redis_queue import RedisQueue
 from tokencx_api.service import Service
 from tokencx_core.errors import DeadlinePassed, NotReady, QueueFull, UnknownBank
+from tokencx_core.jobs.kinds import KINDS
 from tokencx_core.jobs.store import Jobs
 from tokencx_core.methods import METHODS
+from tokencx_core.schemas.build import StoredBuildOptions
 from tokencx_core.tasks import ModelStatus, Task
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.explainer.batches import BatchExplainer
@@ -200,8 +201,9 @@ def test_an_offered_build_runs_while_explanations_go_on(rig, home, tmp_path):
     photos = class_photos(tmp_path / "photos", 2, 3)
 
     async def scenario(queue):
-        asked = BuildRequest(folder=str(photos), name="built", rank=2, activate=True)
-        job = accept_build("tiny", asked, Service(rig.settings, queue), Jobs(home))
+        asked = StoredBuildOptions(name="built", rank=2, activate=True)
+        service = Service(rig.settings, queue)
+        job = accept_task(KINDS["build"], "tiny", str(photos), asked, service, Jobs(home))
 
         async def has_ended():
             await queue.submit_job(job.id)

@@ -11,7 +11,7 @@ from tokencx_bank_store import BankConfig, BankStore
 from tokencx_bank_store.saved import SavedConcept, SavedConcepts, SavedInfo
 from tokencx_core.catalog import Crop, ModelSpec, find_model, model_folder
 from tokencx_core.jobs.chunks import Chunk, store
-from tokencx_core.jobs.store import JOB_RUNNERS, Jobs
+from tokencx_core.jobs.store import Jobs
 from tokencx_core.preparing import task_maker
 from tokencx_core.schemas.options import ModelOptions
 from tokencx_core.settings import Settings
@@ -122,7 +122,7 @@ class MarkQueue(KnownQueue):
     async def submit_job(self, job_id):
         """A job of photos is done at once, as one chunk. Any other kind is left waiting."""
         job, settings = Jobs(self.home).get(job_id), Settings(home=self.home)
-        if (record := job.read()).kind in JOB_RUNNERS:
+        if (record := job.read()).is_task:
             return
         spec, chunk = self.loaded[record.model], Chunk(job_id, record.model, 0, record.total)
         files = ChunkFiles(settings, settings.decode_memory_bytes, job.folder / "-", chunk, record)

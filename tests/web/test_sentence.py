@@ -5,9 +5,10 @@ from playwright.sync_api import expect
 
 from tests.labeling import own
 from tests.web.support import MARKUP, Held, button, check_access, expect_logged, upload, waiting_job
-from tokencx_api.jobs.schemas import BuildRequest
+from tokencx_api.routes.tasks import request_model
 from tokencx_bank_store import BankStore
 from tokencx_bank_store.suggestions import Suggestion, Suggestions
+from tokencx_core.jobs.kinds import KINDS
 
 
 def suggest_names(home):
@@ -95,7 +96,7 @@ def test_a_bank_starts_its_naming_job_and_shows_the_names_when_it_ends(own_page,
     page.get_by_label("Then suggest names").check()
     with page.expect_request("**/builds") as sent:
         button(page, "Start build").click()
-    assert BuildRequest(**sent.value.post_data_json).suggest_names
+    assert request_model(KINDS["build"])(**sent.value.post_data_json).suggest_names
 
 
 @pytest.mark.parametrize(

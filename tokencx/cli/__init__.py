@@ -21,7 +21,7 @@ from tokencx_core import VERSION
 from tokencx_core.errors import TokencxError
 from tokencx_core.logs import start_logging
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(serve)
 app.command()(api)
 app.command()(worker)

@@ -71,7 +71,7 @@ class Call(Generic[T]):
                 f"{_place(response.request)} gave status {response.status_code} and no tokencx "
                 "answer; check the URL."
             ) from None
-        raise error_with(problem.code, problem.detail)
+        raise error_with(problem.code, problem.detail, problem.options)
 
 
 def connection(url: str | None, api_key: str | None, timeout: float) -> dict[str, Any]:

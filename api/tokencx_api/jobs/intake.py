@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -13,15 +13,11 @@ import orjson
 from filelock import FileLock, Timeout
 from starlette.requests import Request
 
-from tokencx_api.jobs.schemas import BuildRequest
-from tokencx_api.service import Service, named_by_option
+from tokencx_api.service import Service
 from tokencx_api.uploads import Fields, FormReader, Sink, is_form, merge_fields, read_body
-from tokencx_bank_store import BankStore
-from tokencx_bank_store.job_inputs import checksums
-from tokencx_core.catalog import ModelSpec, find_model
+from tokencx_bank_store.job_inputs import job_checksums
 from tokencx_core.datasets import list_photos
 from tokencx_core.errors import (
-    BankExists,
     InvalidOption,
     MalformedRequest,
     MissingImage,
@@ -33,8 +29,6 @@ from tokencx_core.errors import (
 from tokencx_core.images.files import is_photo, walk
 from tokencx_core.jobs.photos import write_stamps
 from tokencx_core.jobs.store import Job, JobRecord, Jobs
-from tokencx_core.methods import TOKEN_CX, require_concepts
-from tokencx_core.recipes import check_kind
 from tokencx_core.roots import Roots, folder_under
 from tokencx_core.schemas.options import ModelOptions
 from tokencx_core.settings import Settings
@@ -52,7 +46,7 @@ async def accept_photos(request: Request, service: Service, jobs: Jobs) -> Job:
     """The model and the bank are settled now, so that all of a job's results compare."""
     settings = service.settings
     await asyncio.to_thread(_check_room, jobs, settings)
-    with _staging(jobs) as job:
+    with staging(jobs) as job:
         names, fields = await _receive(request, job, settings)
         given = merge_fields([*request.query_params.multi_items(), *fields])
         folder = given.pop("folder", None)
@@ -79,12 +73,13 @@ async def accept_photos(request: Request, service: Service, jobs: Jobs) -> Job:
                 folder=source and str(source),
                 created_at=time.time(),
                 total=total,
-                checksums=checksums(service.store, spec, settled),
+                by_admin=request.state.is_admin,
             )
+            record.checksums = job_checksums(service.store, record, spec)
             with writing(job.folder):
                 for upload in job.uploads.iterdir():  # the slow part, before others must wait
                     sync(upload)
-            with _admitting(jobs, settings):
+            with admitting(jobs, settings):
                 job.submit(record)
 
         await asyncio.to_thread(submit)
@@ -116,63 +111,8 @@ def _walked(folder: Path, roots: Roots) -> Iterator[str]:
         found.clear()
 
 
-def accept_build(model: str, asked: BuildRequest, service: Service, jobs: Jobs) -> Job:
-    settings = service.settings
-    spec = find_model(settings.home, model)
-    check_kind(spec, asked.model_dump())
-    require_concepts(spec)
-    folder = folder_under(settings.image_roots, asked.folder)
-    record = JobRecord(
-        kind="build",
-        model=spec.name,
-        bank=asked.name,
-        options=asked.model_dump(exclude={"folder", "name"}),
-        folder=str(folder),
-        created_at=time.time(),
-    )
-    with _staging(jobs) as job, _admitting(jobs, settings):
-        _check_name(spec, asked.name, service.store, jobs)
-        job.submit(record)
-    return job
-
-
-def accept_exemplars(source: Job, service: Service, jobs: Jobs) -> Job:
-    settings, done = service.settings, source.read()
-    if done.kind != "explain" or done.bank is None or done.options["method"] != TOKEN_CX:
-        raise InvalidOption(
-            f"This job has no concepts from a bank; explain the photos with {TOKEN_CX} and a bank."
-        )
-    if done.options.get("versus") is not None:
-        raise InvalidOption(
-            "This job explains a difference of two classes; run it again without 'versus'."
-        )
-    if done.ended_at is None:
-        raise InvalidOption("This job has not ended; wait for it, or cancel it.")
-    with named_by_option():
-        service.store.open(find_model(settings.home, done.model), done.bank)
-    record = JobRecord(
-        kind="exemplars",
-        model=done.model,
-        bank=done.bank,
-        options={"job": source.id},
-        folder=done.folder,
-        created_at=time.time(),
-    )
-    return accept(record, settings, jobs)
-
-
-def accept(
-    record: JobRecord, settings: Settings, jobs: Jobs, check: Callable[[], None] = lambda: None
-) -> Job:
-    """Store a job for the build worker. No other is stored between `check` and this one."""
-    with _staging(jobs) as job, _admitting(jobs, settings):
-        check()
-        job.submit(record)
-    return job
-
-
 @contextmanager
-def _admitting(jobs: Jobs, settings: Settings) -> Iterator[None]:
+def admitting(jobs: Jobs, settings: Settings) -> Iterator[None]:
     """One job at a time over all API processes, so that two cannot take one place or one name."""
     lock = FileLock(settings.home / "jobs" / ".naming.lock", timeout=_ADMITTING_SECONDS)
     with writing(settings.home):
@@ -188,21 +128,13 @@ def _admitting(jobs: Jobs, settings: Settings) -> Iterator[None]:
 
 
 @contextmanager
-def _staging(jobs: Jobs) -> Iterator[Job]:
+def staging(jobs: Jobs) -> Iterator[Job]:
     job = jobs.new()
     try:
         yield job
     except BaseException:
         job.remove()
         raise
-
-
-def _check_name(spec: ModelSpec, name: str, store: BankStore, jobs: Jobs) -> None:
-    for job, record in jobs.unfinished():
-        if (record.kind, record.model, record.bank) == ("build", spec.name, name):
-            raise BankExists(f"/jobs/{job.id} is building {name!r}; wait for it, or cancel it.")
-    if store.is_taken(spec.name, name):  # asked second, since a build may end in between
-        raise BankExists(f"{spec.name} already has a bank {name!r}; choose another name.")
 
 
 def _check_room(jobs: Jobs, settings: Settings) -> None:

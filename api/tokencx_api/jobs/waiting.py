@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tokencx_api.jobs.schemas import JobInfo
 from tokencx_api.service import Service
 from tokencx_core.errors import DiskFull, NotReady, TokencxError, UnknownModel
-from tokencx_core.jobs.store import JOB_RUNNERS, Failure, Job, JobRecord, Jobs
+from tokencx_core.jobs.store import Failure, Job, JobRecord, Jobs
 from tokencx_core.selection import choose_model
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import ModelStatus
@@ -16,7 +16,7 @@ _LEAST_FREE_BYTES = 8192  # with less, a worker cannot even store the reason
 
 
 async def described(
-    found: Sequence[tuple[Job, JobRecord]], jobs: Jobs, service: Service
+    found: Sequence[tuple[Job, JobRecord]], jobs: Jobs, service: Service, for_admin: bool
 ) -> list[JobInfo]:
     settings = service.settings
     statuses: list[ModelStatus] | NotReady = []
@@ -28,13 +28,13 @@ async def described(
 
     def describe(job: Job, record: JobRecord) -> JobInfo:
         if record.ended_at is None:
-            if record.kind in JOB_RUNNERS:
-                cause = _of_program(job, record, jobs, settings)
+            if record.is_task:
+                cause = _of_task(job, record, jobs, settings)
             else:
                 cause = _of_photos(record, statuses)
             if cause := cause or _of_disk(settings):
                 record = record.model_copy(update={"state": "queued", "error": Failure.of(cause)})
-        return JobInfo.of(job.id, record, settings.job_retention)
+        return JobInfo.of(job.id, record, settings, for_admin=for_admin)
 
     return await asyncio.to_thread(lambda: [describe(*each) for each in found])
 
@@ -53,7 +53,7 @@ def _of_photos(record: JobRecord, statuses: list[ModelStatus] | NotReady) -> Tok
     return None
 
 
-def _of_program(job: Job, record: JobRecord, jobs: Jobs, settings: Settings) -> TokencxError | None:
+def _of_task(job: Job, record: JobRecord, jobs: Jobs, settings: Settings) -> TokencxError | None:
     patience = 2 * settings.worker_lease
     if job.heartbeat.age() < patience:
         return None

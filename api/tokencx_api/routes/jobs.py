@@ -4,6 +4,7 @@ import asyncio
 from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import islice
+from mimetypes import guess_type
 from typing import Annotated, Any, Literal, cast
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
@@ -11,24 +12,25 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from tokencx_api.crops import shrinking
-from tokencx_api.guards.keys import NEEDS_ADMIN, IsAdmin, check_admin
-from tokencx_api.jobs.intake import accept_build, accept_exemplars, accept_photos
+from tokencx_api.guards.keys import NEEDS_ADMIN, IsAdmin
+from tokencx_api.jobs.intake import accept_photos
 from tokencx_api.jobs.keeper import JobKeeper
+from tokencx_api.jobs.private_paths import without_paths
 from tokencx_api.jobs.results import result_chunks
-from tokencx_api.jobs.schemas import BuildRequest, JobInfo, JobList
+from tokencx_api.jobs.schemas import JobInfo, JobList
+from tokencx_api.jobs.tasks import accept_exemplars
 from tokencx_api.jobs.waiting import described
 from tokencx_api.routes import TheService
 from tokencx_api.service import Service
-from tokencx_core.errors import DiskFull, NotFound
+from tokencx_core.errors import DiskFull, Forbidden, NotFound
+from tokencx_core.jobs.kinds import KINDS, REPORT_FILE
 from tokencx_core.jobs.photos import has_changed, photo_bytes, photo_file, read_stamps
 from tokencx_core.jobs.store import Job, JobRecord, Kind
-from tokencx_core.schemas.audit import AUDIT_FILE
 from tokencx_core.schemas.options import ModelOptions
 
 router = APIRouter(tags=["jobs"])
 
 _LINES = "application/x-ndjson"
-_REPORTS = {"html": ("report.html", "text/html"), "json": ("results.json", "application/json")}
 # A report holds its style and its pictures, and no script.
 _REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; sandbox"
 
@@ -87,26 +89,13 @@ def _describe_request() -> dict[str, Any]:
 async def submit_job(
     request: Request,
     response: Response,
+    is_admin: IsAdmin,
     service: TheService,
     keeper: TheKeeper,
 ) -> JobInfo:
     """Explain many photos: uploads, or a folder on the server. Options are those of /explain."""
     job = await accept_photos(request, service, keeper.jobs)
-    return accepted(job, response, service, keeper)
-
-
-@router.post("/banks/{model}/builds", status_code=202, dependencies=[NEEDS_ADMIN])
-async def submit_build(
-    model: str,
-    body: BuildRequest,
-    response: Response,
-    service: TheService,
-    keeper: TheKeeper,
-) -> JobInfo:
-    """Build a bank from a folder on the server. It is a job, and needs an admin key."""
-    await service.queue.models()  # fails if Redis is away
-    job = await asyncio.to_thread(accept_build, model, body, service, keeper.jobs)
-    return accepted(job, response, service, keeper)
+    return accepted(job, response, service, keeper, is_admin)
 
 
 @router.post("/jobs/{id}/exemplars", status_code=202, dependencies=[NEEDS_ADMIN])
@@ -121,12 +110,12 @@ async def submit_exemplars(
     """
     await service.queue.models()  # fails if Redis is away
     job = await asyncio.to_thread(accept_exemplars, keeper.jobs.get(id), service, keeper.jobs)
-    return accepted(job, response, service, keeper)
+    return accepted(job, response, service, keeper, is_admin=True)
 
 
 @router.get("/jobs")
 async def list_jobs(
-    query: Annotated[JobsQuery, Query()], service: TheService, keeper: TheKeeper
+    query: Annotated[JobsQuery, Query()], is_admin: IsAdmin, service: TheService, keeper: TheKeeper
 ) -> JobList:
     """Jobs and builds that have not expired."""
 
@@ -135,15 +124,17 @@ async def list_jobs(
         return list(islice(found, query.offset, query.offset + query.limit + 1))
 
     found = await asyncio.to_thread(read)
-    page = await described(found[: query.limit], keeper.jobs, service)
+    page = await described(found[: query.limit], keeper.jobs, service, is_admin)
     return JobList(jobs=page, next=page[-1].id if len(found) > query.limit else None)
 
 
 @router.get("/jobs/{id}")
-async def get_job(id: str, service: TheService, keeper: TheKeeper) -> JobInfo:
+async def get_job(id: str, is_admin: IsAdmin, service: TheService, keeper: TheKeeper) -> JobInfo:
     """Its state and progress, and in `error` what it waits for."""
     job = keeper.jobs.get(id)
-    (info,) = await described([(job, await asyncio.to_thread(job.read))], keeper.jobs, service)
+    (info,) = await described(
+        [(job, await asyncio.to_thread(job.read))], keeper.jobs, service, is_admin
+    )
     return info
 
 
@@ -151,7 +142,11 @@ async def get_job(id: str, service: TheService, keeper: TheKeeper) -> JobInfo:
     "/jobs/{id}/results", response_class=Response, responses={200: {"content": {_LINES: {}}}}
 )
 def get_results(
-    id: str, query: Annotated[ResultsQuery, Query()], service: TheService, keeper: TheKeeper
+    id: str,
+    query: Annotated[ResultsQuery, Query()],
+    is_admin: IsAdmin,
+    service: TheService,
+    keeper: TheKeeper,
 ) -> Response:
     """One line for each photo done so far, in order: `index`, `path`, and its answer or `error`.
 
@@ -162,27 +157,43 @@ def get_results(
     job = keeper.jobs.get(id)
     record, rows = job.read(), slice(query.offset, query.offset + query.limit)
     chunks = result_chunks(job, record, service.names, rows, with_maps=query.maps)
+    if not is_admin:
+        chunks = (without_paths(chunk.decode(), service.settings).encode() for chunk in chunks)
     return StreamingResponse(chunks, media_type=_LINES, headers={"X-Job-State": record.state})
 
 
 @router.get(
     "/jobs/{id}/report",
     response_class=Response,
-    responses={200: {"content": {kind: {} for _, kind in _REPORTS.values()}}},
+    responses={200: {"content": {"text/html": {}, "application/json": {}}}},
 )
-def get_report(id: str, query: Annotated[ReportQuery, Query()], keeper: TheKeeper) -> Response:
+def get_report(
+    id: str,
+    query: Annotated[ReportQuery, Query()],
+    is_admin: IsAdmin,
+    service: TheService,
+    keeper: TheKeeper,
+) -> Response:
     """The report of a finished job whose kind has one."""
-    job, (name, kind) = keeper.jobs.get(id), _REPORTS[query.format]
+    job = keeper.jobs.get(id)
     record = job.read()
-    if (record.kind, query.format) == ("audit", "json"):
-        name = AUDIT_FILE
     if (state := record.state) != "finished":
         raise NotFound(f"A report comes once a job has finished; this one's state is {state!r}.")
-    try:
-        report = (job.out / name).read_bytes()
-    except FileNotFoundError:
-        raise NotFound(f"This job has no report; see /jobs/{job.id}/results.") from None
-    return Response(report, media_type=kind, headers={"Content-Security-Policy": _REPORT_POLICY})
+    files = KINDS[record.kind].files if record.is_task else ()
+    name = files[0] if files and query.format == "json" else REPORT_FILE
+    if not (job.out / name).is_file():
+        raise NotFound(f"This job has no report; see /jobs/{job.id}/results.")
+    return job_file(job, name, service, is_admin)
+
+
+def job_file(job: Job, name: str, service: Service, is_admin: bool) -> Response:
+    """Serve a file that a task wrote. Only an admin sees the server's own folders in it."""
+    data, media_type = (job.out / name).read_bytes(), guess_type(name)[0] or "text/plain"
+    if not is_admin and not media_type.startswith("image/"):
+        data = without_paths(data.decode(), service.settings).encode()
+    return Response(
+        data, media_type=media_type, headers={"Content-Security-Policy": _REPORT_POLICY}
+    )
 
 
 @router.get(
@@ -229,25 +240,29 @@ async def cancel_job(
 ) -> JobInfo:
     """Stop it, and keep the results so far. One that has ended stays as it is.
 
-    A kind of job that takes an admin key to start takes one to stop.
+    Only an admin key may stop or purge a job that an admin key submitted.
     """
     job = keeper.jobs.get(id)
-    if job.read().takes_admin:
-        await check_admin(is_admin)
+    if job.read().takes_admin and not is_admin:
+        raise Forbidden(
+            "An admin key submitted this job, so only an admin key may stop or purge it."
+        )
     with suppress(DiskFull) if query.purge else nullcontext():
         await asyncio.to_thread(job.cancel, min(service.settings.worker_lease, 10))
-    info = _info(job, service)
+    info = _info(job, service, is_admin)
     if query.purge:
         await asyncio.to_thread(job.remove)
         return info if info.ended_at else info.model_copy(update={"state": "cancelled"})
     return info
 
 
-def _info(job: Job, service: Service) -> JobInfo:
-    return JobInfo.of(job.id, job.read(), service.settings.job_retention)
+def _info(job: Job, service: Service, is_admin: bool) -> JobInfo:
+    return JobInfo.of(job.id, job.read(), service.settings, for_admin=is_admin)
 
 
-def accepted(job: Job, response: Response, service: Service, keeper: JobKeeper) -> JobInfo:
+def accepted(
+    job: Job, response: Response, service: Service, keeper: JobKeeper, is_admin: bool
+) -> JobInfo:
     response.headers["Location"] = f"/jobs/{job.id}"
     keeper.announce(job)
-    return _info(job, service)
+    return _info(job, service, is_admin)

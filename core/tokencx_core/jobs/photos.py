@@ -1,18 +1,24 @@
 """Where a job's photos lie, and whether a file is still the one that the job was given."""
 
 import json
+import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate, islice, repeat
 from pathlib import Path
 
+from tokencx_core.errors import NotFound
 from tokencx_core.images.files import read_file
 from tokencx_core.jobs.store import Job, JobRecord
+from tokencx_core.roots import inside
 from tokencx_core.settings import Settings
 from tokencx_core.writes import writing
 
 _STAMPS = "stamps.txt"  # each file's size and time, in the order of the job's paths
 _ABSENT = "absent\n"
+_SUBFOLDER_SECONDS = 60  # for which a job waits for a part of its folder that has gone
 _STRIDE = 256  # lines between two remembered places of a file
 
 
@@ -60,6 +66,29 @@ def has_changed(record: JobRecord, file: Path, stamp: str | None) -> bool:
     if stamp is None:
         return not file.exists() or file.stat().st_mtime > record.created_at
     return _stamp(file) != stamp
+
+
+def has_entries(folder: Path) -> bool:
+    """Whether a folder can be read and holds anything. A lost mount leaves an empty folder."""
+    with suppress(OSError, ValueError), os.scandir(folder) as entries:
+        return next(entries, None) is not None
+    return False
+
+
+def check_lost_photo(file: Path, roots: Sequence[Path]) -> None:
+    """Raise `NotFound` if a photo that could not be found is worth waiting for.
+
+    That is so if its whole folder went within the last minute, or if the photo is already back.
+    """
+    if os.path.isfile(file) and os.access(file, os.R_OK) and inside(file, roots):  # noqa: PTH113
+        raise NotFound(f"{file.name!r} could not be read for a moment. The job goes on shortly.")
+    if not has_entries(file.parent):
+        nearest = next(filter(os.path.exists, file.parents))
+        if time.time() - nearest.stat().st_mtime < _SUBFOLDER_SECONDS:
+            raise NotFound(
+                f"The folder of {file.parent.name + '/' + file.name!r} is gone or empty. The job "
+                "waits a minute for it, and then goes on without its photos."
+            )
 
 
 def _lines(file: Path, start: int, stop: int) -> list[bytes]:

@@ -23,21 +23,13 @@ from pydantic import BaseModel
 
 from tokencx_core.errors import DiskFull, TokencxError, UnknownJob
 from tokencx_core.jobs.heartbeat import Heartbeat
+from tokencx_core.jobs.kinds import KINDS
+from tokencx_core.schemas.task import TaskOptions
 from tokencx_core.text import printable
 from tokencx_core.writes import sync, update_atomically, writing
 
 State = Literal["queued", "running", "finished", "failed", "cancelled"]
 Kind = Literal["explain", "audit", "build", "concept_test", "exemplars", "naming", "repair"]
-
-# The kinds that the build worker takes, and the program that it runs for each in a child process.
-JOB_RUNNERS: dict[Kind, str] = {
-    "audit": "tokencx_worker.serving.jobs.audit",
-    "build": "tokencx_worker.serving.jobs.build",
-    "concept_test": "tokencx_worker.serving.jobs.concept_test",
-    "exemplars": "tokencx_worker.serving.jobs.exemplars",
-    "naming": "tokencx_worker.serving.jobs.naming",
-    "repair": "tokencx_worker.serving.jobs.repair",
-}
 
 MAX_STARTS = 4  # of a job whose process dies each time, with no progress in between
 _ID = re.compile(r"[0-9a-f]{32}")
@@ -77,6 +69,14 @@ class JobRecord(BaseModel):
     checksums: dict[str, str] = {}  # of what its answers depend on, when it was accepted
     ahead: list[tuple[int, int, int]] = []  # start, stop and failures of what is done past a gap
     chunk_bytes: int = 0
+    by_admin: bool = False  # whether an admin key submitted it
+    notes: list[str] = []  # what the task assumed or left out
+    resumes: str | None = None  # the first of the stopped jobs that made the same request
+
+    @property
+    def is_task(self) -> bool:
+        """Whether the build worker runs it in a child process. A job of photos runs in chunks."""
+        return self.kind != "explain"
 
     @property
     def has_photos(self) -> bool:
@@ -85,8 +85,21 @@ class JobRecord(BaseModel):
 
     @property
     def takes_admin(self) -> bool:
-        """An audit changes nothing, unless it has to build its bank."""
-        return self.kind in JOB_RUNNERS and (self.kind != "audit" or self.bank is None)
+        """Whether only an admin key may stop it. A task that builds its own bank needs one."""
+        if self.by_admin or not self.is_task:
+            return self.by_admin
+        return KINDS[self.kind].needs_admin or self.options.get("new_bank", self.bank is None)
+
+    def task_options(self) -> TaskOptions:
+        """Return a long task's options, with the meaning that they had when it was stored."""
+        kind, given = KINDS[self.kind], dict(self.options)
+        if kind.bank_field in kind.options.model_fields:
+            given[kind.bank_field] = self.bank
+        if self.kind == "audit":
+            given.setdefault("new_bank", self.bank is None)
+        if self.kind == "build" and "borrow" not in given and given.get("kind") != "place":
+            given["recipe"] = given.get("recipe") or "parts"  # the default before `borrow` came
+        return kind.options.parse(given)
 
 
 class Job:
@@ -95,6 +108,7 @@ class Job:
         self.folder = root / id
         self.uploads = self.folder / "uploads"
         self.out = self.folder / "out"  # for the report of a kind that has one
+        self.cache = self.folder / "cache"  # a task's passes through the model, until it finishes
         self.chunks = self.folder / "chunks"  # results, in a file for each chunk
         self.heartbeat = Heartbeat(self.folder / "alive")  # of a process that runs the whole job
         self._marker = root / "_open" / id
@@ -204,7 +218,7 @@ class Job:
     def cancel(self, wait: float) -> None:
         """End the job. Its holder, if it has one, gets `wait` seconds to stop first."""
         record = self.read()
-        if record.ended_at is None and record.kind in JOB_RUNNERS:
+        if record.ended_at is None and record.is_task:
             with writing(self.folder):
                 (self.folder / "cancel").touch()
                 with self.held(wait):
@@ -252,7 +266,7 @@ class Job:
         return self.chunks / f"{start}-{stop}.jsonl"
 
     def remove(self) -> None:
-        """It needs no room on the disk, and no one's consent."""
+        """Delete the job. This takes no lock, and works on a full disk."""
         for _ in range(2):  # a worker may add a file meanwhile
             (self.folder / "job.json").unlink(missing_ok=True)
             shutil.rmtree(self.folder, ignore_errors=True)
@@ -269,9 +283,7 @@ class Job:
 class Jobs:
     def __init__(self, home: Path) -> None:
         self._root = home / "jobs"
-        self.builders = Heartbeat(
-            self._root / "_builders"
-        )  # of whatever runs the kinds in `JOB_RUNNERS`
+        self.builders = Heartbeat(self._root / "_builders")  # of whatever runs long tasks
         self._listing: tuple[object, list[str]] = None, []
         self._subjects: dict[str, tuple[Kind, str]] = {}  # by id: a job's kind and model
 
@@ -284,7 +296,7 @@ class Jobs:
         return job
 
     def offer_to_build(self) -> None:
-        """Tell every API that the kinds in `JOB_RUNNERS` have a taker. Call it every second."""
+        """Tell every API that some process runs long tasks. Call it every second."""
         with suppress(OSError):
             self._root.mkdir(parents=True, exist_ok=True)
         self.builders.beat()

@@ -5,9 +5,12 @@ still read: it gets the status that its suspects justify, which is never `clear`
 """
 
 from datetime import datetime
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from tokencx_core.schemas.task import Seed, TaskOptions
 
 Strength = Literal["strong", "possible", "weak"]
 Status = Literal["shortcut", "possible", "clear", "inconclusive"]
@@ -17,24 +20,38 @@ PICTURES = "tokencx-crops"  # a folder, which no reader of photos enters
 PICTURE_NAME = r"(suspect|change|error|photo)-[0-9]+(-[0-9]+)?\.jpg"
 
 
-class AuditOptions(BaseModel):
-    """Those that the command line and HTTP share."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class AuditOptions(TaskOptions):
+    against: Path | None = Field(
+        None,
+        description="Compare with this second set, such as production's photos, to see which "
+        "concepts appeared, vanished or changed class.",
+    )
+    boxes: Path | None = Field(
+        None,
+        description="These boxes, in CSV, Pascal VOC or COCO, say where the audited photos' "
+        "objects are.",
+    )
     bank: str | None = Field(
-        None, description="Default: the active one. If there is none, one is built from the photos."
+        None,
+        description="Use this bank instead of the model's active one. If the model has none, one "
+        "is built from the photos.",
     )
     new_bank: bool = Field(
-        False, description="Build a bank from these photos, even if the model has one."
+        False,
+        description="Build a bank from these photos even if the model has one. A bank only knows "
+        "what its own photos showed.",
     )
     suggest_names: bool = Field(
-        True, description="Suggest names for a new bank's concepts, if the extra `siglip` is there."
+        True,
+        description="Suggest names for a new bank's concepts, if the extra `siglip` is installed. "
+        "The first time, that downloads 0.8 GB.",
     )
     per_class: int | None = Field(
-        None, ge=1, description="The most photos from one class of each set. Default: all."
+        None,
+        ge=1,
+        description="Take at most this many photos from a class of each set. The default is all.",
     )
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: Seed = 0
 
 
 class _Part(BaseModel):

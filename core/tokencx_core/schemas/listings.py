@@ -169,4 +169,5 @@ class Problem(AnswerModel):
     title: str
     status: int
     code: str = Field(description="Stable; branch on this.")
-    detail: str = Field(description="The cause and the cure.")
+    detail: str = Field(description="The cause, and what to do.")
+    options: list[str] = Field([], description="The options that `detail` names, if it names any.")

@@ -1,37 +1,55 @@
 """What a repair is asked to do, and the format of its `results.json`."""
 
 from datetime import datetime
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field, field_validator
 
+from tokencx_core.errors import InvalidOption, option
 from tokencx_core.schemas.audit import Rate
+from tokencx_core.schemas.task import Flag, Seed, TaskOptions
 
 MOST_CONCEPTS = 50
 # Which held-out photos a figure is of.
 Slice = Literal["all", "with_it", "without_it", "pasted", "erased", "class"]
 
 
-class RepairOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    name: str = Field(description="The new model's name.")
-    concepts: list[str] = Field(
+class RepairOptions(TaskOptions):
+    name: str = Field(description="Give the new model this name.")
+    concepts: Annotated[list[str], Flag("--concept", metavar="LABEL:ID")] = Field(
         min_length=1,
         max_length=MOST_CONCEPTS,
-        description="What the model must stop leaning on, each as `LABEL:ID`: a class's label, "
-        "synset or index, and a concept of it. The concepts of one class count as one thing.",
+        description="The model must stop relying on these concepts, each given as `LABEL:ID`, as "
+        "an audit names it. You may give several; the concepts of one class count as one thing.",
     )
-    bank: str | None = Field(None, description="That holds them. Default: the active one.")
-    per_class: int = Field(100, ge=4, description="The most photos from one class.")
+    bank: str | None = Field(None, description="Use this bank instead of the model's active one.")
+    weights: Annotated[Path | None, Flag(local=True)] = Field(
+        None, description="Also write the new weights to this new file, as safetensors for timm."
+    )
+    counterfactuals: Annotated[Path | None, Flag(local=True)] = Field(
+        None,
+        description="Write the photos that it learned from into this new folder, at the model's "
+        "input size: each as it is, with the concept pasted on, and painted over.",
+    )
+    per_class: int = Field(100, ge=4, description="Take at most this many photos from a class.")
     held_out: float = Field(
         0.2,
         gt=0,
         le=0.5,
-        description="The share of the photos that is kept for the report, unless the data set "
-        "has a train split and another.",
+        description="Keep this share of the photos for the report. A dataset with a train split "
+        "keeps its other splits instead.",
     )
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: Seed = 0
+
+    @field_validator("weights")
+    @classmethod
+    def _readable_by_timm(cls, file: Path | None) -> Path | None:
+        if file and file.suffix != ".safetensors":
+            raise InvalidOption(
+                f"timm reads a file by its suffix; end {option('weights')} {file} in .safetensors."
+            )
+        return file
 
 
 class Comparison(BaseModel):

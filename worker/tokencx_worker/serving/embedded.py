@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from tokencx_core.errors import NotReady, QueueFull, TokencxError
 from tokencx_core.jobs.chunks import offer
-from tokencx_core.jobs.store import JOB_RUNNERS, Jobs
+from tokencx_core.jobs.store import Jobs
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import ModelStatus, Outcome, Task
 from tokencx_worker.explainer.batches import BatchExplainer
@@ -86,7 +86,7 @@ class EmbeddedQueue:
         def queue_chunks() -> None:
             with suppress(TokencxError):
                 job = self._jobs.get(job_id)
-                if (record := job.read()).kind not in JOB_RUNNERS:
+                if (record := job.read()).kind == "explain":
                     offer(self._chunks, job, record.model, self._chunks.known(record.model))
                     self._chunk_worker.wake()
 

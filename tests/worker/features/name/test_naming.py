@@ -20,7 +20,7 @@ from tokencx_worker.features.build.build import BuildPlan, build_bank
 from tokencx_worker.features.name import banks, siglip
 from tokencx_worker.features.name.embedding import _around
 from tokencx_worker.passes.progress import Notice, Progress, ignore
-from tokencx_worker.serving.jobs import naming as naming_job
+from tokencx_worker.serving.jobs import launch
 
 SAMPLES = files("tokencx_api.web") / "static/samples"
 CAT, TEXT, COFFEE = range(3)
@@ -139,7 +139,7 @@ def test_a_job_names_from_stored_pictures_and_a_persons_name_stays(
         url = submitted(post(json={"words": ["credit | copyright 2011"]}))
         client.delete(url)  # its own process would load SigLIP once more
         job = Jobs(settings.home).get(job_when(client, url)["id"])
-        naming_job.work(settings, job, job.read(), ignore)
+        launch.naming(launch.Launch(settings, "tiny", [], None, ignore), job.read().task_options())
         concepts = explain(client, encode(collage()), target=0)["explanations"][0]["concepts"]
         listed = client.get("/banks/tiny/classes/0").json()["concepts"]
     for shown in (next(each for each in concepts if each["id"] == TEXT), listed[TEXT]):

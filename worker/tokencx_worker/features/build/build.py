@@ -12,7 +12,7 @@ from tokencx_core.errors import InvalidOption
 from tokencx_core.methods import require_concepts
 from tokencx_core.recipes import check_kind
 from tokencx_core.roots import Roots
-from tokencx_core.schemas.build import BuildOptions, limits_of
+from tokencx_core.schemas.build import BuildOptions
 from tokencx_core.settings import Settings
 from tokencx_worker.features.build.run import run
 from tokencx_worker.features.name.banks import name_bank
@@ -25,7 +25,6 @@ class BuildPlan(BuildOptions):
     folder: Sources  # several make one data set
     model: str
     name: str
-    crops: bool = True
     roots: Roots = None
     job: str | None = None  # recorded in the bank, so that a job knows its own work
 
@@ -36,7 +35,7 @@ class BuildPlan(BuildOptions):
             first = error.errors()[0]
             option, cure = str(first["loc"][0]), first["msg"]
             if first["type"].startswith(("greater", "less")):
-                cure = f"use {limits_of(option)}"
+                cure = f"use {BuildOptions.limits_of(option)}"
             raise InvalidOption(f"The option {option!r} is {first['input']!r}; {cure}.") from None
 
 

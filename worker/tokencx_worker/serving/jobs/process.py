@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 
 from tokencx_core.errors import TokencxError
-from tokencx_core.jobs.store import JOB_RUNNERS, Job, JobRecord, Jobs
+from tokencx_core.jobs.store import Job, Jobs
 from tokencx_core.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -38,18 +38,14 @@ class JobProcess:
                 self._kill_if_frozen()
                 return
             for job, record in self._jobs.unfinished():
-                if (
-                    record.kind in JOB_RUNNERS
-                    and record.not_before <= time.time()
-                    and _is_free(job)
-                ):
-                    self._start(job, record)
+                if record.is_task and record.not_before <= time.time() and _is_free(job):
+                    self._start(job)
                     return
 
-    def _start(self, job: Job, record: JobRecord) -> None:
+    def _start(self, job: Job) -> None:
         self._reap()
         job.heartbeat.clear()
-        command = [sys.executable, "-P", "-m", JOB_RUNNERS[record.kind], job.id]
+        command = [sys.executable, "-P", "-m", "tokencx_worker.serving.jobs.child", job.id]
         # A session of its own keeps Ctrl-C from it, so that it stops in good order.
         self._child = subprocess.Popen(
             command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True

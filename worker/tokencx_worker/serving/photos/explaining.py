@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from tokencx_bank_store import BankStore
-from tokencx_bank_store.job_inputs import checksums
-from tokencx_core.catalog import ModelSpec, find_model
+from tokencx_bank_store.job_inputs import first_replaced
+from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import DownloadFailed, InvalidBank, NotReady, UnknownBank
 from tokencx_core.jobs.chunks import Chunk, store
 from tokencx_core.jobs.store import Job, JobRecord
@@ -47,7 +47,7 @@ class ChunkExplainer:
         """A `TokencxError` is a reason to wait. `is_wanted` is asked between passes."""
         spec = self._explainer.models.get(record.model).spec
         options = ModelOptions(**record.options, model=record.model, bank=record.bank)
-        self._require_unchanged(record, spec, options)
+        self._require_unchanged(record, spec)
         job.keep_reserve()
         if record.state != "running" and record.error is None:
             job.update(lambda now: {"state": "running"} if now.error is None else None)
@@ -56,7 +56,7 @@ class ChunkExplainer:
         results = self._results(job, tasks, is_wanted) if tasks else []
         if not tasks:
             self._on_pace(job.id, self._settings.job_window or _MOST_PHOTOS, 0)
-        self._require_unchanged(record, spec, options)
+        self._require_unchanged(record, spec)
         store(job, chunk, decoder.write(results), self._settings.max_result_bytes)
 
     def _results(
@@ -84,18 +84,13 @@ class ChunkExplainer:
         self._on_pace(job.id, size, size * each)
         return results
 
-    def _require_unchanged(self, record: JobRecord, spec: ModelSpec, options: ModelOptions) -> None:
-        """What is away may come back. What was replaced would mix the results."""
-
-        def changed(spec: ModelSpec) -> list[str]:
-            now = checksums(self._store, spec, options)
-            return [what for what, was in record.checksums.items() if now.get(what) != was]
-
-        if not changed(spec):
+    def _require_unchanged(self, record: JobRecord, spec: ModelSpec) -> None:
+        """Wait if the model or the bank is missing, and fail if it has been replaced."""
+        if not first_replaced(self._store, record, spec):
             return
-        if not (replaced := changed(find_model(self._settings.home, spec.name))):
+        if not (replaced := first_replaced(self._store, record)):
             raise NotReady(f"The model {spec.name} has changed since a worker started; restart it.")
         raise CannotFinish(
-            f"The {replaced[0]} was replaced while the job ran; submit it again. "
+            f"The {replaced} was replaced while the job ran; submit it again. "
             "The results so far are all from before."
         )

@@ -22,7 +22,14 @@ from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import NotFound, TokencxError, TooLarge, WorkerDied
 from tokencx_core.images.files import read_file
 from tokencx_core.jobs.chunks import Chunk, Written
-from tokencx_core.jobs.photos import paths_of, photo_file, photo_roots, was_there
+from tokencx_core.jobs.photos import (
+    check_lost_photo,
+    has_entries,
+    paths_of,
+    photo_file,
+    photo_roots,
+    was_there,
+)
 from tokencx_core.jobs.store import MAX_STARTS, Failure, JobRecord, Jobs
 from tokencx_core.preparing import PreparedPhoto, prepare_photo
 from tokencx_core.roots import inside
@@ -34,7 +41,6 @@ from tokencx_core.writes import writing
 
 log = logging.getLogger(__name__)
 
-_SUBFOLDER_SECONDS = 60  # for which a job waits for a part of its folder that has gone
 _MOST_BYTES_A_PIXEL = 64  # that decoding takes
 _ADDED_ON_READING = {"explanations": {"__all__": {"summary", "summary_parts"}}}
 
@@ -140,18 +146,13 @@ class ChunkFiles:
             raise NotFound(
                 "The job's folder is not under this worker's TOKENCX_IMAGE_ROOTS; add it there."
             )
-        if not _has_entries(folder):  # a disk that is not mounted leaves an empty one
+        if not has_entries(folder):  # a disk that is not mounted leaves an empty one
             raise NotFound(
                 "The job's folder is gone, empty or unreadable. It goes on once the photos are "
                 "back; or cancel it."
             )
-        if not _has_entries(file.parent) and was_there(self._job, index):
-            nearest = next(filter(os.path.exists, file.parents))
-            if time.time() - nearest.stat().st_mtime < _SUBFOLDER_SECONDS:
-                raise NotFound(
-                    f"The folder of {self._paths[index]!r} is gone or empty. The job waits a "
-                    "minute for it, and then goes on without its photos."
-                )
+        if not has_entries(file.parent) and was_there(self._job, index):
+            check_lost_photo(file, self._roots)
 
     def _prepared(
         self, data: bytes, spec: ModelSpec, make_task: partial[Task]
@@ -174,12 +175,6 @@ class ChunkFiles:
 def _names_for(job: str, home: Path) -> NamesOf:
     """Read once for a job. The API gives later names when the results are read."""
     return cache(ConceptNames(home).with_suggestions)
-
-
-def _has_entries(folder: Path) -> bool:
-    with suppress(OSError, ValueError), os.scandir(folder) as entries:
-        return next(entries, None) is not None
-    return False
 
 
 def failure_of(error: Exception) -> TokencxError:

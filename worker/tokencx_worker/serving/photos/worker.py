@@ -18,7 +18,7 @@ from pathlib import Path
 
 from tokencx_core.errors import InvalidOption, TokencxError, UnknownJob
 from tokencx_core.jobs.chunks import Chunk, ChunkQueue, is_to_do, offer
-from tokencx_core.jobs.store import JOB_RUNNERS, Job, Jobs
+from tokencx_core.jobs.store import Job, Jobs
 from tokencx_core.logs import request_id, traffic
 from tokencx_core.settings import Settings
 from tokencx_worker.explainer.batches import BatchExplainer
@@ -191,9 +191,7 @@ class ChunkWorker:
         for id in self._ended:
             self._paces.pop(id, None)
         for model in self._ready():
-            jobs = [
-                j for j, its in unfinished if its.model == model and its.kind not in JOB_RUNNERS
-            ]
+            jobs = [j for j, its in unfinished if its.model == model and its.kind == "explain"]
             known = self._queue.known(model) if jobs else []
             for job in jobs:
                 with suppress(TokencxError):

@@ -1,0 +1,265 @@
+"""Starts each long task, for a command and for a job alike.
+
+A function here opens what its feature needs from the home, calls the feature, and writes its files.
+It may be killed anywhere, and is then called again. It imports torch only once it runs.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from filecmp import cmp
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tokencx_bank_store import Bank, BankStore
+from tokencx_bank_store.saved import concept_names
+from tokencx_core.catalog import ModelSpec, find_model
+from tokencx_core.datasets import Entry
+from tokencx_core.errors import InvalidOption, TokencxError, TooLarge, option, per_front_end
+from tokencx_core.jobs.kinds import TaskKind
+from tokencx_core.jobs.photos import write_stamps
+from tokencx_core.jobs.store import Job, Jobs
+from tokencx_core.outputs import output_folder, written_by
+from tokencx_core.roots import Roots
+from tokencx_core.schemas.audit import Audit, AuditOptions
+from tokencx_core.schemas.build import ExemplarsOptions, IndexOptions, StoredBuildOptions
+from tokencx_core.schemas.concept_test import ConceptTestOptions
+from tokencx_core.schemas.evaluate import EvaluateOptions
+from tokencx_core.schemas.naming import NamingOptions
+from tokencx_core.schemas.repair import Repair, RepairOptions
+from tokencx_core.schemas.task import TaskOptions
+from tokencx_core.settings import Settings
+from tokencx_worker.passes.progress import Notice, OnProgress
+
+if TYPE_CHECKING:
+    from tokencx_worker.features.build.index import Indexed
+    from tokencx_worker.features.concept_test.statistics.results import Results
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that a task is given beside its options."""
+
+    settings: Settings
+    model: str
+    photos: Sequence[Path]
+    out: Path | None
+    progress: OnProgress
+    job: Job | None = None
+
+    @property
+    def spec(self) -> ModelSpec:
+        return find_model(self.settings.home, self.model)
+
+    @property
+    def store(self) -> BankStore:
+        return BankStore(self.settings.home)
+
+    @property
+    def roots(self) -> Roots:
+        """The folders that may be read. A command may read any."""
+        return self.settings.image_roots if self.job else None
+
+    def list_photos(self, entries: Sequence[Entry]) -> None:
+        """Store a job's list of photos, from which the API serves them by their index."""
+        if self.job is None:
+            return
+        if len(entries) > self.settings.max_job_images:
+            raise TooLarge(
+                f"A job takes up to {self.settings.max_job_images:,} photos; give "
+                f"{option('per_class')}, or raise TOKENCX_MAX_JOB_IMAGES."
+            )
+        self.job.write_paths(str(entry.path) for entry in entries)
+        write_stamps(self.job, (entry.path for entry in entries))
+
+
+def launch(kind: TaskKind, task: Launch, options: TaskOptions) -> Any:
+    """Run a task, and return its result."""
+    for model in kind.models(task.model, options):
+        find_model(task.settings.home, model)  # a mistyped name shows before torch is imported
+    return _LAUNCHERS[kind.name](task, options)
+
+
+def audit(task: Launch, options: AuditOptions) -> Audit:
+    from tokencx_worker.features.audit.run import AuditPlan, run_audit
+
+    assert task.out
+    plan = AuditPlan(
+        task.photos, task.out, options.against, options.boxes, options, task.roots, task.list_photos
+    )
+    return run_audit(task.settings, task.model, plan, task.progress)
+
+
+def repair(task: Launch, options: RepairOptions) -> Repair:
+    with ExitStack() as guards:
+        _guard_repair_files(task, options, guards)
+
+        from tokencx_worker.features.repair import files
+        from tokencx_worker.features.repair.run import RepairPlan, run_repair
+
+        plan = RepairPlan(task.photos, task.model, options, task.roots)
+        repaired = run_repair(task.settings, plan, task.progress)
+        if options.weights:
+            files.write_weights(task.settings.home, repaired.spec, options.weights)
+            code = files.loading_code(repaired.spec, options.weights)
+            task.progress(Notice(f"To load the weights: {code}"))
+        if options.counterfactuals:
+            files.write_counterfactuals(repaired.spec, repaired.training, options.counterfactuals)
+        if task.out:
+            files.write_report(repaired.report, repaired.training, task.out)
+        return repaired.report
+
+
+def _guard_repair_files(task: Launch, options: RepairOptions, guards: ExitStack) -> None:
+    """Refuse files that are in use, unless an earlier run of this repair wrote them."""
+    if options.weights and options.weights.exists() and not _holds_new_weights(task, options):
+        raise InvalidOption(
+            f"{option('weights')} {options.weights} exists already; name a new file."
+        )
+    if (folder := options.counterfactuals) is None:
+        return
+    named, writer = f"{option('counterfactuals')} {folder}", f"repair of {options.name}"
+    if any(folder.resolve().is_relative_to(source.resolve()) for source in task.photos):
+        raise InvalidOption(f"{named} lies among the photos; name a folder outside.")
+    if folder.is_dir() and any(folder.iterdir()) and not written_by(folder, writer):
+        raise InvalidOption(f"{named} is in use; name a new folder.")
+    # "." stands for the whole folder, which stays reserved however early the run is stopped.
+    guards.enter_context(
+        output_folder(folder, writer, ["."], asked_by="counterfactuals", is_own=True)
+    )
+
+
+def _holds_new_weights(task: Launch, options: RepairOptions) -> bool:
+    from tokencx_worker.models.loading import weights_path
+
+    assert options.weights
+    with suppress(TokencxError, OSError):
+        stored = weights_path(task.settings.home, find_model(task.settings.home, options.name))
+        return cmp(stored, options.weights, shallow=False)
+    return False
+
+
+def build(task: Launch, options: StoredBuildOptions) -> Bank:
+    """A bank whose naming fails is built all the same, and a notice says why it has no names."""
+    spec, store = task.spec, task.store
+    author = task.job and (task.job.read().resumes or task.job.id)
+    was_built = options.name in store.names(spec.name)
+    try:
+        if (
+            author
+            and was_built
+            and store.open(spec, options.name).config.provenance.get("job") == author
+        ):
+            was_built = False  # this job built it, and was stopped before its last steps
+            if options.activate:
+                store.activate(spec, options.name)
+            if options.suggest_names:
+                naming(task, NamingOptions(bank=options.name))
+        else:
+            from tokencx_worker.features.build.build import BuildPlan, build_bank
+
+            plan = BuildPlan(task.photos, spec.name, **dict(options), roots=task.roots, job=author)
+            build_bank(task.settings, plan, task.progress)
+    except TokencxError as error:
+        if was_built or not options.suggest_names or options.name not in store.names(spec.name):
+            raise
+        again = per_front_end(
+            cli=f"run `tokencx banks name {options.name} --model {spec.name}`",
+            http=f"POST /banks/{spec.name}/suggestions?bank={options.name}",
+        )
+        said = f"{options.name} is built, with no names. {error.message} To name it later, {again}."
+        task.progress(Notice(said))
+    return store.open(spec, options.name)
+
+
+def index(task: Launch, options: IndexOptions) -> "Indexed":
+    from tokencx_worker.features.build.index import index_folder
+
+    return index_folder(
+        task.settings,
+        task.photos,
+        task.model,
+        options.bank,
+        predict=options.predict,
+        on_progress=task.progress,
+    )
+
+
+def exemplars(task: Launch, options: ExemplarsOptions) -> None:
+    from tokencx_worker.features.build.from_results import index_results
+
+    index_results(task.settings, Jobs(task.settings.home).get(options.job), task.progress)
+
+
+def naming(task: Launch, options: NamingOptions) -> None:
+    from tokencx_worker.features.name.banks import name_bank
+
+    bank, given = (
+        task.store.open(task.spec, options.bank),
+        options.model_dump(exclude={"bank"}, exclude_none=True),
+    )
+    name_bank(task.settings, task.spec, bank, **given, on_progress=task.progress)
+
+
+def concept_test(task: Launch, options: ConceptTestOptions) -> "Results":
+    names = concept_names(options.concepts) if options.concepts or not options.bank_concepts else []
+    concepts = dict(zip(names, options.concepts.values(), strict=True))
+
+    from tokencx_worker.features.concept_test.report import write_report
+    from tokencx_worker.features.concept_test.run import ConceptTestPlan, run_test
+
+    assert task.out
+    given = dict(options) | {"concepts": concepts}
+    plan = ConceptTestPlan(task.model, images=task.photos[0], roots=task.roots, **given)
+    tested = run_test(task.settings, plan, task.progress)
+    write_report(tested, task.out)
+    return tested.results
+
+
+def evaluate(task: Launch, options: EvaluateOptions) -> dict[str, Any] | None:
+    from tokencx_worker.features.evaluate import run
+    from tokencx_worker.features.evaluate.ledger import Ledger
+    from tokencx_worker.features.evaluate.place.ledger import PlaceLedger
+    from tokencx_worker.features.evaluate.place.report import write_place_report
+    from tokencx_worker.features.evaluate.place.run import PlacePlan, evaluate_place
+    from tokencx_worker.features.evaluate.plan import EvaluationPlan
+    from tokencx_worker.features.evaluate.reporting.files import write_report
+
+    assert task.out
+    if len(task.photos) > 1:
+        raise InvalidOption("An evaluation takes one folder of photos.")
+    first = task.photos[0], task.model, task.out, tuple(options.method), tuple(options.metric)
+    if options.kind == "place":
+        given = options.model_dump(include={"scope", "rank", "photos", "seeds", "seed"})
+        if not options.report_only:
+            evaluate_place(task.settings, PlacePlan(*first, **given), task.progress)
+        write_place_report(PlaceLedger.read(task.out), task.out)
+        return None
+    names = {
+        "target",
+        "photos",
+        "listing",
+        "boxes",
+        "masks",
+        "keypoints",
+        "steps",
+        "groups",
+        "seed",
+    }
+    given = options.model_dump(include=names) | {"mask_values": tuple(sorted(options.mask_value))}
+    others = [Ledger.read(other) for other in options.compare]
+    if options.report_only:
+        ledger = Ledger.read(task.out)
+    else:
+        ledger = run.evaluate(task.settings, EvaluationPlan(*first, **given), task.progress)
+    results = write_report(ledger, others)
+    if not any(score.values for score in ledger.scores()):
+        cause = results["failures"][0]["reason"] if results["failures"] else ""
+        raise InvalidOption(f"No photo got a score. {cause}".strip())
+    return results
+
+
+_LAUNCHERS: dict[str, Callable[[Launch, Any], Any]] = {
+    each.__name__: each
+    for each in (audit, repair, build, index, exemplars, naming, concept_test, evaluate)
+}
