@@ -16,6 +16,7 @@ from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks.cuts import layout_of
+from tokencx_worker.engine.networks.hooks import local_hook
 
 MOST_LAYERS = 9
 LOGITS = ".logits"  # no module's name starts with a dot
@@ -94,7 +95,7 @@ class Layers:
         with ExitStack() as hooks:
             for name in dict.fromkeys(names):
                 module = self._network.get_submodule(name)
-                hooks.enter_context(module.register_forward_hook(partial(call, name)))
+                hooks.enter_context(module.register_forward_hook(local_hook(partial(call, name))))
             logits: Tensor = self._network(torch.stack([*map(self._backbone.normalise, pixels)]))
         return logits
 

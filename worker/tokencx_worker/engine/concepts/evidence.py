@@ -63,8 +63,8 @@ def compute_evidence(
 
     `versus`, int64 [images], holds a class whose logit is taken off each target's: see `rivals`.
     """
-    tokens = vit.trunk(vit.normalise(pixels), block)
-    return evidence_of_tokens(vit, tokens, targets, block, recipe, versus)
+    tokens, logits, late = vit.forward_through(vit.normalise(pixels), block, recipe.rules)
+    return _backward(vit, tokens, logits, late, targets, recipe, versus)
 
 
 def evidence_of_tokens(
@@ -78,6 +78,18 @@ def evidence_of_tokens(
     """`compute_evidence`, from the tokens that leave `block`."""
     with torch.enable_grad():
         logits, late = vit.tail(tokens.requires_grad_(), block, recipe.rules)
+    return _backward(vit, tokens, logits, late, targets, recipe, versus)
+
+
+def _backward(
+    vit: SplitNetwork,
+    tokens: Tensor,
+    logits: Tensor,
+    late: Tensor,
+    targets: Tensor,
+    recipe: Recipe,
+    versus: Tensor | None,
+) -> Evidence:
     with torch.no_grad():
         count = targets.shape[1]
         ranked = likeliest(logits, count)

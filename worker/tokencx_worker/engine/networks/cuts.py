@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils._pytree import tree_map_only
 
+from tokencx_worker.engine.networks.hooks import exclusive_pass, local_hook
+
 _MOST_PREFIX = 9  # a class token and registers
 _OPENED_FROM = 1 / 8  # of the weight layers: a larger module is a stage, and holds blocks
 _COARSEST_STRIDE, _LEAST_SIDE = 18, 6  # of a map that still tells an object's parts apart
@@ -58,6 +60,7 @@ class Shape:
     """Of a tensor that depends on the image, for one image."""
 
     sizes: tuple[int, ...]
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,17 @@ class Anatomy:
     cuts: tuple[Cut, ...]  # block b ends at `cuts[b - 1]`
     calls: dict[str, Call]
     size: tuple[int, int]
+    last_norm: Cut | None = None  # of a plain ViT: the first norm of its last block
+
+    @property
+    def depth(self) -> int:
+        """The number of blocks. The last block of a plain ViT ends at no cut."""
+        return len(self.cuts) + bool(self.last_norm)
+
+    @property
+    def late(self) -> Cut:
+        """The feature map that Grad-CAM reads."""
+        return self.last_norm or self.cuts[-1]
 
     def default_block(self) -> int:
         """The end of the last stage that is fine enough for parts: stage 3 of a ResNet.
@@ -92,16 +106,33 @@ class Anatomy:
         blocks = [block for block, own in enumerate(grids, 1) if own == grid]
         if blocks[-1] < len(grids):
             return blocks[-1]
-        return max(blocks[0], min((3 * len(grids) + 2) // 4, len(grids) - 1))
+        return max(blocks[0], min((3 * self.depth + 2) // 4, self.depth - 1))
 
 
-def find_cuts(network: nn.Module, size: tuple[int, int]) -> Anatomy:
-    """For a frozen network. It runs once, with hooks that last for that pass."""
+def find_cuts(
+    network: nn.Module,
+    size: tuple[int, int],
+    example: Tensor | None = None,
+    *,
+    as_vit: bool = False,
+) -> Anatomy:
+    """Run a frozen network once, with hooks that last for that pass, and return its cuts.
+
+    Args:
+        network: From normalized images to logits.
+        size: The input's height and width.
+        example: The input to run it on, [1, 3, height, width]. The default is seeded noise.
+        as_vit: Count only pre-norm transformer blocks, as `SplitViT` does, if there are any.
+    """
     calls: dict[str, Call] = {}
     maps: dict[str, tuple[Node, Layout]] = {}
+    norms: dict[str, Node | None] = {}  # the input of each
     clock, channels_last = count(), getattr(network, "output_fmt", None) == "NHWC"
 
-    def note(name: str, module: nn.Module, inputs: object, output: Any) -> None:
+    def shape_of(tensor: Tensor) -> Shape | Tensor:
+        return Shape(tensor.shape, tensor.dtype) if tensor.requires_grad else tensor
+
+    def note(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         first = output[0] if type(output) in (tuple, list) and output else output
         if name in calls:
             maps.pop(name, None)
@@ -109,19 +140,31 @@ def find_cuts(network: nn.Module, size: tuple[int, int]) -> Anatomy:
             layout := layout_of(first.shape, size, channels_last)
         ):
             maps[name] = node, replace(layout, contiguous=first.is_contiguous())
-        shapes = tree_map_only(Tensor, lambda t: Shape(t.shape) if t.requires_grad else t, output)
-        calls[name] = Call(next(clock), shapes, name not in calls)
+            if isinstance(module, nn.LayerNorm | nn.RMSNorm) and inputs:
+                norms[name] = inputs[0].grad_fn
+        calls[name] = Call(next(clock), tree_map_only(Tensor, shape_of, output), name not in calls)
 
-    image = torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(0))
-    with ExitStack() as hooks, torch.enable_grad():
+    if example is None:
+        noise = torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(0))
+        example = noise.to(next(network.parameters())).contiguous(memory_format=torch.channels_last)
+    image = example.detach().requires_grad_()
+    with exclusive_pass(), ExitStack() as hooks, torch.enable_grad():
         for name, module in network.named_modules():
-            hooks.enter_context(module.register_forward_hook(partial(note, name)))
-        image = image.to(next(network.parameters())).requires_grad_()
-        logits = network(image.contiguous(memory_format=torch.channels_last))
+            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+                hook = local_hook(partial(note, name))
+                hooks.enter_context(module.register_forward_hook(hook, prepend=True))
+        logits = network(image)
     if not isinstance(logits, Tensor) or logits.grad_fn is None:
         raise CannotCut("passes no gradient from its output to the image")
-    narrow = _bottlenecks(logits.grad_fn)
+    narrow = _bottlenecks(logits.grad_fn, image)
+    branching = {n: maps[n][1] for n in norms if n in maps and maps[n][0] not in narrow}
     maps = {name: found for name, found in maps.items() if name and found[0] in narrow}
+    # A pre-norm block starts with a norm that reads the output of the block before it.
+    ends = {node: Cut(name, layout) for name, (node, layout) in maps.items()}
+    starts = [(ends[at], name) for name, at in norms.items() if name in branching and at in ends]
+    if as_vit and len(starts) > 1 and len({cut.layout.grid for cut, _ in starts}) == 1:
+        last_norm = Cut(starts[-1][1], branching[starts[-1][1]])
+        return Anatomy(tuple(cut for cut, _ in starts[1:]), calls, size, last_norm)
     # The head's layers do not count, so that a new head leaves the blocks' numbers as they are.
     last = max((calls[name].end for name in maps), default=0)
     body = {
@@ -169,18 +212,25 @@ def _skew(grid: tuple[int, int], size: tuple[int, int]) -> int:
     return abs(grid[0] * size[1] - grid[1] * size[0])
 
 
-def _bottlenecks(last: Node) -> set[Node]:
-    """The nodes of an autograd graph that every path to its input passes."""
-
-    def before(node: Node) -> list[Node]:
-        return [earlier for earlier, _ in node.next_functions if earlier]
-
-    waiting: Counter[Node] = Counter()
+def _bottlenecks(last: Node, image: Tensor) -> set[Node]:
+    """Return the nodes of an autograd graph that every path from `last` to the image passes."""
+    after: dict[Node, list[Node]] = {last: []}
     unseen = [last]
     while unseen:
-        for earlier in before(unseen.pop()):
-            unseen += [earlier] * (earlier not in waiting)
-            waiting[earlier] += 1
+        node = unseen.pop()
+        for earlier in filter(None, (each for each, _ in node.next_functions)):
+            unseen += [earlier] * (earlier not in after)
+            after.setdefault(earlier, []).append(node)
+    unseen = [node for node in after if getattr(node, "variable", None) is image]
+    from_image = set(unseen)
+    while unseen:
+        unseen += (later := set(after[unseen.pop()]) - from_image)
+        from_image |= later
+
+    def before(node: Node) -> list[Node]:
+        return [earlier for earlier, _ in node.next_functions if earlier in from_image]
+
+    waiting = Counter(earlier for node in from_image for earlier in before(node))
     found, ready, reached = set(), [last], {last}
     while ready:
         reached.remove(node := ready.pop())

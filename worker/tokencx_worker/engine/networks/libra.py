@@ -54,7 +54,7 @@ class LibraMode(TorchFunctionMode):
             return func(inputs.detach().clone(), *rest, **kwargs)
         if name in _GATED:
             return gated(lambda held: func(held.clone(), *rest, **kwargs), inputs)
-        if name == "scaled_dot_product_attention":
+        if name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
             return func(inputs.detach(), rest[0].detach(), *rest[1:], **kwargs)
         if name == "div" and live[1]:
             return func(inputs, rest[0].detach(), **kwargs)

@@ -59,6 +59,17 @@ class SplitNetwork(ABC):
         With no head, the pooled features stand in for the logits.
         """
 
+    def forward_through(
+        self, images: Tensor, block: int, rules: Rules = PLAIN
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Run both halves, and return the tokens that leave `block` and the results of `tail`.
+
+        The autograd graph reaches from those tokens to the logits.
+        """
+        tokens = self.trunk(images, block).requires_grad_()
+        with torch.enable_grad():
+            return tokens, *self.tail(tokens, block, rules)
+
     @abstractmethod
     def logits(self, images: Tensor) -> Tensor:
         """Normalised images -> [images, classes]."""

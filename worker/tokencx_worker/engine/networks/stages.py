@@ -1,41 +1,28 @@
 """Any network with feature maps, split at one of its `cuts`.
 
-Both halves run the network's own `forward`, on copies of its modules that share its weights. The
-trunk stops at the cut. In the tail every module before the cut returns zeros at once, and the cut
-returns the tokens that were given. So no architecture needs code of its own.
+Both halves run the network's own `forward`. The trunk stops at the cut. In the tail, every module
+before the cut returns zeros at once, and the cut returns the tokens that were given. So no
+architecture needs code of its own.
 """
 
-import copy
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cache, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_any_only, tree_map_only
 
-from tokencx_worker.engine.maps import blur, minmax, upsample
+from tokencx_worker.engine.maps import blur, minmax, patch_weights, upsample
 from tokencx_worker.engine.networks.cuts import Anatomy, Cut, Shape
+from tokencx_worker.engine.networks.hooks import intercepted
 from tokencx_worker.engine.networks.rules import PLAIN, Rules
 from tokencx_worker.engine.networks.split import SplitNetwork
 
 
-@dataclass
-class _Pass:
-    """What a pass puts into the network's `forward`, and takes out of it."""
-
-    entering: Tensor
-    leaving: Tensor
-
-
-_current: ContextVar[_Pass] = ContextVar("pass")
-
-
 class _Reached(Exception):
-    pass
+    """Ends the trunk's pass at the cut."""
 
 
 class SplitStages(SplitNetwork):
@@ -52,9 +39,9 @@ class SplitStages(SplitNetwork):
     ) -> None:
         super().__init__(network, mean, std)
         self.anatomy, self.size, self.classes = anatomy, anatomy.size, classes
-        self.depth, self.block = len(anatomy.cuts), block
+        self.depth, self.block = anatomy.depth, block
         self.layer = anatomy.cuts[block - 1].layer
-        own, self._last = anatomy.cuts[block - 1].layout, anatomy.cuts[-1].layout
+        own, self._last = anatomy.cuts[block - 1].layout, anatomy.late.layout
         self.prefix, self.grid, self.channels = own.prefix, own.grid, own.channels
         self.evidence_blocks = [
             at
@@ -66,30 +53,41 @@ class SplitStages(SplitNetwork):
         self.has_own_features = (
             hasattr(network, "forward_features") and self._last.order != "tokens"
         )
-        self._trunk, self._tail = cache(self._stopping_at), cache(self._starting_at)
+        self._before = cache(self._modules_before)
 
     @torch.no_grad()
     def trunk(self, images: Tensor, block: int) -> Tensor:
         if not block:
             return images
-        token = _current.set(state := _Pass(images, images))
-        try:
-            with suppress(_Reached):
-                self._trunk(block)(self._input(images))
-        finally:
-            _current.reset(token)
-        return state.leaving.contiguous()
+        found = []
+
+        def stop(tokens: Tensor) -> Tensor:
+            found.append(tokens)
+            raise _Reached
+
+        with self._watching(self.anatomy.cuts[block - 1], stop), suppress(_Reached):
+            self.network(self._input(images))
+        return found[0].contiguous()
 
     def tail(self, tokens: Tensor, block: int, rules: Rules = PLAIN) -> tuple[Tensor, Tensor]:
-        """The late tokens are the last feature map. Block 0 takes the images themselves."""
-        network = self._tail(block)
-        images = tokens.new_zeros(len(tokens), 3, *self.size) if block else tokens
-        token = _current.set(state := _Pass(tokens, tokens))
-        try:
+        """The late tokens are those of `Anatomy.late`. Block 0 takes the images themselves."""
+        late, images = [tokens], tokens
+        with ExitStack() as stack:
+            stack.enter_context(self._watching(self.anatomy.late, partial(_kept, late)))
+            if block:
+                images, cut = (
+                    tokens.new_zeros(len(tokens), 3, *self.size),
+                    self.anatomy.cuts[block - 1],
+                )
+                for module, output in self._before(block):
+                    skip = partial(_zeros, output, tokens)
+                    stack.enter_context(intercepted(module, "_call_impl", skip))
+                start = partial(_start, cut, self.anatomy.calls[cut.layer].output, tokens)
+                stack.enter_context(
+                    intercepted(self.network.get_submodule(cut.layer), "forward", start)
+                )
             with rules.elsewhere():
-                return network(self._input(images)).float(), state.leaving
-        finally:
-            _current.reset(token)
+                return self.network(self._input(images)).float(), late[-1]
 
     @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:
@@ -108,6 +106,11 @@ class SplitStages(SplitNetwork):
         This Grad-CAM has no ReLU. A CNN's is negative on the parts that other classes have too,
         and these would then belong to no concept.
         """
+        if self.anatomy.last_norm:  # a plain ViT gets the terms of `SplitViT`
+            patches = slice(self.prefix, None)
+            return by_token[:, patches], patch_weights(
+                late[:, patches].float(), by_late[:, patches]
+            )
         weights = self.last_map(by_late).mean(dim=(2, 3), keepdim=True)
         cam = upsample((weights * self.last_map(late)).sum(dim=1), self.grid)
         return blur(by_token[:, self.prefix :], self.grid, 0.5), minmax(cam.flatten(1))
@@ -130,41 +133,62 @@ class SplitStages(SplitNetwork):
     def _input(self, images: Tensor) -> Tensor:
         return images.to(self.dtype).contiguous(memory_format=torch.channels_last)
 
-    def _stopping_at(self, block: int) -> nn.Module:
-        cut = self.anatomy.cuts[block - 1]
-        return _with_forwards(self.network, {cut.layer: partial(_stop, cut)})
+    def _watching(self, cut: Cut, see: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+        """Pass the tokens that leave `cut` through `see`."""
 
-    def _starting_at(self, block: int) -> nn.Module:
-        cuts, calls = self.anatomy.cuts, self.anatomy.calls
-        forwards: dict[str, Callable[..., Any]] = {cuts[-1].layer: partial(_keep, cuts[-1])}
-        if block:
-            cut = cuts[block - 1]
-            own = calls[cut.layer]
-            forwards |= {
-                name: partial(_skip, call.output)
-                for name, call in calls.items()
-                if call.is_only and call.end < own.end
-            }
-            forwards[cut.layer] = partial(_start, cut, own.output)
-        return _with_forwards(self.network, forwards)
+        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            output = original(*args, **kwargs)
+            return with_first(output, cut.layout.output(see(cut.layout.tokens(first_of(output)))))
 
+        return intercepted(self.network.get_submodule(cut.layer), "forward", forward)
 
-def _with_forwards(network: nn.Module, forwards: Mapping[str, Callable[..., Any]]) -> nn.Module:
-    """A copy with the same weights, in which the named modules call these with their `forward`."""
-    by_module = {network.get_submodule(name): forward for name, forward in forwards.items()}
-
-    @cache  # a module may have two parents
-    def copied(module: nn.Module) -> nn.Module:
-        twin = copy.copy(module)
-        twin._modules = {
-            name: None if child is None else copied(child)
-            for name, child in module._modules.items()
+    def _modules_before(self, block: int) -> list[tuple[nn.Module, Any]]:
+        """Return the outermost modules that the tail can skip, with the shapes of their outputs."""
+        calls, cut = self.anatomy.calls, self.anatomy.cuts[block - 1].layer
+        skipped = {
+            name
+            for name, call in calls.items()
+            if call.is_only
+            and call.end < calls[cut].end
+            and tree_any_only(Shape, lambda _: True, call.output)
         }
-        if module in by_module:
-            twin.forward = partial(by_module[module], twin.forward)
-        return twin
+        return [
+            (self.network.get_submodule(name), calls[name].output)
+            for name in skipped
+            if name.rpartition(".")[0] not in skipped | {cut}
+        ]
 
-    return copied(network)
+
+class SplitModule(SplitStages):
+    """A user's own module. An explanation runs it once, from the image to the output.
+
+    Its logits are therefore the module's own, whatever has changed since the cuts were found, and
+    the user's hooks see real activations.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.has_own_features = False
+
+    def forward_through(
+        self, images: Tensor, block: int, rules: Rules = PLAIN
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        found: list[Tensor] = []
+
+        def start(tokens: Tensor) -> Tensor:
+            return _kept(found, tokens.detach().contiguous().requires_grad_())
+
+        with (
+            self._watching(self.anatomy.cuts[block - 1], start),
+            self._watching(self.anatomy.late, partial(_kept, found)),
+            torch.enable_grad(),
+            rules.elsewhere(),
+        ):
+            logits = self.network(images)
+        return found[0], logits, found[-1]
+
+    def _input(self, images: Tensor) -> Tensor:
+        return images  # `UserModule` gives them the module's own type and layout
 
 
 def first_of(output: Any) -> Tensor:
@@ -177,25 +201,20 @@ def with_first(output: Any, first: Tensor) -> Any:
     return type(output)([first, *output[1:]]) if isinstance(output, tuple | list) else first
 
 
-def _stop(cut: Cut, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    _current.get().leaving = cut.layout.tokens(first_of(forward(*args, **kwargs)))
-    raise _Reached
+def _kept(found: list[Tensor], tokens: Tensor) -> Tensor:
+    found.append(tokens)
+    return tokens
 
 
-def _keep(cut: Cut, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    output = forward(*args, **kwargs)
-    _current.get().leaving = tokens = cut.layout.tokens(first_of(output))
-    return with_first(output, cut.layout.output(tokens))
-
-
-def _skip(output: Any, *args: Any, **kwargs: Any) -> Any:
-    like = _current.get().entering
+def _zeros(output: Any, like: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Return a module's recorded output with zeros for each `Shape`, for `len(like)` images."""
 
     def zeros(shape: Shape) -> Tensor:
-        return like.new_zeros(len(like) * shape.sizes[0], *shape.sizes[1:])
+        return like.new_zeros(len(like) * shape.sizes[0], *shape.sizes[1:], dtype=shape.dtype)
 
     return tree_map_only(Shape, zeros, output)
 
 
-def _start(cut: Cut, output: Any, *args: Any, **kwargs: Any) -> Any:
-    return with_first(_skip(output), cut.layout.output(_current.get().entering))
+def _start(cut: Cut, output: Any, tokens: Tensor, *args: Any, **kwargs: Any) -> Any:
+    empty = _zeros(output, tokens)
+    return with_first(empty, cut.layout.output(tokens).to(first_of(empty).dtype))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tokencx_worker.engine.concepts.versus import Target, value_of
+from tokencx_worker.engine.networks.hooks import local_hook
 from tokencx_worker.engine.networks.libra import LibraMode
 
 
@@ -32,7 +33,7 @@ def fullgrad_terms(network: nn.Module, image: Tensor, target: Target) -> Terms:
     images = image[None].detach().requires_grad_()
     with ExitStack() as hooks, torch.enable_grad(), rules:
         for block in _blocks(network):
-            hooks.enter_context(block.register_forward_pre_hook(watch))
+            hooks.enter_context(block.register_forward_pre_hook(local_hook(watch)))
         logit = value_of(network(images)[0], target)
     watched = [(images, image, 1), *entering, *rules.biased]
     gradients = torch.autograd.grad(logit, [at for at, _, _ in watched], materialize_grads=True)
