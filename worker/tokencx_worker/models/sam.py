@@ -1,14 +1,18 @@
 """Segment Anything, through transformers: the masks that fit some clicks and a box."""
 
 import hashlib
+import threading
+import time
 from collections import OrderedDict
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import model_info, snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import normalize, to_tensor
@@ -21,7 +25,9 @@ from tokencx_worker.models.pretrained import has_transformers, quiet_transformer
 
 _FILES = ["config.json", "*.safetensors", "*.safetensors.index.json"]
 _SAM_2_SIDE = 512  # as large as a task's photo. Its own 1024 takes five times as long.
-_REMEMBERED = 4  # photos, since an annotator clicks on one many times
+_CACHED_PHOTOS = 4  # an annotator clicks on one photo many times
+_HUB_TIMEOUT = 10.0  # seconds for the hub's first answer
+_RETRY_AFTER = 60.0  # seconds for which a failed download is reported without a new attempt
 
 
 class Candidates(NamedTuple):
@@ -35,24 +41,43 @@ class Embedded(NamedTuple):
 
 
 class Sam:
-    """It loads when it is first used. Hold the device's lock."""
+    """Loads on first use. The caller holds the device's lock."""
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self._name, self._device = settings.sam_model, device
         self._recent: OrderedDict[object, Embedded] = OrderedDict()
+        self._loaded: Any = None
+        self._loading: Future[Any] | None = None
+        self._failed_at = 0.0
+
+    def load(self, while_waiting: Callable[[], None] = lambda: None) -> None:
+        """Download and load the network in a thread of its own, and wait for it.
+
+        `while_waiting` is called many times a second, so that the caller can let other work use
+        the device. It may raise to give up; the load then goes on for the next caller.
+        """
+        if self._loaded is not None:
+            return
+        if self._loading is None or self._may_retry(self._loading):
+            self._loading = Future()
+            threading.Thread(target=self._load_into, args=[self._loading], daemon=True).start()
+        loading = self._loading
+        while not wait([loading], timeout=0.02).done:
+            while_waiting()
+        self._loaded = loading.result().to(self._device)
 
     def embed(self, photo: Pixels) -> Embedded:
         key = photo.shape, hashlib.sha256(photo.tobytes()).digest()
         if key not in self._recent:
             self._recent[key] = self._encode(photo)
         self._recent.move_to_end(key)
-        if len(self._recent) > _REMEMBERED:
+        if len(self._recent) > _CACHED_PHOTOS:
             self._recent.popitem(last=False)
         return self._recent[key]
 
     @torch.no_grad()
     def candidates(self, photo: Embedded, prompts: Sequence[Prompt]) -> Candidates:
-        """Three for each prompt."""
+        """Return three candidate masks for each prompt."""
         odds, quality = zip(*(self._decode(photo, prompt) for prompt in prompts), strict=True)
         return Candidates(torch.cat(odds), torch.cat(quality))
 
@@ -88,35 +113,60 @@ class Sam:
         )
         return Candidates(odds[:, :rows, :columns], found.iou_scores[0, 0].cpu())
 
-    @cached_property
+    @property
     def _network(self) -> Any:
-        if not has_transformers():
-            raise InvalidOption(
-                "refine=sam needs Segment Anything. Install it where the model runs, with: "
-                "pip install 'tokencx[sam]'. Or use refine=edges."
-            )
-        folder = self._folder()
-        try:
-            with quiet_transformers() as transformers:
-                network = _load(transformers, folder)
-            return network.eval().requires_grad_(False).to(self._device)
-        except Exception as error:  # transformers raises nearly every built-in type
-            cause = " ".join(str(error).split())[:200]
-            raise InvalidSetting(
-                f"TOKENCX_SAM_MODEL, {self._name}, cannot be used ({cause}); "
-                "name a SAM or a SAM 2 in transformers' format."
-            ) from error
+        self.load()
+        return self._loaded
 
-    def _folder(self) -> Path:
-        if (own := Path(self._name).expanduser()).is_dir():
-            return own
+    def _may_retry(self, loading: Future[Any]) -> bool:
+        error = loading.exception() if loading.done() else None
+        if isinstance(error, DownloadFailed):
+            return time.monotonic() - self._failed_at > _RETRY_AFTER
+        return error is not None
+
+    def _load_into(self, loading: Future[Any]) -> None:
         try:
-            return Path(snapshot_download(self._name, allow_patterns=_FILES))
-        except Exception as error:  # the hub client raises its own, its transport's and the OS's
-            raise DownloadFailed(
-                f"{self._name} could not be fetched for refine=sam ({type(error).__name__}); check "
-                "the network, or copy that repository to a folder and set TOKENCX_SAM_MODEL to it."
-            ) from error
+            loading.set_result(_network_on_host(self._name))
+        except Exception as error:  # `load` raises it
+            self._failed_at = time.monotonic()
+            loading.set_exception(error)
+
+
+def _network_on_host(name: str) -> Any:
+    if not has_transformers():
+        raise InvalidOption(
+            "refine=sam needs Segment Anything. Install it where the model runs, with: "
+            "pip install 'tokencx[sam]'. Or use refine=edges."
+        )
+    folder = _folder(name)
+    try:
+        with quiet_transformers() as transformers:
+            return _load(transformers, folder).eval().requires_grad_(False)
+    except Exception as error:  # transformers raises nearly every built-in type
+        cause = " ".join(str(error).split())[:200]
+        raise InvalidSetting(
+            f"TOKENCX_SAM_MODEL, {name}, cannot be used ({cause}); "
+            "name a SAM or a SAM 2 in transformers' format."
+        ) from error
+
+
+def _folder(name: str) -> Path:
+    """Return a local folder, or the hub's cached copy, and only otherwise ask the hub."""
+    if (own := Path(name).expanduser()).is_dir():
+        return own
+    try:
+        with suppress(LocalEntryNotFoundError):
+            cached = Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
+            if (cached / "config.json").is_file() and any(cached.glob("*.safetensors")):
+                return cached
+        # `snapshot_download` starts with this request, but would wait for its answer forever.
+        model_info(name, timeout=_HUB_TIMEOUT)
+        return Path(snapshot_download(name, allow_patterns=_FILES))
+    except Exception as error:  # the hub client raises its own, its transport's and the OS's
+        raise DownloadFailed(
+            f"{name} could not be fetched for refine=sam ({type(error).__name__}); check the "
+            "network, or copy that repository to a folder and set TOKENCX_SAM_MODEL to it."
+        ) from error
 
 
 def _load(transformers: Any, folder: Path) -> Any:
