@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tokencx_core.methods import TOKEN_CX
+from tokencx_core.methods import METHODS, TOKEN_CX
 
 Pixels = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -47,9 +47,15 @@ class Task:
     prompt: Prompt | None = None  # for `sam`, in place of the evidence
 
     @property
+    def is_slow(self) -> bool:
+        """Whether it takes many passes. A worker answers quicker tasks between two of them."""
+        is_sampled = self.method in METHODS and METHODS[self.method].samples is not None
+        return is_sampled or self.contributions or self.interventions or self.refine == "sam"
+
+    @property
     def runs_alone(self) -> bool:
-        """It takes many passes and gains nothing from a batch, so no other task waits with it."""
-        return self.method != TOKEN_CX or self.contributions or self.refine == "sam"
+        """Whether it gains nothing from a batch, so that no other task should wait with it."""
+        return self.method != TOKEN_CX or self.is_slow
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from tokencx_core.errors import TooSlow
 from tokencx_core.methods import Method
 from tokencx_core.tasks import Outcome, Task
 from tokencx_worker.engine.maps import minmax
@@ -20,6 +20,7 @@ from tokencx_worker.explainer.outcomes import (
     outcome_of,
     rival,
 )
+from tokencx_worker.explainer.pace import require_time
 from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.checks import finite
 
@@ -32,7 +33,9 @@ def attribute_task(
     probe = Probe(model.backbone, image, target=0, between_passes=between_passes)
     logits = (probe.logits_of([image]) if method.samples else probe.forward.logits)[0].cpu()
     if method.samples:
-        _require_time(probe, method, task, time.perf_counter() - started)
+        passes = method.passes * (len(task.targets) or task.top_k)
+        run_batch = partial(probe.logits_of, [image] * model.backbone.batch)
+        require_time(task, method.name, passes, time.perf_counter() - started, run_batch)
     maps = []
     for target in chosen_classes(task, model.spec, finite(logits)):
         between_passes()
@@ -46,21 +49,6 @@ def attribute_task(
         if not saliency.any()
     )
     return outcome_of(task, model.spec, ImageMaps(logits, maps), warnings)
-
-
-def _require_time(probe: Probe, method: Method, task: Task, one_pass: float) -> None:
-    """Refuse at once what this worker, at the pace just measured, cannot finish in time."""
-    passes = method.passes * (len(task.targets) or task.top_k)
-    if task.deadline is None or time.time() + passes * one_pass < task.deadline:
-        return
-    started = time.perf_counter()  # the first pass may have been cold, and was not a full batch
-    probe.logits_of([probe.image] * probe.backbone.batch).cpu()
-    needed = passes * min(one_pass, (time.perf_counter() - started) / probe.backbone.batch)
-    if needed > (left := task.deadline - time.time()):
-        raise TooSlow(
-            f"{method.name} would take about {needed:.0f} s on this worker, and the request has "
-            f"{left:.0f} s left; send the photo to POST /jobs, or raise TOKENCX_REQUEST_TIMEOUT."
-        )
 
 
 def _scaled(saliency: Tensor) -> Tensor:

@@ -31,12 +31,15 @@ class BatchExplainer:
         is_awaited: Callable[[Task], bool] = lambda _: True,
         *,
         only: LoadedModel | None = None,
+        serve_quick_tasks: Callable[[], None] = lambda: None,
     ) -> None:
         """A slow method stops between two passes once its task is no longer awaited.
 
+        Between those passes it calls `serve_quick_tasks`, which may `run` tasks that are not slow.
         A model given as `only` is ready at once, in place of those that the settings name.
         """
         self._is_awaited = is_awaited
+        self._serve_quick_tasks = serve_quick_tasks
         self._store = BankStore(settings.home)
         self._saved = SavedConcepts(settings.home)
         self.models = ServedModels(settings, self._store, only)
@@ -47,6 +50,7 @@ class BatchExplainer:
         """The same models, for tasks that came another way."""
         other = copy.copy(self)
         other._is_awaited = lambda _: condition()
+        other._serve_quick_tasks = lambda: None  # a job gives way through the device's lock
         return other
 
     def run(self, tasks: Sequence[Task]) -> list[TaskResult]:
@@ -100,6 +104,8 @@ class BatchExplainer:
 
     def _go_on(self, task: Task) -> None:
         self.models.device_lock.give_way()
+        if task.is_slow:
+            self._serve_quick_tasks()
         self.last_progress = time.monotonic()
         if is_late(task):
             raise _late()

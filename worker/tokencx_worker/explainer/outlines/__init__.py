@@ -37,6 +37,8 @@ def add_outlines(
     if method == "sam" and sam is None:
         raise InvalidOption("Segment Anything is not available here; use refine=edges.")
     between_passes()
+    if sam and method == "sam":
+        sam.load(while_waiting=between_passes)
     height, width = photo.shape[:2]
     x0, y0, x1, y1 = pixels_within(task.view or (0, 0, width, height))
     view = slice(y0, max(y1, y0 + 1)), slice(x0, max(x1, x0 + 1))
