@@ -16,6 +16,7 @@ from tests.oracles import (
     unit_columns,
 )
 from tests.problems import problem, seeds
+from tokencx_core.recipes import DEFAULT_RECIPE
 from tokencx_worker.engine.concepts.bases import SeededBank
 from tokencx_worker.engine.concepts.evidence import compute_evidence
 from tokencx_worker.engine.concepts.recipes import RECIPES
@@ -73,6 +74,14 @@ def test_parts_match_their_formulas_in_numpy_and_scipy(vit, recipe):
     np.testing.assert_allclose(maps.heatmaps[0], [minmax(code) for code in codes.T], atol=2e-4)
     explained = 1 - (residual**2).sum() / (evidence**2).sum()
     assert maps.explained_variance[0] == pytest.approx(explained, abs=1e-4)
+
+
+def test_with_no_bank_the_saliency_is_that_of_the_default_recipe(vit):
+    image, _, with_bank = explain(vit, DEFAULT_RECIPE)
+    found = Engine(vit).explain(seeded_pixels(1, vit.size), torch.tensor([[TARGET]]), None, BLOCK)
+    expected = minmax(plain_parts(vit.network, image, TARGET, BLOCK)[0])
+    np.testing.assert_allclose(found.maps.saliency[0], expected, atol=2e-4)
+    assert torch.equal(found.maps.saliency, with_bank.saliency)
 
 
 @given(seeds, st.integers(1, 40), st.sampled_from([0.25, 0.5, 0.9]))

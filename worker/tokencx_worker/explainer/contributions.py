@@ -6,11 +6,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tokencx_core.tasks import Explained, Outcome, Task
-from tokencx_worker.engine.concepts.contributions import contributions, patches_of_concepts
+from tokencx_core.tasks import Concepts, Explained, Outcome, Task
+from tokencx_worker.engine.concepts.contributions import (
+    contributions,
+    contributions_cost,
+    patches_of_concepts,
+)
 from tokencx_worker.engine.concepts.interventions import keep_and_drop
 from tokencx_worker.engine.concepts.versus import Target, value_of
 from tokencx_worker.engine.networks.omission import logits_without
+from tokencx_worker.engine.networks.vit import SplitViT
+from tokencx_worker.explainer.pace import require_time
 from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.checks import finite
 
@@ -18,12 +24,27 @@ from tokencx_worker.passes.checks import finite
 def weigh(
     model: LoadedModel, task: Task, outcome: Outcome, between_passes: Callable[[], None]
 ) -> Outcome:
-    """Adds what the task asks for. Hold the device's lock."""
-    pixels, vit = torch.tensor(task.pixels), model.engine.vit if model.engine else model.network
+    """Return the outcome with the contributions and interventions that the task asks for.
+
+    Raises `TooSlow` before any pass if they cannot be done by the task's deadline.
+    """
+    pixels = torch.tensor(task.pixels)
+    network = model.engine.vit if model.engine else model.network
+
+    def passes_for(concepts: Concepts) -> float:
+        passes = (2.0 * len(concepts.scores) + 2) * task.interventions
+        if task.contributions:
+            drops_tokens = isinstance(network, SplitViT)
+            passes += contributions_cost(_patches(concepts), drops_tokens=drops_tokens)
+        return passes
+
+    def run_batch() -> Tensor:
+        images = pixels.to(network.device).expand(model.batch, -1, -1, -1)
+        return network.logits(network.normalise(images))
 
     def worth_without(left_out: Tensor, target: Target) -> Tensor:
-        logits = logits_without(vit, pixels, left_out, model.batch, between_passes)
-        if vit is not model.network and not logits.isfinite().all():  # half precision overflowed
+        logits = logits_without(network, pixels, left_out, model.batch, between_passes)
+        if network is not model.network and not logits.isfinite().all():  # float16 overflowed
             logits = logits_without(model.network, pixels, left_out, model.batch, between_passes)
         return value_of(finite(logits), target)
 
@@ -31,13 +52,14 @@ def weigh(
         assert found.concepts is not None
         concepts, own = found.concepts, (found.contributions_to or found).class_id
         target = own if found.versus is None else (own, found.versus.class_id)
-        heatmaps = torch.from_numpy(concepts.heatmaps)
         if task.interventions and found.logit is not None:
-            keep, drop = keep_and_drop(vit, pixels, heatmaps, target, model.batch, between_passes)
+            heatmaps = torch.from_numpy(concepts.heatmaps)
+            keep, drop = keep_and_drop(
+                network, pixels, heatmaps, target, model.batch, between_passes
+            )
             concepts = replace(concepts, keep=keep.numpy(), drop=drop.numpy())
         if task.contributions:
-            patches = patches_of_concepts(torch.from_numpy(concepts.scores), heatmaps)
-            shares = contributions(lambda left_out: worth_without(left_out, target), patches)
+            shares = contributions(lambda out: worth_without(out, target), _patches(concepts))
             concepts = replace(
                 concepts,
                 contributions=shares.values.float().numpy(),
@@ -46,4 +68,12 @@ def weigh(
             )
         return replace(found, concepts=concepts)
 
+    passes = sum(passes_for(each.concepts) for each in outcome.explanations if each.concepts)
+    work = "The contributions" if task.contributions else "The interventions"
+    require_time(task, work, passes, outcome.compute_ms / 1e3, run_batch)
     return replace(outcome, explanations=tuple(map(weighed, outcome.explanations)))
+
+
+def _patches(concepts: Concepts) -> Tensor:
+    scores, heatmaps = torch.from_numpy(concepts.scores), torch.from_numpy(concepts.heatmaps)
+    return patches_of_concepts(scores, heatmaps)

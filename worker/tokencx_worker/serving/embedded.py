@@ -5,7 +5,8 @@ import logging
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
-from itertools import takewhile
+from functools import partial
+from itertools import islice, takewhile
 
 from tokencx_core.errors import NotReady, QueueFull, TokencxError
 from tokencx_core.jobs.chunks import offer
@@ -27,7 +28,9 @@ class EmbeddedQueue:
     """
 
     def __init__(self, settings: Settings, *, takes_jobs: bool = True) -> None:
-        self._explainer = BatchExplainer(settings, self._is_awaited)
+        self._explainer = BatchExplainer(
+            settings, self._is_awaited, serve_quick_tasks=partial(self._run_batch, quick_only=True)
+        )
         self._capacity = settings.max_queue
         self._single: dict[Future[Outcome], Task] = {}  # in the order of arrival
         self._bulk: dict[Future[Outcome], Task] = {}
@@ -118,10 +121,11 @@ class EmbeddedQueue:
             self._changed.wait_for(lambda: self._single or self._bulk or not self._open)
             return self._open or bool(self._single or self._bulk)
 
-    def _run_batch(self) -> None:
+    def _run_batch(self, *, quick_only: bool = False) -> None:
         with self._changed:
             lane = self._single or self._bulk
-            first = list(lane)[: self._explainer.models.batch]
+            due = (f for f, task in lane.items() if not (quick_only and task.is_slow))
+            first = list(islice(due, self._explainer.models.batch))
             first = list(takewhile(lambda f: not lane[f].runs_alone, first)) or first[:1]
             taken = {future: lane.pop(future) for future in first}
         batch = {f: task for f, task in taken.items() if f.set_running_or_notify_cancel()}

@@ -46,3 +46,16 @@ def contributions(
     values, errors = found.values.new_zeros(2, len(patches), *found.total.shape)
     values[plays], errors[plays] = found.values, found.errors
     return ShapleyValues(values, errors, found.total)
+
+
+def contributions_cost(patches: Tensor, *, drops_tokens: bool) -> float:
+    """The forward passes that `contributions` takes. A ViT drops tokens, and so saves their cost."""
+    passes = 0.0
+
+    def count(left_out: Tensor) -> Tensor:
+        nonlocal passes
+        passes += len(left_out) - drops_tokens * float(left_out.float().mean(dim=1).sum())
+        return torch.zeros(len(left_out))
+
+    contributions(count, patches)
+    return passes
