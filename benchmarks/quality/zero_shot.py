@@ -10,7 +10,9 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.quality.paper import mean_with_interval, rate_with_interval
 from benchmarks.real import boxes_by_photo
+from benchmarks.storing import store
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import find_model
 from tokencx_core.datasets.boxes import Box, draw_boxes
@@ -49,6 +51,18 @@ def main() -> None:
         means = torch.tensor(rows).nan_to_num().mean(dim=0).tolist()
         line = "{} photos: accuracy {:.3f}, pointing {:.3f}, energy {:.3f}"
         print(line.format(len(rows), *means), flush=True)
+    is_right, hits, energies = torch.tensor(rows).nan_to_num().T
+    figures = {
+        "method": (
+            f"{spec.source}, zero-shot on {len(by_class)} labels, with "
+            f"{f'a {bank.recipe} bank' if bank else 'no bank'}, for the true class, on ImageNet "
+            "validation photos with boxes. Intervals are 95 %."
+        ),
+        "accuracy": rate_with_interval(is_right.tolist()),
+        "pointing": rate_with_interval(hits.tolist()),
+        "energy": mean_with_interval(energies),
+    }
+    store("zero_shot", {"with a bank" if bank else "with no bank": figures})
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def contributions(
 
 
 def contributions_cost(patches: Tensor, *, drops_tokens: bool) -> float:
-    """The forward passes that `contributions` takes. A ViT drops tokens, and so saves their cost."""
+    """The forward passes that `contributions` takes. A ViT saves the cost of dropped tokens."""
     passes = 0.0
 
     def count(left_out: Tensor) -> Tensor:
