@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import cache, lru_cache
 from importlib.resources import files
 
@@ -44,7 +45,7 @@ class ClassList:
         counts = Counter(info.label for info in classes)
         self._by_label = {info.label: info for info in classes if counts[info.label] == 1}
         self._by_number = {
-            int(label): info for label, info in self._by_label.items() if _is_number(label)
+            Decimal(label): info for label, info in self._by_label.items() if _is_number(label)
         }
 
     def __len__(self) -> int:
@@ -84,25 +85,32 @@ class ClassList:
     def of_folder(self, name: str) -> ClassInfo:
         """The class that a folder or a table's cell names.
 
-        As `resolve`, but a number is first of all a label: `2` and `02` are the class labelled 2.
+        As `resolve`, but a number is first of all a label: `02` and `2.0` are the class labelled 2.
         """
         if name in self._by_label or not _is_number(name):
             return self._by_label.get(name) or self.resolve(name)
-        if int(name) in self._by_number:
-            return self._by_number[int(name)]
+        if Decimal(name) in self._by_number:
+            return self._by_number[Decimal(name)]
         if any(info.class_id != n < len(self) for n, info in self._by_number.items()):
             raise UnknownClass(
                 f"No class has the label {name}, and since the model's labels are numbers, "
                 "it is not taken for an index."
             )
+        if "." in name:
+            raise UnknownClass(f"No class has the label {name}.")
         return self.resolve(name)
 
     def find(self, name: str) -> ClassInfo | None:
         """As `of_folder`, with None for a name that fits no class or several."""
         with suppress(UnknownClass, AmbiguousClass):
             # `resolve` is slow on an unknown word, since it looks for a similar one.
-            return self.of_folder(name) if _is_number(name) or self.knows(name) else None
+            is_known = self.has_label(name) or _is_number(name) or self.knows(name)
+            return self.of_folder(name) if is_known else None
         return None
+
+    def has_label(self, text: str) -> bool:
+        """Whether exactly one class has this label, spelled exactly so."""
+        return text in self._by_label
 
     def knows(self, name: str) -> bool:
         """Whether it fits a class, or several."""
@@ -144,7 +152,7 @@ def _fit(key: str, info: ClassInfo) -> tuple[bool, int, int] | None:
 
 
 def _is_number(text: str) -> bool:
-    return bool(re.fullmatch("[0-9]{1,18}", text))
+    return bool(re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]{1,18})?", text))
 
 
 @lru_cache(maxsize=32)
@@ -162,13 +170,9 @@ def named_classes(labels: tuple[str, ...]) -> ClassList:
 
 class _BothSides(ClassList):
     def of_folder(self, name: str) -> ClassInfo:
-        """Photos that are sorted into 0 and 1 mean the high side by 1, and here that is class 0."""
-        if _is_number(name) and int(name) == 1 and name not in self._by_label:
-            raise UnknownClass(
-                f"The model has one logit, so {name} could mean either side; write "
-                f"{self[0].label!r} and {self[1].label!r}, or add the model again with --labels "
-                "that names the targets 0 and 1."
-            )
+        """A label of 1 is the logit's high side, as in training, although that is class 0 here."""
+        if _is_number(name) and Decimal(name) in (0, 1) and name not in self._by_label:
+            return self[1 - int(Decimal(name))]
         return super().of_folder(name)
 
 

@@ -1,4 +1,4 @@
-"""Boxes from CSV, Pascal VOC or COCO."""
+"""Bounding boxes from a table, COCO JSON, or Pascal VOC or YOLO files."""
 
 import json
 import math
@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.datasets.tables import PHOTO, Row, read_rows, read_text
+from tokencx_core.datasets.tables import PHOTO, Row, read_bytes, read_rows, read_text
 from tokencx_core.errors import InvalidOption, TokencxError
 from tokencx_core.images.files import walk
+from tokencx_core.roots import Roots
 from tokencx_core.text import tidy
 
 _HEADINGS = {
@@ -36,19 +37,22 @@ class Box:
     label: str
     corners: tuple[float, ...]  # x0, y0, x1, y1, in pixels from the top left corner
     frame: tuple[float, ...] | None  # the width and height that they refer to, if it is stated
-    beside: tuple[str, ...] = ()  # names that count before `file`: a VOC file's own
+    beside: str = ""  # the path of its VOC or YOLO file, without the suffix; it outranks `file`
+    in_fractions: bool = False  # the corners are shares of the photo's sides, as in YOLO
 
 
-def read_boxes(path: Path) -> list[Box]:
-    """A folder or an .xml file is Pascal VOC, a .json file is COCO, and any other a table."""
+def read_boxes(path: Path, roots: Roots = None) -> list[Box]:
+    """Read a folder of Pascal VOC or YOLO files, one VOC file, COCO JSON, or a table."""
     if path.is_dir():
-        files = [file for file in walk(path, _stop) if file.suffix.lower() == ".xml"]
-        boxes = [box for file in files for box in _voc(file, file.parent.relative_to(path))]
+        files = list(walk(path, _stop, roots))
+        voc = [file for file in files if file.suffix.lower() == ".xml"]
+        boxes = [box for file in voc for box in _voc(file, roots, file.parent.relative_to(path))]
+        boxes = boxes or list(_yolo(files, path, roots))
     else:
-        boxes = list({".xml": _voc, ".json": _coco}.get(path.suffix.lower(), _table)(path))
+        boxes = list({".xml": _voc, ".json": _coco}.get(path.suffix.lower(), _table)(path, roots))
     if not boxes:
         raise InvalidOption(f"{path} holds no box.")
-    if max(max(box.corners) for box in boxes) <= 1:
+    if not boxes[0].in_fractions and max(max(box.corners) for box in boxes) <= 1:
         raise InvalidOption(f"{path}: the boxes are in fractions; give them in pixels.")
     return boxes
 
@@ -56,7 +60,7 @@ def read_boxes(path: Path) -> list[Box]:
 def draw_boxes(
     boxes: Collection[Box], photo: tuple[int, int], spec: ModelSpec
 ) -> NDArray[np.bool_]:
-    """The pixels of the model's input whose centre lies in a box. `photo` is width and height."""
+    """Mark the input's pixels whose centre lies in a box. `photo` is the width and the height."""
     inside, view = np.zeros(spec.size, bool), spec.view(*photo)
     down, across = ((np.arange(side) + 0.5) / side for side in spec.size)
     across = (view.x0 + across * (view.x1 - view.x0)) / photo[0]  # as shares of the photo
@@ -64,6 +68,8 @@ def draw_boxes(
     for box in boxes:
         (x0, y0, x1, y1), (width, height) = box.corners, box.frame or photo
         require_same_shape("The boxes were drawn on", (width, height), photo)
+        if box.in_fractions:
+            width = height = 1
         if x0 >= width or y0 >= height:
             raise InvalidOption(f"A box lies outside the photo of {width:g} x {height:g} pixels.")
         xs, ys = across * width, down * height
@@ -97,14 +103,14 @@ def _box(place: str, file: str, label: str, corners: list[float], frame: list[fl
     return Box(file, tidy(label), tuple(corners), tuple(frame) if stated else None)
 
 
-def _table(path: Path) -> Iterator[Box]:
+def _table(path: Path, roots: Roots) -> Iterator[Box]:
     def layout(columns: Collection[str]) -> tuple[str, ...]:
         # Beside a lone x1 or y1, width and height are the photo's, and a corner is missing.
         known = _CORNERS if {"x1", "y1"} & {*columns} else _SIZED
         return next((names for names in known if {"file", *names} <= {*columns}), ())
 
     wanted = "the columns file, x0, y0, x1 and y1 (or file, x, y, width and height)"
-    for row in read_rows(path, _HEADINGS, lambda columns: bool(layout(columns)), wanted):
+    for row in read_rows(path, _HEADINGS, lambda columns: bool(layout(columns)), wanted, roots):
         names = layout(row.cells)
         if any(row.cells[name] for name in names):  # a photo may be listed with no box
             yield _table_box(row, names)
@@ -118,14 +124,14 @@ def _table_box(row: Row, names: tuple[str, ...]) -> Box:
     return _box(row.place, row.text("file"), row.cells.get("class", ""), [x0, y0, x1, y1], frame)
 
 
-def _voc(path: Path, folder: Path = Path()) -> Iterator[Box]:
+def _voc(path: Path, roots: Roots, folder: Path = Path()) -> Iterator[Box]:
     """VOC counts pixels from 1, and its boxes include their last pixel.
 
     A file is named after its photo. The name inside it goes stale when both are renamed.
     """
-    beside = (folder / path.stem).as_posix(), path.stem
+    beside = (folder / path.stem).as_posix()
     try:
-        root = ElementTree.parse(path).getroot()
+        root = ElementTree.fromstring(read_bytes(path, roots))
         name = (root.findtext("filename") or "").strip()
         # ImageNet's own files hold a few names such as "%s".
         name = name if name and "%" not in name else path.stem
@@ -140,9 +146,40 @@ def _voc(path: Path, folder: Path = Path()) -> Iterator[Box]:
         raise InvalidOption(f"{path} is not Pascal VOC: {error}.") from None
 
 
-def _coco(path: Path) -> Iterator[Box]:
+def _yolo(files: list[Path], folder: Path, roots: Roots) -> Iterator[Box]:
+    """A line holds a class index, then a box's centre and size, or the corners of a polygon.
+
+    The indices need not be the model's, so boxes have labels only if a `classes.txt` names them.
+    """
+    listed = next((file for file in files if file.name == "classes.txt"), None)
+    names = dict(enumerate(read_text(listed, roots).splitlines() if listed else ()))
+    for file in files:
+        if file.suffix.lower() != ".txt" or file.name.startswith(("classes.", "README")):
+            continue
+        name = file.relative_to(folder).with_suffix("").as_posix()
+        for number, line in enumerate(read_text(file, roots).splitlines(), start=1):
+            if not line.strip():
+                continue
+            try:
+                index, *values = map(float, line.split())
+                if len(values) in (4, 5):  # a prediction ends with its confidence
+                    x, y, width, height = values[:4]
+                    values = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+                xs, ys = values[::2], values[1::2]
+                x0, y0, x1, y1 = corners = min(xs), min(ys), max(xs), max(ys)
+                if len(xs) != len(ys) or not (-1 < x0 < x1 < 2 and -1 < y0 < y1 < 2):
+                    raise ValueError(line)
+                yield Box(file.stem, tidy(names.get(int(index), "")), corners, None, name, True)
+            except (ValueError, OverflowError):
+                raise InvalidOption(
+                    f"{file}, line {number} is not a YOLO box: a class index, and then x, y, "
+                    "width and height from 0 to 1."
+                ) from None
+
+
+def _coco(path: Path, roots: Roots) -> Iterator[Box]:
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(read_text(path, roots))
         images = {image["id"]: image for image in content["images"]}
         labels = {kind["id"]: kind["name"] for kind in content.get("categories", [])}
         for item in content["annotations"]:

@@ -31,6 +31,7 @@ class Entry:
         keypoints: The marked positions of its object's parts.
         metadata: The other columns of its row in the label table and in the table of groups, by
             heading. Empty cells are left out.
+        is_negative: It is labelled as showing none of the classes, as by a row of zeros.
     """
 
     source: StoredImage | InMemory
@@ -43,6 +44,7 @@ class Entry:
     mask: Path | None = None
     keypoints: tuple[Keypoint, ...] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)
+    is_negative: bool = False
 
     @property
     def name(self) -> str:

@@ -1,4 +1,4 @@
-"""A data set's photos class by class, and the seeded orders in which they are taken.
+"""Groups a dataset's photos by class, and gives the seeded orders in which they are taken.
 
 Stored runs depend on these orders. They follow from the photos' own names, so that every machine
 and every sample size agree.
@@ -36,7 +36,7 @@ class ClassPhotos:
         return shuffled(self.entries, seed, self.name_of)
 
     def name_of(self, entry: Entry) -> str:
-        """Below the class's folder, which may lie anywhere."""
+        """Return a photo's path below its class folder, so that moving that keeps the order."""
         if entry.class_folder and self.info != EVERY_CLASS:
             return entry.path.relative_to(entry.class_folder).as_posix()
         return entry.relative
@@ -53,7 +53,7 @@ def shuffled(
 
 
 def in_turns(entries: Iterable[Entry], seed: int) -> list[Entry]:
-    """Shuffled so that any first so many are balanced over the classes."""
+    """Shuffle the photos so that every prefix of the result is balanced over the classes."""
     seen: Counter[int | None] = Counter()
     turn = {}
     for entry in shuffled(entries, seed):
@@ -63,12 +63,12 @@ def in_turns(entries: Iterable[Entry], seed: int) -> list[Entry]:
 
 
 def whole(dataset: Dataset) -> ClassPhotos:
-    """All the photos as one class, whatever their labels."""
+    """Return all the photos as one class, whatever their labels."""
     return ClassPhotos(EVERY_CLASS, dataset.folder.name, dataset.folder, dataset.entries)
 
 
 def by_class(dataset: Dataset, classes: ClassList) -> list[ClassPhotos]:
-    """The training photos of each of a model's classes that has some, by rising class.
+    """Return the training photos of each of a model's classes that has some, by class index.
 
     Each label must name one class. A photo with several counts for each.
     """
@@ -101,9 +101,9 @@ def by_class(dataset: Dataset, classes: ClassList) -> list[ClassPhotos]:
 def by_label(
     dataset: Dataset, *, numbers_by_size: bool = True, multi_label: bool = False
 ) -> list[ClassPhotos]:
-    """The training photos of each label, as classes of their own: two or more, in sorted order.
+    """Return the training photos of each label, as two or more new classes in sorted order.
 
-    By size, a folder `10` among 0 to 10 is class 10. A photo with several labels is left out,
+    With `numbers_by_size`, the label `10` comes after `9`. A photo with several labels is left out,
     unless the classes are `multi_label`.
     """
 
@@ -141,7 +141,10 @@ def by_label(
 def scoped(
     sources: Sources, classes: ClassList, scope: Scope | None, roots: Roots = None
 ) -> tuple[Dataset, list[ClassPhotos]]:
-    """For a bank. With no scope, by class if a folder right inside a source is named after one."""
+    """Read the photos of a bank, by class or all as one.
+
+    With no scope, they are read by class if a folder right inside a source is named after one.
+    """
     if scope != "classes":
         named = [sources] if isinstance(sources, Path) else sources
         parts = [list_photos(source, roots) for source in named]
@@ -157,32 +160,44 @@ def scoped(
         raise InvalidOption(error.detail + cure) from None
 
 
-def listing_digest(groups: Iterable[ClassPhotos]) -> str:
-    """Changes when a photo is added, removed, renamed, relabelled or resized."""
+def listing_digest(groups: Iterable[ClassPhotos], most: int | None = None, seed: int = 0) -> str:
+    """Return a hash that changes when a photo is added, removed, renamed, relabelled or edited.
+
+    Args:
+        groups: The photos, by class.
+        most: If a run uses only the first so many of each class, only those files are read.
+        seed: The seed that orders each class's photos.
+    """
     digest = hashlib.sha256()
     for group in groups:
+        used = {*group.photos(seed)[:most]}
         for entry in group.entries:
-            size = entry.path.stat().st_size if os.path.exists(entry.path) else -1  # noqa: PTH110
             name = PurePosixPath(group.place.name, group.name_of(entry))
-            digest.update(os.fsencode(f"{name}\0{size}\0"))
+            digest.update(os.fsencode(f"{name}\0{entry.digest() if entry in used else ''}\0"))
     return digest.hexdigest()
 
 
 def _training_photos(dataset: Dataset) -> dict[str, list[Entry]]:
-    """By label. Of a data set with splits, only `train`: the others are for measuring."""
+    """Group the photos by label. Of a dataset with splits, only `train` is used."""
     labelled = [entry for entry in dataset.entries if entry.labels]
     splits = {entry.split for entry in labelled} - {None}
     if "train" in splits:
         if held := sum(entry.split not in ("train", None) for entry in labelled):
             dataset.notes.append(f"Only the train split is used; {held} other photos are left out.")
         labelled = [entry for entry in labelled if entry.split in ("train", None)]
+    elif splits == {"other"}:
+        raise dataset.refusal(
+            f"{dataset} has splits, and none with labels is called `train`; rename the one to use."
+        )
     elif len(splits) > 1:
         examples = {entry.split: entry.name for entry in labelled if entry.split}
         raise dataset.refusal(
             f"{dataset} has no labelled train split; name the folder or table of the one to use "
             f"({' or '.join(f'{split}, with {name}' for split, name in examples.items())})."
         )
-    bare = [e for e in dataset.entries if not e.labels and e.split in ("train", None)]
+    bare = [
+        e for e in dataset.entries if not (e.labels or e.is_negative) and e.split in ("train", None)
+    ]
     if bare and labelled:
         dataset.notes.append(f"{len(bare)} photos have no label, such as {bare[0].name}.")
     groups = defaultdict(list)

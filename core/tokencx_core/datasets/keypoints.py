@@ -7,6 +7,7 @@ from pathlib import Path
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.datasets.tables import PHOTO, Row, as_label, read_rows
 from tokencx_core.errors import InvalidOption
+from tokencx_core.roots import Roots
 from tokencx_core.text import fold
 
 _HEADINGS = {
@@ -27,13 +28,13 @@ class Keypoint:
     y: float
 
 
-def read_keypoints(path: Path) -> list[Keypoint]:
-    """A part with no place, or one that a column `visible` calls hidden, is left out."""
+def read_keypoints(path: Path, roots: Roots = None) -> list[Keypoint]:
+    """Read a table of keypoints, without those that have no position or are not `visible`."""
 
     def enough(columns: Collection[str]) -> bool:
         return {"file", "part", "x", "y"} <= {*columns}
 
-    rows = read_rows(path, _HEADINGS, enough, "the columns file, part, x and y")
+    rows = read_rows(path, _HEADINGS, enough, "the columns file, part, x and y", roots)
     points = [
         Keypoint(row.text("file"), fold(row.text("part")), row.number("x"), row.number("y"))
         for row in filter(_is_marked, rows)
@@ -53,7 +54,7 @@ def _is_marked(row: Row) -> bool:
 def place_keypoints(
     points: Collection[Keypoint], photo: tuple[int, int], spec: ModelSpec
 ) -> list[tuple[str, int, int]]:
-    """Each part that the model sees, with its row and column in the model's input."""
+    """Return each part that the model sees, with its row and column in the model's input."""
     (width, height), view, (rows, columns) = photo, spec.view(*photo), spec.size
     placed = []
     for point in points:

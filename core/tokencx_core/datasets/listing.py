@@ -10,10 +10,10 @@ from pathlib import Path
 
 from tokencx_core.classes import ClassList
 from tokencx_core.datasets.entries import Dataset, Entry
-from tokencx_core.datasets.finding import Finder
+from tokencx_core.datasets.finding import match_rows
 from tokencx_core.datasets.folders import label_by_folders
 from tokencx_core.datasets.label_tables import read_label_table
-from tokencx_core.datasets.labelling import give_labels
+from tokencx_core.datasets.labelling import apply_table, references
 from tokencx_core.datasets.storage import LocalFile
 from tokencx_core.errors import InvalidOption, NotFound
 from tokencx_core.images.files import first_bytes, is_photo, walk
@@ -22,29 +22,48 @@ from tokencx_core.roots import Roots, inside
 
 TABLES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"}
 _LISTS = {*TABLES, ".txt", ".lst", ".list", ".xlsx", ".xls", ".ods"}  # a workbook gets its cure
+_OTHER_IMAGES = {
+    *(".jp2", ".jxl", ".ppm", ".pgm", ".tga", ".exr", ".psd", ".svs", ".nii"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw"),
+}
 _DICOM = {".dcm", ".dicom", ".ima"}
+_ARCHIVES = {".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"}
+_NOT_READ = {
+    "DICOM files in {} are not read; convert them to PNG": _DICOM,
+    "archives in {} are not read; unpack them if they hold photos": _ARCHIVES,
+    "images in {} have a format that is not read; convert them to PNG": _OTHER_IMAGES,
+}
 
 
 def list_photos(
     source: Path, roots: Roots = None, *, most: int | None = None, classes: ClassList | None = None
 ) -> Dataset:
-    """The photos at any depth of a folder, those that a table lists, or the one that is named.
+    """List the photos at any depth of a folder, those that a table lists, or a single photo.
 
-    There is at least one. The search of a folder ends at `most`.
+    Args:
+        source: The folder, table or photo. It is an error if it holds no photo.
+        roots: The only folders that may be read. None allows any.
+        most: The search of a folder ends at so many photos, and a longer table is refused.
+        classes: A model's classes, which help to read a table's labels.
     """
     if not os.path.exists(source):  # noqa: PTH110 (Path.exists raises where access is denied)
         raise InvalidOption(f"{source}: No such file or folder.")
     if source.is_dir():
         return _in_folder(source, roots, most)
-    if source.suffix.lower() in _LISTS:
-        return _in_list(source, roots, classes)
+    if is_list(source):
+        return _in_list(source, roots, classes, most)
     if not is_photo(source) and (other := other_kind(first_bytes(source, HEAD_BYTES, roots))):
         raise InvalidOption(f"{source}: The file is {other}.")
     return Dataset((source,), source.parent, [Entry(LocalFile(source, roots), source.name)])
 
 
+def is_list(file: Path) -> bool:
+    """Whether a file that is named in place of a folder lists photos, going by its suffix."""
+    return file.suffix.lower() in _LISTS
+
+
 def join(parts: Sequence[Dataset]) -> Dataset:
-    """One data set, with each photo once. The names of several folders' photos start with theirs.
+    """Merge datasets, with each photo once. A photo's name then starts with its folder's.
 
     Photos that were named one by one keep their bare names, unless two of those are alike.
     """
@@ -102,8 +121,10 @@ def _in_folder(folder: Path, roots: Roots, most: int | None = None) -> Dataset:
         raise InvalidOption(
             f"{folder}: The folder holds no photos. {_why(found, others, examples, roots)}".strip()
         )
-    if scans := sum(others[suffix] for suffix in _DICOM):
-        found.notes.append(f"{scans} DICOM files in {folder} are not read; convert them to PNG.")
+    for note, suffixes in _NOT_READ.items():
+        if present := sorted(suffixes & examples.keys()):
+            total, example = sum(others[s] for s in present), examples[present[0]]
+            found.notes.append(f"{total} {note.format(folder)}. One is {example.name}.")
     return found
 
 
@@ -118,35 +139,40 @@ def _why(found: Dataset, others: Counter[str], examples: dict[str, Path], roots:
     return kinds and f"Its files ({kinds}) need to be saved as JPEG, PNG or TIFF, with that suffix."
 
 
-def _in_list(source: Path, roots: Roots, classes: ClassList | None) -> Dataset:
+def _in_list(source: Path, roots: Roots, classes: ClassList | None, most: int | None) -> Dataset:
     """A path starts at the list's folder. One that leads nowhere is sought anywhere below that."""
-    table, folder = read_label_table(source, classes, roots), source.parent
-    paths = {row.file: _at(row.file.replace("\\", "/"), folder, roots) for row in table.rows}
-    if sought := [row for row in table.rows if paths[row.file] is None]:
+    table, folder = read_label_table(source, classes, roots, most).require_rows(), source.parent
+    files = dict.fromkeys(row.file for row in table.rows)
+    direct = {file: _at(file.replace("\\", "/"), folder, roots) for file in files}
+    paths, notes = [direct[row.file] for row in table.rows], []
+    # A bare name may also mean a photo of another split, which only a search can tell.
+    if not all(paths) or len({(row.file, row.split) for row in table.rows}) > len(files):
         near: list[Entry] = []
         with suppress(InvalidOption):
             label_by_folders(near := _in_folder(folder, roots).entries, classes)
-        finder = Finder(source, near)
-        for row in sought:
-            entry = finder.find(row.file, split=row.split)
-            paths[row.file] = entry.path if entry else None
-        finder.has_found = any(paths.values())
-        finder.notes(folder)
+        known = {full_path(entry.path) for entry in near}
+        outside = {path for path in direct.values() if path and full_path(path) not in known}
+        matches = match_rows(source, references(table), near, roots)
+        if not any(paths):
+            notes = matches.require_any(folder).notes
+        pairs = zip(paths, matches.entries, strict=True)
+        paths = [path if path in outside else entry and entry.path for path, entry in pairs]
 
-    places = {path: full_path(path) for path in paths.values() if path}
+    places = {path: full_path(path) for path in paths if path}
     start = Path(os.path.commonpath([full_path(folder), *(p.parent for p in places.values())]))
     base = folder if start == full_path(folder) else start
     names = {path: place.relative_to(start).as_posix() for path, place in places.items()}
     entries = {name: Entry(LocalFile(base / name, roots), name) for name in names.values()}
-    found = Dataset((source,), base, list(entries.values()))
-    label_by_folders(found.entries, classes)
-    rows = [(entries[names[path]], row) for row in table.rows if (path := paths[row.file])]
-    found.notes += give_labels(table, rows)
-    if len({entry.split for entry in found.entries}) == 1:  # the user chose it, whichever it is
-        for entry in found.entries:
+    found = Dataset((source,), base, list(entries.values()), notes=notes)
+    folder_notes = label_by_folders(found.entries, classes)
+    listed = list(zip(paths, table.rows, strict=True))
+    found.notes += apply_table(table, [(entries[names[p]], r) for p, r in listed if p], classes)
+    found.notes += [] if table.source else folder_notes
+    if len({e.split for e in found.entries}) == 1 and all(r.split != "other" for r in table.rows):
+        for entry in found.entries:  # the user chose this split, whichever it is
             entry.split = None
     absent = NotFound(f"{source} lists it, and there is no such photo.")
-    found.unreadable = {folder / file: absent for file, path in paths.items() if path is None}
+    found.unreadable = {folder / row.file: absent for path, row in listed if path is None}
     return found
 
 

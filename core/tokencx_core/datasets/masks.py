@@ -12,6 +12,7 @@ from tokencx_core.catalog import ModelSpec
 from tokencx_core.datasets.boxes import require_same_shape
 from tokencx_core.datasets.tables import PHOTO, read_rows
 from tokencx_core.errors import InvalidOption
+from tokencx_core.roots import Roots, inside
 
 _HEADINGS = {**PHOTO, "mask": ("mask", "maskfile", "maskpath", "trimap", "segmentation")}
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP")
@@ -24,14 +25,16 @@ class Mask:
     path: Path
 
 
-def read_masks(table: Path, folder: Path) -> list[Mask]:
+def read_masks(table: Path, folder: Path, roots: Roots = None) -> list[Mask]:
     """A mask's path starts at the table's folder, or else at the photos'."""
     masks = []
     wanted = "the columns file and mask"
-    for row in read_rows(table, _HEADINGS, lambda names: {"file", "mask"} <= {*names}, wanted):
+    rows = read_rows(table, _HEADINGS, lambda names: {"file", "mask"} <= {*names}, wanted, roots)
+    for row in rows:
         if not (name := row.cells["mask"].replace("\\", "/")):
             continue
-        found = [root / name for root in (table.parent, folder) if (root / name).is_file()]
+        paths = table.parent / name, folder / name
+        found = [path for path in paths if inside(path, roots) and path.is_file()]
         if not found:
             raise InvalidOption(f"{row.place}: there is no mask {name!r} in {table.parent}.")
         masks.append(Mask(row.text("file"), row.cells.get("class", ""), found[0]))
@@ -43,12 +46,12 @@ def read_masks(table: Path, folder: Path) -> list[Mask]:
 def draw_mask(
     path: Path, values: Collection[int], photo: tuple[int, int], spec: ModelSpec
 ) -> NDArray[np.bool_]:
-    """The pixels of the model's input that are mostly object. `photo` is width and height."""
+    """Mark the input's pixels that are mostly object. `photo` is the width and the height."""
     try:
         with Image.open(path, formats=_FORMATS) as file:
             image = ImageOps.exif_transpose(file)
             levels = _levels(image)
-            inside = np.isin(levels, list(values)) if values else _object(levels, image.mode)
+            is_object = np.isin(levels, list(values)) if values else _object(levels, image.mode)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InvalidOption(f"The mask {path.name} cannot be read: {error}.") from None
     require_same_shape("The mask has", image.size, photo)
@@ -59,7 +62,7 @@ def draw_mask(
         x1 * width / photo[0],
         y1 * height / photo[1],
     )
-    whole = Image.fromarray(inside.astype(np.float32))
+    whole = Image.fromarray(is_object.astype(np.float32))
     shares = whole.resize(spec.size[::-1], Image.Resampling.BOX, seen)
     if not (small := np.array(shares) >= 0.5).any():
         raise InvalidOption(

@@ -1,13 +1,14 @@
-"""Which names of folders, tables and cells stand for a data set's splits."""
+"""Recognizes the names of a dataset's splits in folders, file names and cells."""
 
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from tokencx_core.text import fold
 
-Split = Literal["train", "valid", "test", "other"]  # "other": any further folder beside the splits
+Split = Literal["train", "valid", "test", "other"]  # "other" is any further part, and is held out
 
 _SPLITS: dict[Split, str] = {
     "train": "train(?:val|ing)?",
@@ -21,6 +22,18 @@ def split_of(name: str) -> Split | None:
     """`train`, `Training_set`, `val2017` and `test_images` are splits. `bullet train` is none."""
     split, rest = _parse(name)
     return None if rest else split
+
+
+def split_of_cell(cell: str) -> Split | None:
+    """Return the split that a table's cell names. `PublicTest` and `test_ood` are test splits."""
+    words = re.sub("(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", cell))
+    split, rest = _parse(words)
+    return None if rest and split == "train" else split  # `not_train` must not be trained on
+
+
+def last_split(folders: Sequence[str]) -> Split | None:
+    """Return the split that a path ends with, as `data/train` and `train/images` do."""
+    return next((split_of(name) for name in reversed(folders) if not says_nothing(name)), None)
 
 
 def says_nothing(name: str) -> bool:
@@ -40,7 +53,7 @@ def splits_among(names: Iterable[str]) -> dict[str, Split]:
 
 
 def _parse(name: str) -> tuple[Split | None, str]:
-    """The split that is a word of the name, and the other words unless they say nothing."""
+    """Return the split that a word of the name stands for, and the other meaningful words."""
     for split, word in _SPLITS.items():
         rest, count = re.subn(rf"(?<![a-z])(?:{word})(?=\b|\d|set|data|im|label)", "", fold(name))
         if count:

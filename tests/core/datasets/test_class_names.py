@@ -90,11 +90,13 @@ def test_labels_whose_order_is_in_doubt_are_refused(read, text, cause):
         ("小鸟\n苹果\n汽车\n飞机", "gbk"),
     ],
 )
-def test_a_code_page_is_read_and_the_guess_is_told(read, caplog, text, encoding):
-    assert read(text) == text.split()
-    assert not caplog.text
-    assert read(text.encode(encoding)) == text.split()
-    assert f"If {text.split()[0]!r} is garbled" in caplog.text
+def test_a_code_page_is_read(read, text, encoding):
+    assert read(text) == read(text.encode(encoding)) == text.split()
+
+
+@pytest.mark.parametrize("text", ["OK ✅\nNG ❌", "良品\n划痕", "猫\n狗", "maçã\npão", "é", "ж\nщ"])
+def test_valid_utf_8_is_never_taken_for_a_code_page(read, text):
+    assert read(text) == text.splitlines()
 
 
 @pytest.mark.parametrize("labels", [["maçã", "leão", "pão"], ["©logo", "±2", "👩‍🔧"]])
@@ -108,6 +110,6 @@ def test_imagenets_words_keep_their_order_though_some_repeat(read, line):
     assert read("\n".join(line.format(*pair) for pair in enumerate(words))) == words
 
 
-def test_one_stray_byte_in_utf_8_does_not_garble_the_rest(read):
+def test_json_in_a_code_page_is_refused(read):
     with pytest.raises(InvalidOption, match="mixed or unknown; save it as"):
-        read("café\nthé\nBär\n".encode() + b"na\xefve\n")
+        read('["naïve"]'.encode("cp1252"), "labels.json")

@@ -8,8 +8,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from tokencx_core.classes import imagenet_classes, named_classes
@@ -75,7 +73,7 @@ LAYOUTS = {
     ),
     "kaggle, the same ids in test": (
         f"{under('train')} test/{C1} test/{D1}",
-        {"labels.csv": f"id,breed\n{IDS}"},
+        {"train_labels.csv": f"id,breed\n{IDS}"},
     ),
     "kaggle, an unknown heading": (under("train/train"), {"trainLabels.csv": f"id,kind\n{IDS}"}),
     "kaggle, one folder and a table a split": (
@@ -127,20 +125,6 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture
-def lay_out(tmp_path):
-    def lay_out(photos, tables=None, root=tmp_path / "set"):
-        for name, content in (dict.fromkeys(photos.split(), "") | (tables or {})).items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(content, list):
-                pq.write_table(pa.Table.from_pylist(content), root / name)
-            else:
-                (root / name).write_text(content)
-        return root
-
-    return lay_out
-
-
 def grouped(groups):
     return {g.info.label: sorted(entry.path.name for entry in g.entries) for g in groups}
 
@@ -165,7 +149,7 @@ def test_every_layout_gives_the_same_classes_with_a_model_and_without(lay_out, n
         ("kaggle ids", "train_images"),
         ("kaggle ids", "train.csv"),
         ("kaggle, the same ids in test", "train"),
-        ("kaggle, the same ids in test", "labels.csv"),
+        ("kaggle, the same ids in test", "train_labels.csv"),
         ("kaggle, one folder and a table a split", "images"),
         ("hf one table over splits", "train"),
     ],
@@ -425,4 +409,5 @@ def test_with_roots_no_list_or_table_leads_outside_them(lay_out):
     (root / "in/metadata.csv").symlink_to(root / "labels.csv")
     roots = [root / "in"]
     assert list(labels(read_dataset(root / "in/list.txt", roots=roots))) == [C1]
-    assert set(labels(read_dataset(root / "in", roots=roots)).values()) == {()}
+    with pytest.raises(InvalidOption, match="leads outside"):
+        read_dataset(root / "in", roots=roots)

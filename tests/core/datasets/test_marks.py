@@ -32,6 +32,7 @@ SAME_BOX = {
     "shuffled.csv": "Y Max, XMax ,Class,ymin,xmin,File Name\n40,30,tench,20.5,10,été.jpg".encode(),
     "from_one.csv": "file,label,x1,y1,x2,y2\nété.jpg,tench,10,20.5,30,40".encode(),
     "sized.csv": "file,label,x,y,w,h\nété.jpg,tench,10,20.5,20,19.5".encode(),
+    "total.csv": f"{CLEAN}Total,,10,20.5,30,40".encode(),
     "voc.xml": VOC.encode(),
     "spaced.json": json.dumps(COCO).replace("tench", " tench ").encode(),
     "coco.json": json.dumps(COCO).encode("utf-8-sig"),
@@ -139,7 +140,7 @@ def test_the_first_photos_are_balanced_over_the_classes(tmp_path):
 
 def test_a_row_finds_its_photo_by_the_end_of_its_path(tmp_path):
     table = tmp_path / "boxes.csv"
-    rows = [r"C:\Photos\Tench\1.JPG,church", r"tench\1.jpg,tench", "2,", "gone.jpg,"]
+    rows = [r".\Tench\1.JPG,church", r"tench\1.jpg,tench", "2,", "gone.jpg,"]
     table.write_text("file,class,x0,y0,x1,y1\n" + "".join(f"{row},0,0,5,5\n" for row in rows))
     entries, warnings = listed(
         tmp_path, ["tench/1.jpg", "church/1.jpg", "church/2.png"], boxes=table
@@ -167,7 +168,8 @@ def test_a_manifest_picks_photos_from_imagenets_own_layout(tmp_path):
     pq.write_table(pa.table(manifest), tmp_path / "list.parquet")
     files = {"boxes": tmp_path / "boxes", "listing": tmp_path / "list.parquet"}
     (entry,), warnings = listed(tmp_path / "val", ["a.JPEG", "b.JPEG"], **files)
-    assert (entry.name, entry.class_id, len(entry.boxes), warnings) == ("a.JPEG", 0, 1, [])
+    assert (entry.name, entry.class_id, len(entry.boxes)) == ("a.JPEG", 0, 1)
+    assert "without their start, 'ilsvrc/data/cls-loc/val'" in warnings[0]
 
 
 def test_a_voc_file_goes_with_the_photo_of_its_own_name_before_the_one_inside(tmp_path):
@@ -179,6 +181,24 @@ def test_a_voc_file_goes_with_the_photo_of_its_own_name_before_the_one_inside(tm
     entries, notes = listed(tmp_path / "photos", photos, boxes=tmp_path / "voc")
     rights = {entry.name: [box.corners[2] for box in entry.boxes] for entry in entries}
     assert (rights, notes) == ({name: [30 + at] for at, name in enumerate(photos)}, [])
+
+
+def test_thousands_may_be_grouped_before_a_decimal_point(tmp_path):
+    (tmp_path / "a.csv").write_text('file,x0,y0,x1,y1\na.jpg,1,2,"1,110.25",9')
+    assert read_boxes(tmp_path / "a.csv")[0].corners == (1, 2, 1110.25, 9)
+
+
+@pytest.mark.parametrize("line", ["7 0.5 0.25 0.5 0.5", "7 0.25 0 0.75 0 0.75 0.5\n"])
+def test_yolo_boxes_and_polygons_are_shares_of_the_photo(tmp_path, line):
+    (file := tmp_path / "labels/tench/1.txt").parent.mkdir(parents=True)
+    file.write_text(line)
+    (entry,), _ = listed(tmp_path / "images", ["tench/1.jpg"], boxes=tmp_path / "labels")
+    expected = np.zeros((8, 8), bool)
+    expected[:4, 2:6] = True
+    np.testing.assert_array_equal(draw_boxes(entry.boxes, (400, 300), seeing(8)), expected)
+    file.write_text("7 10 20 30 40")
+    with pytest.raises(InvalidOption, match="line 1 is not a YOLO box"):
+        read_boxes(tmp_path / "labels")
 
 
 def seeing(height, **rest):
