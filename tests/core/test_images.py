@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zlib
 
+import imagecodecs
 import numpy as np
 import pillow_heif
 import pytest
@@ -116,6 +117,55 @@ def test_deep_values_are_scaled_and_not_clipped_to_white(values, format, warns):
     photo = decode(saved(values, format), max_pixels=LIMIT)
     assert np.array_equal(np.asarray(photo.image)[..., 0], RAMP)
     assert bool(photo.warnings) == warns
+
+
+def with_chunk(png, kind, body):
+    return png[:33] + png_chunk(kind, body) + png[33:]
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize("format", ["png", "tiff"])
+@pytest.mark.parametrize("bands", [1, 3])
+def test_every_usual_sensor_depth_gives_the_same_photo(bits, format, bands):
+    values = np.rint(np.dstack([RAMP] * bands).squeeze() / 255 * (2**bits - 1)).astype("u2")
+    data = getattr(imagecodecs, f"{format}_encode")(values)
+    assert np.abs(pixels(data)[..., 0].astype(int) - RAMP).max() <= 1
+
+
+def test_a_png_may_declare_its_depth():
+    dark = saved((RAMP * 4).astype("<u2"), "PNG")  # it would fit 10 bits
+    assert pixels(with_chunk(dark, b"sBIT", b"\x0c")).max() == round(1020 / 4095 * 255)
+    shifted = saved((RAMP * 32).astype("<u2"), "PNG")
+    assert pixels(with_chunk(shifted, b"sBIT", b"\x0c")).max() == round(8160 / 65535 * 255)
+
+
+# ITU-R BT.2408 puts an 18 % grey card at 26 nits, and at a signal of 38 % in both PQ and HLG. That
+# is 26 / 203 of white, or 100 in sRGB. The CSS Color 4 value of sRGB's red in Display P3 follows.
+@pytest.mark.parametrize(
+    ("primaries", "transfer", "stored", "expected"),
+    [
+        (9, 16, (97,) * 3, (100,) * 3),
+        (9, 18, (97,) * 3, (100,) * 3),
+        (12, 13, (234, 51, 35), (255, 0, 0)),
+        (1, 13, (234, 51, 35), (234, 51, 35)),
+    ],
+)
+@pytest.mark.parametrize("format", ["PNG", "AVIF", "HEIC"])
+def test_hdr_and_wide_gamut_without_a_profile_become_srgb(
+    format, primaries, transfer, stored, expected
+):
+    image = Image.new("RGB", (16, 16), stored)
+    if format == "PNG":
+        data = with_chunk(saved(image, "PNG"), b"cICP", bytes([primaries, transfer, 0, 1]))
+    elif format == "AVIF":
+        data = saved(image, "AVIF", quality=100, subsampling="4:4:4")
+        at = data.index(b"colrnclx") + 8
+        data = data[:at] + bytes([0, primaries, 0, transfer]) + data[at + 4 :]
+    else:
+        points = {"color_primaries": primaries, "transfer_characteristics": transfer}
+        pillow_heif.from_pillow(image).save(file := io.BytesIO(), quality=-1, chroma=444, **points)
+        data = file.getvalue()
+    assert np.abs(pixels(data)[8, 8].astype(int) - expected).max() <= 4
 
 
 def test_a_dim_16_bit_photo_stays_dim():

@@ -94,8 +94,19 @@ def test_bands_that_are_left_out_and_values_that_are_stretched_are_told():
     photo = decode(written(twelve, planarconfig="contig"), max_pixels=LIMIT)
     assert np.array_equal(photo.image, PICTURE)
     assert ["6 bands" in photo.warnings[0], "0 to 4095" in photo.warnings[1]] == [True, True]
-    dark = decode(written(PICTURE.astype("u2") * 30), max_pixels=LIMIT)
-    assert "reach only 7650 of 65535" in dark.warnings[0]
+
+
+@pytest.mark.parametrize("bands", [1, 3])
+def test_a_declared_depth_keeps_a_dark_picture_dark(bands):
+    dark = (PICTURE[..., :bands].astype("u2") * 3).squeeze()  # it would fit 10 bits
+    stated = written(dark, extratags=[(281, "H", 1, 4095, True)])
+    for data, depth, white in (stated, None, 4095), (stated, 14, 16383), (written(dark), 12, 4095):
+        photo = decode(data, max_pixels=LIMIT, bit_depth=depth)
+        expected = PICTURE[..., :bands] / white * 3 * 255
+        assert np.abs(np.asarray(photo.image) - expected).max() <= 0.51
+        assert photo.warnings == ()
+    with pytest.raises(DamagedImage, match="the model takes 8 bits"):
+        decode(stated, max_pixels=LIMIT, bit_depth=8)
 
 
 def test_an_array_with_its_bands_last_is_one_picture_though_stored_row_by_row():

@@ -73,10 +73,17 @@ class Entry:
         return self.source.read(max_bytes)
 
     def decode(
-        self, *, max_pixels: int, max_bytes: int | None, at_least: int | None = None
+        self,
+        *,
+        max_pixels: int,
+        max_bytes: int | None,
+        at_least: int | None = None,
+        bit_depth: int | None = None,
     ) -> Photo:
         """Read the photo's file and decode it. The arguments are those of `images.decode`."""
-        return decode(self.read(max_bytes), max_pixels=max_pixels, at_least=at_least)
+        return decode(
+            self.read(max_bytes), max_pixels=max_pixels, at_least=at_least, bit_depth=bit_depth
+        )
 
     def digest(self) -> str:
         """Return a hash of the photo's content, or "" if it cannot be read. It is not cached."""

@@ -10,7 +10,7 @@ from PIL import Image
 
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import DamagedImage, TokencxError, TooLarge
-from tokencx_core.images import colour, formats
+from tokencx_core.images import cicp, colour, formats
 from tokencx_core.images.tiff import Bands
 from tokencx_core.tasks import Pixels
 
@@ -57,14 +57,22 @@ def probe(data: bytes, *, max_pixels: int, at_least: int | None = None) -> Heade
         needed = _peak_bytes(image, format, orientation, at_least) + 2 * len(data)
         if format == "PNG" and data[24] == 16:
             needed += 32 * width * height  # see `formats.with_low_bytes`
+        elif cicp.code_points(image, data, format):
+            needed += 12 * width * height
     return Header(format, width, height, needed)
 
 
-def decode(data: bytes, *, max_pixels: int, at_least: int | None = None) -> Photo:
-    """Decode the first frame.
+def decode(
+    data: bytes, *, max_pixels: int, at_least: int | None = None, bit_depth: int | None = None
+) -> Photo:
+    """Decode the first frame of an image file to upright, 8-bit sRGB.
 
-    With `at_least`, a much larger photo comes back reduced, to a size that still resizes
-    faithfully to `at_least` by `at_least`.
+    Args:
+        data: The file's bytes.
+        max_pixels: A larger image is refused before it is decoded.
+        at_least: A much larger photo comes back reduced, to a size that still resizes faithfully
+            to so many pixels a side.
+        bit_depth: How many bits of a 16-bit sample are in use, if the model declares that.
     """
     format = formats.identify(data)
     warnings: list[str] = []
@@ -73,13 +81,16 @@ def decode(data: bytes, *, max_pixels: int, at_least: int | None = None) -> Phot
         if formats.has_more_frames(image):
             warnings.append("The file holds several frames or pages; the first was used.")
         extent = _draft(image, format, at_least)
+        depth = colour.Depth(bit_depth, formats.stated_depth(image, data, format))
+        if isinstance(image, Bands):
+            image.depth = depth
         image.load()
-        profile = image.info.get("icc_profile")
+        profile = image.info.get("icc_profile") or cicp.code_points(image, data, format)
         if isinstance(image, Bands):
             warnings += image.warnings
         elif format == "PNG":
-            image = formats.with_low_bytes(image, data, warnings)
-        image = colour.to_8_bit(image, warnings)
+            image = formats.with_low_bytes(image, data, warnings, depth)
+        image = colour.to_8_bit(image, warnings, depth)
         image = _reduce(image, extent, at_least)
         image = colour.to_srgb(image, profile, warnings)
         if orientation in _TURNS:
@@ -92,7 +103,7 @@ def decode(data: bytes, *, max_pixels: int, at_least: int | None = None) -> Phot
 
 
 def model_input(photo: Photo, spec: ModelSpec) -> Pixels:
-    """The model's view of the photo, by its own preprocessing: [height, width, 3]."""
+    """Return the model's view of the photo, by its own preprocessing: [height, width, 3]."""
     image = photo.image
     x0, y0, x1, y1 = spec.view(photo.width, photo.height)
     box = (
@@ -121,7 +132,7 @@ def _decoder_errors(format: str) -> Iterator[None]:
 
 
 def _open(data: bytes, format: str, max_pixels: int) -> tuple[Image.Image, int, tuple[int, int]]:
-    """The undecoded image, the orientation to apply to it, and its upright size."""
+    """Return the undecoded image, the orientation to apply to it, and its upright size."""
     image = formats.open_header(data, format)
     orientation = formats.pending_orientation(image, data, format)
     width, height = image.size[::-1] if orientation >= 5 else image.size

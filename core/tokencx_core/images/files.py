@@ -1,4 +1,4 @@
-"""Files on disk: the one folder walker, what it passes over, and the one bounded read."""
+"""Walks folders of photos, and reads files within a size limit and the image roots."""
 
 import json
 import logging
@@ -35,14 +35,25 @@ OnUnreadable = Callable[[Path, TokencxError], None]
 
 
 def read_photo(
-    path: Path, *, max_pixels: int, max_bytes: int, at_least: int | None = None, roots: Roots = None
+    path: Path,
+    *,
+    max_pixels: int,
+    max_bytes: int,
+    at_least: int | None = None,
+    roots: Roots = None,
+    bit_depth: int | None = None,
 ) -> Photo:
     """Read a file and `decode` it."""
-    return decode(read_file(path, max_bytes, roots), max_pixels=max_pixels, at_least=at_least)
+    return decode(
+        read_file(path, max_bytes, roots),
+        max_pixels=max_pixels,
+        at_least=at_least,
+        bit_depth=bit_depth,
+    )
 
 
 def read_file(path: Path, max_bytes: int | None, roots: Roots = None) -> bytes:
-    """A photo's bytes. None sets no limit."""
+    """Return a photo's bytes. With `max_bytes`, a larger file is refused."""
     with opened(path, roots) as file:
         size = os.fstat(file.fileno()).st_size  # 0 for a pipe
         if max_bytes is None:
@@ -58,7 +69,7 @@ def read_file(path: Path, max_bytes: int | None, roots: Roots = None) -> bytes:
 
 
 def first_bytes(path: Path, count: int, roots: Roots = None) -> bytes:
-    """None at all of what is not a readable file."""
+    """Return the start of a file, or nothing if it is not a readable, regular file."""
     with suppress(NotFound):
         if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where access is denied)
             with opened(path, roots) as file:
@@ -68,7 +79,7 @@ def first_bytes(path: Path, count: int, roots: Roots = None) -> bytes:
 
 @contextmanager
 def opened(path: Path, roots: Roots = None) -> Iterator[BinaryIO]:
-    """With `roots`, only a regular file under one of them, and no error names its place."""
+    """Open a file. With `roots`, it must be a regular file under one, and errors omit its path."""
     try:
         if roots is None:
             with path.open("rb") as file:
@@ -81,7 +92,7 @@ def opened(path: Path, roots: Roots = None) -> Iterator[BinaryIO]:
             if inside(real, roots) != real or not os.path.samestat(status, real.lstat()):
                 raise _outside()
             if not stat.S_ISREG(status.st_mode):
-                raise NotFound("The path is not a regular file; put a photo there.")
+                raise NotFound("The path is not a regular file; put a file there.")
             yield file
     except OSError as error:
         raise _unreadable(path, error, roots) from error

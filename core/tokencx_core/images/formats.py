@@ -19,7 +19,7 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from tokencx_core.errors import NotAnImage, TooLarge
-from tokencx_core.images.colour import scale_to_8_bit
+from tokencx_core.images.colour import Depth, scale_to_8_bit
 from tokencx_core.images.tiff import Bands, open_tiff
 
 _SIGNATURES = {
@@ -137,17 +137,30 @@ def _late_png_exif(data: bytes) -> bytes | None:
     return None
 
 
-def with_low_bytes(image: Image.Image, data: bytes, warnings: list[str]) -> Image.Image:
-    """Pillow keeps the high bytes of a 16-bit colour PNG, which are black if it fills 12 bits."""
+def stated_depth(image: Image.Image, data: bytes, format: str) -> int | None:
+    """Return how many bits of a 16-bit sample the file says are in use, if it does."""
+    if isinstance(image, Bands) and image.stated_depth:
+        return image.stated_depth
+    if format == "PNG" and data[24] == 16:
+        header = data[: max(data.find(b"IDAT"), 0)]
+        if significant := re.search(rb"\0\0\0[\x01-\x04]sBIT([\x01-\x10])", header):
+            return ord(significant[1])
+    return 16 if image.info.get("icc_profile") else None  # a profile describes the full range
+
+
+def with_low_bytes(
+    image: Image.Image, data: bytes, warnings: list[str], depth: Depth
+) -> Image.Image:
+    """Pillow keeps the high bytes of a 16-bit colour PNG, which are dark if it fills fewer bits."""
     if data[24:26] not in (b"\x10\x02", b"\x10\x06"):  # the depth, then RGB or RGBA
         return image
-    if (high := np.asarray(image))[..., :3].max() >= 16:
+    if (high := np.asarray(image))[..., :3].max() >= 64 and not any(depth):
         return image
     low = PngImageFile(io.BytesIO(data))
     low.tile = [tile._replace(args=f"{low.mode};16L") for tile in low.tile]
     samples = high.astype(np.uint16) << 8 | np.asarray(low)
-    parts = [scale_to_8_bit(samples[..., :3], warnings)]
-    parts += [scale_to_8_bit(samples[..., 3], [])] if low.mode == "RGBA" else []
+    parts = [scale_to_8_bit(samples[..., :3], warnings, depth)]
+    parts += [scale_to_8_bit(samples[..., 3], [], Depth())] if low.mode == "RGBA" else []
     return Image.fromarray(np.dstack(parts))
 
 

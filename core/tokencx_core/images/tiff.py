@@ -13,7 +13,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage
 
 from tokencx_core.errors import DamagedImage
-from tokencx_core.images.colour import scale_to_8_bit
+from tokencx_core.images.colour import Depth, scale_to_8_bit
 
 _COLOURS = {"MINISWHITE": 1, "MINISBLACK": 1, "PALETTE": 1, "RGB": 3, "SEPARATED": 4}
 _ONLY_PLAIN = {"YCBCR": 3, "CIELAB": 3}
@@ -90,6 +90,10 @@ class Bands(Image.Image):
             page.nbytes * max(self._rows, 1), math.prod(page.chunks) * 8 * page.is_tiled
         )
         self.warnings: list[str] = []
+        self.depth = Depth()  # to be set before the pixels are loaded
+        # Many writers fill in the tag's default of 65,535, whatever the sensor.
+        most = int(np.max(page.tags.valueof("MaxSampleValue", 0)))
+        self.stated_depth = max(most.bit_length(), 8) if 0 < most < 65535 else None
 
     def load(self) -> Any:
         if self._im is None:
@@ -124,12 +128,13 @@ class Bands(Image.Image):
         if len(shown) < len(bands):
             used = "the first was" if len(shown) == 1 else f"the first {len(shown)} were"
             self.warnings.append(f"The file holds {len(bands)} bands; {used} used.")
-        values, bits = samples[..., shown], page.bitspersample
+        values, bits, depth = samples[..., shown], page.bitspersample, self.depth
         if self._kind == "PALETTE":
             values, bits = np.asarray(page.colormap).T[values[..., 0].astype(int)], 16
+            depth = Depth()
         elif page.nodata and values.itemsize > 1:  # GIS tools mark gaps with -9999 or the like
             values[values == page.nodata] = 0
-        levels = scale_to_8_bit(values, self.warnings, bits)
+        levels = scale_to_8_bit(values, self.warnings, depth, bits)
         if self._kind == "MINISWHITE":
             np.invert(levels, out=levels)
         mode = {1: "L", 3: "RGB", 4: "CMYK"}[levels.shape[2]]
@@ -138,7 +143,7 @@ class Bands(Image.Image):
             return picture
         picture = picture.convert("RGB") if mode == "CMYK" else picture
         picture.putalpha(
-            Image.fromarray(scale_to_8_bit(samples[..., alpha], [], page.bitspersample))
+            Image.fromarray(scale_to_8_bit(samples[..., alpha], [], Depth(), page.bitspersample))
         )
         if opacity == EXTRASAMPLE.ASSOCALPHA:  # the colours were multiplied by it
             multiplied = Image.frombytes(f"{picture.mode[:-1]}a", self.size, picture.tobytes())
