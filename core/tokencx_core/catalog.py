@@ -85,6 +85,8 @@ class ModelSpec(BaseModel):
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
     published_id: str | None = None  # `model_id` in the published banks, if it has one
     head: Activation | None = Field(None, exclude_if=_is_none)  # None: see `activation`
+    # How many bits of a 16-bit photo's samples are in use. None: as each file says or suggests.
+    bit_depth: int | None = Field(None, ge=8, le=16, exclude_if=_is_none)
 
     @property
     def plain_vit(self) -> bool:

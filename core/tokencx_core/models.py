@@ -93,6 +93,16 @@ def set_activation(home: Path, name: str, activation: Activation) -> ModelSpec:
     return changed
 
 
+def set_bit_depth(home: Path, name: str, bits: int) -> ModelSpec:
+    """Declare how many bits of a 16-bit photo's samples the model was trained to take as range."""
+    if name in BUILT_IN:
+        raise InvalidOption(f"{name} is a built-in model; add a copy with `tokencx models add`.")
+    changed = find_model(home, name).model_copy(update={"bit_depth": bits})
+    with writing(folder := model_folder(home, name)):
+        write_spec(folder, changed)
+    return changed
+
+
 def remove_model(home: Path, name: str) -> None:
     """Works on a damaged model too."""
     if name in BUILT_IN:

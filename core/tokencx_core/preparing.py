@@ -41,7 +41,9 @@ def prepare_photo(
     with_preview: bool = False,
 ) -> PreparedPhoto:
     start = time.perf_counter()
-    photo = images.decode(data, max_pixels=max_pixels, at_least=spec.photo_side)
+    photo = images.decode(
+        data, max_pixels=max_pixels, at_least=spec.photo_side, bit_depth=spec.bit_depth
+    )
     task = make_task(images.model_input(photo, spec))
     return PreparedPhoto(
         task=with_photo(task, photo, spec) if task.refine else task,

@@ -92,8 +92,8 @@ def _photos_in(given: str, settings: Settings) -> tuple[Path, Iterator[str]]:
     with suppress(NotFound):
         if source.is_dir() and any(map(is_photo, walk(source, lambda *_: None, roots))):
             return source, _walked(source, roots)
-    try:
-        found = list_photos(source, roots)  # which also says why a folder has none
+    try:  # this also says why a folder has no photos, and refuses a long list early
+        found = list_photos(source, roots, most=settings.max_job_images)
     except InvalidOption as error:
         raise MissingImage(printable(error.detail)) from None
     paths = [entry.relative for entry in found.entries]

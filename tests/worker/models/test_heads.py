@@ -16,7 +16,6 @@ from tokencx.cli import main
 from tokencx_api.label_studio.config import read_config
 from tokencx_api.label_studio.filling import fill
 from tokencx_core.catalog import find_model
-from tokencx_core.errors import UnknownClass
 from tokencx_core.regions import better_targets
 from tokencx_core.schemas.answer import ExplainAnswer
 from tokencx_core.settings import Settings
@@ -105,8 +104,8 @@ def test_two_labels_name_the_targets_0_and_1(tmp_path, architecture, arguments):
 
 
 def test_a_folder_named_1_is_not_taken_for_the_low_side(tmp_path):
-    with pytest.raises(UnknownClass, match="either side"):
-        with_logits(tmp_path, [0.0], labels=["defect"]).classes.of_folder("1")
+    classes = with_logits(tmp_path, [0.0], labels=["defect"]).classes
+    assert [classes.of_folder(name).label for name in "01"] == ["not defect", "defect"]
 
 
 def test_a_multi_label_model_gives_every_class_that_it_finds(tmp_path, capsys):

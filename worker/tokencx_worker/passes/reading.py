@@ -45,15 +45,20 @@ class PhotoReader:
         """Return a reader with the limits of these settings."""
         return cls(settings.max_pixels, settings.max_image_bytes)
 
-    def photo(self, entry: Entry, at_least: int) -> Photo:
+    def photo(self, entry: Entry, at_least: int, bit_depth: int | None = None) -> Photo:
         """Return the whole upright photo. A large one may be reduced, but not below `at_least`."""
         if isinstance(entry.source, InMemory) and isinstance(found := entry.source.load(), Photo):
             return found
-        return entry.decode(max_pixels=self.max_pixels, max_bytes=self.max_bytes, at_least=at_least)
+        return entry.decode(
+            max_pixels=self.max_pixels,
+            max_bytes=self.max_bytes,
+            at_least=at_least,
+            bit_depth=bit_depth,
+        )
 
     def read(self, entry: Entry, spec: ModelSpec) -> Decoded:
         """Return the photo as the model's input."""
-        photo = self.photo(entry, spec.photo_side)
+        photo = self.photo(entry, spec.photo_side, spec.bit_depth)
         return Decoded(entry, model_input(photo, spec), (photo.width, photo.height))
 
 
