@@ -203,7 +203,7 @@ def _form_errors() -> Iterator[None]:
 
 def merge_fields(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """A list gathers its values. Any other option may repeat only with the same value."""
-    merged: dict[str, Any] = {name: [] for name in REPEATABLE}
+    merged: dict[str, Any] = {}
     for name, value in fields:
         parts = value if isinstance(value, list) else [value]
         if any(isinstance(part, list | dict) for part in parts):
@@ -211,7 +211,7 @@ def merge_fields(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         if value in (None, ""):  # a field that a form left blank
             merged.setdefault(name, None)
         elif name in REPEATABLE:
-            merged[name] += parts
+            merged[name] = (merged.get(name) or []) + parts
         elif merged.get(name) is None or str(merged[name]).lower() == str(value).lower():
             merged[name] = value
         else:

@@ -118,7 +118,7 @@ class Trial:
             answer = build_answer(
                 SPEC, "token_cx", outcome, prepared.size, (), NO_TIMINGS, lambda *_: {}
             )
-            regions = find_regions(answer, RegionOptions())
+            regions = find_regions(answer, RegionOptions(min_probability=0))
             seconds = time.process_time() - start
             yield {"refine": way, "seconds": seconds, **scores(regions, truth)}
 

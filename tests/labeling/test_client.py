@@ -47,7 +47,10 @@ def test_an_answer_has_arrays_regions_and_a_picture(call, url):
     fins = answer.explanations[0].concepts[0]
     assert (fins.name, fins.heatmap.dtype) == ("fins", np.float32)
     np.testing.assert_allclose(fins.heatmap, blob(0.95, 0.95, 0.1), atol=1e-6)
-    assert [r.label for r in answer.regions(regions="concepts")] == ["fins", "tench concept 0"]
+    assert [r.label for r in answer.regions(regions="concepts", refine="none")] == [
+        "fins",
+        "tench concept 0",
+    ]
     served = Image.open(io.BytesIO(call(url, "export", PHOTO, "png", target=0)))
     np.testing.assert_array_equal(answer.picture(), served)
     assert "heatmap" not in repr(answer)

@@ -104,7 +104,7 @@ def test_the_client_lays_maps_on_the_photo(own_url):
     for box, values in maps.items():
         assert own.covers(answer.on_photo(values) >= 0.5, box)
     again = tokencx.Answer.model_validate_json(answer.model_dump_json())
-    assert [region.label for region in again.regions()] == [FIRST, SAVED]
+    assert [region.label for region in again.regions(refine="none")] == [FIRST, SAVED]
 
 
 @pytest.mark.parametrize("size", [(3000, 2), (2, 3000), (1, 1)])
@@ -117,7 +117,10 @@ def test_a_view_of_less_than_a_pixel_is_no_error(client, size, format):
 def test_labels_that_are_shared_or_blank_stay_apart(client):
     targets = [FIRST, 1, 2, "2020", 6]
     names = [
-        e.text for e in ElementTree.fromstring(export(client, "cvat", target=targets)).iter("name")
+        e.text
+        for e in ElementTree.fromstring(
+            export(client, "cvat", target=targets, min_probability=0)
+        ).iter("name")
     ]
     assert names == [FIRST, "1: twin", "2: twin", "2020", "class 6"]
     found = client.get("/models/own/classes", params={"q": "TWIN"}).json()["classes"]

@@ -124,7 +124,8 @@ def test_the_slim_install_explains_through_a_server_and_says_what_the_rest_needs
         ]
         client = (
             f"import tokencx; answer = tokencx.Client({url!r}).explain('a.png', target=0);"
-            "assert answer.regions()[0].mask.polygons(); answer.picture().save('sheet.png')"
+            "assert answer.regions(min_probability=0)[0].mask.polygons();"
+            "answer.picture().save('sheet.png')"
         )
         said = with_only(SLIM["dependencies"], [*work, *NEED_TORCH, *NEED_THE_API, "api"], client)
 

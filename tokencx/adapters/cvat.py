@@ -17,7 +17,14 @@ from tokencx.client.inputs import PHOTO_ERRORS, file_bytes
 from tokencx.client.labels import Vocabulary, concept_labels, default_model, vocabulary_on_server
 from tokencx_core.errors import InvalidOption
 from tokencx_core.methods import TOKEN_CX
-from tokencx_core.regions import Mask, better_targets, class_label, find_regions, split_classes
+from tokencx_core.regions import (
+    Mask,
+    better_targets,
+    class_label,
+    find_regions,
+    split_classes,
+    with_known_classes,
+)
 from tokencx_core.schemas.options import ExplainOptions, ModelOptions
 
 logger = logging.getLogger(__name__)
@@ -32,7 +39,8 @@ class DetectionFunction:
     def __init__(
         self, client: Client, known: Vocabulary, classes: list[str], options: ExplainOptions
     ) -> None:
-        self._client, self._options = client, options
+        named = options.model_copy(update={"classes": [] if known.is_for_all else classes})
+        self._client, self._options = client, with_known_classes(named, known.classes)
         chosen = known.choose(classes or options.target)
         labels: dict[Key, str] = {}
         if options.regions == "object" and not known.is_for_all:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from tokencx.client import Answer, Client
 from tokencx.client.inputs import PHOTO_ERRORS
-from tokencx.client.labels import default_model
+from tokencx.client.labels import default_model, vocabulary_on_server
 from tokencx_core.errors import InvalidOption
 from tokencx_core.exports import pictures
 from tokencx_core.regions import (
@@ -22,6 +22,7 @@ from tokencx_core.regions import (
     is_for_all,
     numbered_label,
     strongest,
+    with_known_classes,
 )
 from tokencx_core.schemas.answer import Concept, Explanation
 from tokencx_core.schemas.options import PRESENT, ExplainOptions, ModelOptions, RegionOptions
@@ -56,6 +57,10 @@ def add_explanations(
         server = client or stack.enter_context(Client())
         asked = {name: getattr(parsed.for_regions(), name) for name in ModelOptions.model_fields}
         asked["model"] = parsed.model or default_model(server, parsed.bank)
+
+        if parsed.classes:
+            known = vocabulary_on_server(server, asked["model"], parsed.bank)
+            parsed = with_known_classes(parsed, known.classes)
 
         def explain(path: str) -> dict[str, Any] | None:
             try:

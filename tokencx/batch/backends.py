@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tokencx.cli.terminal import say
 from tokencx.client import AsyncClient
 from tokencx_core.catalog import find_model
+from tokencx_core.classes import ClassList, imagenet_classes, named_classes
 from tokencx_core.exports.sheet_crops import CropSource
 from tokencx_core.schemas.answer import BankUsed, ExplainAnswer, Naming
 from tokencx_core.schemas.listings import ExemplarInfo
@@ -29,6 +30,7 @@ class Backend:
     names: Callable[[BankUsed, int], Awaitable[Mapping[int, Naming]]]  # of a class's concepts
     pinned: Pinned
     crops: CropSource
+    classes: ClassList
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ async def in_process(options: ModelOptions, settings: Settings) -> AsyncIterator
         spec = await service.check(options.model_copy(update={"model": model}))
         settled = service.settle(spec, options)
         asked = ExplainOptions(**dict(settled.options))
-        yield Backend(explain, names, settled, LocalCrops(service, model))
+        yield Backend(explain, names, settled, LocalCrops(service, model), spec.classes)
     finally:
         await service.queue.close()
 
@@ -111,7 +113,9 @@ async def on_server(url: str, options: ModelOptions, settings: Settings) -> Asyn
         while model != (model := model_for_run(statuses, options, has_bank(await client.banks()))):
             statuses = await _wait_for(model, models)
         settled = await _settle_on_server(client, model, options)
-        yield Backend(explain, names, settled, _ServerCrops(client, model))
+        labels = (await client.model(model)).labels
+        classes = imagenet_classes() if labels is None else named_classes(tuple(labels))
+        yield Backend(explain, names, settled, _ServerCrops(client, model), classes)
 
 
 async def _settle_on_server(client: AsyncClient, model: str, options: ModelOptions) -> Pinned:

@@ -15,7 +15,7 @@ from tokencx_core.exports import labelme
 from tokencx_core.exports.formats import FORMATS
 from tokencx_core.exports.spreadsheets import table
 from tokencx_core.images.files import first_bytes
-from tokencx_core.regions import Labeled, find_regions
+from tokencx_core.regions import Labeled, find_regions, why_not_drawn
 from tokencx_core.schemas.answer import ExplainAnswer
 from tokencx_core.schemas.options import RegionOptions
 from tokencx_core.writes import write_atomically
@@ -67,9 +67,13 @@ def write_exports(
         write_atomically(listing, table(("path", "error"), causes))
 
     root, left_out = Path(os.path.commonpath([*map(full_path, folders)])), set[Path]()
+    undrawn: dict[str, set[Path]] = {}  # by the reason
 
     def labeled(item: PhotoFile, name: str) -> Iterator[Labeled]:
         answer = output.answer(item)
+        for found in answer.explanations:
+            if why := why_not_drawn(found, answer, output.options):
+                undrawn.setdefault(why, set()).add(item.path)
         try:
             yield Labeled(name, answer, find_regions(answer, output.options))
         except TooLarge as error:
@@ -89,6 +93,8 @@ def write_exports(
             )
             file = output.folder / f"tokencx-{name}{FORMATS[name].suffix}"
             write_atomically(file, export(photos, output.options.shape))
+    for why, paths in undrawn.items():
+        say(f"note: In {len(paths)} of {len(done)} photos, a class got no region, since {why}.")
     return not left_out
 
 

@@ -5,6 +5,7 @@ import json
 import sys
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tokencx.cli.terminal import complain, progress_bar, say
 from tokencx.client.inputs import PHOTO_ERRORS
 from tokencx_core.datasets import Dataset, join, list_photos
 from tokencx_core.errors import InvalidOption
+from tokencx_core.regions import with_known_classes
 from tokencx_core.schemas.options import ModelOptions
 from tokencx_core.selection import requests_at_once
 from tokencx_core.settings import Settings
@@ -49,6 +51,8 @@ async def explain_paths(
         else backends.in_process(options, settings)
     )
     async with place as backend:
+        if output:
+            output = replace(output, options=with_known_classes(output.options, backend.classes))
         recorder = Recorder(backend, settings, output)
         # In a terminal the lines would bury the progress, and the folder has them all.
         quiet = output is not None and sys.stdout.isatty()

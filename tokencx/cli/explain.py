@@ -95,6 +95,21 @@ def explain(
             "0.0005, or with --refine none 0.005 for an object and 0.001 for a concept."
         ),
     ] = None,
+    classes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--classes",
+            help="Of the explained classes, draw regions only for this one. You may repeat it.",
+            show_default="all but those such as good, normal or no defect",
+        ),
+    ] = None,
+    min_probability: Annotated[
+        float | None,
+        typer.Option(
+            help="Draw no regions for a less likely class. The default is 0 for the top prediction "
+            "and 0.05 for other classes, or 0.5 with a sigmoid."
+        ),
+    ] = None,
     max_concepts: Annotated[
         int | None,
         typer.Option(
@@ -137,6 +152,8 @@ def explain(
             "shape": shape,
             "threshold": threshold,
             "min_area": min_area,
+            "classes": classes,
+            "min_probability": min_probability,
             "max_concepts": max_concepts,
             "refine": refine,
         }

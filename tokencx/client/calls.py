@@ -39,6 +39,8 @@ class RegionArguments(TypedDict, total=False):
     regions: Literal["object", "concepts"]
     threshold: float | None
     min_area: float | None
+    classes: str | int | Sequence[str | int] | None
+    min_probability: float | None
     max_concepts: int | None
     refine: Literal["edges", "sam", "none"] | None
 

@@ -56,7 +56,18 @@ class Client:
 
     def explain(self, image: ImageInput, **options: Unpack[ExplainArguments]) -> Answer:
         """Which concepts the model saw in a photo, where, and how strongly."""
-        return self._send(_explain(image, options))
+        answer = self._send(_explain(image, options))
+        photo, versus = answer._photo, options.get("versus")
+        used = next((found.bank.name for found in answer.explanations if found.bank), None)
+        same = {"model": answer.model, "bank": used, "method": answer.method, "versus": versus}
+
+        def explain_again(class_ids: list[int]) -> Answer | None:
+            if self._http.is_closed or photo is None:
+                return None
+            return self._send(_explain(photo, {**same, "target": class_ids, "refine": "edges"}))
+
+        answer._explain_again = explain_again
+        return answer
 
     def export(self, image: ImageInput, format: str, **options: Unpack[ExportArguments]) -> bytes:
         """The answer as a file: `png`, `label_studio`, `coco`, `labelme`, `cvat` or `json`."""
@@ -227,7 +238,7 @@ def _explain(image: ImageInput, options: Mapping[str, Any]) -> Call[Answer]:
 
     def read(content: bytes) -> Answer:
         answer = Answer.model_validate_json(content)
-        answer._photo = photo
+        answer._photo, answer._refine = photo, query.get("refine")
         return answer
 
     return Call("/explain", read, query, data)
@@ -274,7 +285,7 @@ def _path(image: ImageInput) -> Path | None:
 
 def _query(kind: type[ModelOptions], options: Mapping[str, Any]) -> dict[str, Any]:
     """Checked here, so that a mistyped option costs no upload. Classes may be numpy's numbers."""
-    for name in ("target", "versus"):
+    for name in ("target", "versus", "classes"):
         if options.get(name) is not None:
             options = {**options, name: np.asarray(options[name]).tolist()}
     return kind.parse(options).model_dump(exclude_defaults=True)

@@ -10,13 +10,13 @@ from xml.etree.ElementTree import Element
 from tokencx_core.classes import ClassList
 from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
 from tokencx_core.exports.label_studio import TAGS
-from tokencx_core.regions import class_label, split_classes
+from tokencx_core.regions import class_label, split_classes, with_known_classes
 from tokencx_core.schemas.options import ModelOptions, RegionOptions
 from tokencx_core.text import fold
 
 _OPTION = "tokencx_"
 _SHAPES = {tag.lower(): shape for shape, tag in TAGS.items()}
-_REGION_OPTIONS = ("threshold", "min_area", "max_concepts")
+_REGION_OPTIONS = ("threshold", "min_area", "max_concepts", "classes", "min_probability")
 _DEEPEST_TAXONOMY = 50
 
 
@@ -86,7 +86,7 @@ def read_config(
                 kind=tag.tag,
                 shape=shape,
                 labels=_labels(tag, classes) if tag.tag.endswith("labels") else beside,
-                options=RegionOptions.parse(shared | _options(tag)),
+                options=_region_options(shared | _options(tag), classes),
             )
             for tag in controls
             if (shape := _SHAPES.get(tag.tag.removesuffix("labels")))
@@ -126,6 +126,11 @@ def _parse(xml: str) -> list[Element]:
 
 def _options(tag: Element) -> dict[str, str]:
     return {k.removeprefix(_OPTION): v for k, v in tag.attrib.items() if k.startswith(_OPTION)}
+
+
+def _region_options(given: dict[str, str], classes: ClassList) -> RegionOptions:
+    names = split_classes(given.get("classes", ""), classes)
+    return with_known_classes(RegionOptions.parse({**given, "classes": names}), classes)
 
 
 def _is_set(tag: Element, attribute: str) -> bool:

@@ -13,13 +13,16 @@ from tokencx_core.exports.label_studio import (
     region_entry,
     taxonomy_entry,
 )
-from tokencx_core.regions import Region, classes_found, find_regions, numbered_label
+from tokencx_core.regions import Region, class_label, classes_found, find_regions, numbered_label
 from tokencx_core.schemas.answer import ExplainAnswer
+from tokencx_core.schemas.options import OUTLINE_THRESHOLD
 from tokencx_core.text import fold
 
 
-def fill(slot: ImageSlot, answer: ExplainAnswer) -> list[Entry]:
-    entries = [entry for drawing in slot.drawings for entry in _draw(slot.name, drawing, answer)]
+def fill(slot: ImageSlot, answer: ExplainAnswer, *, is_requested: bool = False) -> list[Entry]:
+    """`is_requested`: an annotator chose the class, so it is drawn however unlikely it is."""
+    drawings = _requested(slot, answer) if is_requested else slot.drawings
+    entries = [entry for drawing in drawings for entry in _draw(slot.name, drawing, answer)]
     classes = classes_found(answer)
     for control in slot.choices:
         found = [control.labels.by_class.get(each.class_id) for each in classes]
@@ -42,10 +45,13 @@ def fill_prompted(slot: ImageSlot, answer: ExplainAnswer, label: str | None) -> 
     answer = answer.model_copy(
         update={"explanations": answer.explanations[:1], "saved_concepts": []}
     )
-    drawings = [each for each in slot.drawings if each.shape not in ("point", "box")]
+    controls = _requested(slot, answer)
+    drawings = [each for each in controls if each.shape not in ("point", "box")]
     entries: list[Entry] = []
-    for drawing in drawings or [each for each in slot.drawings if each.shape == "box"]:
-        pieces = find_regions(answer, drawing.options.model_copy(update={"regions": "object"}))
+    for drawing in drawings or [each for each in controls if each.shape == "box"]:
+        # With a stated threshold, an empty outline stays empty and is not replaced by the map.
+        asked = {"regions": "object", "threshold": drawing.options.threshold or OUTLINE_THRESHOLD}
+        pieces = find_regions(answer, drawing.options.model_copy(update=asked))
         if not pieces:
             continue
         region = replace(pieces[0], mask=reduce(or_, (piece.mask for piece in pieces)))
@@ -55,6 +61,12 @@ def fill_prompted(slot: ImageSlot, answer: ExplainAnswer, label: str | None) -> 
             own = label if label in labels.by_name.values() else labels.by_name.get(fold(label))
         entries += _entries(slot.name, drawing, region, own)
     return entries
+
+
+def _requested(slot: ImageSlot, answer: ExplainAnswer) -> list[Drawing]:
+    """Return the drawing controls, set to draw every explained class."""
+    every = {"classes": [*map(class_label, answer.explanations)], "min_probability": 0.0}
+    return [replace(each, options=each.options.model_copy(update=every)) for each in slot.drawings]
 
 
 def _draw(image: str, drawing: Drawing, answer: ExplainAnswer) -> Iterator[Entry]:

@@ -87,15 +87,19 @@ class Project:
             )
             del photo
             drawn = Drawn.on(slot, context)
-            if targets := drawn.classes(slot):
-                prepared = _aimed(prepared, targets)
+            if requested := drawn.classes(slot):
+                prepared = _aimed(prepared, requested)
             prompt = drawn.prompt(prepared.size) if options.refine == "sam" else None
             prepared = replace(prepared, task=replace(prepared.task, prompt=prompt))
             answer = await self._explain(prepared)
             is_settled = prepared.task.targets or (prompt and drawn.label)
             if not is_settled and (targets := better_targets(answer, offered)):
                 answer = await self._explain(_aimed(prepared, targets))
-            filling = partial(fill_prompted, label=drawn.label) if prompt else fill
+            filling = (
+                partial(fill_prompted, label=drawn.label)
+                if prompt
+                else partial(fill, is_requested=bool(requested))
+            )
             cost = BYTES_PER_PIXEL * answer.image.width * answer.image.height
             entries = await self.service.budget.run(cost, partial(filling, slot, answer))
             result += entries

@@ -16,7 +16,8 @@ from tokencx_api.uploads import read_upload
 from tokencx_core.exports.formats import FORMATS
 from tokencx_core.exports.sheet_crops import CropFinder
 from tokencx_core.methods import METHODS
-from tokencx_core.regions import BYTES_PER_PIXEL
+from tokencx_core.preparing import named_by_option
+from tokencx_core.regions import BYTES_PER_PIXEL, with_known_classes
 from tokencx_core.schemas.answer import ExplainAnswer
 from tokencx_core.schemas.options import ExplainOptions
 
@@ -73,6 +74,8 @@ async def explain(request: Request, service: TheService, is_admin: IsAdmin) -> R
             data, asked, with_preview=chosen.needs_preview, started=started
         )
         del data  # a full queue must not hold every upload
+        with named_by_option():
+            options = with_known_classes(options, prepared.spec.classes)
         result = await service.explain(prepared)
     if chosen.needs_preview:
         source = LocalCrops(service, result.answer.model, is_admin)

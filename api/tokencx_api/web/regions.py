@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request
 from pydantic import ValidationError
 
 from tokencx_api.uploads import read_body
-from tokencx_core.errors import MalformedRequest
-from tokencx_core.regions import Region, find_regions, outlines
+from tokencx_core.errors import MalformedRequest, spell
+from tokencx_core.regions import Region, find_regions, outlines, why_not_drawn
 from tokencx_core.regions.finding import default_threshold
 from tokencx_core.schemas.answer import ExplainAnswer, ImageSize
 from tokencx_core.schemas.options import MAX_CLASSES, RegionOptions
@@ -35,6 +35,11 @@ def _preview(body: bytes, options: RegionOptions) -> dict[str, Any]:
     small = {"image": ImageSize(width=width, height=height), "view": tuple(view.tolist())}
     return {
         "threshold": options.threshold or default_threshold(answer.explanations[0], options),
+        "left_out": [
+            spell(f"{found.label} gets no region, since {why}.", "http")
+            for found in answer.explanations
+            if (why := why_not_drawn(found, answer, options))
+        ],
         "regions": [
             _drawn(r, scale) for r in find_regions(answer.model_copy(update=small), options)
         ],

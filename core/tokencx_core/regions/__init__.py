@@ -1,5 +1,6 @@
 """Turns maps into masks, polygons and boxes, in pixels of the upright photo."""
 
+from tokencx_core.regions.choosing import why_not_drawn, with_known_classes
 from tokencx_core.regions.finding import (
     Labeled,
     Region,
@@ -39,4 +40,6 @@ __all__ = [
     "split_names",
     "strongest",
     "threshold_map",
+    "why_not_drawn",
+    "with_known_classes",
 ]

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from tokencx_core.classes import EVERY_CLASS
 from tokencx_core.errors import InvalidOption
+from tokencx_core.regions.choosing import why_not_drawn
 from tokencx_core.regions.masks import Mask, threshold_map
 from tokencx_core.regions.naming import class_label, numbered_label
 from tokencx_core.regions.refined import cut_parts, decode_outline
@@ -24,6 +25,7 @@ from tokencx_core.schemas.options import (
     CONCEPT_MIN_AREA,
     CONCEPT_THRESHOLD,
     MAX_CLASSES,
+    MIN_PROBABILITY,
     OBJECT_MIN_AREA,
     OBJECT_THRESHOLD,
     OUTLINE_MIN_AREA,
@@ -34,8 +36,6 @@ from tokencx_core.schemas.options import (
     RegionOptions,
 )
 
-# Below the top prediction, a class that a tool offers is drawn only if it is at least this likely.
-MIN_PROBABILITY = 0.05
 # A concept that shows in a single cell covers more than this part of it, however fine the grid.
 _PART_OF_A_CELL = 0.2
 
@@ -117,15 +117,20 @@ def strongest(explanation: Explanation, most: int | None = None) -> list[Concept
 
 
 def find_regions(answer: ExplainAnswer, options: RegionOptions) -> list[Region]:
-    """Whichever kind was asked for, a method that has no concepts gives the object's region, and
-    a bank for all photos gives concepts. An outline gives a region for each separate object, the
-    largest first. The saved concepts come last."""
+    """Return the regions of each class that `why_not_drawn` admits, then the saved concepts'.
+
+    Whatever `options.regions` says, a method without concepts gives the object, and a bank for all
+    photos gives concepts. An outline gives a region for each separate object, the largest first.
+    """
     return list(_regions(answer, options))
 
 
 def _regions(answer: ExplainAnswer, options: RegionOptions) -> Iterator[Region]:
     for found in answer.explanations:
-        if outline := _outline_of(found, options):
+        outline = _outline_of(found, options)
+        if why_not_drawn(found, answer, options):
+            continue
+        if outline:
             yield from _refined(outline, found, answer, options)
         elif _gives_concepts(found, options):
             for concept in strongest(found, options.max_concepts):
@@ -168,11 +173,12 @@ def _outline_of(found: Explanation, options: RegionOptions) -> Outline | None:
 def _refined(
     outline: Outline, found: Explanation, answer: ExplainAnswer, options: RegionOptions
 ) -> Iterator[Region]:
-    size, (x0, y0, x1, y1) = (answer.image.width, answer.image.height), answer.view
-    fraction = OUTLINE_MIN_AREA if options.min_area is None else options.min_area
-    least = fraction * (x1 - x0) * (y1 - y0)
+    size = answer.image.width, answer.image.height
     whole = threshold_map(decode_outline(outline), *size, options.threshold or OUTLINE_THRESHOLD)
-    whole = whole.without_pieces_under(least)
+    if not whole.area and options.threshold is None:
+        # The object is too small for the outline's resolution, so the map's peak stands for it.
+        whole = threshold_map(np.asarray(found.saliency), *size, CONCEPT_THRESHOLD, answer.view)
+    whole = _without_specks(whole, found.saliency, answer, options, OUTLINE_MIN_AREA)
     if not _gives_concepts(found, options):
         for piece in whole.pieces():
             peak = peak_within(found.saliency, answer.view, piece.rows, piece.starts, piece.ends)
@@ -182,8 +188,12 @@ def _refined(
     places = {c.id: _place(c.heatmap, answer, options, CONCEPT_THRESHOLD) for c in concepts}
     rough = {at: place[0] if place else whole.emptied() for at, place in places.items()}
     parts = cut_parts(whole, concepts, rough, answer.view)
+    least = _pixels(answer, options, OUTLINE_MIN_AREA)
+    trimmed = {at: part.without_pieces_under(least) for at, part in parts.items()}
+    if options.min_area is None and not any((part & whole).area for part in trimmed.values()):
+        trimmed = parts  # a small object has only small parts
     for concept in strongest(found, options.max_concepts):
-        if (part := parts[concept.id].without_pieces_under(least)).area:
+        if (part := trimmed[concept.id]).area:
             peak = peak_within(concept.heatmap, answer.view, part.rows, part.starts, part.ends)
             label = concept.name or numbered_label(found, concept.id)
             yield Region(label, part, peak, found, concept)
@@ -197,15 +207,28 @@ def _place(
     min_area: float | None = None,
 ) -> tuple[Mask, tuple[float, float]] | None:
     """A map's mask and its peak, unless the mask is empty. The options beat these defaults."""
-    grid, (x0, y0, x1, y1) = np.asarray(values), answer.view
-    threshold = options.threshold or threshold
-    if options.min_area is not None:
-        min_area = options.min_area
-    elif min_area is None:
+    grid, threshold = np.asarray(values), options.threshold or threshold
+    if min_area is None:
         min_area = min(CONCEPT_MIN_AREA, _PART_OF_A_CELL / grid.size)
     mask = threshold_map(grid, answer.image.width, answer.image.height, threshold, answer.view)
-    mask = mask.without_pieces_under(min_area * (x1 - x0) * (y1 - y0))
+    mask = _without_specks(mask, grid, answer, options, min_area)
     return (mask, peak_of(grid, answer.view)) if mask.area else None
+
+
+def _without_specks(
+    mask: Mask, values: ArrayLike, answer: ExplainAnswer, options: RegionOptions, default: float
+) -> Mask:
+    """Drop the pieces under `min_area`. Its default spares the piece at the map's peak."""
+    large = mask.without_pieces_under(_pixels(answer, options, default))
+    if options.min_area is not None or large.area == mask.area:
+        return large
+    return large | mask.piece_nearest(*peak_of(values, answer.view))
+
+
+def _pixels(answer: ExplainAnswer, options: RegionOptions, default: float) -> float:
+    """Return `min_area` in pixels."""
+    x0, y0, x1, y1 = answer.view
+    return (default if options.min_area is None else options.min_area) * (x1 - x0) * (y1 - y0)
 
 
 def better_targets(answer: ExplainAnswer, offered: Container[int]) -> list[int]:

@@ -72,6 +72,14 @@ class Mask:
         piece = outlines.pieces(self.rows, self.starts, self.ends)
         return self._runs(np.bincount(piece, self.ends - self.starts)[piece] >= pixels)
 
+    def piece_nearest(self, x: float, y: float) -> "Mask":
+        """Return the connected piece that holds this point, or else the one closest to it."""
+        if not self.area:
+            return self
+        across = np.clip(x, self.starts, self.ends) - x
+        piece = outlines.pieces(self.rows, self.starts, self.ends)
+        return self._runs(piece == piece[np.hypot(across, self.rows + 0.5 - y).argmin()])
+
     def pieces(self) -> list["Mask"]:
         """The connected ones, the largest first."""
         piece = outlines.pieces(self.rows, self.starts, self.ends)

@@ -18,6 +18,7 @@ from tokencx_core.errors import InvalidOption
 
 MAX_CLASSES = 10  # explained in one request
 PRESENT = 0.5  # the probability above which a multi-label model finds a class
+MIN_PROBABILITY = 0.05  # below the top prediction, a less likely class gets no regions
 MAX_SAVED_CONCEPTS = 16  # mapped in one request
 STRONGEST_CONCEPTS = 8  # drawn from a bank for all photos, which may hold a hundred
 OBJECT_THRESHOLD = 0.1  # chosen by `make benchmark-threshold`
@@ -37,7 +38,7 @@ _OPTIONS_IN_EVERY_STAMP = (
     "interventions",
     "concepts",
 )
-REPEATABLE = ("target", "concepts")  # the options that are lists
+REPEATABLE = ("target", "concepts", "classes")  # the options that are lists
 
 Refine = Annotated[
     Literal["edges", "sam", "none"] | None,
@@ -54,6 +55,11 @@ class _Options(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False
     )
+
+    @field_validator(*REPEATABLE, mode="before", check_fields=False)
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return value if isinstance(value, list | tuple) else [value]
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -129,11 +135,6 @@ class ModelOptions(_Options):
             if name in _OPTIONS_IN_EVERY_STAMP or getattr(self, name) != field.default:
                 yield name, getattr(self, name)
 
-    @field_validator(*REPEATABLE, mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return value if isinstance(value, list | tuple) else [value]
-
     @field_validator("concepts")
     @classmethod
     def _by_commas(cls, given: list[str]) -> list[str]:
@@ -175,7 +176,22 @@ class RegionOptions(_Options):
         description="Labeling formats: pieces under this fraction of the `view` are dropped. "
         f"Default: {OUTLINE_MIN_AREA} for an outline. With `refine=none`, {OBJECT_MIN_AREA} for an "
         f"object, and {CONCEPT_MIN_AREA} for a concept "
-        "or a fifth of a cell if that is less. A region with no piece left is left out.",
+        "or a fifth of a cell if that is less. These defaults never drop the piece that holds the "
+        "map's peak.",
+    )
+    classes: list[str] = Field(
+        [],
+        max_length=1000,
+        description="Labeling formats: of the explained classes, only these get regions. Each is "
+        "an index, synset or label; may repeat. Default: all but those whose label says that "
+        "nothing is there, such as `good`, `normal` or `no defect`.",
+    )
+    min_probability: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="Labeling formats: a less likely class gets no regions. Default: 0 for the top "
+        f"prediction and {MIN_PROBABILITY} for other classes, or {PRESENT} with a sigmoid.",
     )
     max_concepts: int | None = Field(
         None,

@@ -76,7 +76,8 @@ export function regionChooser(onChange) {
   function options() {
     const only = aimed.answer.explanations[0].class_id === EVERY_CLASS ? "concepts" : "object";
     const regions = kindField.hidden ? only : kind.value;
-    return { regions, shape: shape.value, refine: refine.value, threshold };
+    // The user chose this class and sees its regions first, so its probability sets no limit.
+    return { regions, shape: shape.value, refine: refine.value, threshold, min_probability: 0 };
   }
 
   const draw = latest(figure, async (signal) => {
@@ -98,7 +99,7 @@ export function regionChooser(onChange) {
     fill(frame, image, regionsLayer(found.regions, shape, answer.image));
     const words = found.regions.length
       ? `${count(found.regions.length, "region")}, as in the download.`
-      : "No region is left. Lower the threshold.";
+      : (found.left_out[0] ?? "No region is left. Lower the threshold.");
     fill(figure, frame, h("p.quiet.cropped", { role: "status" }, words));
   });
 
