@@ -24,7 +24,8 @@ CLIENT = """
 import sys, tokencx
 answer = tokencx.Client(sys.argv[1]).explain("photo.jpg", target="golf ball")
 loaded = tokencx.Answer.model_validate_json(answer.model_dump_json())
-assert answer.regions(min_probability=0) and loaded.picture(photo="photo.jpg").size == answer.picture().size
+assert answer.regions(min_probability=0)
+assert loaded.picture(photo="photo.jpg").size == answer.picture().size
 """
 
 

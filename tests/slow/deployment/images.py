@@ -94,7 +94,7 @@ def _use(http):
     worked = {"build": finishes("/banks/tiny/builds", name="own", activate=True)}
     answer = http.post("/explain?target=0", content=encode(picture())).json()
     worked["explain"] = answer["explanations"][0]["bank"]["name"] == "own"
-    outlined = http.post("/explain?target=0&refine=sam&format=coco", content=SAMPLE.read_bytes())
+    outlined = http.post("/explain?refine=sam&format=coco", content=SAMPLE.read_bytes())
     worked["sam"] = outlined.is_success and bool(outlined.json()["annotations"])
     worked["sheet"] = http.post("/explain?format=png", content=encode(picture())).is_success
     return worked | {"job": finishes("/jobs"), "audit": finishes("/audits/tiny")}
