@@ -42,7 +42,7 @@ def tidy(name: str) -> str:
 
 def fold(name: str) -> str:
     """Return the one key that `Golf_Ball`, `golf-ball` and `golf ball` share."""
-    return tidy(re.sub("[_-]", " ", name)).casefold()
+    return tidy(re.sub("[_-]", " ", unicodedata.normalize("NFKC", name))).casefold()
 
 
 def printable(text: str) -> str:

@@ -36,7 +36,8 @@ def label_by_folders(entries: Sequence[Entry], classes: ClassList | None) -> lis
             # A number is an index only on its own: not in `03/14/`, and not in `camera_1/0/`.
             at = folders.index(label) if label in folders else 0
             is_wrapped = at and not (entry.split or says_nothing(folders[at - 1]))
-            if is_wrapped or any(map(str.isdigit, folders[at + 1 :])):
+            above = entry.class_folder.absolute().parent.name if entry.class_folder else ""
+            if is_wrapped or any(map(str.isdigit, (above, *folders[at + 1 :]))):
                 doubtful.append(entry)
                 entry.labels, entry.class_folder = (), None
             else:

@@ -111,9 +111,10 @@ def read_label_table(
         used = [declared]
     elif named_marks or len(marks) > 1 or path.name == "_classes.csv":
         used = marks = named_marks or marks
+    elif any(column.key in _ANY_LABEL for column in columns):  # it is empty, or labels boxes
+        used = [c for c in candidates if c.key in _ANY_LABEL][:1]
     else:
-        used = [c for c in columns if has_boxes and c.key in _ANY_LABEL][:1]
-        used = used or _undeclared(path, candidates, classes, says_labels)
+        used = _undeclared(path, candidates, classes, says_labels)
     negatives = [False] * len(files)
     if used and used is marks:
         labels, source = _marked(marks, classes), "columns of 0 and 1"
@@ -159,6 +160,8 @@ def _read_columns(table: Table) -> tuple[list[str], list[_Column], bool]:
     )
     header, lines = found or _without_header(table)
     if not (lines := without_total(lines)):
+        if found or not table.text.strip():  # as a failed export leaves it
+            raise InvalidOption(f"{table.path} lists no photo; fill it in or delete it.")
         return [], [], False
     known = columns_of(header, wanted).get("file")
     ordered = [known or 0, *range(len(header))]

@@ -1,7 +1,6 @@
 """Recognizes the names of a dataset's splits in folders, file names and cells."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal
@@ -26,7 +25,7 @@ def split_of(name: str) -> Split | None:
 
 def split_of_cell(cell: str) -> Split | None:
     """Return the split that a table's cell names. `PublicTest` and `test_ood` are test splits."""
-    words = re.sub("(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", cell))
+    words = re.sub("(?<=[a-z])(?=[A-Z])", " ", cell)
     split, rest = _parse(words)
     return None if rest and split == "train" else split  # `not_train` must not be trained on
 

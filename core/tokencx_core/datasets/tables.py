@@ -187,7 +187,7 @@ def columns_of(header: Sequence[str], headings: Headings) -> dict[str, int]:
 
 
 def heading_key(cell: str) -> str:
-    return re.sub(r"\W", "", fold(unicodedata.normalize("NFKC", cell)))
+    return re.sub(r"\W", "", fold(cell))
 
 
 def plain_number(text: str) -> str:
@@ -216,7 +216,10 @@ def read_text(path: Path, roots: Roots = None) -> str:
     data = read_bytes(path, roots)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InvalidOption(f"{path} is a workbook or an archive; save it as CSV.")
-    return to_text(data, path).lstrip("\ufeff").rstrip("\x1a")
+    text = to_text(data, path).lstrip("\ufeff").rstrip("\x1a")
+    if text.startswith("```"):  # it was pasted from Markdown
+        return text.partition("\n")[2].rstrip().removesuffix("```")
+    return text
 
 
 def read_bytes(path: Path, roots: Roots) -> bytes:

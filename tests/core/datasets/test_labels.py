@@ -69,6 +69,8 @@ def test_a_table_above_corrects_the_class_folders_of_the_split_that_is_named(lay
         ("labels.csv", csv("file,label", "dog", '"dog', "cat", "cat"), "line 3 .* not closed"),
         ("labels.csv", csv("file,label,note", 'dog,"x', "dog,", 'cat,"y'), "line 2 .* not closed"),
         ("labels.csv", csv("file,label", '"dog', 'dog"', "cat"), "several rows"),
+        ("labels.csv", "", "lists no photo"),
+        ("labels.csv", "file,label", "lists no photo"),
         ("metadata.jsonl", '{"file": "a.jpg", "label": "dog"}\n{"file"', "line 2"),
         ("labels.csv", csv("file,label", "Hund", "Katze", "Katze"), "'cat' by one and 'Hund'"),
         ("labels.csv", csv("file,label", "1", "1", "0", "1"), "folders' names or the column"),
@@ -173,6 +175,7 @@ def test_a_row_is_compared_with_one_photo_however_often_its_name_repeats(lay_out
         ("2025/03/14/a.jpg 2025/04/01/b.jpg", ""),
         ("2025/03/14/a.jpg 2025/04/01/b.jpg", "2025"),
         ("2025/03/14/a.jpg 2025/03/14/b.jpg", "2025/03/14"),
+        ("2025/03/14/a.jpg 2025/03/15/b.jpg", "2025/03"),
         ("cam1/0/a.jpg cam1/1/b.jpg", ""),
         ("cam1/0/a.jpg cam2/1/b.jpg", ""),
     ],
@@ -244,6 +247,16 @@ def test_the_column_of_labels_is_found(lay_out, header, cells):
     dataset = read_dataset(lay_out("a.jpg b.jpg", {"train.csv": csv(header, *cells)}), PETS)
     assert [entry.labels for entry in dataset.entries] in ([("dog",), ("cat",)], [("1",), ("0",)])
     assert [entry.class_ids for entry in dataset.entries] == [(1,), (0,)]
+
+
+def test_an_empty_column_of_labels_is_not_replaced_by_another(lay_out):
+    root = lay_out(FLAT, {"labels.csv": csv("file,label,site", ",x", ",x", ",y", ",y")})
+    assert not any(entry.labels for entry in read_dataset(root).entries)
+
+
+def test_a_pasted_table_with_full_width_letters_is_read(lay_out):
+    text = "```csv\n" + csv("file,label", "\uff44\uff4f\uff47", "cat", "cat", "dog") + "```\n"
+    assert ids(lay_out(FLAT, {"labels.csv": text})) == [1, 0, 0, 1]
 
 
 def test_a_target_of_1_is_the_high_side_of_a_single_logit(lay_out):

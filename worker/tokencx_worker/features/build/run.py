@@ -83,7 +83,7 @@ def run(
             "per_class": fitter.per_class,
             "seed": options.seed,
             "crops": getattr(options, "crops", True),
-            "listing_sha256": listing_digest(groups),
+            "listing_sha256": listing_digest(groups, fitter.per_class, options.seed),
             "precision": model.precision,
             **fitter.provenance,
         },
