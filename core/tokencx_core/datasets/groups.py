@@ -181,7 +181,7 @@ def _training_photos(dataset: Dataset) -> dict[str, list[Entry]]:
     """Group the photos by label. Of a dataset with splits, only `train` is used."""
     labelled = [entry for entry in dataset.entries if entry.labels]
     splits = {entry.split for entry in labelled} - {None}
-    if "train" in splits:
+    if "train" in splits or any(entry.split is None for entry in labelled):
         if held := sum(entry.split not in ("train", None) for entry in labelled):
             dataset.notes.append(f"Only the train split is used; {held} other photos are left out.")
         labelled = [entry for entry in labelled if entry.split in ("train", None)]

@@ -84,9 +84,7 @@ class _Column(NamedTuple):
     cells: list[str]
 
 
-def read_label_table(
-    path: Path, classes: ClassList | None, roots: Roots = None, max_rows: int | None = None
-) -> LabelTable:
+def read_label_table(path: Path, classes: ClassList | None, roots: Roots = None) -> LabelTable:
     """Read the files, labels, splits and other columns of a table or a plain list of photos.
 
     Args:
@@ -94,9 +92,8 @@ def read_label_table(
         classes: A model's classes. They tell which column holds labels, and whether a cell with
             a space or a comma holds one label or several.
         roots: The folders that may be read.
-        max_rows: A longer table is refused before it is parsed.
     """
-    files, columns, has_header = _read_columns(Table(path, roots, max_rows=max_rows))
+    files, columns, has_header = _read_columns(Table(path, roots))
     splits, columns, notes = _splits(path, columns, len(files))
     has_boxes = any(column.key in _BOX for column in columns)
     says_labels = not has_header or bool(re.search("label|truth|classes", fold(path.stem)))
@@ -140,6 +137,13 @@ def read_label_table(
         has_boxes=has_boxes,
         notes=notes,
     )
+
+
+def read_list(path: Path, roots: Roots = None, max_rows: int | None = None) -> LabelTable:
+    """Read only a table's files and splits. One of over `max_rows` is refused unparsed."""
+    files, columns, _ = _read_columns(Table(path, roots, max_rows=max_rows))
+    rows = zip(files, _splits(path, columns, len(files))[0], strict=True)
+    return LabelTable(path, [Listed(file, (), split, {}, {}, False) for file, split in rows])
 
 
 def read_groups(path: Path, roots: Roots = None) -> list[Listed]:

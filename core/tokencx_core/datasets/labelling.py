@@ -169,7 +169,10 @@ def _why_not_labels(table: LabelTable, rows: Rows, classes: ClassList | None) ->
     if all(map(str.isdigit, folders)):  # such folders may be shards, so they decide nothing
         return "no heading says that it holds labels" if table.is_guess else ""
     are_numbers = all(map(str.isdigit, labels))
-    if are_numbers and len(pairs) == len(dict(pairs)) == len({own for _, own in pairs}) > 1:
+    is_renaming = len(pairs) == len(dict(pairs)) == len({own for _, own in pairs}) > 1
+    # As indices, the numbers may name the folders' classes in another order, which is a conflict.
+    may_swap = classes and {*map(classes.find, labels)} == {*map(classes.find, folders)}
+    if are_numbers and is_renaming and not (may_swap and _differing(rows, classes)):
         return "it only gives each folder a number"
     if not (differing := _differing(rows, classes)):
         return ""
@@ -209,6 +212,9 @@ def _settle_unlisted(
         else:
             labels = (fold(label) for _, row in rows for label in row.labels)
             are_classes = classes is not None or not folders.isdisjoint(labels)
+        if are_classes and any(row.split == "train" for _, row in rows):
+            for entry in unlisted:  # the table says which photos to train on
+                entry.split = entry.split or "other"
         if are_classes:
             return [
                 f"{len(unlisted)} photos that {table.path} does not list keep their folder's "

@@ -12,7 +12,7 @@ from tokencx_core.classes import ClassList
 from tokencx_core.datasets.entries import Dataset, Entry
 from tokencx_core.datasets.finding import match_rows
 from tokencx_core.datasets.folders import label_by_folders
-from tokencx_core.datasets.label_tables import read_label_table
+from tokencx_core.datasets.label_tables import LabelTable, read_list
 from tokencx_core.datasets.labelling import apply_table, references
 from tokencx_core.datasets.storage import LocalFile
 from tokencx_core.errors import InvalidOption, NotFound
@@ -35,23 +35,20 @@ _NOT_READ = {
 }
 
 
-def list_photos(
-    source: Path, roots: Roots = None, *, most: int | None = None, classes: ClassList | None = None
-) -> Dataset:
+def list_photos(source: Path, roots: Roots = None, *, most: int | None = None) -> Dataset:
     """List the photos at any depth of a folder, those that a table lists, or a single photo.
 
     Args:
         source: The folder, table or photo. It is an error if it holds no photo.
         roots: The only folders that may be read. None allows any.
         most: The search of a folder ends at so many photos, and a longer table is refused.
-        classes: A model's classes, which help to read a table's labels.
     """
     if not os.path.exists(source):  # noqa: PTH110 (Path.exists raises where access is denied)
         raise InvalidOption(f"{source}: No such file or folder.")
     if source.is_dir():
         return _in_folder(source, roots, most)
     if is_list(source):
-        return _in_list(source, roots, classes, most)
+        return listed_photos(read_list(source, roots, most), None, roots)
     if not is_photo(source) and (other := other_kind(first_bytes(source, HEAD_BYTES, roots))):
         raise InvalidOption(f"{source}: The file is {other}.")
     return Dataset((source,), source.parent, [Entry(LocalFile(source, roots), source.name)])
@@ -139,9 +136,12 @@ def _why(found: Dataset, others: Counter[str], examples: dict[str, Path], roots:
     return kinds and f"Its files ({kinds}) need to be saved as JPEG, PNG or TIFF, with that suffix."
 
 
-def _in_list(source: Path, roots: Roots, classes: ClassList | None, most: int | None) -> Dataset:
-    """A path starts at the list's folder. One that leads nowhere is sought anywhere below that."""
-    table, folder = read_label_table(source, classes, roots, most).require_rows(), source.parent
+def listed_photos(table: LabelTable, classes: ClassList | None, roots: Roots) -> Dataset:
+    """Return the photos that a table lists, with what it says of them.
+
+    A path starts at the table's folder. One that leads nowhere is sought anywhere below that.
+    """
+    source, folder = table.require_rows().path, table.path.parent
     files = dict.fromkeys(row.file for row in table.rows)
     direct = {file: _at(file.replace("\\", "/"), folder, roots) for file in files}
     paths, notes = [direct[row.file] for row in table.rows], []
@@ -156,7 +156,7 @@ def _in_list(source: Path, roots: Roots, classes: ClassList | None, most: int | 
         if not any(paths):
             notes = matches.require_any(folder).notes
         pairs = zip(paths, matches.entries, strict=True)
-        paths = [path if path in outside else entry and entry.path for path, entry in pairs]
+        paths = [p if p in outside else entry.path if entry else None for p, entry in pairs]
 
     places = {path: full_path(path) for path in paths if path}
     start = Path(os.path.commonpath([full_path(folder), *(p.parent for p in places.values())]))
@@ -167,7 +167,7 @@ def _in_list(source: Path, roots: Roots, classes: ClassList | None, most: int | 
     folder_notes = label_by_folders(found.entries, classes)
     listed = list(zip(paths, table.rows, strict=True))
     found.notes += apply_table(table, [(entries[names[p]], r) for p, r in listed if p], classes)
-    found.notes += [] if table.source else folder_notes
+    found.notes += [] if table.source or not classes else folder_notes
     if len({e.split for e in found.entries}) == 1 and all(r.split != "other" for r in table.rows):
         for entry in found.entries:  # the user chose this split, whichever it is
             entry.split = None

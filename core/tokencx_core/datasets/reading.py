@@ -20,7 +20,14 @@ from tokencx_core.datasets.labelling import (
     label_by_tables,
     references,
 )
-from tokencx_core.datasets.listing import TABLES, full_path, is_list, join, list_photos
+from tokencx_core.datasets.listing import (
+    TABLES,
+    full_path,
+    is_list,
+    join,
+    list_photos,
+    listed_photos,
+)
 from tokencx_core.datasets.masks import read_masks
 from tokencx_core.datasets.splits import says_nothing, split_of, splits_among
 from tokencx_core.datasets.tables import as_label
@@ -94,14 +101,18 @@ def _matched(
 
 
 def _labelled(source: Path, classes: ClassList | None, roots: Roots, given: set[Path]) -> Dataset:
-    dataset = list_photos(source, roots, classes=classes)
-    if source.is_dir() or not is_list(source):
-        folder_notes = label_by_folders(dataset.entries, classes)
-        dataset.tables = [table for table in dataset.tables if full_path(table) not in given]
-        if not label_by_tables(dataset, classes, roots) and source.is_dir():
-            _label_from_above(dataset, classes, roots, given)
-        if any(entry.class_folder or not entry.labels for entry in dataset.entries):
-            dataset.notes += folder_notes
+    if is_list(source) and not source.is_dir():
+        return listed_photos(read_label_table(source, classes, roots), classes, roots)
+    dataset = list_photos(source, roots)
+    folder_notes = label_by_folders(dataset.entries, classes)
+    dataset.tables = [table for table in dataset.tables if full_path(table) not in given]
+    if not label_by_tables(dataset, classes, roots) and source.is_dir():
+        _label_from_above(dataset, classes, roots, given)
+    if any(entry.class_folder or not entry.labels for entry in dataset.entries):
+        dataset.notes += folder_notes
+    if {entry.split for entry in dataset.entries} <= {None, split_of(full_path(source).name)}:
+        for entry in dataset.entries:  # the user chose this split, whichever it is
+            entry.split = None
     return dataset
 
 
@@ -131,9 +142,8 @@ def _label_from_above(
             around.entries += [Entry(e.source, f"{name}/{e.relative}", split=other) for e in found]
     if not label_by_tables(around, classes, roots).isdisjoint(own):
         dataset.notes += around.notes
-        is_mixed = len({entry.split for entry in own}) > 1 or own[0].split == "other"
         dataset.entries = [
-            replace(seen, relative=entry.relative, split=seen.split if is_mixed else None)
+            replace(seen, relative=entry.relative)
             for entry, seen in zip(dataset.entries, own, strict=True)
         ]
 

@@ -4,8 +4,9 @@ import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
 from tokencx_core.errors import NotFound
 from tokencx_core.images.files import opened, read_file
@@ -43,7 +44,7 @@ class LocalFile:
     def digest(self) -> str:
         try:
             with opened(self.path, self.roots) as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()[:16]  # type: ignore[arg-type]
+                return hashlib.file_digest(cast(BufferedReader, file), "sha256").hexdigest()[:16]
         except NotFound:
             return ""
 

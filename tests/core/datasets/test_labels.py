@@ -69,6 +69,7 @@ def test_a_table_above_corrects_the_class_folders_of_the_split_that_is_named(lay
         ("labels.csv", csv("file,label", "dog", '"dog', "cat", "cat"), "line 3 .* not closed"),
         ("labels.csv", csv("file,label,note", 'dog,"x', "dog,", 'cat,"y'), "line 2 .* not closed"),
         ("labels.csv", csv("file,label", '"dog', 'dog"', "cat"), "several rows"),
+        ("labels.csv", csv("file,label", "1", "1", "0", "0"), "folders' names or the column"),
         ("labels.csv", "", "lists no photo"),
         ("labels.csv", "file,label", "lists no photo"),
         ("metadata.jsonl", '{"file": "a.jpg", "label": "dog"}\n{"file"', "line 2"),
@@ -219,6 +220,19 @@ def test_only_the_split_called_train_is_trained_on(lay_out, held):
     for source in (root := lay_out(FLAT, {"labels.csv": text})), root / "labels.csv":
         groups = by_label(read_dataset(source))
         assert [entry.name for group in groups for entry in group.entries] == ["a.jpg", "c.jpg"]
+
+
+@pytest.mark.parametrize(
+    "table", [{"train.csv": "file,label\na.jpg,cat\nc.jpg,dog"}, {"test.csv": "b.jpg\nd.jpg"}]
+)
+def test_a_table_of_one_split_divides_class_folders(lay_out, table):
+    groups = by_label(read_dataset(lay_out(FOLDERS, table)))
+    assert [e.name for group in groups for e in group.entries] == ["cat/a.jpg", "dog/c.jpg"]
+
+
+def test_a_table_with_unclear_labels_still_lists_photos_to_explain(lay_out):
+    root = lay_out(FLAT, {"list.csv": csv("file,class,labels", "cat,dog", "cat,cat")})
+    assert [entry.name for entry in list_photos(root / "list.csv").entries] == ["a.jpg", "b.jpg"]
 
 
 def test_numbered_splits_are_refused_for_training_but_sources_are_not_splits(lay_out):

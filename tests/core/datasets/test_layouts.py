@@ -112,7 +112,7 @@ LAYOUTS = {
     ),
     "folders, and the same as numbers": (
         FOLDERS,
-        {"labels.csv": f"file,label\n{ROWS}".replace("cat", "1").replace("dog", "0")},
+        {"labels.csv": f"file,label\n{ROWS}".replace("cat", "1").replace("dog", "2")},
     ),
     "folders and stray tables": (
         FOLDERS,
