@@ -3,7 +3,7 @@ name: tokencx
 
 x-environment: &environment
   TOKENCX_HOME: /var/lib/tokencx
-  TOKENCX_REDIS_URL: ${TOKENCX_REDIS_URL:-redis://redis:6379/0}
+  TOKENCX_REDIS_URL: ${TOKENCX_REDIS_URL:-unix:///run/redis/redis.sock}
   TOKENCX_IMAGE_ROOTS: /photos
 
 x-service: &service
@@ -26,6 +26,7 @@ x-tokencx: &tokencx
   volumes:
     - home:/var/lib/tokencx
     - weights:/var/cache/huggingface
+    - redis-socket:/run/redis
     - ${TOKENCX_PHOTOS:-photos}:/photos:ro
 
 x-worker: &worker
@@ -87,15 +88,31 @@ services:
     <<: *service
     image: redis:7.4.7-alpine@sha256:02f2cc4882f8bf87c79a220ac958f58c700bdec0dfb9b9ea61b62fb0e8f1bfcf
     user: redis
-    command: [redis-server, --appendonly, "yes", --save, "", --maxmemory-policy, noeviction]
+    # Redis carries photos. It writes none to disk, and only a container that mounts its socket can
+    # reach it, so there is no password to manage.
+    network_mode: none
+    command:
+      - redis-server
+      - --port
+      - "0"
+      - --unixsocket
+      - /data/redis.sock
+      - --unixsocketperm
+      - "666"
+      - --appendonly
+      - "no"
+      - --save
+      - ""
+      - --maxmemory-policy
+      - noeviction
     volumes:
-      - redis:/data
+      - redis-socket:/data
     healthcheck:
-      test: [CMD, redis-cli, -e, ping]
+      test: [CMD, redis-cli, -s, /data/redis.sock, -e, ping]
       interval: 5s
 
 volumes:
   home: # banks, concept names and jobs
   weights:
-  redis:
+  redis-socket:
   photos: # empty, until TOKENCX_PHOTOS names a folder

@@ -5,9 +5,12 @@ A bank's own folder never holds pixels, so it can be passed on without the photo
 
 import io
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 from zipfile import BadZipFile, ZipFile
 
 from PIL import Image
@@ -40,6 +43,12 @@ class _Listing(BaseModel):
     entries: list[_Entry]
 
 
+class _Pictured(NamedTuple):
+    exemplar: Exemplar
+    crop: bytes  # JPEG files
+    photo: bytes
+
+
 class Crops:
     """One bank's pictures from one source. Read anew each time, so that every process agrees."""
 
@@ -52,24 +61,47 @@ class Crops:
 
     def exemplars(self, class_id: int) -> list[Exemplar]:
         """Those that have pictures, by concept and then by rank."""
-        entries, _ = self._read(class_id)
-        return sorted((entry.exemplar for entry in entries), key=lambda e: (e.concept, e.rank))
+        with self._opened(class_id) as (entries, _):
+            return sorted((entry.exemplar for entry in entries), key=lambda e: (e.concept, e.rank))
 
     def picture(self, class_id: int, concept: int, rank: int, kind: Picture) -> bytes | None:
-        return self._read(class_id, (concept, rank, kind))[1]
+        with self._opened(class_id) as (entries, read):
+            found = (e for e in entries if (e.exemplar.concept, e.exemplar.rank) == (concept, rank))
+            return next((read(getattr(entry, kind)) for entry in found), None)
 
     def write(self, class_id: int, shots: Iterable[Shot], spec: ModelSpec) -> None:
         """Replace a class's pictures, whole or not at all."""
+        self._store(class_id, _pictured(shots, spec))
+
+    def add(self, class_id: int, shots: Iterable[Shot], spec: ModelSpec) -> None:
+        """Add pictures to a class's earlier ones, and rank them all by their activation.
+
+        A photo that a concept already has is replaced, so adding it twice changes nothing.
+        """
+        new = _pictured(shots, spec)
+        renewed = {(each.exemplar.concept, each.photo) for each in new}
+        with self._opened(class_id) as (entries, read):
+            earlier = [_Pictured(e.exemplar, read(e.crop), read(e.photo)) for e in entries]
+        kept = [each for each in earlier if (each.exemplar.concept, each.photo) not in renewed]
+        ranks: Counter[int] = Counter()
+        ranked = []
+        for each in sorted(new + kept, key=lambda each: -each.exemplar.activation):
+            ranks[each.exemplar.concept] += 1
+            exemplar = replace(each.exemplar, rank=ranks[each.exemplar.concept])
+            ranked.append(each._replace(exemplar=exemplar))
+        self._store(class_id, ranked)
+
+    def _store(self, class_id: int, pictured: Iterable[_Pictured]) -> None:
         buffer, entries = io.BytesIO(), []
+        photos: dict[bytes, str] = {}
         with ZipFile(buffer, "w") as archive:
-            for number, (image, exemplars) in enumerate(shots):
-                photo = f"photos/{number}.jpg"
-                archive.writestr(photo, small_jpeg(image.copy(), PHOTO_SIDE, _QUALITY))
-                for exemplar in exemplars:
-                    crop = f"crops/{exemplar.concept}-{exemplar.rank}.jpg"
-                    box = patch_box(exemplar.patch_id, spec, *image.size)
-                    archive.writestr(crop, small_jpeg(image.crop(box), CROP_SIDE, _QUALITY))
-                    entries.append(_Entry(exemplar=exemplar, crop=crop, photo=photo))
+            for exemplar, crop_data, photo_data in pictured:
+                if photo_data not in photos:
+                    photos[photo_data] = f"photos/{len(photos)}.jpg"
+                    archive.writestr(photos[photo_data], photo_data)
+                crop = f"crops/{exemplar.concept}-{exemplar.rank}.jpg"
+                archive.writestr(crop, crop_data)
+                entries.append(_Entry(exemplar=exemplar, crop=crop, photo=photos[photo_data]))
             listing = _Listing(format_version=1, entries=entries)
             archive.writestr(_LISTING, listing.model_dump_json())
         self.write_archive(class_id, buffer.getvalue())
@@ -83,24 +115,33 @@ class Crops:
     def _archive(self, class_id: int) -> Path | io.BytesIO:
         return self.folder / f"{class_id}.zip"
 
-    def _read(
-        self, class_id: int, wanted: tuple[int, int, Picture] | None = None
-    ) -> tuple[list[_Entry], bytes | None]:
+    @contextmanager
+    def _opened(self, class_id: int) -> Iterator[tuple[list[_Entry], Callable[[str], bytes]]]:
+        """Yield a class's entries, which may be none, and a reader of their pictures."""
         try:
-            with ZipFile(self._archive(class_id)) as archive:
-                entries = _Listing.model_validate_json(archive.read(_LISTING)).entries
-                for entry in entries:
-                    if wanted and wanted[:2] == (entry.exemplar.concept, entry.exemplar.rank):
-                        return entries, archive.read(getattr(entry, wanted[2]))
-                return entries, None
-        except (FileNotFoundError, NotADirectoryError):
-            return [], None
+            try:
+                archive = ZipFile(self._archive(class_id))
+            except (FileNotFoundError, NotADirectoryError):
+                yield [], lambda _: b""
+                return
+            with archive:
+                yield _Listing.model_validate_json(archive.read(_LISTING)).entries, archive.read
         except (OSError, ValueError, KeyError, BadZipFile):
             path = self.folder / f"{class_id}.zip"
             raise InvalidBank(
                 f"The crops in {Path(*path.parts[-6:])} are unreadable or need a newer tokencx; "
                 "delete that file, and run `tokencx banks index` for new ones."
             ) from None
+
+
+def _pictured(shots: Iterable[Shot], spec: ModelSpec) -> list[_Pictured]:
+    pictured = []
+    for image, exemplars in shots:
+        photo = small_jpeg(image.copy(), PHOTO_SIDE, _QUALITY)
+        for exemplar in exemplars:
+            crop = image.crop(patch_box(exemplar.patch_id, spec, *image.size))
+            pictured.append(_Pictured(exemplar, small_jpeg(crop, CROP_SIDE, _QUALITY), photo))
+    return pictured
 
 
 def patch_box(patch_id: int, spec: ModelSpec, width: int, height: int) -> tuple[int, int, int, int]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import count
 from pathlib import Path
 from typing import Literal
 
@@ -61,6 +62,17 @@ class SavedConcept:
 
     info: SavedInfo
     weights: dict[str, Floats]  # for each of `info.layers`: [channels]
+
+    def has_weights_of(self, other: "SavedConcept") -> bool:
+        """Return whether the two differ only by rounding, as after a repeated test."""
+        return self.info.fingerprint == other.info.fingerprint and (
+            {layer: row.shape for layer, row in self.weights.items()}
+            == {layer: row.shape for layer, row in other.weights.items()}
+            and all(
+                np.linalg.norm(row - other.weights[layer]) <= 1e-3 * np.linalg.norm(row)
+                for layer, row in self.weights.items()
+            )
+        )
 
     def check_weights(self, spec: ModelSpec, fingerprint: str) -> None:
         """A head that was added later changes no layer."""
@@ -123,8 +135,22 @@ class SavedConcepts:
                 "run `tokencx concepts test --save` again."
             ) from None
 
-    def save(self, model: str, concept: SavedConcept) -> None:
-        """Replaces one of the same name."""
+    def save(self, model: str, concept: SavedConcept) -> str | None:
+        """Store a concept. A different one of that name is renamed; return its new name."""
+        kept = None
+        with suppress(OSError, ValueError):  # there is none, or none that can be read
+            earlier = _read(self._path(model, concept.info.name))
+            if not earlier.has_weights_of(concept):
+                names = (
+                    f"{earlier.info.name[: LONGEST_NAME - 16]} (earlier {n})" for n in count(1)
+                )
+                kept = next(name for name in names if not self._path(model, name).exists())
+                info = earlier.info.model_copy(update={"name": kept})
+                self._write(model, SavedConcept(info, earlier.weights))
+        self._write(model, concept)
+        return kept
+
+    def _write(self, model: str, concept: SavedConcept) -> None:
         path = self._path(model, concept.info.name)
         data = save(concept.weights, {_HEADER: concept.info.model_dump_json()})
         with writing(path.parent):

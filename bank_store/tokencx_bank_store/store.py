@@ -62,9 +62,6 @@ class BankStore:
         # A user's bank hides the bundled one of its name, and must not answer unless activated.
         return next((n for n in bundled if n and not (self._own / model / n).is_dir()), None)
 
-    def settle_defaults(self) -> None:
-        migrate_defaults(self.home)
-
     def preferred_models(self, settings: Settings) -> tuple[str, ...]:
         """Return the models to serve, in order: the user's choice, or else this home's."""
         first = [] if "models" in settings.model_fields_set else first_models(self.home)

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from pathlib import Path
 from tokencx_core.errors import DiskFull, TokencxError
 
 _PATIENCE_SECONDS = 1.0  # with another writer of the same file
+_WINDOWS_SECONDS = 5.0  # with a process that holds the file open
 
 
 @contextmanager
@@ -39,12 +41,25 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _patiently(action: Callable[..., object], *arguments: object) -> None:
+    """Retry on Windows, which refuses to replace or delete a file while it is open elsewhere."""
+    give_up = time.monotonic() + (_WINDOWS_SECONDS if sys.platform == "win32" else 0)
+    while True:
+        try:
+            action(*arguments)
+            return
+        except PermissionError:
+            if time.monotonic() >= give_up:
+                raise
+            time.sleep(random.uniform(0.005, 0.02))
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.write_bytes(data)
         sync(partial)
-        partial.replace(path)
+        _patiently(partial.replace, path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -68,14 +83,14 @@ def update_atomically(path: Path, change: Callable[[], bytes | None]) -> None:
         try:
             with draft.open("xb") as file:
                 for rival in set(drafts()) - {draft}:
-                    rival.unlink(missing_ok=True)
+                    _patiently(rival.unlink, True)
                 if (data := change()) is None:
                     return
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             with suppress(FileNotFoundError):
-                draft.replace(path)
+                _patiently(draft.replace, path)
                 return
         finally:
             draft.unlink(missing_ok=True)

@@ -1,10 +1,16 @@
+import os
 import re
 import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
+from redis import Redis
 
+from tests.api.support import wait_until
 from tests.deploy.cluster import ROOT, compose_config, find_program
+from tokencx_core.broker.layout import connect
 from tokencx_core.settings import Settings
 
 needs_compose = pytest.mark.skipif(
@@ -53,6 +59,31 @@ def test_the_env_file_may_name_another_redis_and_more_hosts():
         assert services[name]["environment"]["TOKENCX_REDIS_URL"] == "rediss://mine:1/2"
     hosts = Settings(allowed_hosts=services["api"]["environment"]["TOKENCX_ALLOWED_HOSTS"])
     assert {"api", "xai.example"} < set(hosts.allowed_hosts)
+
+
+@needs_compose
+@pytest.mark.skipif(not find_program("redis-server"), reason="`make redis` installs Redis")
+def test_redis_is_reached_only_through_its_socket_and_stores_no_photo():
+    services = compose_config()["services"]
+    (shared,) = services["redis"]["volumes"]
+    assert services["redis"]["network_mode"] == "none"
+    with tempfile.TemporaryDirectory() as folder:  # a socket's path must be short
+        for name in ("api", "worker", "build-worker"):
+            (mount,) = [v for v in services[name]["volumes"] if v["source"] == shared["source"]]
+            url = services[name]["environment"]["TOKENCX_REDIS_URL"].replace(
+                mount["target"], folder
+            )
+            assert url.startswith(f"unix://{folder}/")
+        flags = [word.replace(shared["target"], folder) for word in services["redis"]["command"]]
+        with subprocess.Popen([find_program(flags[0]), *flags[1:]], cwd=folder) as server:
+            try:
+                wait_until(lambda: os.listdir(folder))  # noqa: PTH208
+                client = connect(Redis, Settings(redis_url=url))
+                client.set("photo", b"pixels")
+                assert client.info()["tcp_port"] == 0
+            finally:
+                server.terminate()
+        assert not [path for path in Path(folder).rglob("*") if path.is_file()]
 
 
 def test_redis_has_the_fix_of_cve_2025_49844():

@@ -59,7 +59,7 @@ def test_the_two_distributions_list_the_same_requirements():
     assert set(left_out) <= set(names.values())
     shared = [line for line, name in names.items() if name not in left_out]
     assert sorted(WITH_API) == sorted(shared), "change packaging/slim/pyproject.toml too"
-    for extra in SLIM["optional-dependencies"].keys() - {"api"}:
+    for extra in SLIM["optional-dependencies"].keys() - {"api", "fiftyone"}:
         assert SLIM["optional-dependencies"][extra] == WHOLE["optional-dependencies"][extra]
 
 

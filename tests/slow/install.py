@@ -1,7 +1,8 @@
 """Install both distributions outside the checkout, from a wheel and from this repository's git URL.
 
 The whole one explains a photo by itself, and then serves the slim one. The git URL holds only what
-is committed. Exits with an error if a step fails, or if the slim install passes its size.
+is committed. Every extra of both is resolved too. Exits with an error if a step fails, or if the
+slim install passes its size.
 """
 
 import json
@@ -10,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import tomllib
 import venv
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -95,7 +97,18 @@ def check_slim(url: str) -> None:
             slim.run("python", "-c", f"import tokencx; assert tokencx.Client({api!r}).banks()")
 
 
+def check_extras() -> None:
+    """Resolve each extra of both distributions, with no download of torch."""
+    for project in (ROOT / "pyproject.toml", ROOT / "packaging/slim/pyproject.toml"):
+        described = tomllib.loads(project.read_text("utf-8"))["project"]
+        for extra in described["optional-dependencies"]:
+            resolve = [sys.executable, "-m", "uv", "pip", "compile", "--quiet", str(project)]
+            pins = subprocess.check_output([*resolve, "--extra", extra], text=True)
+            print(f"{described['name']}[{extra}]: {pins.count('==')} packages")
+
+
 def main() -> None:
+    check_extras()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ["TOKENCX_HOME"] = str(Path(folder, "home"))

@@ -10,7 +10,6 @@ import os
 import subprocess
 import time
 from contextlib import ExitStack
-from urllib.parse import urlsplit
 
 import httpx
 import psutil
@@ -106,14 +105,14 @@ def built_and_run(folder):
     services = compose_config(TOKENCX_MODELS="tiny", TOKENCX_API_KEYS="admin:trial")["services"]
     install(folder / "home", TINY)
     class_photos(folder / "photos", 2, 12)
-    (folder / "weights").mkdir()
+    for volume in ("weights", "redis-socket"):
+        (folder / volume).mkdir()
     subprocess.run(["chown", "-R", f"{USER}:{USER}", folder], check=True)
-    password = urlsplit(services["api"]["environment"]["TOKENCX_REDIS_URL"]).password
+    redis_url = services["api"]["environment"]["TOKENCX_REDIS_URL"]
     port = str(free_port())
     with ExitStack() as stack:
         redis = stack.enter_context(RedisServer(folder / "redis"))
-        redis.client.config_set("requirepass", password or "")
-        addresses = {"redis:6379": f"127.0.0.1:{redis.port}", "0.0.0.0": "127.0.0.1", "8000": port}
+        addresses = {redis_url: redis.url, "0.0.0.0": "127.0.0.1", "8000": port}
         containers, running, checks = {}, {}, {}
         for name in ("api", "worker", "build-worker"):
             containers[name] = container = Container(services[name], folder, addresses)

@@ -32,8 +32,6 @@ class ServedModels:
         self.batch = settings.max_batch or 2 * pass_size(self.device)
         # Recording a CUDA graph fails if another thread uses the device meanwhile.
         self.device_lock = DeviceLock()
-        if only is None:
-            store.settle_defaults()
         names = () if only else store.preferred_models(settings)
         self._specs = [find_model(settings.home, name) for name in names]
         self._ready: dict[str, LoadedModel] = {}

@@ -1,26 +1,23 @@
 """Exemplars for a bank from a job's results, which hold each concept's score and best patch."""
 
 import json
-from collections import Counter, defaultdict
-from functools import partial
+from collections import defaultdict
 
-from tokencx_bank_store import Bank, BankStore, Exemplar
-from tokencx_bank_store.crops import PHOTO_SIDE, Crops
-from tokencx_core import images
+from tokencx_bank_store import Bank, BankStore
 from tokencx_core.catalog import find_model
-from tokencx_core.datasets import Entry, InMemory, LocalFile
+from tokencx_core.datasets import Entry, LocalFile
 from tokencx_core.errors import InvalidOption
 from tokencx_core.jobs.photos import has_changed, photo_file, photo_roots, read_stamps
 from tokencx_core.jobs.store import Job, JobRecord
 from tokencx_core.roots import Roots, folder_under
 from tokencx_core.settings import Settings
-from tokencx_worker.features.build.exemplars import EXEMPLARS, Strongest
+from tokencx_worker.features.build.exemplars import Strongest
 from tokencx_worker.passes.progress import OnProgress, Skipped, Steps
 from tokencx_worker.passes.reading import PhotoReader
 
 
 def index_results(settings: Settings, job: Job, on_progress: OnProgress) -> None:
-    """Store the best patches of each class that the job shows. Other classes keep theirs."""
+    """Add the best patches of each class that the job shows to the indexed exemplars."""
     record = job.read()
     spec, store = find_model(settings.home, record.model), BankStore(settings.home)
     bank, roots = store.open(spec, record.bank), photo_roots(job, record, settings)
@@ -34,8 +31,7 @@ def index_results(settings: Settings, job: Job, on_progress: OnProgress) -> None
         )
     crops, steps = store.crops(bank, "index"), Steps(on_progress, len(strongest), "classes")
     for class_id, best in strongest.items():
-        _fill_up(best, crops, class_id)
-        crops.write(class_id, best.shots(PhotoReader.of(settings), on_progress), spec)
+        crops.add(class_id, best.shots(PhotoReader.of(settings), on_progress), spec)
         steps.advance()
 
 
@@ -65,28 +61,3 @@ def _by_class(
             peak = concept["score"], concept["peak"]["patch_id"]
             strongest[explanation["class_id"]].add_peak(photo, concept["id"], *peak)
     return strongest
-
-
-def _fill_up(best: Strongest, crops: Crops, class_id: int) -> None:
-    """Give the free places to earlier exemplars, so that one stray photo does not replace ten."""
-    found = best.exemplars()
-    entries: dict[bytes, Entry] = {}
-    taken, known = Counter(exemplar.concept for exemplar in found), set(map(_identity, found))
-    for old in crops.exemplars(class_id):
-        if taken[old.concept] >= EXEMPLARS or _identity(old) in known:
-            continue
-        data = crops.picture(class_id, old.concept, old.rank, "photo")
-        if data and old.width and old.height:
-            source = InMemory(
-                old.rel_path, partial(images.decode, data, max_pixels=PHOTO_SIDE**2), str
-            )
-            entry = entries.setdefault(data, Entry(source, old.rel_path))
-            best.add_peak(
-                (entry, (old.width, old.height)), old.concept, old.activation, old.patch_id
-            )
-            taken[old.concept] += 1
-
-
-def _identity(exemplar: Exemplar) -> tuple[object, ...]:
-    """Equal for one photo, whether it came in a folder or as an upload."""
-    return exemplar.concept, exemplar.image_id, exemplar.width, exemplar.height, exemplar.patch_id

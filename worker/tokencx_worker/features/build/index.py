@@ -59,9 +59,9 @@ def run(
     bank: ConceptBank,
     crops: Crops,
 ) -> Indexed:
-    """Write the best patches of each class that the photos show into `crops`.
+    """Add the best patches of each class that the photos show to `crops`.
 
-    Other classes keep theirs. A photo's class is its label, or else the model's prediction.
+    Earlier exemplars stay. A photo's class is its label, or else the model's prediction.
     """
     spec, log, explainer = model.spec, RunLog(progress), ModelExplainer(model, bank)
     announce(photos, log)
@@ -91,7 +91,7 @@ def run(
             "or put photos into folders named by class."
         )
     for class_id, best in strongest.items():
-        crops.write(class_id, best.shots(model.reader, log), spec)
+        crops.add(class_id, best.shots(model.reader, log), spec)
     return Indexed(bank.name, 0 if bank.for_all else len(strongest), used, outside, log.warnings)
 
 

@@ -131,7 +131,8 @@ def run_test(
         findings.saved = plan.save
         steps.advance()
     for concept in kept if plan.save else ():
-        store.save(spec.name, concept)
+        if renamed := store.save(spec.name, concept):
+            results.warnings.append(f"The earlier {concept.info.name!r} is kept as {renamed!r}.")
     return TestedConcepts(results, pictures)
 
 
