@@ -8,8 +8,8 @@ from scipy import stats
 
 from tokencx_core.schemas.audit import Rate
 from tokencx_worker.features.audit.concept_groups import Thing
-from tokencx_worker.features.audit.rates import rate
 from tokencx_worker.features.audit.survey import Survey, Surveyed
+from tokencx_worker.validation.rates import rate
 
 _LEAST_SHIFT = 0.3  # of a class's photos
 _FALSE_FINDS = 0.05

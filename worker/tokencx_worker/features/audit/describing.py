@@ -15,11 +15,11 @@ from tokencx_worker.features.audit import pictures, sentences
 from tokencx_worker.features.audit.changes import Changed
 from tokencx_worker.features.audit.concept_groups import Thing
 from tokencx_worker.features.audit.error_causes import Pulling, pulls, weighed
-from tokencx_worker.features.audit.rates import rate
 from tokencx_worker.features.audit.stages import Stage
 from tokencx_worker.features.audit.survey import Survey, Surveyed
 from tokencx_worker.features.audit.suspects import Lead
 from tokencx_worker.features.audit.suspicion import LEAST_SUSPICION, strength
+from tokencx_worker.validation.rates import rate
 
 _CROPS, _CROPS_OF_WEAK = 8, 3
 _WEIGHED_ERRORS = 8  # of each set

@@ -12,8 +12,8 @@ from torch import Tensor
 from tokencx_core.schemas.audit import Rate
 from tokencx_worker.features.audit.concept_groups import LEAST_PHOTOS, Thing
 from tokencx_worker.features.audit.pasting import Cutout, erase, paste, widened
-from tokencx_worker.features.audit.rates import rate, sure_gap
 from tokencx_worker.features.audit.survey import Survey, Surveyed
+from tokencx_worker.validation.rates import rate, sure_gap
 
 _PHOTOS = 20  # to paste on, and to paint over
 _DONORS = 8

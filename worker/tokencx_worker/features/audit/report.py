@@ -8,9 +8,9 @@ from PIL import Image
 
 from tokencx_core.exports.spreadsheets import table
 from tokencx_core.schemas.audit import AUDIT_FILE, TABLE_FILE, Audit, Photos, Pull, Suspect
-from tokencx_worker.features.audit.rates import in_words
 from tokencx_worker.features.audit.sentences import title
 from tokencx_worker.reports.frame import fill, inline, write_files
+from tokencx_worker.validation.rates import in_words
 
 _COLUMNS = ("set", "path", "label", "predicted", "probability", "correct", "suspects", "pulled_by")
 _MOST_LISTED = 30  # suspects, changes, classes and confusions in the page

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tokencx_core.schemas.audit import Accuracies, Photos, Shift, Signs, Suspect, Thing
-from tokencx_worker.features.audit.rates import in_words
+from tokencx_worker.validation.rates import in_words
 
 _WORTH_SAYING = 0.5
 _WORTH_SAYING_OF_RELIANCE = 0.2

@@ -10,9 +10,9 @@ from torch import Tensor
 from tokencx_bank_store.suggestions import Suggestion
 from tokencx_core.schemas.audit import Accuracies, Signs
 from tokencx_worker.features.audit.concept_groups import Thing
-from tokencx_worker.features.audit.rates import rate, sure_gap
 from tokencx_worker.features.audit.surroundings import Surroundings
 from tokencx_worker.features.audit.survey import Survey, Surveyed
+from tokencx_worker.validation.rates import rate, sure_gap
 
 _EXAMPLES = 12
 _MIDDLE = 0.5

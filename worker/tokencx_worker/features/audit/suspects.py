@@ -12,7 +12,6 @@ from tokencx_worker.features.audit.concept_groups import (
     sightings_among,
 )
 from tokencx_worker.features.audit.interventions import try_out
-from tokencx_worker.features.audit.rates import rate
 from tokencx_worker.features.audit.signs import measure, name_sign
 from tokencx_worker.features.audit.stages import Stage
 from tokencx_worker.features.audit.surroundings import Surroundings, find_surroundings
@@ -23,6 +22,7 @@ from tokencx_worker.features.audit.suspicion import (
     foreignness,
     suspicion,
 )
+from tokencx_worker.validation.rates import rate
 
 _SURE_TRIALS, _LEAST_TRIALS, _MOST_TRIALS = 1, 8, 40
 _PHOTOS_A_TRIAL = 100  # a trial takes up to 60 passes, so trials add about half to a long audit

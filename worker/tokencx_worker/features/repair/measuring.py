@@ -9,8 +9,8 @@ from torch import Tensor
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.schemas.audit import Rate
 from tokencx_core.schemas.repair import Comparison, Slice
-from tokencx_worker.features.audit.rates import rate
 from tokencx_worker.features.repair.counterfactuals import VERSIONS, Case, Version
+from tokencx_worker.validation.rates import rate
 
 _WORDS: dict[Slice, str] = {
     "all": "all photos",

@@ -1,0 +1,1 @@
+"""Honest estimates from features: near-duplicates, folds that respect them, and linear heads."""
