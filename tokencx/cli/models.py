@@ -263,9 +263,24 @@ def probe(
         typer.Option(help="Make a new model of this name, and leave the old one as it is."),
     ] = None,
     per_class: Annotated[
-        int, typer.Option(help="Take at most this many photos from a class.")
-    ] = 100,
-    seed: Annotated[int, typer.Option(help="This seed chooses the photos.")] = 0,
+        int | None,
+        typer.Option(help="Take at most this many photos from a class.", show_default="all"),
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(min=0, help="This seed chooses the photos and the folds.")
+    ] = 0,
+    groups: Annotated[
+        Path | None,
+        typer.Option(help="Read further columns for each photo, such as its patient, from here."),
+    ] = None,
+    split_by: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="Keep photos with the same value in this column in one fold of the "
+            "cross-validation. Near-duplicates always stay in one fold.",
+        ),
+    ] = None,
     activation: Annotated[
         Activation | None,
         typer.Option(
@@ -278,7 +293,8 @@ def probe(
 ) -> None:
     """Fit a linear head to a frozen backbone. The folders' names become its labels."""
     from tokencx_core.settings import load_settings
-    from tokencx_worker.models.probing import FOLDS, probe_model
+    from tokencx_worker.models.probing import probe_model
+    from tokencx_worker.validation.folds import FOLDS
 
     settings = load_settings(device=device, home=home)
     with reporting() as on_progress:
@@ -290,6 +306,8 @@ def probe(
             per_class=per_class,
             seed=seed,
             activation=activation,
+            groups=groups,
+            split_by=split_by,
             on_progress=on_progress,
         )
     typer.echo(f"{done.spec.name} has {_head(done.spec)} now, from {done.photos} photos.")
@@ -298,10 +316,16 @@ def probe(
         "sigmoid": ("accuracy for each label", "each label's commoner answer"),
         "regression": ("explained variance", "the mean"),
     }[done.spec.activation]
-    typer.echo(
-        f"Held-out {measure} over {FOLDS} folds: {done.accuracy:.1%} "
-        f"({guess}: {done.baseline:.1%})."
-    )
+    if done.accuracy is None:
+        typer.echo(
+            f"There is no held-out {measure}: all photos of a class are near-duplicates of each "
+            "other, or in one group, so none of them can be held out."
+        )
+    else:
+        typer.echo(
+            f"Held-out {measure} over {FOLDS} folds: {done.accuracy:.1%} "
+            f"({guess}: {done.baseline:.1%})."
+        )
     say(_next_step(done.spec))
 
 

@@ -1,10 +1,12 @@
 import json
+import re
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
-from sklearn.linear_model import LogisticRegression
 
 from tests.api.support import encode, serving
 from tests.worker.models.support import (
@@ -23,7 +25,6 @@ from tokencx_core.settings import Settings
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.models import sources
-from tokencx_worker.models.probing import fit_head
 
 COLOURS = {"1": (200, 30, 30), "2": (30, 200, 30), "10": (30, 30, 200)}
 
@@ -144,20 +145,6 @@ def test_list_and_remove(tmp_path, capsys):
         assert name in refusal(capsys, tmp_path, "remove", name)
 
 
-@pytest.mark.parametrize("count", [2, 4])
-def test_the_head_gives_scikit_learns_probabilities(count):
-    generator = torch.Generator().manual_seed(0)
-    classes = torch.arange(40) % count
-    features = 7 + 3 * torch.randn(40, 6, generator=generator) + classes[:, None]
-    centred = features - features.mean(0)
-    scaled = (centred / centred.std()).double().numpy()
-
-    weight, bias = fit_head(features, classes)
-
-    expected = LogisticRegression().fit(scaled, classes).predict_proba(scaled)
-    np.testing.assert_allclose((features @ weight.T + bias).softmax(1), expected, atol=1e-3)
-
-
 def test_from_a_bare_backbone_to_an_explanation_of_its_own_class(tmp_path, capsys, photos):
     timm_folder(tmp_path / "source", num_classes=0, global_pool="avg", init_values=0.5)
     bare, _ = add(tmp_path, tmp_path / "source")
@@ -208,3 +195,29 @@ def test_a_probe_needs_enough_readable_photos(tmp_path, capsys, photos):
         (photos / "2" / f"{seed}.png").write_bytes(b"not a photo")
     assert "has 4; add some" in refusal(capsys, tmp_path, "probe", "own", photos)
     assert not served(tmp_path)[0].has_head
+
+
+def test_a_probe_does_not_score_itself_on_copies_or_on_a_known_patient(tmp_path, capsys):
+    """The labels are random, so only a leak between folds can give more than chance."""
+    timm_folder(tmp_path / "source", num_classes=0, global_pool="avg", init_values=0.5)
+    add(tmp_path, tmp_path / "source")
+    rng, rows = np.random.default_rng(0), ["file,patient"]
+    for patient in range(16):
+        colour, pattern = rng.integers(30, 200, 3), rng.integers(40, size=(8, 8, 1))
+        for kind, shot in product(("copies", "visits"), range(4)):
+            own = pattern if kind == "copies" else rng.integers(40, size=(8, 8, 1))
+            path = tmp_path / kind / "ab"[patient % 2] / f"{patient}-{shot}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray((colour + own + shot).astype(np.uint8)).resize((32, 32)).save(path)
+        rows += [f"{'ab'[patient % 2]}/{patient}-{shot}.png,p{patient}" for shot in range(4)]
+    (table := tmp_path / "patients.csv").write_text("\n".join(rows))
+
+    def estimate(name, kind, *flags):
+        assert run(tmp_path, "probe", "own", tmp_path / kind, "--name", name, *flags) == 0
+        return float(re.search(r"folds: ([\d.]+)%", capsys.readouterr().out)[1])
+
+    assert estimate("leaking", "visits") > 75
+    assert estimate("grouped", "visits", "--groups", table, "--split-by", "patient") < 65
+    assert estimate("copied", "copies") < 65
+    arguments = "probe", "own", tmp_path / "visits", "--groups", table, "--split-by", "site"
+    assert "use one of 'patient'" in refusal(capsys, tmp_path, *arguments)

@@ -1,25 +1,27 @@
 """`models probe`: a linear head on a frozen network, fitted to labelled photos."""
 
 import math
-from collections.abc import Mapping, Set
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression, RidgeCV
-from sklearn.metrics import r2_score
-from sklearn.model_selection import KFold, StratifiedKFold
+from numpy.typing import NDArray
+from pydantic import BaseModel
 from torch import Tensor, nn
 
 from tokencx_core.catalog import Activation, ModelSpec, find_model, model_folder
-from tokencx_core.datasets import ClassPhotos, by_label, read_dataset
-from tokencx_core.errors import InvalidOption
+from tokencx_core.datasets import ClassPhotos, Entry, by_label, read_dataset
+from tokencx_core.errors import InvalidOption, option
 from tokencx_core.methods import require_concepts
 from tokencx_core.models import check_name, storing, with_activation, write_spec
 from tokencx_core.settings import Settings
-from tokencx_core.writes import writing
+from tokencx_core.tasks import Floats
+from tokencx_core.writes import write_atomically, writing
 from tokencx_worker.engine.networks import classifier_names, create_network, fingerprint
 from tokencx_worker.models.loaded import LoadedModel, load_model
 from tokencx_worker.models.loading import (
@@ -30,18 +32,61 @@ from tokencx_worker.models.loading import (
     read_weights,
     save_weights,
 )
-from tokencx_worker.passes.progress import OnProgress, Progress, ignore
-from tokencx_worker.passes.reading import Reader, announce
+from tokencx_worker.passes.cache import input_digest
+from tokencx_worker.passes.checks import finite
+from tokencx_worker.passes.progress import Notice, OnProgress, Progress, ignore
+from tokencx_worker.passes.reading import Input, announce
+from tokencx_worker.validation.duplicates import (
+    Indices,
+    large_array,
+    layout_of,
+    members,
+    near_duplicate_groups,
+)
+from tokencx_worker.validation.folds import (
+    FOLDS,
+    assign_folds,
+    can_be_held_out,
+    check_split_by,
+    holdout_groups,
+)
+from tokencx_worker.validation.linear_heads import (
+    Head,
+    cross_fitted_logits,
+    fit_logistic,
+    fit_ridge,
+)
 
-FOLDS = 5  # and so the fewest photos of a class
+_TRAINING_FILE = "training_photos.json"
+
+# Each photo's class index or value, or for a sigmoid [photos, classes] of true and false.
+_Targets = NDArray[Any]
 
 
 @dataclass(frozen=True)
 class ProbedModel:
     spec: ModelSpec
     photos: int
-    accuracy: float  # cross-validated; of a regression, the explained variance
+    # Cross-validated, and for a regression the explained variance. It is None where the photos
+    # form too few independent groups to hold any out.
+    accuracy: float | None
     baseline: float  # of always giving one answer
+
+
+class _TrainingPhotos(BaseModel):
+    """The photos that a probe's head was fitted to, so that an audit can cross-fit them."""
+
+    format_version: Literal[1] = 1
+    fingerprint: str  # of the model with that head
+    photos: list[str]  # each one's `photo_key`
+
+
+@dataclass(frozen=True)
+class _Embedded:
+    entries: list[Entry]
+    keys: list[str]
+    features: Floats  # [photos, channels]: what the head reads
+    layouts: NDArray[np.float16]
 
 
 def probe_model(
@@ -50,106 +95,143 @@ def probe_model(
     folder: Path,
     *,
     name: str | None = None,
-    per_class: int = 100,
+    per_class: int | None = None,
     seed: int = 0,
     activation: Activation | None = None,
+    groups: Path | None = None,
+    split_by: str | None = None,
     on_progress: OnProgress = ignore,
 ) -> ProbedModel:
-    """Give a bare backbone its head; or, with `name`, make a new model of any other and a head."""
+    """Fit a linear head to a model's frozen features, store it, and cross-validate it.
+
+    Args:
+        settings: They give the home and the device.
+        model: A bare backbone, which gets the head, or with `name` any model.
+        folder: The labelled photos. Where it has splits, only the training split is used.
+        name: Store the result as a new model of this name.
+        per_class: The most photos to take from a class. The default is all of them.
+        seed: It chooses those photos, and the folds.
+        activation: The default is a sigmoid if a photo has several labels, and else a softmax.
+        groups: A table with further metadata columns.
+        split_by: A metadata column whose groups stay within one fold, as near-duplicates do.
+        on_progress: Receives the progress, the notes and the skipped photos.
+    """
     source = find_model(settings.home, model)
     _check(settings.home, source, name, per_class)
-    dataset = read_dataset(folder)
+    dataset = read_dataset(folder, groups=groups)
+    check_split_by(dataset, split_by)
     several = any(entry.labels[1:] for entry in dataset.entries)
     activation = activation or ("sigmoid" if several else "softmax")
-    groups = by_label(dataset, multi_label=activation == "sigmoid")
+    classes = by_label(dataset, multi_label=activation == "sigmoid")
     announce(dataset, on_progress)
-    _require_photos(groups, {e.path for group in groups for e in group.entries}, activation)
-    _targets(groups, [groups[0].entries[0].path], activation)  # raises before the long part
+    _require_photos(classes, {entry for own in classes for entry in own.entries}, activation)
+    _targets(classes, classes[0].entries[:1], activation)  # raises before the long part
     weights = _without_head(source, read_weights(settings.home, source))
     bare = _with_labels(source, (), name=name or model, repository=None, layout="timm", head=None)
     loaded = load_model(settings, bare, weights=weights)
-    reader = Reader(settings, bare, loaded.batch)
-    found = _features(loaded, reader, groups, per_class, seed, on_progress)
-    _require_photos(groups, found.keys(), activation)
-    features, targets = torch.stack([*found.values()]), _targets(groups, [*found], activation)
+    found = _embed(loaded, classes, per_class, seed, on_progress)
+    _require_photos(classes, set(found.entries), activation)
+    targets = _targets(classes, found.entries, activation)
 
-    labels = ("value",) if activation == "regression" else tuple(group.label for group in groups)
+    labels = ("value",) if activation == "regression" else tuple(own.label for own in classes)
     spec = with_activation(_with_labels(bare, labels), activation)
-    head = _head_weights(spec, *fit_head(features, targets, activation))
+    head = _head_weights(spec, *map(torch.from_numpy, _fit(found.features, targets, activation)))
     whole = fingerprint(network_of(spec, weights | head))
     spec = spec.model_copy(update={"fingerprint": whole, "bare_fingerprint": loaded.fingerprint})
+    record = _TrainingPhotos(fingerprint=whole, photos=found.keys).model_dump_json().encode()
     if name:
         with storing(settings.home, spec) as place:
             save_weights(weights, place / WEIGHTS_FILE)
             save_weights(head, place / HEAD_FILE)
+            write_atomically(place / _TRAINING_FILE, record)
     else:
         with writing(place := model_folder(settings.home, model)):
             save_weights(head, place / HEAD_FILE)
+            write_atomically(place / _TRAINING_FILE, record)
             write_spec(place, spec)  # last: until here, the model is the bare one
-    return ProbedModel(spec, len(targets), *_held_out(features, targets, activation))
+
+    duplicates = near_duplicate_groups(found.layouts, found.features)
+    if copies := members(duplicates):
+        first, second = (found.entries[at].name for at in copies[0][:2])
+        note = (
+            f"note: {sum(map(len, copies))} photos have a near-duplicate, such as {first} and "
+            f"{second}. Near-duplicates were kept in one fold."
+        )
+        on_progress(Notice(note))
+    together = holdout_groups(found.entries, duplicates, split_by)
+    scores = _cross_validate(found.features, targets, together, activation, seed)
+    return ProbedModel(spec, len(targets), *scores)
 
 
-def fit_head(
-    features: Tensor, targets: Tensor, activation: Activation = "softmax"
-) -> tuple[Tensor, Tensor]:
-    """Logistic or ridge regression on [photos, channels] -> [classes, channels] and [classes].
+def photo_key(image: Input) -> str:
+    """Return what identifies a photo in `training_photos`: a hash of the model's input."""
+    return input_digest(image)[:16]
 
-    targets: each photo's class or value, or for a sigmoid [photos, classes] of true and false.
-    The features are centred and given one common scale, and both are folded into the head.
+
+def training_photos(home: Path, spec: ModelSpec) -> frozenset[str] | None:
+    """Return the `photo_key` of each photo that `probe_model` fitted this model's head to.
+
+    For a model that was trained elsewhere, this is not known, and the result is None.
     """
-    mean = features.mean(dim=0)
-    scale = (features - mean).std().clamp_min(1e-12)
-    scaled = ((features - mean) / scale).double().numpy()
-    rows = []
-    for column in targets.T if activation == "sigmoid" else [targets]:
-        fitted = (
-            RidgeCV(np.logspace(-2, 5, 15))
-            if activation == "regression"
-            else LogisticRegression(max_iter=1000, class_weight="balanced")
-        ).fit(scaled, column.numpy())
-        rows.append(np.column_stack([np.atleast_2d(fitted.coef_), fitted.intercept_]))
-    head = torch.from_numpy(np.concatenate(rows)).float()
-    if activation == "softmax" and len(head) == 1:  # each of two classes takes half the one logit
-        head = torch.cat([-head, head]) / 2
-    weight = head[:, :-1] / scale
-    return weight, head[:, -1] - weight @ mean
+    with suppress(OSError, ValueError):
+        stored = (model_folder(home, spec.name) / _TRAINING_FILE).read_bytes()
+        record = _TrainingPhotos.model_validate_json(stored)
+        if record.fingerprint == spec.fingerprint:
+            return frozenset(record.photos)
+    return None
 
 
-def _held_out(features: Tensor, targets: Tensor, activation: Activation) -> tuple[float, float]:
-    """The cross-validated score, and that of always giving one answer."""
+def _fit(features: Floats, targets: _Targets, activation: Activation) -> Head:
+    if activation == "regression":
+        return fit_ridge(features, targets, np.arange(len(targets)))
+    if activation == "softmax":
+        return fit_logistic(features, targets)
+    heads = [fit_logistic(features, column.astype(np.intp)) for column in targets.T]
+    return Head(*(np.stack([own[1] - own[0] for own in part]) for part in zip(*heads, strict=True)))
+
+
+def _cross_validate(
+    features: Floats, targets: _Targets, groups: Indices, activation: Activation, seed: int
+) -> tuple[float | None, float]:
+    """Return the score on held-out photos, and that of always giving one answer."""
     if activation == "sigmoid":  # label by label, so that every fold has both answers
-        scores = [_held_out(features, column.long(), "softmax") for column in targets.T]
-        accuracy, baseline = np.mean(scores, axis=0).tolist()
-        return accuracy, baseline
-    is_value = activation == "regression"
-    folds = KFold(FOLDS, shuffle=True, random_state=0) if is_value else StratifiedKFold(FOLDS)
-    found = torch.empty_like(targets)
-    for train, test in folds.split(features.numpy(), targets.numpy()):
-        weight, bias = fit_head(features[train], targets[train], activation)
-        outputs = features[test] @ weight.T + bias
-        found[test] = outputs[:, 0] if is_value else outputs.argmax(dim=1)
-    if is_value:
-        return float(r2_score(targets.numpy(), found.numpy())), 0.0
-    return float((found == targets).double().mean()), int(targets.bincount().max()) / len(targets)
+        columns = (column.astype(np.intp) for column in targets.T)
+        both = [_cross_validate(features, own, groups, "softmax", seed) for own in columns]
+        known = [score for score, _ in both if score is not None]
+        return float(np.mean(known)) if known else None, float(np.mean([low for _, low in both]))
+    found = np.zeros_like(targets)
+    if activation == "regression":
+        folds = assign_folds(np.zeros(len(targets)), groups, seed)
+        if not folds.any():
+            return None, 0.0
+        for fold in np.unique(folds):
+            head = fit_ridge(features, targets, np.flatnonzero(folds != fold))
+            found[folds == fold] = head.logits(features)[folds == fold, 0]
+        return float(1 - np.mean((found - targets) ** 2) / max(targets.var(), 1e-12)), 0.0
+    folds, baseline = assign_folds(targets, groups, seed), np.bincount(targets).max() / len(targets)
+    if not can_be_held_out(targets, folds).all():
+        return None, float(baseline)
+    for rows, logits in cross_fitted_logits(features, targets, folds):
+        found[rows] = logits.argmax(axis=1)
+    return float(np.mean(found == targets)), float(baseline)
 
 
-def _check(home: Path, spec: ModelSpec, name: str | None, per_class: int) -> None:
+def _check(home: Path, spec: ModelSpec, name: str | None, per_class: int | None) -> None:
     require_concepts(spec)
-    if per_class < FOLDS:
+    if per_class is not None and per_class < FOLDS:
         raise InvalidOption(f"The photos per class are {per_class}; use {FOLDS} or more.")
     if name is not None:
         check_name(home, name)
     elif spec.has_head:
         raise InvalidOption(
             f"{spec.name} has a head, which its banks depend on; "
-            "give --name NEW to make a copy with a new head."
+            f"give {option('name', 'NEW')} to make a copy with a new head."
         )
 
 
 def _with_labels(spec: ModelSpec, labels: tuple[str, ...], **more: object) -> ModelSpec:
     arguments = spec.architecture_args | {"num_classes": len(labels)}
     arguments.pop("head_layers", None)  # a probe is one layer
-    arguments.pop("head_layers", None)
     changes = {"labels": labels, "architecture_args": arguments, "published_id": None}
     return spec.model_copy(update=changes | more)
 
@@ -186,11 +268,11 @@ def _fits(layer: nn.Linear | nn.Conv2d, weight: Tensor) -> bool:
     return layer.bias is not None and layer.weight.numel() == weight.numel()
 
 
-def _require_photos(groups: list[ClassPhotos], photos: Set[Path], activation: Activation) -> None:
+def _require_photos(groups: list[ClassPhotos], photos: Set[Entry], activation: Activation) -> None:
     if activation == "regression" and len(photos) < 2 * FOLDS:
         raise InvalidOption(f"A regression needs {2 * FOLDS} readable photos or more; add some.")
     for group in groups if activation != "regression" else ():
-        count = sum(entry.path in photos for entry in group.entries)
+        count = sum(entry in photos for entry in group.entries)
         if count < FOLDS:
             cure = "move that folder away" if group.entries[0].class_folder else "delete its rows"
             raise InvalidOption(
@@ -211,31 +293,46 @@ def _value(group: ClassPhotos) -> float:
     raise InvalidOption(f"A regression's labels are numbers, and {group} is none; correct it.")
 
 
-def _targets(groups: list[ClassPhotos], photos: list[Path], activation: Activation) -> Tensor:
-    members = [{entry.path for entry in group.entries} for group in groups]
-    has = torch.tensor([[photo in own for own in members] for photo in photos])
+def _targets(
+    classes: list[ClassPhotos], photos: Sequence[Entry], activation: Activation
+) -> _Targets:
+    own = defaultdict(list)
+    for class_id, group in enumerate(classes):
+        for entry in group.entries:
+            own[entry].append(class_id)
     if activation == "sigmoid":
+        has = np.zeros((len(photos), len(classes)), bool)
+        for row, entry in zip(has, photos, strict=True):
+            row[own[entry]] = True
         return has
-    classes = has.long().argmax(dim=1)
-    return classes if activation == "softmax" else torch.tensor([*map(_value, groups)])[classes]
+    first = np.array([own[entry][0] for entry in photos])
+    return first if activation == "softmax" else np.array([*map(_value, classes)])[first]
 
 
 @torch.no_grad()
-def _features(
+def _embed(
     model: LoadedModel,
-    reader: Reader,
-    groups: list[ClassPhotos],
-    per_class: int,
+    classes: list[ClassPhotos],
+    per_class: int | None,
     seed: int,
     on_progress: OnProgress,
-) -> dict[Path, Tensor]:
-    """What the head will read. A photo of several classes is there once."""
-    total = sum(min(per_class, len(group.entries)) for group in groups)
-    features: dict[Path, Tensor] = {}
+) -> _Embedded:
+    """Run the photos through the backbone. A photo of several classes is run once."""
+    total = sum(len(group.entries[:per_class]) for group in classes)
+    keys: dict[Entry, str] = {}
     done, block = 0, model.spec.block
-    for group in groups:
-        for samples, pixels in reader.batches(group.photos(seed), on_progress, per_class):
-            rows = model.network.tail(model.tokens(pixels, block), block)[0].cpu()
-            features |= {sample.path: row for sample, row in zip(samples, rows, strict=True)}
-            on_progress(Progress(group.info.label, done := done + len(pixels), total))
-    return features
+    features, layouts = np.empty((0, 0), np.float32), np.empty((0, 0, 0), np.float16)
+    for group in classes:
+        for batch in model.batches(group.photos(seed), on_progress, per_class):
+            if new := [photo for photo in batch if photo.entry not in keys]:
+                inputs = [photo.input for photo in new]
+                rows = slice(len(keys), len(keys) + len(new))
+                pooled = finite(model.network.tail(model.tokens(inputs, block), block)[0]).cpu()
+                thumbnails = np.stack([*map(layout_of, inputs)])
+                if not keys:
+                    features = large_array((total, pooled.shape[1]), np.float32)
+                    layouts = large_array((total, *thumbnails.shape[1:]), np.float16)
+                features[rows], layouts[rows] = pooled.numpy(), thumbnails
+                keys |= {photo.entry: photo_key(photo.input) for photo in new}
+            on_progress(Progress(group.info.label, done := done + len(batch), total))
+    return _Embedded([*keys], [*keys.values()], features[: len(keys)], layouts[: len(keys)])

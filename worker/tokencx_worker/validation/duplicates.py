@@ -5,11 +5,13 @@ thumbnail, and in a network's features. Either alone is too eager: all chest X-r
 and all photos of one class share features.
 """
 
+import tempfile
 from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from PIL import Image
 from scipy import ndimage, sparse
 from scipy.sparse.csgraph import connected_components
@@ -21,8 +23,17 @@ Indices = NDArray[np.intp]
 MIN_SIMILARITY = 0.6  # the mean of the layouts' and the features' cosine similarity
 _SIDE = 32
 _PRIOR_PHOTOS = 20  # shrinks the mean layout of a small set, which would cancel its copies
-_MAX_FEATURES = 512
+_MAX_FEATURES, _MAX_SAMPLE = 512, 10_000
+_MAX_BYTES_IN_MEMORY = 2**26
 _LEAF_SIZE, _TREES = 2048, 12
+
+
+def large_array(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Return an array of zeros. A large one is mapped to a temporary file, to bound the memory."""
+    if np.prod(shape) * np.dtype(dtype).itemsize <= _MAX_BYTES_IN_MEMORY:
+        return np.zeros(shape, dtype)
+    with tempfile.TemporaryFile() as file:
+        return np.memmap(file, dtype, "w+", shape=shape)
 
 
 def layout_of(pixels: Pixels) -> NDArray[np.float16]:
@@ -79,12 +90,13 @@ def _vectors(
     """Return [2 * photos, width]: each photo, and then each mirrored. Products are similarities."""
     count, width = features.shape
     mean_layout = layouts.sum(axis=0, dtype=np.float32) / (count + _PRIOR_PHOTOS)
-    mean, spread = features.mean(axis=0), features.std(axis=0)
+    sample = features[:: -(-count // _MAX_SAMPLE)]
+    mean, spread = sample.mean(axis=0), sample.std(axis=0)
     spread += 0.1 * spread.mean() + 1e-12  # so that a channel that is rarely active stays small
     projection = None
     if width > _MAX_FEATURES:
         projection = rng.standard_normal((width, _MAX_FEATURES), np.float32)
-    vectors = np.empty((2, count, _SIDE**2 + min(width, _MAX_FEATURES)), np.float16)
+    vectors = large_array((2, count, _SIDE**2 + min(width, _MAX_FEATURES)), np.float16)
     for start in range(0, count, _LEAF_SIZE):
         rows = slice(start, start + _LEAF_SIZE)
         layout, scaled = layouts[rows] - mean_layout, (features[rows] - mean) / spread

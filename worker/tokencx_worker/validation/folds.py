@@ -1,4 +1,4 @@
-"""Cross-validation folds that keep near-duplicates, and one patient's or site's photos, together."""
+"""Cross-validation folds that keep near-duplicates, and one patient's photos, together."""
 
 from collections.abc import Sequence
 
