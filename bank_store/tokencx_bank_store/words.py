@@ -1,16 +1,18 @@
-"""The words that may be suggested: ours in `words.toml`, and the lines that a user adds to it."""
+"""The vocabulary of suggested names: the words in `words.toml`, and those that a user adds."""
 
 import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
+from tokencx_bank_store.names import MAX_NAME_LENGTH
 from tokencx_bank_store.suggestions import Kind
 from tokencx_core.errors import InvalidOption
 from tokencx_core.text import fold, read_own_text, tidy
 
-MAX_WORDS, MAX_LETTERS = 1000, 100
+MAX_WORDS = 1000
 
 
 @dataclass(frozen=True)
@@ -25,27 +27,48 @@ class Word:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    objects: dict[Word, list[Word]]  # each with its parts
-    parts_of_anything: list[Word]  # for a class that is none of them
-    general: list[Word]  # what a photo of any class may show
+    objects: dict[Word, list[Word]]  # each kind of object, with its parts
+    general: list[Word]  # what an everyday photo of any class may show, and the added words
+    added: list[Word]  # the user's
+    other_domains: list[str]  # kinds of image to which none of the built-in words applies
 
     def describe(self, text: str) -> tuple[str, ...]:
-        """A general word has its descriptions. Alone, "a watermark" would find water."""
+        """Return all descriptions of a general word. Alone, "a watermark" would find water."""
+        word = self._general_word(text)
+        return word.descriptions if word else (text,)
+
+    def kind_of(self, name: str) -> Kind:
+        """Return the kind of the built-in word that has this description, or "other"."""
+        parts = (part for parts in self.objects.values() for part in parts)
+        spellings = {fold(name), f"{fold(name)}s"}
+        found = (word for word in (*self.general, *parts) if spellings & {*word.descriptions})
+        return next((word.kind for word in found), "other")
+
+    def names(self) -> set[str]:
+        parts = (part for parts in self.objects.values() for part in parts)
+        things = (text for thing in self.objects for text in thing.descriptions)
+        return {word.name for word in (*self.general, *parts)} | {*things}
+
+    def _general_word(self, text: str) -> Word | None:
         bare = fold(text).removeprefix("a ").removeprefix("an ")
-        named = (word for word in self.general if bare in (word.name, f"{word.name}s"))
-        return next((word.descriptions for word in named), (text,))
+        return next((word for word in self.general if bare in (word.name, f"{word.name}s")), None)
 
 
 def read_vocabulary(added: Iterable[str] = ()) -> Vocabulary:
-    tables = tomllib.loads(read_own_text(Path(__file__).with_name("words.toml")))
+    """Return the built-in words with the user's lines, which replace words of the same name."""
+    tables, theirs = _tables(), added_words(added)
     objects = {
         _word(thing, "other"): [_word(part, "part") for part in parts]
-        for thing, parts in tables.pop("parts").items()
+        for thing, parts in tables["parts"].items()
     }
-    anything = [_word(part, "part") for part in tables.pop("anything")["words"]]
-    ours = [_word(line, cast(Kind, kind)) for kind in tables for line in tables[kind]["words"]]
-    by_name = {fold(word.name): word for word in ours + added_words(added)}
-    return Vocabulary(objects, anything, list(by_name.values()))
+    ours = [_word(line, kind) for kind, lines in tables["general"].items() for line in lines]
+    by_name = {fold(word.name): word for word in ours + theirs}
+    return Vocabulary(objects, list(by_name.values()), theirs, tables["other_domains"])
+
+
+def coarser_words() -> dict[str, str]:
+    """Return, for each fine word such as "beak", the coarser one that is then true too: "head"."""
+    return {part: whole for whole, parts in _tables()["within"].items() for part in parts}
 
 
 def added_words(lines: Iterable[str]) -> list[Word]:
@@ -54,6 +77,11 @@ def added_words(lines: Iterable[str]) -> list[Word]:
     if len(words) > MAX_WORDS:
         raise InvalidOption(f"There are {len(words):,} words; give up to {MAX_WORDS:,}.")
     return words
+
+
+@cache
+def _tables() -> dict[str, Any]:
+    return tomllib.loads(read_own_text(Path(__file__).with_name("words.toml")))
 
 
 def _word(line: str, kind: Kind) -> Word:
@@ -69,6 +97,8 @@ def _added(line: str) -> Word:
             "or leave out the colon."
         )
     word = _word(rest if colon else line, cast(Kind, kind))
-    if not word.descriptions or len(word.name) > MAX_LETTERS or not line.isprintable():
-        raise InvalidOption(f"{line[:80]!r} is no name; give 1 to {MAX_LETTERS} printable letters.")
+    if not word.descriptions or len(word.name) > MAX_NAME_LENGTH or not line.isprintable():
+        raise InvalidOption(
+            f"{line[:80]!r} is no name; give 1 to {MAX_NAME_LENGTH} printable letters."
+        )
     return word

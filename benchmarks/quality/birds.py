@@ -28,7 +28,8 @@ from tokencx_worker.features.build.fitting import FittedClass, fit_class
 from tokencx_worker.features.evaluate.keypoints import PAIRS, mean_nmi
 from tokencx_worker.features.evaluate.ledger import Score
 from tokencx_worker.features.name.choosing import Chooser
-from tokencx_worker.features.name.embedding import Embedder
+from tokencx_worker.features.name.embedding import embed_class
+from tokencx_worker.features.name.exemplar_views import ExemplarViews
 from tokencx_worker.features.name.siglip import Siglip
 from tokencx_worker.models.loaded import load_model
 from tokencx_worker.passes.reading import Reader
@@ -117,8 +118,8 @@ def main(home: Path) -> None:
             bases[name := f"own, rank {rank}"] = fitted.basis
             if rank == bank.rank:
                 stored = own_bank(home, f"{at}-{len(bases)}", bank, target, fitted)
-                embedded = Embedder(settings, SPEC, stored, siglip, find, print).embed(target)
-                names[name] = chooser.choose(species[0], embedded)
+                views = ExemplarViews(settings, SPEC, stored, find, print)
+                names[name] = chooser.choose(species[0], embed_class(views, siglip, target))
         for name, basis in bases.items():
             maps = strengths(evidence[TO_FIT:], torch.tensor(basis), bank.recipe)
             fits[name] += name_fits(names.get(name, {}), maps, points)

@@ -8,6 +8,7 @@ import numpy as np
 
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidBank
+from tokencx_core.positions import positions_of
 from tokencx_core.regions import distinct_labels, peak_of
 from tokencx_core.regions.refined import encode_outline
 from tokencx_core.schemas.answer import (
@@ -30,6 +31,7 @@ from tokencx_core.schemas.answer import (
 from tokencx_core.tasks import (
     BankRef,
     ClassScore,
+    Concepts,
     Explained,
     Floats,
     Outcome,
@@ -62,7 +64,7 @@ def build_answer(
                 named = names_of(spec.name, bank, explained.class_id)
         except InvalidBank as error:
             warnings.append(error.detail)
-        explanations.append(_explanation(spec, explained, view, named))
+        explanations.append(_explanation(spec, explained, view, size, named))
     listed = [(class_name(spec, at), _number(score)) for at, score in outcome.predictions]
     likely, values = ([], listed) if spec.activation == "regression" else (listed, [])
     return ExplainAnswer(
@@ -114,7 +116,7 @@ def _saved_concept(found: SavedConceptMap, view: Box) -> SavedConcept:
 
 
 def _explanation(
-    spec: ModelSpec, explained: Explained, view: Box, names: dict[int, Naming]
+    spec: ModelSpec, explained: Explained, view: Box, size: ImageSize, names: dict[int, Naming]
 ) -> Explanation:
     plain = Explanation(
         **class_name(spec, explained.class_id),
@@ -132,10 +134,14 @@ def _explanation(
     if explained.concepts is None:
         return plain
     found, bank = explained.concepts, explained.concepts.bank
+    x0, y0, x1, y1 = np.divide(view, (size.width, size.height) * 2).tolist()
+    positions = positions_of(found.heatmaps, (x0, y0, x1, y1))
     concepts = [
         Concept(
             id=k,
             **names.get(k, Naming())._asdict(),
+            shows=found.shows[k] if found.shows and found.scores[k] else None,
+            position=positions[k],
             score=_number(found.scores[k]),
             share=_number(found.shares[k]),
             heatmap=_map(found.heatmaps[k]),
@@ -155,7 +161,22 @@ def _explanation(
             "explained_variance": _number(found.explained_variance),
             "concepts": concepts,
             "joint_drop": _optional(found.joint_drop),
+            "saliency_note": _saliency_note(explained.saliency, found),
         }
+    )
+
+
+def _saliency_note(saliency: Floats, found: Concepts) -> str | None:
+    """Return a caution if the concept at the saliency's peak gave under half of the leader."""
+    at_peak = found.scores * found.heatmaps.reshape(len(found.scores), -1)[:, saliency.argmax()]
+    if found.contributions is None or not at_peak.any():
+        return None
+    salient, leader = int(at_peak.argmax()), int(found.contributions.argmax())
+    if found.contributions[leader] <= max(2 * found.contributions[salient], 0):
+        return None
+    return (
+        f"The saliency is highest on concept {salient}, but concept {leader} mattered more than "
+        "twice as much. Go by the contributions."
     )
 
 

@@ -153,6 +153,12 @@ class BankExists(TokencxError):
     code, status = "bank_exists", 409
 
 
+class NameChanged(TokencxError):
+    """The concept's name is no longer the one that the request says it replaces."""
+
+    code, status = "name_changed", 409
+
+
 class TooLarge(TokencxError):
     """There are too many bytes, pixels or photos."""
 

@@ -1,59 +1,102 @@
-"""The sentence that leads an explanation, for the JSON, the sheet, the page and the command line.
+"""Writes the sentence that leads an explanation, and groups the concepts that share a word.
 
-    red fox, not kit fox: mostly the face (+2.1) and the tail (+1.2)
+    red fox, not kit fox: mostly the head (+2.1) and concept 4 at the lower left (+1.2)
 
-It is made from the explanation's other fields each time, so it follows a concept's new name.
+A concept is called by the user's own name, or else by what its region `shows` in this photo, or
+else by its number and position. A `suggested_name` is never used, because nothing has checked it on
+this photo. The sentence is made anew from the explanation's other fields, so it follows a renaming.
 """
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from tokencx_core.text import fold
 
 if TYPE_CHECKING:
     from tokencx_core.schemas.answer import ClassName, Concept, Explanation
 
-NEAR_ZERO = 0.1  # logits: a smaller contribution is not worth a word
-_MOST_NAMED = 3
-_WORTH_NAMING = 0.25  # of the leading figure
-_ARTICLE = re.compile(r"^(the|an?) ")
-_NEEDS_NO_ARTICLE = re.compile(r"(the|an?) |concept \d+$", re.IGNORECASE)
+NEAR_ZERO = 0.1  # logits: a smaller contribution is not mentioned
+FAINT = 0.35  # of the photo's highest concept score
+_MAX_MENTIONED = 3
+_WORTH_MENTIONING = 0.25  # of the leading figure
+_ARTICLE = re.compile(r"^(the|an?) ", re.IGNORECASE)
+
+WordSource = Literal["name", "shows"]
 
 
 class Words(NamedTuple):
-    """A stretch of the sentence. One that names a thing lists that thing's concepts."""
+    """A piece of the sentence. A piece that stands for a group lists the group's concepts."""
 
     text: str
     concepts: tuple[int, ...] = ()
     suggested: bool = False
 
 
-class _Thing(NamedTuple):
-    """The concepts that share a name."""
+class Group(NamedTuple):
+    """The concepts that share a word. `ConceptGroup` describes the fields."""
 
-    article: str
-    name: Words
-    value: float
+    title: str
+    title_from: WordSource | None
+    concepts: tuple[int, ...]
+    position: str | None
+    share: float
+    contribution: float | None
+    faint: bool
+
+    @property
+    def value(self) -> float:
+        """The figure by which groups are ranked."""
+        return self.share if self.contribution is None else self.contribution
+
+
+def group_concepts(explanation: "Explanation") -> list[Group]:
+    """Return the groups of the concepts that are present, by falling value, the faint ones last."""
+    members: dict[str | int, list[Concept]] = {}
+    for concept in explanation.concepts:
+        if concept.score > 0:
+            word = concept.name or concept.shows
+            members.setdefault(_ARTICLE.sub("", fold(word)) if word else concept.id, []).append(
+                concept
+            )
+    top_score = max((concept.score for concept in explanation.concepts), default=0)
+    has_contributions = explanation.joint_drop is not None
+    groups = (_group(concepts, top_score, has_contributions) for concepts in members.values())
+    return sorted(groups, key=lambda group: (group.faint, -group.value))
 
 
 def summarise(explanation: "Explanation") -> list[Words]:
-    concepts = explanation.concepts
+    """Return the sentence in pieces."""
     if explanation.concept_source is None:
         rest = [Words("this method gives a map, and no concepts")]
-    elif not any(concept.score for concept in concepts):
+    elif not (groups := group_concepts(explanation)):
         rest = [Words("no concept shows")]
     elif explanation.joint_drop is None:
-        rest = _by_strength(_things(concepts, [concept.share for concept in concepts]))
+        rest = _by_share([group for group in groups if not group.faint])
     else:
-        values = [concept.contribution or 0.0 for concept in concepts]
-        rest = _by_contribution(_things(concepts, values), explanation)
+        rest = _by_contribution(groups, explanation)
     return _joined([Words(f"{_subject(explanation)}: "), *rest])
 
 
-def concept_title(concept: "Concept") -> str:
-    """What a concept is called: the user's name, else the suggested one, else its number."""
-    return " ".join((concept.name or concept.suggested_name or f"concept {concept.id}").split())
+def signed(explanation: "Explanation", contribution: float) -> str:
+    """Format a contribution for the sentence and the cards. A regression has units of its own."""
+    is_logit = (explanation.contributions_to or explanation).probability is not None
+    return f"{round(contribution, 1) + 0:+.1f}" if is_logit else f"{contribution:+.3g}"
+
+
+def _group(concepts: Sequence["Concept"], top_score: float, has_contributions: bool) -> Group:
+    concepts = sorted(concepts, key=lambda concept: -concept.score)
+    name, strongest = next((each.name for each in concepts if each.name), None), concepts[0]
+    contribution = sum(each.contribution or 0 for each in concepts)
+    return Group(
+        title=" ".join((name or strongest.shows or f"concept {strongest.id}").split()),
+        title_from="name" if name else "shows" if strongest.shows else None,
+        concepts=tuple(each.id for each in concepts),
+        position=strongest.position if len(concepts) == 1 else None,
+        share=sum(each.share for each in concepts),
+        contribution=contribution if has_contributions else None,
+        faint=strongest.score < FAINT * top_score,
+    )
 
 
 def _subject(explanation: "Explanation") -> str:
@@ -74,62 +117,57 @@ def _label(named: "ClassName") -> str:
     return " ".join((named.distinct_label or named.label).split())
 
 
-def _things(concepts: Sequence["Concept"], values: Sequence[float]) -> list[_Thing]:
-    """By falling value."""
-    groups: dict[str, list[tuple[Concept, float]]] = {}
-    for concept, value in zip(concepts, values, strict=True):
-        key = _ARTICLE.sub("", concept_title(concept).casefold())
-        groups.setdefault(key, []).append((concept, value))
-    things = []
-    for group in groups.values():
-        first = next((concept for concept, _ in group if concept.name), group[0][0])
-        title, ids = concept_title(first), tuple(concept.id for concept, _ in group)
-        is_bare = not _NEEDS_NO_ARTICLE.match(title)
-        name = Words(title, ids, suggested=bool(first.suggested_name and not first.name))
-        things.append(_Thing("the " * is_bare, name, sum(value for _, value in group)))
-    return sorted(things, key=lambda thing: -thing.value)
-
-
-def _by_strength(things: list[_Thing]) -> list[Words]:
-    """Strength does not tell what mattered, so this claims only what shows."""
-    leading = [thing for thing in things[:2] if thing.value >= _WORTH_NAMING * things[0].value]
+def _by_share(groups: list[Group]) -> list[Words]:
+    """A share does not tell what mattered, so this sentence claims only what shows."""
+    leading = [group for group in groups[:2] if group.value >= _WORTH_MENTIONING * groups[0].value]
     verb = " show most strongly" if len(leading) > 1 else " shows most strongly"
     return [*_listed(leading, None), Words(verb)]
 
 
-def _by_contribution(things: list[_Thing], explanation: "Explanation") -> list[Words]:
-    largest = max(abs(thing.value) for thing in things)
-    least, style = NEAR_ZERO, "+.1f"
+def _by_contribution(groups: list[Group], explanation: "Explanation") -> list[Words]:
+    ranked = sorted(groups, key=lambda group: -group.value)
+    largest, least = max(abs(group.value) for group in ranked), NEAR_ZERO
     if (explanation.contributions_to or explanation).probability is None:
-        least, style = largest / 20 or NEAR_ZERO, "+.3g"  # a regression has units of its own
-    helping = [thing for thing in things if thing.value >= least]
-    against = [t for t in things[-1:] if -t.value >= max(least, _WORTH_NAMING * largest)]
+        least = largest / 20 or NEAR_ZERO  # a regression has units of its own
+    helping = [group for group in ranked if group.value >= least]
+    against = [g for g in ranked[-1:] if -g.value >= max(least, _WORTH_MENTIONING * largest)]
     if not helping and not against:
         return [Words(f"nothing that was found contributes as much as {NEAR_ZERO}")]
     if not helping:
-        return [Words("nothing speaks for it, and most against it "), *_listed(against, style)]
-    half = sum(max(thing.value, 0) for thing in things) / 2
-    named = [thing for thing in helping[:2] if thing.value >= _WORTH_NAMING * helping[0].value]
-    while sum(thing.value for thing in named) <= half and named != helping[:_MOST_NAMED]:
+        opening = Words("nothing speaks for it, and most against it ")
+        return [opening, *_listed(against, explanation)]
+    half = sum(max(group.value, 0) for group in ranked) / 2
+    named = [group for group in helping[:2] if group.value >= _WORTH_MENTIONING * helping[0].value]
+    while sum(group.value for group in named) <= half and named != helping[:_MAX_MENTIONED]:
         named = helping[: len(named) + 1]
-    lead = "mostly " if sum(thing.value for thing in named) > half else "many things, led by "
-    despite = [Words(", despite "), *_listed(against, style)] if against else []
-    return [Words(lead), *_listed(named, style), *despite]
+    # A faint concept holds many patches, so hiding it costs much whatever lies there. It keeps its
+    # place in the list if its figure earns one, but a clear concept goes first.
+    if all(group.faint for group in named):
+        named = [*[group for group in helping if not group.faint][:1], *named]
+    named.sort(key=lambda group: group.faint)
+    lead = "mostly " if sum(group.value for group in named) > half else "many things, led by "
+    despite = [Words(", despite "), *_listed(against, explanation)] if against else []
+    return [Words(lead), *_listed(named, explanation), *despite]
 
 
-def _listed(things: list[_Thing], style: str | None) -> Iterator[Words]:
-    """`style` formats each one's value."""
-    for at, thing in enumerate(things):
-        before = "" if at == 0 else " and " if at == len(things) - 1 else ", "
-        yield from (Words(before + thing.article), thing.name)
-        if style:
-            yield Words(f" ({thing.value:{style}})")
+def _listed(groups: list[Group], figures_of: "Explanation | None") -> Iterator[Words]:
+    for at, group in enumerate(groups):
+        yield Words("" if at == 0 else " and " if at == len(groups) - 1 else ", ")
+        if group.title_from is None:
+            yield Words("the faint " * group.faint)
+        elif not _ARTICLE.match(group.title):
+            yield Words("the ")
+        yield Words(group.title, group.concepts, suggested=group.title_from == "shows")
+        if group.title_from is None and group.position:
+            yield Words(f" {group.position}")
+        if figures_of:
+            yield Words(f" ({signed(figures_of, group.value)})")
 
 
-def _joined(stretches: list[Words]) -> list[Words]:
-    """Plain stretches in a row become one."""
-    joined = stretches[:1]
-    for words in stretches[1:]:
+def _joined(pieces: list[Words]) -> list[Words]:
+    """Merge each run of plain pieces into one."""
+    joined = pieces[:1]
+    for words in pieces[1:]:
         if words.concepts or joined[-1].concepts:
             joined.append(words)
         else:

@@ -80,6 +80,7 @@ class Concepts:
     contributions: Floats | None = None  # [rank]
     contribution_errors: Floats | None = None  # [rank]
     joint_drop: float | None = None
+    shows: tuple[str | None, ...] = ()  # what each region shows here; empty if nothing can tell
 
 
 @dataclass(frozen=True)

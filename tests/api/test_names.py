@@ -2,10 +2,13 @@ import shutil
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
+import numpy as np
 import pytest
 
 from tests.api.support import assert_problem, encode, explain, make_bank, picture, serving
 from tokencx_bank_store import BankStore, ConceptNames
+from tokencx_bank_store.suggestions import Embeddings, Suggestion, Suggestions
+from tokencx_bank_store.text_embeddings import TextEmbeddings
 from tokencx_core.tasks import BankRef
 
 CONCEPT = "/banks/tiny/classes/tench/concepts/1"
@@ -83,3 +86,34 @@ def test_a_bank_is_activated_over_http(client):
     answer = explain(client, encode(picture()), target=0)
     assert answer["explanations"][0]["bank"]["name"] == "other"
     assert_problem(client.put("/banks/tiny/active", json={"bank": "x"}), 422, "invalid_option")
+
+
+def test_a_name_that_somebody_else_has_set_meanwhile_is_not_overwritten(client):
+    assert client.put(CONCEPT, json={"name": "gills", "replaces": None}).json()["name"] == "gills"
+    late = client.put(CONCEPT, json={"name": "fins", "replaces": None})
+    assert_problem(late, 409, "name_changed", "gills")
+    assert names(client) == {1: "gills"}
+    assert client.put(CONCEPT, json={"name": "fins", "replaces": "gills"}).status_code == 200
+    assert client.put(CONCEPT, json={"name": "eye"}).json()["previous_name"] == "fins"
+
+
+def test_concepts_are_found_by_typed_names_then_suggestions_then_exemplars(client, home, tiny):
+    def find(text):
+        found = client.get("/banks/tiny/concepts", params={"q": text}).json()
+        listed = [(c["class_id"], c["concept"], c["matched_by"]) for c in found["concepts"]]
+        return listed, found["note"]
+
+    client.put(CONCEPT, json={"name": "Rotary levers"})
+    listed, note = find("a rotary lever")
+    assert listed == [(0, 1, "name")] and "banks name" in note
+    assert find("ever")[0] == []
+
+    store = Suggestions(home, "tiny", BankStore(home).open(tiny))
+    store.write_names({1: {0: Suggestion(name="watermark", kind="artefact", labelled_by="a test")}})
+    known = TextEmbeddings(home).known
+    rows = np.stack([known[text] for text in ("sky", "grass", "copyright text")])
+    store.write_embeddings({0: Embeddings(rows, rows[0])})
+    listed, note = find("Watermarks")
+    assert listed[:2] == [(1, 0, "suggested_name"), (0, 2, "exemplars")] and note is None
+    listed, note = find("levers")  # the server has no text model for other words
+    assert listed == [(0, 1, "name")] and "Only names" in note

@@ -41,8 +41,8 @@ def test_a_bundled_bank_comes_with_suggestions_which_a_homes_own_replace(tmp_pat
     bank = BankStore(tmp_path).open(SPEC, name)
     store = Suggestions(tmp_path, SPEC.name, bank)
     assert tuple(store.embeddings()) == bank.class_ids and store.names()
-    own = {0: {1: Suggestion(name="fin", kind="part", confidence=0.5)}}
-    store.write_names(own, "a test")
+    own = {0: {1: Suggestion(name="fin", kind="part", labelled_by="a test")}}
+    store.write_names(own)
     assert store.names() == own and tuple(store.embeddings()) == bank.class_ids
 
 

@@ -1,17 +1,24 @@
-import pytest
+from itertools import pairwise
 
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokencx_core.positions import positions_of
 from tokencx_core.schemas.answer import Concept, Explanation, ScoredClass
 
 KIT_FOX = ScoredClass(class_id=278, synset="n02119789", label="kit fox", probability=0.2, logit=8)
 
 
 def fox(*concepts, **fields):
-    """A concept is its name, after a ~ if suggested, and its contribution or None."""
+    """A concept is its name, after a ~ if it is what the region shows, and its contribution or None."""
     made = [
         Concept(
             id=at,
             name=name if name and name[0] != "~" else None,
-            suggested_name=name[1:] if name and name[0] == "~" else None,
+            shows=name[1:] if name and name[0] == "~" else None,
+            suggested_name="unchecked",
             score=1,
             share=0.5**at,
             heatmap=[[1]],
@@ -73,7 +80,7 @@ def test_a_regression_keeps_its_own_units():
     assert found.summary == "price: mostly the roof (+0.00412)"
 
 
-def test_the_parts_mark_names_and_a_users_name_wins_over_a_suggestion():
+def test_the_parts_mark_names_and_a_users_name_wins_over_what_a_region_shows():
     found = fox(("~face", 2), ("~tail", 0.5), ("~tail", 0.7))
     renamed = [found.concepts[0].model_copy(update={"name": "muzzle"}), *found.concepts[1:]]
     dumped = found.model_copy(update={"concepts": renamed}).model_dump()
@@ -82,3 +89,61 @@ def test_the_parts_mark_names_and_a_users_name_wins_over_a_suggestion():
         ("muzzle", [0], False),
         ("tail", [1, 2], True),
     ]
+
+
+def changed(found, at, **fields):
+    concepts = [c.model_copy(update=fields) if c.id == at else c for c in found.concepts]
+    return found.model_copy(update={"concepts": concepts})
+
+
+def test_a_concept_with_no_word_is_given_by_its_number_and_position():
+    found = changed(fox((None, 2), ("tail", 1)), 0, position="at the upper left")
+    assert found.summary == "red fox: mostly concept 0 at the upper left (+2.0) and the tail (+1.0)"
+
+
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ((None, None), "the tail shows most strongly"),
+        ((3, 2), "mostly the tail (+2.0) and the faint concept 0 (+3.0)"),
+        ((3, 0.2), "mostly the tail (+0.2) and the faint concept 0 (+3.0)"),
+    ],
+)
+def test_a_faint_concept_does_not_lead_however_large_its_share(values, said):
+    found = changed(fox(*zip((None, "tail"), values, strict=True)), 0, score=0.2)
+    assert found.summary == f"red fox: {said}"
+    assert [(group.title, group.faint) for group in found.groups] == [
+        ("tail", False),
+        ("concept 0", True),
+    ]
+
+
+@given(st.lists(st.tuples(st.sampled_from([None, "ear", "~ear", "~tail"]), st.floats(-9, 9))))
+def test_every_figure_in_the_sentence_is_that_of_a_group(concepts):
+    found = fox(*concepts)
+    groups = {tuple(group.concepts): group for group in found.groups}
+    assert sorted(k for ids in groups for k in ids) == list(range(len(concepts)))
+    for part, after in pairwise(found.summary_parts):
+        if part.concepts:
+            total = sum(concepts[k][1] for k in part.concepts)
+            assert groups[tuple(part.concepts)].contribution == pytest.approx(total)
+            assert float(after.text.split("(")[1].split(")")[0]) == pytest.approx(total, abs=0.051)
+
+
+@pytest.mark.parametrize(
+    ("cells", "view", "said"),
+    [
+        (np.s_[:3, :3], (0, 0, 1, 1), "at the upper left"),
+        (np.s_[5:9, 11:], (0, 0, 1, 1), "on the right"),
+        (np.s_[5:9, 11:], (0.35, 0, 0.65, 1), "in the centre"),  # of the photo, not of its crop
+        (np.s_[12:], (0, 0, 1, 1), "along the bottom"),
+        (np.s_[::13, ::13], (0, 0, 1, 1), "in the corners"),
+        (np.s_[:, ::13], (0, 0, 1, 1), "near the edges"),
+        (np.s_[:], (0, 0, 1, 1), "in several places"),
+        (np.s_[:0], (0, 0, 1, 1), None),
+    ],
+)
+def test_a_position_describes_the_whole_region(cells, view, said):
+    heatmap = np.zeros((14, 14), np.float32)
+    heatmap[cells] = 1
+    assert positions_of(heatmap[None], view) == [said]

@@ -14,10 +14,10 @@ from tokencx_core.jobs.kinds import KINDS
 def suggest_names(home):
     bank = BankStore(home).open(own.OWN, "classes")
     names = {
-        k: Suggestion(name=name, kind="part", confidence=0.8)
+        k: Suggestion(name=name, kind="part", confidence=0.8, labelled_by="a test")
         for k, name in enumerate(["tail", "face"])
     }
-    Suggestions(home, "own", bank).write_names({0: names}, "a test")
+    Suggestions(home, "own", bank).write_names({0: names})
 
 
 @pytest.fixture

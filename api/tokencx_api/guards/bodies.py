@@ -89,7 +89,7 @@ class Bodies:
         if path.startswith("/label-studio/"):
             cause = f"The tasks pass {TASKS_BYTES:,} bytes or {TASKS_VALUES:,} values"
             return BodyLimit(TASKS_BYTES, TooLarge(f"{cause}; select fewer."), TASKS_VALUES)
-        if path == "/web/regions":
+        if path in ("/web/regions", "/web/layer"):
             too_large = TooLarge("The answer is too large to preview; explain fewer classes.")
             return BodyLimit(ANSWER_BYTES, too_large, ANSWER_VALUES)
         if path == "/jobs":

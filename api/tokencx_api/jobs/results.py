@@ -10,7 +10,7 @@ import orjson
 from tokencx_bank_store import ConceptNames
 from tokencx_core.errors import InvalidBank
 from tokencx_core.jobs.store import Job, JobRecord
-from tokencx_core.schemas.answer import Explanation, Naming
+from tokencx_core.schemas.answer import COMPUTED_FIELDS, Explanation, Naming
 from tokencx_core.tasks import BankRef
 from tokencx_core.urls import own_url
 
@@ -65,4 +65,4 @@ def _summary_of(explanation: dict[str, Any]) -> dict[str, Any]:
     """The sentence needs no maps, and checking them would take most of the time."""
     concepts = [concept | {"heatmap": []} for concept in explanation["concepts"]]
     light = Explanation.model_validate(explanation | {"saliency": [], "concepts": concepts})
-    return light.model_dump(include={"summary", "summary_parts"})
+    return light.model_dump(include=COMPUTED_FIELDS)

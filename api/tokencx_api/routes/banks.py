@@ -1,6 +1,5 @@
 """Banks, their classes and their concepts. Handlers that read the disk run in threads."""
 
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
@@ -13,6 +12,8 @@ from tokencx_api.guards.keys import NEEDS_ADMIN
 from tokencx_api.routes import TheService
 from tokencx_api.service import named_by_option
 from tokencx_bank_store import Bank, BankStore, ConceptNames
+from tokencx_bank_store.names import MAX_NAME_LENGTH, clean_name
+from tokencx_bank_store.search import search_concepts
 from tokencx_core.answers import exemplars_url
 from tokencx_core.catalog import ModelSpec, find_model, model_names
 from tokencx_core.classes import EVERY_CLASS, ClassInfo, ClassList
@@ -26,6 +27,7 @@ from tokencx_core.schemas.listings import (
     ClassDetail,
     ClassEntry,
     ClassPage,
+    ConceptMatches,
 )
 
 router = APIRouter(prefix="/banks", tags=["banks"])
@@ -55,16 +57,29 @@ class ClassQuery(BankQuery):
 class Naming(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    name: str | None = Field(max_length=100, description="Null or empty takes the name away.")
+    name: str | None = Field(
+        max_length=MAX_NAME_LENGTH, description="Null or empty takes the name away."
+    )
+    replaces: str | None = Field(
+        None,
+        description="The name that you last saw, or null if it had none. If somebody has changed "
+        "it since, the answer is 409 `name_changed` and their name stays. Leave the field out to "
+        "overwrite any name.",
+    )
 
-    @field_validator("name")
+    @field_validator("name", "replaces")
     @classmethod
     def _one_line(cls, name: str | None) -> str | None:
-        name = unicodedata.normalize("NFC", " ".join((name or "").split()))
-        # XML, which an export may be, cannot hold these.
-        if any(unicodedata.category(c) in ("Cc", "Cs") or c in "\ufffe\uffff" for c in name):
-            raise ValueError("a name cannot hold control characters")
-        return name or None
+        return clean_name(name or "") or None
+
+
+class RenamedConcept(ClassConcept):
+    previous_name: str | None = Field(description="The name that it had before this request.")
+
+
+class SearchQuery(BankQuery):
+    q: str = Field(max_length=200, description="Words of a name, or a word such as `watermark`.")
+    limit: int = Field(20, ge=1, le=1000)
 
 
 class Activation(BaseModel):
@@ -157,14 +172,32 @@ def name_concept(
     body: Naming,
     query: Annotated[BankQuery, Query()],
     service: TheService,
-) -> ClassConcept:
+) -> RenamedConcept:
     """Name a concept of this bank, with an admin key. Answers and exports then carry the name."""
     spec = find_model(service.settings.home, model)
     bank, class_id = bank_with_class(service.store, spec, query.bank, id)
     if not 0 <= k < bank.rank:
         raise NotFound(f"There is no such concept; this bank has 0 to {bank.rank - 1}.")
-    service.names.give(model, bank, class_id, k, body.name)
-    return _concepts(service.names, bank, class_id)[k]
+    expected = {k: body.replaces} if "replaces" in body.model_fields_set else None
+    before = service.names.update(model, bank, class_id, {k: body.name}, expected)
+    concept = _concepts(service.names, bank, class_id)[k]
+    return RenamedConcept(**dict(concept), previous_name=before.get(k))
+
+
+@router.get("/{model}/concepts")
+def find_concepts(
+    model: str, query: Annotated[SearchQuery, Query()], service: TheService
+) -> ConceptMatches:
+    """Search all of a bank's concepts: by users' names, by suggestions, and by their exemplars.
+
+    The server loads no text model. It compares the exemplars with the built-in words, and with any
+    text that `tokencx banks search` has embedded in the same home.
+    """
+    home = service.settings.home
+    spec = find_model(home, model)
+    with named_by_option():
+        bank = service.store.open(spec, query.bank)
+    return search_concepts(home, spec, bank, query.q, query.limit)
 
 
 def _concepts(names: ConceptNames, bank: Bank, class_id: int) -> list[ClassConcept]:

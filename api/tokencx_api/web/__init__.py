@@ -13,7 +13,7 @@ from tokencx_api.guards.keys import NEEDS_KEY
 from tokencx_api.guards.sites import may_be_admin
 from tokencx_api.routes import TheService
 from tokencx_api.uploads import read_upload
-from tokencx_api.web import regions
+from tokencx_api.web import layers, regions
 from tokencx_core.errors import Unauthorized
 
 STATIC = Path(__file__).parent / "static"
@@ -26,6 +26,7 @@ def install(app: FastAPI) -> None:
     mimetypes.add_type("text/javascript", ".js")  # Windows may say text/plain, which never runs
     app.include_router(_router)
     app.include_router(regions.router)
+    app.include_router(layers.router)
     app.mount("/static", StaticFiles(directory=STATIC))
 
 

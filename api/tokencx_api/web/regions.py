@@ -27,7 +27,7 @@ async def regions(request: Request) -> dict[str, Any]:
 
 
 def _preview(body: bytes, options: RegionOptions) -> dict[str, Any]:
-    answer = _answer_in(body)
+    answer = answer_in(body)
     full = np.array([answer.image.width, answer.image.height])
     width, height = np.ceil(full * min(1, _LONGEST_SIDE / full.max())).astype(int).tolist()
     scale = full / (width, height)
@@ -46,7 +46,7 @@ def _preview(body: bytes, options: RegionOptions) -> dict[str, Any]:
     }
 
 
-def _answer_in(body: bytes) -> ExplainAnswer:
+def answer_in(body: bytes) -> ExplainAnswer:
     refusal = MalformedRequest("The body must be an answer of POST /explain, unchanged.")
     try:
         answer = ExplainAnswer.model_validate_json(body)

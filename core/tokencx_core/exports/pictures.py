@@ -2,7 +2,7 @@
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image, ImageChops, ImageFilter
+from PIL import Image
 
 from tokencx_core.images import Photo
 from tokencx_core.regions import pixels_within
@@ -10,7 +10,6 @@ from tokencx_core.schemas.answer import Box, ExplainAnswer
 from tokencx_core.tasks import Floats
 
 PREVIEW_SIDE = 320
-_DIMMEST, _OUTLINED, _OUTLINE = 0.25, 0.5, "#ffd23f"
 
 # Nine stops of the Inferno scale (van der Walt and Smith). Its lightness rises throughout, so it
 # reads the same with any colour vision, and in grey.
@@ -86,12 +85,3 @@ def colour(values: Floats) -> Image.Image:
 def overlay(photo: Image.Image, values: Floats) -> Image.Image:
     """The photo turns grey, so that every hue in the picture comes from the map."""
     return Image.blend(photo.convert("L").convert("RGB"), colour(values), 0.62)
-
-
-def spotlight(photo: Image.Image, values: Floats) -> Image.Image:
-    """The photo keeps its colours inside an outline where the map is high, and darkens outside."""
-    light = _DIMMEST + (1 - _DIMMEST) * (values / _OUTLINED).clip(0, 1) ** 2
-    lit = Image.fromarray((np.asarray(photo) * light[..., None]).round().astype(np.uint8))
-    inside = Image.fromarray(values >= _OUTLINED).convert("L")
-    lit.paste(_OUTLINE, mask=ImageChops.subtract(inside.filter(ImageFilter.MaxFilter(3)), inside))
-    return lit

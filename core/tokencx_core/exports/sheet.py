@@ -1,13 +1,10 @@
-"""The PNG sheet: for each class one sentence, the photo, its saliency and its concepts."""
+"""The PNG sheet: for each class one sentence, an overlay of its concepts, and a tile for each."""
 
 import io
 import math
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
 from tokencx_core import images
@@ -15,20 +12,16 @@ from tokencx_core.errors import InvalidOption
 from tokencx_core.exports import pictures
 from tokencx_core.exports.sheet_content import MOST_LARGE, Section, Tile, notes, sections
 from tokencx_core.exports.sheet_crops import CROPS_SHOWN, ExemplarCrops
-from tokencx_core.regions import pixels_within
+from tokencx_core.exports.sheet_text import INK, MUTED, blank, paragraph, wrap, write
 from tokencx_core.schemas.answer import ExplainAnswer
 from tokencx_core.settings import Settings
 
-_PAPER, _INK, _MUTED, _TRACK = "#ffffff", "#16181d", "#5b6270", "#e6e8ec"
-_FOR, _AGAINST = "#bc3754", "#2b6cb0"
+_TRACK = "#e6e8ec"
+_FOR, _AGAINST = "#bc3754", INK
 _MARGIN, _GAP, _CAPTION = 24, 12, 52
 _MIN_CELL, _MIN_WIDTH = 150, 760  # what the captions and the headings need
 _MOST_LINES = 4  # of a heading, since a name may be long
 _DRAWN_WITH = "tokencx max_concepts"
-# Pillow's own font has little beyond ASCII. For other text, the first of these that the system has.
-_WIDER_FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "NotoSans-Regular.ttf", "arial.ttf")
-
-Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
 def render(
@@ -86,20 +79,20 @@ def _draw_sheet(
 
     bands = []
     for section in parts:
-        bands.append(_paragraph(section.title, 26 if is_large else 20, _INK, room, _MOST_LINES))
-        bands.append(_paragraph(section.subtitle, 14, _MUTED, room, _MOST_LINES))
-        bands.append(_paragraph(section.meaning, 14, _INK, room))
-        bands.append(_blank(room, _GAP))
-        drawn = [_draw_tile(t, _picture(t, answer, photo), crops, cell) for t in section.tiles]
+        bands.append(paragraph(section.title, 26 if is_large else 20, INK, room, _MOST_LINES))
+        bands.append(paragraph(section.subtitle, 14, MUTED, room, _MOST_LINES))
+        bands.append(paragraph(section.meaning, 14, INK, room))
+        bands.append(blank(room, _GAP))
+        drawn = [_draw_tile(t, _picture(t, photo), crops, cell) for t in section.tiles]
         for start in range(0, len(drawn), columns):
             row = drawn[start : start + columns]
-            bands.append(band := _blank(room, max(tile.height for tile in row) + _GAP))
+            bands.append(band := blank(room, max(tile.height for tile in row) + _GAP))
             for column, tile in enumerate(row):
                 band.paste(tile, (column * (cell + _GAP), 0))
     said = notes(answer, with_crops=any(crops.values()))
-    bands += (_paragraph(note, 13, _MUTED, room) for note in said)
+    bands += (paragraph(note, 13, MUTED, room) for note in said)
 
-    sheet = _blank(room + 2 * _MARGIN, sum(band.height for band in bands) + 2 * _MARGIN)
+    sheet = blank(room + 2 * _MARGIN, sum(band.height for band in bands) + 2 * _MARGIN)
     top = _MARGIN
     for band in bands:
         sheet.paste(band, (_MARGIN, top))
@@ -107,82 +100,25 @@ def _draw_sheet(
     return sheet
 
 
-def _picture(tile: Tile, answer: ExplainAnswer, photo: Image.Image) -> Image.Image:
-    """The map over the model's view, and the rest of the photo pale."""
-    box = pixels_within(pictures.view_at(answer, photo.size))
-    seen = photo.crop(box)
-    if tile.values is not None and min(seen.size) > 0:
-        values = pictures.upsample(tile.values, seen.size)
-        seen = pictures.spotlight(seen, pictures.minmax(values) if tile.is_stretched else values)
-    picture = Image.blend(photo, _blank(*photo.size), 0.65)
-    picture.paste(seen, box[:2])
-    return picture
+def _picture(tile: Tile, photo: Image.Image) -> Image.Image:
+    if tile.layer is None:
+        return photo
+    return Image.alpha_composite(photo.convert("RGBA"), tile.layer(photo.size)).convert("RGB")
 
 
 def _draw_tile(tile: Tile, picture: Image.Image, crops: ExemplarCrops, cell: int) -> Image.Image:
     own = crops.get(tile.concept, ())[:CROPS_SHOWN] if tile.concept else ()
     bottom, step = picture.height, (cell + 3) // CROPS_SHOWN
     below_text = bottom + _CAPTION + 16 * tile.note.count("\n")
-    drawn = _blank(cell, below_text + (step if own else 0))
+    drawn = blank(cell, below_text + (step if own else 0))
     drawn.paste(picture)
     if tile.bar is not None:
         drawn.paste(_TRACK, (0, bottom + 3, cell, bottom + 7))
-        ink = _FOR if tile.bar > 0 else _AGAINST
+        ink = (tile.colour or _FOR) if tile.bar > 0 else _AGAINST
         drawn.paste(ink, (0, bottom + 3, round(cell * abs(tile.bar)), bottom + 7))
-    _write(drawn, (0, bottom + 10), _lines(tile.title, 17, cell, 1)[0], 17, _INK)
-    _write(drawn, (0, bottom + 31), tile.note, 14, _MUTED)
+    write(drawn, (0, bottom + 10), wrap(tile.title, 17, cell, 1)[0], 17, INK)
+    write(drawn, (0, bottom + 31), tile.note, 14, MUTED)
     for at, data in enumerate(own):
         crop = Image.open(io.BytesIO(data), formats=["JPEG"])
         drawn.paste(ImageOps.fit(crop, (step - 3, step - 3)), (at * step, below_text))
     return drawn
-
-
-def _blank(width: int, height: int) -> Image.Image:
-    return Image.new("RGB", (width, height), _PAPER)
-
-
-def _paragraph(text: str, size: int, ink: str, room: int, most: int = 50) -> Image.Image:
-    lines, leading = _lines(text, size, room, most) if text else [], round(1.4 * size)
-    band = _blank(room, len(lines) * leading)
-    for at, line in enumerate(lines):
-        _write(band, (0, at * leading), line, size, ink)
-    return band
-
-
-def _lines(text: str, size: int, room: int, most: int) -> list[str]:
-    """Broken between words. What does not fit ends in dots."""
-
-    def fits(line: str) -> bool:
-        return _font(size, line.isascii()).getlength(line) <= room
-
-    def broken() -> Iterator[str]:
-        line, *words = text.replace("\n", " ").split(" ")
-        for word in words:
-            if fits(f"{line} {word}"):
-                line += f" {word}"
-            else:
-                yield line
-                line = word
-        yield line
-
-    def shortened(line: str) -> str:
-        line = line[: room // 2]
-        while not fits(line):
-            line = line.removesuffix("...")[:-1] + "..."
-        return line
-
-    lines = list(broken())
-    lines[most - 1 :] = [" ".join(lines[most - 1 :])] if len(lines) >= most else []
-    return [shortened(line) for line in lines]
-
-
-def _write(sheet: Image.Image, corner: tuple[int, int], text: str, size: int, ink: str) -> None:
-    ImageDraw.Draw(sheet).text(corner, text, ink, _font(size, text.isascii()), spacing=2)
-
-
-@cache
-def _font(size: int, is_ascii: bool) -> Font:
-    for name in () if is_ascii else _WIDER_FONTS:
-        with suppress(OSError):
-            return ImageFont.truetype(name, size - 1)  # they run wider
-    return ImageFont.load_default(size)

@@ -1,27 +1,29 @@
-"""What the PNG sheet says and shows, apart from how it is laid out."""
+"""Decides what the PNG sheet says and shows. `sheet.py` lays it out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from numpy.typing import ArrayLike
+from PIL import Image
 
+from tokencx_core.exports import overlays
 from tokencx_core.regions import is_for_all
-from tokencx_core.schemas.answer import Concept, ExplainAnswer, Explanation
-from tokencx_core.schemas.options import STRONGEST_CONCEPTS
-from tokencx_core.summaries import concept_title, summarise
+from tokencx_core.schemas.answer import ExplainAnswer, Explanation
+from tokencx_core.schemas.options import PRESENT, STRONGEST_CONCEPTS
+from tokencx_core.summaries import Group, group_concepts, signed, summarise
 
 MOST_LARGE = 30  # tiles; more are drawn small, and with no crops
-_SUGGESTED = "*"  # follows a model-labelled name
+_MODEL_LABELLED = "*"
 
 
 @dataclass(frozen=True)
 class Tile:
     title: str
     note: str = ""
-    values: ArrayLike | None = None  # the map; None: the photo alone
+    layer: Callable[[overlays.Size], Image.Image] | None = None  # None shows the photo alone
     bar: float | None = None  # from -1 to 1
-    is_stretched: bool = False  # from 0 to 1, after upsampling
-    concept: tuple[int, int] | None = None  # of a bank: the class, and the concept's id
+    colour: str | None = None  # of its group
+    concept: tuple[int, int] | None = None  # the class and the id whose exemplars go under it
 
 
 @dataclass(frozen=True)
@@ -33,17 +35,26 @@ class Section:
 
 
 def sections(answer: ExplainAnswer, most: int | None) -> Iterator[Section]:
-    """One for each class, and one for the saved concepts. `most` is the option `max_concepts`."""
+    """Yield one for each class, and one for the saved concepts. `most` is `max_concepts`."""
     for explanation in answer.explanations:
-        concepts, subtitle = _shown(explanation, most), _subtitle(answer, explanation)
-        if len(concepts) < len(explanation.concepts):
-            subtitle += f"   |   the leading {len(concepts)} of {len(explanation.concepts)}"
-        sentence = "".join(w.text + _SUGGESTED * w.suggested for w in summarise(explanation))
-        tiles = list(_tiles(answer, explanation, concepts))
-        yield Section(sentence, subtitle, _meaning(explanation), tiles)
+        words, groups = summarise(explanation), group_concepts(explanation)
+        shown = _shown(explanation, groups, {piece.concepts for piece in words}, most)
+        subtitle = _subtitle(answer, explanation)
+        if (count := sum(len(group.concepts) for group in shown)) < len(explanation.concepts):
+            which = "the leading" if len(shown) < len(groups) else "present:"
+            subtitle += f"   |   {which} {count} of {len(explanation.concepts)} concepts"
+        sentence = "".join(piece.text + _MODEL_LABELLED * piece.suggested for piece in words)
+        title = _unless_predicted(answer, explanation) + sentence
+        tiles = list(_tiles(answer, explanation, shown))
+        yield Section(title, subtitle, _meaning(explanation), tiles)
     if answer.saved_concepts:
         tiles = [
-            Tile(saved.name, f"score {saved.score:.2f}", saved.heatmap, saved.score)
+            Tile(
+                saved.name,
+                f"score {saved.score:.2f}",
+                partial(overlays.map_layer, answer, saved.heatmap, stretch=False),
+                saved.score,
+            )
             for saved in answer.saved_concepts
         ]
         meaning = "The score says how much the photo is like the examples, from 0 to 1."
@@ -52,11 +63,11 @@ def sections(answer: ExplainAnswer, most: int | None) -> Iterator[Section]:
 
 def notes(answer: ExplainAnswer, *, with_crops: bool) -> Iterator[str]:
     but = " but a saved concept's" if answer.saved_concepts else ""
-    yield f"The photo stays bright where a map is high. Each map{but} has its own scale."
+    yield f"A region is tinted and outlined where its map is high. Each map{but} has its own scale."
     if with_crops:
         yield "The small pictures show the same concept in other photos."
-    if any(_is_suggested(c) for explanation in answer.explanations for c in explanation.concepts):
-        yield f"{_SUGGESTED} Model-labelled: a suggested name, which may be wrong."
+    if any(g.title_from == "shows" for each in answer.explanations for g in group_concepts(each)):
+        yield f"{_MODEL_LABELLED} Model-labelled: what this region shows, judged by similar concepts."
     if answer.predictions:
         likely = ", ".join(f"{p.label} {_percent(p.probability)}" for p in answer.predictions)
         yield f"Most likely: {likely}"
@@ -68,23 +79,25 @@ def notes(answer: ExplainAnswer, *, with_crops: bool) -> Iterator[str]:
     yield from (f"Warning: {warning}" for warning in answer.warnings)
 
 
-def _measure(concept: Concept) -> float:
-    """The one that the sentence goes by."""
-    return concept.share if concept.contribution is None else concept.contribution
+def _unless_predicted(answer: ExplainAnswer, explanation: Explanation) -> str:
+    """Return the words that open the heading of a class which the model did not choose."""
+    own = explanation.contributions_to or explanation
+    if own.probability is None or not answer.predictions:
+        return ""
+    if answer.activation == "sigmoid":
+        return "" if own.probability > PRESENT else f"Not predicted ({_percent(own.probability)}). "
+    if (top := answer.predictions[0]).class_id == own.class_id:
+        return ""
+    return f"The prediction is {top.label[:60]}. Evidence for "
 
 
-def _is_suggested(concept: Concept) -> bool:
-    return bool(concept.suggested_name and not concept.name)
-
-
-def _shown(explanation: Explanation, most: int | None) -> list[Concept]:
-    """By falling measure. A few concepts are all drawn, even those that are absent."""
-    concepts = explanation.concepts
-    if most or len(concepts) > STRONGEST_CONCEPTS:
-        most = most or (STRONGEST_CONCEPTS if is_for_all(explanation) else None)
-        present = (concept for concept in concepts if concept.score > 0)
-        concepts = sorted(present, key=lambda concept: -abs(_measure(concept)))[:most]
-    return sorted(concepts, key=lambda concept: -_measure(concept))
+def _shown(
+    explanation: Explanation, groups: list[Group], mentioned: set[tuple[int, ...]], most: int | None
+) -> list[Group]:
+    """Return the groups that get a tile. Those in the sentence come first, for their figures."""
+    most = most or (STRONGEST_CONCEPTS if is_for_all(explanation) else None)
+    ranked = sorted(groups, key=lambda g: (g.concepts not in mentioned, g.faint, -abs(g.value)))
+    return [group for group in groups if group in ranked[:most]]
 
 
 def _subtitle(answer: ExplainAnswer, explanation: Explanation) -> str:
@@ -109,7 +122,7 @@ def _meaning(explanation: Explanation) -> str:
     if explanation.joint_drop is not None:
         meaning = (
             f"Each figure is how much the concept adds to {score}, measured by hiding it. "
-            f"Together they add {_signed(explanation, explanation.joint_drop)}."
+            f"Together they add {signed(explanation, explanation.joint_drop)}."
         )
     else:
         meaning = (
@@ -118,38 +131,50 @@ def _meaning(explanation: Explanation) -> str:
         )
     if explanation.concepts[0].keep is not None:
         meaning += " Keep is what its region alone gives, and drop what is lost without it."
-    return meaning
+    return " ".join(filter(None, (meaning, explanation.saliency_note)))
 
 
-def _tiles(
-    answer: ExplainAnswer, explanation: Explanation, concepts: list[Concept]
-) -> Iterator[Tile]:
+def _tiles(answer: ExplainAnswer, explanation: Explanation, groups: list[Group]) -> Iterator[Tile]:
+    if groups:
+        measure = "share" if explanation.joint_drop is None else "contribution"
+        overview = partial(overlays.overview_layer, answer, explanation)
+        yield Tile("Concepts", f"tinted by {measure}", overview)
     yield Tile("Photo", f"{answer.image.width} x {answer.image.height}")
     origin = "where the evidence lies" if explanation.concepts else answer.method
     if is_for_all(explanation):
         origin = "the leading concepts"
-    yield Tile("Saliency", origin, explanation.saliency, is_stretched=True)
-    largest = max((abs(_measure(concept)) for concept in concepts), default=0) or 1
-    for concept in concepts:
-        if not concept.score:
-            note = "not in this photo"
-        elif concept.contribution is None:
-            note = f"{concept.share:.0%}"
-        else:
-            note = _signed(explanation, concept.contribution)
-        if concept.name or concept.suggested_name:
-            note += f"  (concept {concept.id})"
-        if concept.keep is not None:
-            note += f"\nkeep {concept.keep:.1f}, drop {concept.drop:.1f}"
-        title = concept_title(concept) + _SUGGESTED * _is_suggested(concept)
-        place = (explanation.class_id, concept.id) if explanation.bank else None
-        yield Tile(title, note, concept.heatmap, _measure(concept) / largest, concept=place)
+    if explanation.saliency_note:
+        origin = "not what mattered most"
+    saliency = partial(overlays.map_layer, answer, explanation.saliency, stretch=True)
+    if not groups:
+        yield Tile("Saliency", origin, saliency)
+        return
+    largest = max(abs(group.value) for group in groups) or 1
+    for group in groups:
+        yield Tile(
+            group.title + _MODEL_LABELLED * (group.title_from == "shows"),
+            _note(explanation, group),
+            partial(overlays.group_layer, answer, explanation, group),
+            group.value / largest,
+            overlays.group_colour(group),
+            (explanation.class_id, group.concepts[0]) if explanation.bank else None,
+        )
+    yield Tile("Saliency", origin, saliency)
 
 
-def _signed(explanation: Explanation, value: float) -> str:
-    """A regression has units of its own."""
-    is_logit = (explanation.contributions_to or explanation).probability is not None
-    return f"{round(value, 1) + 0:+.1f}" if is_logit else f"{value:+.3g}"
+def _note(explanation: Explanation, group: Group) -> str:
+    """Return the lines under a group's title: its figure, its concepts, and their interventions."""
+    is_share = group.contribution is None
+    figure = f"{group.share:.0%}" if is_share else signed(explanation, group.value)
+    ids = " + ".join(map(str, sorted(group.concepts)))
+    details = [f"concept{'s' * (len(group.concepts) > 1)} {ids}"] if group.title_from else []
+    details += ["faint"] * group.faint
+    lines = [figure + (f"  ({', '.join(details)})" if details else "")]
+    for concept in explanation.concepts:
+        if concept.id in group.concepts and concept.keep is not None:
+            which = f"{concept.id}: " * (len(group.concepts) > 1)
+            lines.append(f"{which}keep {concept.keep:.1f}, drop {concept.drop:.1f}")
+    return "\n".join(lines)
 
 
 def _percent(probability: float) -> str:

@@ -11,7 +11,7 @@ from pydantic import (
 
 from tokencx_core.catalog import Activation
 from tokencx_core.schemas.options import PRESENT
-from tokencx_core.summaries import summarise
+from tokencx_core.summaries import WordSource, group_concepts, summarise
 
 Map = Annotated[
     list[list[float]], Field(description="Rows by columns, from 0 to 1, top row first.")
@@ -101,14 +101,26 @@ class NamedConcept(AnswerModel):
     id: int = Field(description="The column of the class's basis.")
     name: str | None = Field(description="It is null until someone names the concept.")
     suggested_name: str | None = Field(
-        None, description="A model-labelled guess, which `name` overrides. It may be wrong."
+        None,
+        description="A model-labelled name for what the concept's exemplars show. It has not been "
+        "checked on any other photo, and never enters `summary`.",
     )
     suggestion_confidence: float | None = Field(
-        None, description="From 0 to 1: how far that word stood out from the others on offer."
+        None,
+        description="From 0 to 1: how far that word stood out from the others on offer. It is null "
+        "for a suggestion that was read from a table.",
     )
 
 
 class Concept(NamedConcept):
+    shows: str | None = Field(
+        None,
+        description="What the concept's region shows in this photo, or null where that is unsure. "
+        "It is model-labelled: the most similar concepts of all classes vote with their names.",
+    )
+    position: str | None = Field(
+        None, description="Where the region lies, in words such as `at the upper left`."
+    )
     score: float = Field(
         description="The concept's highest activation in any patch. A concept that the photo "
         "lacks has 0, a map of zeros, and a `peak` that means nothing."
@@ -140,10 +152,25 @@ class Concept(NamedConcept):
     )
 
 
+class ConceptGroup(AnswerModel):
+    """The concepts that share a word in this photo. Each group has one card and one figure."""
+
+    title: str = Field(description="The word, or `concept 3` for a concept that has none.")
+    title_from: WordSource | None = Field(description="The field that gave the word.")
+    concepts: list[int] = Field(description="Their ids. The first gives the group its colour.")
+    position: str | None = Field(description="That of its concept, if it has only one.")
+    share: float = Field(description="The sum of the concepts' shares.")
+    contribution: float | None = Field(description="The sum of their contributions, if measured.")
+    faint: bool = Field(
+        description="Whether its peak is far weaker than the strongest concept's, as that of a "
+        "concept spread over the background is. Such a group does not lead the sentence."
+    )
+
+
 class SummaryPart(AnswerModel):
     text: str
     concepts: list[int] = Field(description="The ids of the concepts that this text names, if any.")
-    suggested: bool = Field(description="Whether the text is a `suggested_name`.")
+    suggested: bool = Field(description="Whether the text is model-labelled, as `shows` is.")
 
 
 class SavedConcept(AnswerModel):
@@ -200,6 +227,12 @@ class Explanation(ClassName):
         description="With a bank for all photos, the class that the contributions are for: "
         "the first `target`, or the top prediction.",
     )
+    saliency_note: str | None = Field(
+        None,
+        exclude_if=is_none,
+        description="A caution to show beside the saliency, where the contributions disagree with "
+        "it about what mattered.",
+    )
     outline: Outline | None = Field(
         None,
         exclude_if=is_none,
@@ -208,8 +241,14 @@ class Explanation(ClassName):
 
     @computed_field  # type: ignore[prop-decorator]
     @property
+    def groups(self) -> list[ConceptGroup]:
+        """The concepts that are present, grouped by their word, with the leading group first."""
+        return [ConceptGroup(**group._asdict()) for group in group_concepts(self)]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
     def summary(self) -> str:
-        """The explanation in one sentence, for people. Concepts that share a name count as one."""
+        """The explanation in one sentence, for people. Its figures are those of `groups`."""
         return "".join(words.text for words in summarise(self))
 
     @computed_field  # type: ignore[prop-decorator]
@@ -217,6 +256,10 @@ class Explanation(ClassName):
     def summary_parts(self) -> list[SummaryPart]:
         """The same sentence in pieces, so that a page can mark the names."""
         return [SummaryPart(**words._asdict()) for words in summarise(self)]
+
+
+# The fields of an `Explanation` that follow the concepts' current names, and so are not stored.
+COMPUTED_FIELDS = set(Explanation.model_computed_fields)
 
 
 class Timings(AnswerModel):

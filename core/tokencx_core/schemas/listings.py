@@ -107,6 +107,35 @@ class ClassDetail(ClassEntry):
     diagnostics: dict[str, Any] | None
 
 
+MatchedBy = Literal["name", "suggested_name", "exemplars"]
+
+
+class ConceptMatch(AnswerModel):
+    class_id: int
+    label: str
+    concept: int
+    name: str | None
+    suggested_name: str | None = Field(description="Model-labelled.")
+    suggestion_confidence: float | None
+    matched_by: MatchedBy = Field(
+        description="Whether the text is in that name, or the concept is listed for its `fit`."
+    )
+    fit: float | None = Field(
+        description="How well the exemplars fit the text, in standard deviations above the bank's "
+        "average concept. Under 3 it may well be chance. It is null if only names were searched."
+    )
+    exemplars_url: str
+
+
+class ConceptMatches(AnswerModel):
+    model: str
+    bank: str
+    concepts: list[ConceptMatch] = Field(
+        description="Matches among users' names, then among suggestions, then the best fits."
+    )
+    note: str | None = Field(description="If only names were searched: why, and what to do.")
+
+
 ExemplarSource = Literal["bank", "index"]
 SOURCES = "`bank`: the photos that it was built on. `index`: those of `tokencx banks index`."
 

@@ -93,7 +93,8 @@ class BatchExplainer:
         uses_bank = find_method(task.method).name == TOKEN_CX and task.bank != NO_BANK
         if uses_bank and (name := task.bank or self._store.active(model.spec.name)):
             bank = self._store.open(model.spec, name)
-        return ModelExplainer(model, bank, sam=self._sam, saved=self._saved)
+        home = self._store.home
+        return ModelExplainer(model, bank, sam=self._sam, saved=self._saved, suggestions=home)
 
     def _finish(self, explainer: ModelExplainer, task: Task, outcome: Outcome) -> TaskResult:
         self.models.device_lock.give_way()

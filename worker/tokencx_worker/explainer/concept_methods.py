@@ -7,6 +7,7 @@ that one image, and the answer warns of it.
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
@@ -29,6 +30,7 @@ from tokencx_worker.engine.plain import (
 from tokencx_worker.engine.solvers.nmf import factorise_each
 from tokencx_worker.engine.solvers.nnls import Tables, solve
 from tokencx_worker.explainer.outcomes import ClassMaps, ImageMaps, class_name
+from tokencx_worker.explainer.shows import vote_on_regions
 from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.checks import finite
 
@@ -62,26 +64,29 @@ class ConceptMethod(Protocol):
         """Yield what the reader of one photo's answer must know about these maps."""
 
 
-def concept_method(model: LoadedModel, bank: ConceptBank | None) -> ConceptMethod:
+def concept_method(
+    model: LoadedModel, bank: ConceptBank | None, home: Path | None = None
+) -> ConceptMethod:
     """Return the method that reads this bank. With no bank, that is Token-CX."""
-    return Place(model, bank) if bank and bank.kind == "place" else TokenCx(model, bank)
+    return Place(model, bank) if bank and bank.kind == "place" else TokenCx(model, bank, home)
 
 
 class TokenCx:
     """Decomposes a class's evidence, which comes from the gradient of its logit."""
 
-    def __init__(self, model: LoadedModel, bank: ConceptBank | None) -> None:
-        self._model, self._bank = model, bank
+    def __init__(self, model: LoadedModel, bank: ConceptBank | None, home: Path | None) -> None:
+        self._model, self._bank, self._home = model, bank, home
         self._block = model.spec.block if bank is None else bank.block
         self._tables = TableCache(_TABLE_BYTES)
 
     def maps(self, inputs: Tensor, targets: Tensor, versus: Tensor | None) -> list[ImageMaps]:
         found = self._engine().explain(inputs, targets, self._bank, self._block, versus)
         finite(found.maps.saliency)
-        rows = zip(*(part.numpy() for part in found.maps), strict=True)
+        shows = vote_on_regions(self._model, self._bank, found.maps.region_evidence, self._home)
+        rows = zip(zip(*(part.numpy() for part in found.maps), strict=True), shows, strict=True)
         grid = self._model.network.grid
         return [
-            ImageMaps(logits, [_class_maps(grid, self._bank, at, next(rows)) for at in classes])
+            ImageMaps(logits, [_class_maps(grid, self._bank, at, *next(rows)) for at in classes])
             for logits, classes in zip(finite(found.logits), found.targets.tolist(), strict=True)
         ]
 
@@ -238,12 +243,17 @@ def _fitted_to(patches: Tensor) -> Dictionary:
 
 
 def _class_maps(
-    grid: tuple[int, int], bank: ConceptBank | None, class_id: int, row: Sequence[Floats]
+    grid: tuple[int, int],
+    bank: ConceptBank | None,
+    class_id: int,
+    row: Sequence[Floats],
+    shows: tuple[str | None, ...] = (),
 ) -> ClassMaps:
     """Lay one row of the engine's `ConceptMaps` out on the grid."""
-    scores, shares, heatmaps, saliency, variance = row
+    scores, shares, heatmaps, saliency, variance, _ = row
     source = None
     if bank and bank.basis(class_id) is not None:
         source = BankRef(bank.name, bank.sha256, bank.rank, bank.block)
-    concepts = Concepts(scores, shares, heatmaps.reshape(-1, *grid), float(variance), source)
+    on_grid = heatmaps.reshape(-1, *grid)
+    concepts = Concepts(scores, shares, on_grid, float(variance), source, shows=shows)
     return ClassMaps(class_id, saliency.reshape(grid), concepts)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -48,6 +49,8 @@ class ModelExplainer:
         bank: A bank on disk or in memory. With none, concepts are fitted to each image alone.
         sam: Segment Anything, for tasks that ask for `refine="sam"`.
         saved: Where the saved concepts are that tasks name.
+        suggestions: The folder with the bank's suggested names, which vote on what each region
+            shows. The bundled ones need none.
     """
 
     def __init__(
@@ -57,12 +60,13 @@ class ModelExplainer:
         *,
         sam: Sam | None = None,
         saved: SavedConceptSource | None = None,
+        suggestions: Path | None = None,
     ) -> None:
         if bank is not None:
             model.check_bank(bank)
         self.model, self.bank = model, bank
         self._sam, self._saved = sam, saved
-        self._method = concept_method(model, bank)
+        self._method = concept_method(model, bank, suggestions)
 
     @torch.no_grad()
     def logits(self, inputs: Inputs) -> Tensor:

@@ -156,8 +156,8 @@ def test_a_new_bank_leaves_the_active_one_and_a_sample_keeps_to_its_size(setting
 
 def test_a_suggested_name_of_text_counts_against_a_suspect(settings, sets, audited, tmp_path):
     bank = BankStore(settings.home).open(find_model(settings.home, MODEL))
-    text = Suggestion(name="watermark", kind="artefact", confidence=0.9)
-    Suggestions(settings.home, MODEL, bank).write_names({1: dict.fromkeys(range(6), text)}, "test")
+    text = Suggestion(name="watermark", kind="artefact", confidence=0.9, labelled_by="a test")
+    Suggestions(settings.home, MODEL, bank).write_names({1: dict.fromkeys(range(6), text)})
     plan = AuditPlan(sets / "validation", tmp_path / "out", sets / "production")
     top, before = run_audit(settings, MODEL, plan).suspects[0], audited[0].suspects[0]
     assert (top.suggested_name, before.signs.name) == ("watermark", None)

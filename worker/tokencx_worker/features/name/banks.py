@@ -1,20 +1,22 @@
-"""Name a whole bank's concepts, or search them."""
+"""Suggests names for all concepts of a bank, with SigLIP."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 from tokencx_bank_store import Bank
-from tokencx_bank_store.exemplar_photos import PhotoFinder
-from tokencx_bank_store.suggestions import Embeddings, Suggestions
-from tokencx_bank_store.words import read_vocabulary
+from tokencx_bank_store.suggestions import Suggestion, Suggestions
+from tokencx_bank_store.words import Vocabulary, read_vocabulary
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.errors import InvalidOption
 from tokencx_core.settings import Settings
-from tokencx_core.text import tidy
-from tokencx_worker.features.name.choosing import Chooser, fits_to_texts
-from tokencx_worker.features.name.embedding import Embedder, FindPhoto
+from tokencx_worker.features.name.choosing import Chooser
+from tokencx_worker.features.name.embedding import embed_class
+from tokencx_worker.features.name.exemplar_views import (
+    ExemplarViews,
+    FindPhoto,
+    no_pictures,
+    photos_under,
+)
 from tokencx_worker.features.name.siglip import REPOSITORY, Siglip
 from tokencx_worker.passes.progress import Notice, OnProgress, Progress, ignore
 
@@ -27,86 +29,77 @@ class Named:
     suggested: int
 
 
-@dataclass(frozen=True)
-class Match:
-    class_id: int
-    concept: int
-    fit: float  # in standard deviations above a usual concept's
-
-
-def photos_under(settings: Settings, folders: Sequence[Path] = ()) -> FindPhoto:
-    """Looks in the folders, and then under the image roots."""
-    for folder in folders:
-        if not folder.is_dir():
-            raise InvalidOption(f"{folder} is no folder; name one that the bank was built from.")
-    return PhotoFinder([*(folder.resolve() for folder in folders), *settings.image_roots]).find
-
-
 def name_bank(
     settings: Settings,
     spec: ModelSpec,
     bank: Bank,
     *,
-    words: Iterable[str] = (),
+    words: Iterable[str] | None = None,
     find: FindPhoto | None = None,
     again: bool = False,
     on_progress: OnProgress = ignore,
 ) -> Named:
-    """Replace the bank's suggestions. People's names stay.
+    """Renew the bank's suggestions. Users' own names, and suggestions from a table, stay.
 
-    A class's photos are looked at once, unless `again`, so new words cost little and a second run
-    resumes. `find` gives the photos of which the bank stores no picture.
+    Args:
+        settings: Gives the home, the device and the limits on photos.
+        spec: The bank's model.
+        bank: The bank whose concepts are named.
+        words: Lines to add to the vocabulary. They are stored, and None takes the stored ones.
+        find: Finds the photos of which the bank stores no picture.
+        again: Whether to embed classes that an earlier run has embedded. Otherwise their photos
+            are not read, so new words cost little and a stopped run resumes.
+        on_progress: Is told of each class that is named, and of each unreadable photo.
     """
-    vocabulary, siglip = read_vocabulary(words), Siglip(settings)
-    chooser = Chooser(siglip, vocabulary)  # first, since it may refuse a word
-    store = Suggestions(settings.home, spec.name, bank)
-    embedder = Embedder(settings, spec, bank, siglip, find or photos_under(settings), on_progress)
-    embeddings = _embed(embedder, store, again)
-    if not embeddings:
-        raise InvalidOption(
-            f"The bank {bank.name!r} has no pictures to name its concepts by; name the folder that "
-            "it was built from, or first run `tokencx banks index` on your own photos."
-        )
-    if unseen := len(bank.class_ids) - len(embeddings):
-        on_progress(Notice(f"Classes with no pictures, and so with no suggestions: {unseen:,}."))
-    names = {
-        class_id: chooser.choose(None if bank.for_all else spec.classes[class_id].label, embedded)
-        for class_id, embedded in embeddings.items()
-    }
-    store.write_names({key: found for key, found in names.items() if found}, REPOSITORY)
-    return Named(bank.rank * len(bank.class_ids), sum(map(len, names.values())))
-
-
-def search_bank(settings: Settings, bank: Bank, text: str, limit: int) -> list[Match]:
-    """The concepts that fit a text best, over all classes."""
-    if not tidy(text):
-        raise InvalidOption('The text is empty; describe what to look for, such as "a watermark".')
-    embeddings = Suggestions(settings.home, bank.model, bank).embeddings()
-    if not embeddings:
-        raise InvalidOption(
-            f"The bank {bank.name!r} cannot be searched yet; first run `tokencx banks name "
-            f"{bank.name} --model {bank.model}`."
-        )
-    texts = read_vocabulary().describe(tidy(text))
-    fits = fits_to_texts(Siglip(settings), texts, list(embeddings.values()))
-    matches = [
-        Match(class_id, concept, fit)
-        for (class_id, embedded), row in zip(embeddings.items(), fits.tolist(), strict=True)
-        for concept, fit in enumerate(row)
-        if embedded.concepts[concept].any()
-    ]
-    return sorted(matches, key=lambda match: -match.fit)[:limit]
-
-
-def _embed(embedder: Embedder, store: Suggestions, again: bool) -> dict[int, Embeddings]:
-    """As they are stored, so that a later run with the same words gives the same names."""
-    found, class_ids = store.embeddings(), embedder.bank.class_ids
+    store, total = Suggestions(settings.home, spec.name, bank), len(bank.class_ids)
+    lines = store.words() if words is None else list(words)
+    vocabulary, names, embeddings = read_vocabulary(lines), dict(store.names()), store.embeddings()
+    on_progress(Progress("Naming", 0, total, "classes"))
+    siglip = Siglip(settings)
+    chooser = Chooser(siglip, vocabulary)
+    views = ExemplarViews(settings, spec, bank, find or photos_under(settings), on_progress)
+    renewed = vocabulary.names() if words is None else None
     saved_at, is_saved = time.monotonic(), True
-    for done, class_id in enumerate(class_ids, 1):
-        if (again or class_id not in found) and (embedded := embedder.embed(class_id)):
-            found[class_id], is_saved = embedded, False
-        if not is_saved and (done == len(class_ids) or time.monotonic() > saved_at + _SAVE_EVERY_S):
-            store.write_embeddings(dict(sorted(found.items())))
+    for done, class_id in enumerate(bank.class_ids, 1):
+        if (again or class_id not in embeddings) and (new := embed_class(views, siglip, class_id)):
+            embeddings[class_id], is_saved = new, False
+        if not is_saved and (done == total or time.monotonic() > saved_at + _SAVE_EVERY_S):
+            store.write_embeddings(dict(sorted(embeddings.items())))
             saved_at, is_saved = time.monotonic(), True
-        embedder.on_progress(Progress("Naming", done, len(class_ids), "classes"))
-    return store.embeddings()
+        earlier = names.get(class_id, {})
+        if class_id in embeddings and (vocabulary.added or not _is_from_table(earlier)):
+            label = None if bank.for_all else spec.classes[class_id].label
+            chosen = chooser.choose(label, embeddings[class_id])
+            names[class_id] = _merged(earlier, chosen, vocabulary, renewed)
+        on_progress(Progress("Naming", done, total, "classes"))
+    if not embeddings:
+        raise no_pictures(bank)
+    if unseen := total - len(embeddings):
+        on_progress(Notice(f"Classes with no pictures, and so with no suggestions: {unseen:,}."))
+    store.write_names(names, lines)
+    return Named(bank.rank * total, sum(map(len, names.values())))
+
+
+def _is_from_table(suggestions: dict[int, Suggestion]) -> bool:
+    return any(each.labelled_by != REPOSITORY for each in suggestions.values())
+
+
+def _merged(
+    earlier: dict[int, Suggestion],
+    chosen: dict[int, Suggestion],
+    vocabulary: Vocabulary,
+    renewed: Collection[str] | None,
+) -> dict[int, Suggestion]:
+    """Return a class's suggestions after this run.
+
+    In a class that was named from a table, only the user's added words can replace a name. A
+    suggestion whose word is not among `renewed` came from words that were not recorded, and stays;
+    None renews all.
+    """
+    if _is_from_table(earlier):
+        added = {word.name for word in vocabulary.added}
+        kept = {k: old for k, old in earlier.items() if old.labelled_by != REPOSITORY}
+        return kept | {k: new for k, new in chosen.items() if new.name in added}
+    if renewed is None:
+        return chosen
+    return chosen | {k: old for k, old in earlier.items() if old.name not in renewed}

@@ -1,85 +1,96 @@
-"""From a class's embeddings to its concepts' names.
+"""Chooses the names of a class's concepts from their SigLIP embeddings.
 
 Three choices follow each other: which kind of object the class is, whether a concept lies on that
-object or shows one of the general words, and which of the object's parts it is.
+object or shows one of the general words, and which of the object's parts it is. A class that is
+none of the objects, such as a skin lesion or an X-ray, can get only words that the user has added.
 """
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from tokencx_bank_store.suggestions import Embeddings, Suggestion
 from tokencx_bank_store.words import Vocabulary, Word
-from tokencx_worker.features.name.siglip import Siglip
+from tokencx_worker.features.name.siglip import REPOSITORY, Siglip
 
 _WHOLE, _CLOSE = "a photo of a {}", "a close-up of a {}"
 _GENERAL = ("{}", "a close-up of {}")
 _PART = ("the {{}} of a {}", "a close-up of the {{}} of a {}")
-_ANY_TEXT = ("a photo", "a thing", "a detail", "a background", "an animal", "a place", "a person")
 
 _LABEL_WEIGHT = 0.2  # beside the photos, in the choice of the object
-_LEAST_OBJECT = 0.055  # the cosine under which a class is none of the objects
-_LEAST_GENERAL = 0.025  # the cosine under which a general word says nothing
+_MIN_OBJECT = 0.055  # the cosine under which a class is none of the objects
+_MIN_GENERAL = 0.025  # the cosine under which a general word says nothing
 _NO_PART = 0.04  # the cosine that a part has to beat
 _EMPHASIS = 0.7  # of what sets a concept apart from the others of its class
 _GENERAL_SCALE, _PART_SCALE = 100, 30  # from cosines to logits
-_LEAST_CONFIDENCE = 0.4
+_MIN_CONFIDENCE = 0.4
 
 
 class Chooser:
+    """Creating one embeds the vocabulary, and so refuses a word that SigLIP cannot read."""
+
     def __init__(self, siglip: Siglip, vocabulary: Vocabulary) -> None:
         self._siglip, self._vocabulary = siglip, vocabulary
-        self._general = self._embedded(vocabulary.general, _GENERAL)
         self._objects = [(word, text) for word in vocabulary.objects for text in word.descriptions]
+        self._general = self._embedded(vocabulary.general, _GENERAL)
+        self._wholes = siglip.texts([_WHOLE.format(text) for _, text in self._objects])
+        self._close_ups = siglip.texts([_CLOSE.format(text) for _, text in self._objects])
+        self._domains = siglip.texts(vocabulary.other_domains)
 
     def choose(self, label: str | None, embeddings: Embeddings) -> dict[int, Suggestion]:
-        """Only for the concepts whose name is sure enough. A bank for all photos has no label."""
+        """Return the suggestions that are sure enough. A bank for all photos has no label."""
         concepts, photos = map(torch.from_numpy, embeddings)
         is_seen = concepts.any(dim=1)
         own = concepts - concepts[is_seen].mean(dim=0)
         marked = concepts + _EMPHASIS * own
+        words, is_covered = self._vocabulary.general, self._covers(photos)
         if label is None:
-            words = [*self._vocabulary.general, *(Word((t,), "other") for _, t in self._objects)]
-            objects = self._siglip.texts([_CLOSE.format(text) for _, text in self._objects])
-            chances = _shares(marked @ torch.cat([self._general, objects]).T)[:, :-1]
+            words = [*words, *(Word((text,), "other") for _, text in self._objects)]
+            chances = _shares(marked @ torch.cat([self._general, self._close_ups]).T)[:, :-1]
         else:
-            label = label.replace("_", " ")
-            labels = [label] if self._siglip.can_read(_CLOSE.format(label)) else []
-            thing, parts = self._object(labels, photos)
-            words = [*self._vocabulary.general, *parts]
-            rivals = self._siglip.texts([_CLOSE.format(text) for text in (thing, *labels)])
+            text = _CLOSE.format(label.replace("_", " "))
+            said = self._siglip.texts([text]) if self._siglip.can_read(text) else self._wholes[:0]
+            at = self._object(said, photos)
+            is_covered = is_covered and at is not None
+            rivals = torch.cat([self._domains if at is None else self._close_ups[at, None], said])
             general = _shares(marked @ self._general.T, (marked @ rivals.T).amax(dim=1))
-            texts = self._embedded(parts, [template.format(thing) for template in _PART])
-            fits = normalize(own) @ normalize(texts - texts.mean(dim=0)).T
-            on_object = (
-                general[:, -1:]
-                * (_PART_SCALE * pad(fits, (0, 1), value=_NO_PART)).softmax(dim=1)[:, :-1]
-            )
-            chances = torch.cat([general[:, :-1], on_object], dim=1)
+            chances = general[:, :-1]
+            if is_covered and at is not None:
+                parts, among_parts = self._parts(at, own)
+                words = [*words, *parts]
+                chances = torch.cat([chances, general[:, -1:] * among_parts], dim=1)
         best, places = (part.tolist() for part in chances.max(dim=1))
         return {
-            k: Suggestion(name=words[at].name, kind=words[at].kind, confidence=round(chance, 2))
-            for k, (chance, at) in enumerate(zip(best, places, strict=True))
-            if chance >= _LEAST_CONFIDENCE and is_seen[k]
+            k: Suggestion(
+                name=word.name, kind=word.kind, confidence=round(chance, 2), labelled_by=REPOSITORY
+            )
+            for k, (chance, word) in enumerate(zip(best, (words[i] for i in places), strict=True))
+            if chance >= _MIN_CONFIDENCE and is_seen[k]
+            if is_covered or word in self._vocabulary.added
         }
 
-    def _object(self, labels: Sequence[str], photos: Tensor) -> tuple[str, list[Word]]:
-        """What the class is, and that thing's parts."""
-        objects = self._siglip.texts([_WHOLE.format(text) for _, text in self._objects])
-        fits = objects @ photos
-        for label in labels:
-            said = self._siglip.texts([_CLOSE.format(label)])[0]
-            fits = fits + _LABEL_WEIGHT * (objects - objects.mean(dim=0)) @ said
-        if fits.max() < _LEAST_OBJECT:
-            return "thing", self._vocabulary.parts_of_anything
-        word, text = self._objects[int(fits.argmax())]
-        return text, self._vocabulary.objects[word]
+    def _covers(self, photos: Tensor) -> bool:
+        """Whether the photos look more like one of the objects than like another kind of image."""
+        return bool((self._wholes @ photos).max() > (self._domains @ photos).max())
+
+    def _object(self, label: Tensor, photos: Tensor) -> int | None:
+        """Return the index of the object that the class is. `label` has one row or none."""
+        centred = self._wholes - self._wholes.mean(dim=0)
+        fits = self._wholes @ photos + _LABEL_WEIGHT * centred @ label.sum(dim=0)
+        return int(fits.argmax()) if fits.max() >= _MIN_OBJECT else None
+
+    def _parts(self, at: int, own: Tensor) -> tuple[list[Word], Tensor]:
+        """Return the object's parts, and each concept's chance for each: [concepts, parts]."""
+        word, thing = self._objects[at]
+        parts = self._vocabulary.objects[word]
+        texts = self._embedded(parts, [template.format(thing) for template in _PART])
+        fits = normalize(own) @ normalize(texts - texts.mean(dim=0)).T
+        return parts, (_PART_SCALE * pad(fits, (0, 1), value=_NO_PART)).softmax(dim=1)[:, :-1]
 
     def _embedded(self, words: Sequence[Word], templates: Sequence[str]) -> Tensor:
-        """[words, width]: each the mean over its descriptions in each template."""
+        """Return [words, width]: for each word, the mean over its descriptions and templates."""
         groups = [
             [t.replace("{}", d) for d in word.descriptions for t in templates] for word in words
         ]
@@ -91,14 +102,29 @@ class Chooser:
 def _shares(cosines: Tensor, rival: Tensor | None = None) -> Tensor:
     """[concepts, words] -> each word's chance, and in a last column that of none of them."""
     rest = torch.zeros(len(cosines)) if rival is None else rival
-    joined = torch.cat([cosines, rest.clamp_min(_LEAST_GENERAL)[:, None]], dim=1)
+    joined = torch.cat([cosines, rest.clamp_min(_MIN_GENERAL)[:, None]], dim=1)
     return (_GENERAL_SCALE * joined).softmax(dim=1)
 
 
-def fits_to_texts(siglip: Siglip, texts: Sequence[str], embeddings: Sequence[Embeddings]) -> Tensor:
-    """The texts describe one thing. [classes, rank], in standard deviations over all concepts."""
-    concepts = torch.from_numpy(np.stack([each.concepts for each in embeddings]))
-    # A blank patch is a little like every text, so what any text would score is taken off.
-    fits = concepts @ (siglip.texts(texts).mean(dim=0) - siglip.texts(_ANY_TEXT).mean(dim=0))
-    seen = fits[concepts.any(dim=2)]
-    return (fits - seen.mean()) / seen.std(correction=0).clamp_min(1e-6)
+def _bundle_text_embeddings() -> None:
+    """Rewrite the package's embeddings of the texts that every naming and search needs."""
+    from pathlib import Path
+    from shutil import copyfile
+    from tempfile import TemporaryDirectory
+
+    from tokencx_bank_store.paths import BUNDLED
+    from tokencx_bank_store.search import ANY_TEXT
+    from tokencx_bank_store.text_embeddings import FILE
+    from tokencx_bank_store.words import read_vocabulary
+    from tokencx_core.settings import Settings
+
+    (BUNDLED / FILE).unlink(missing_ok=True)
+    with TemporaryDirectory() as home:
+        siglip = Siglip(Settings(home=Path(home), precision="exact"))
+        Chooser(siglip, read_vocabulary())
+        siglip.texts(ANY_TEXT)
+        copyfile(Path(home) / FILE, BUNDLED / FILE)
+
+
+if __name__ == "__main__":
+    _bundle_text_embeddings()

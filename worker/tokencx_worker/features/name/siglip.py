@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
 
+from tokencx_bank_store.text_embeddings import TextEmbeddings
 from tokencx_core.errors import DownloadFailed, InvalidOption
 from tokencx_core.settings import Settings
 from tokencx_worker.engine.networks.matmul import has_onednn
@@ -30,25 +31,32 @@ def require_naming() -> None:
 
 
 class Siglip:
-    """Each tower loads when it is first used. Every embedding has length 1."""
+    """Each tower loads when it is first used. Every embedding has length 1.
+
+    On a CPU it runs in int8, unless the precision is "exact".
+    """
 
     def __init__(self, settings: Settings) -> None:
         require_naming()
         self._device = choose_device(settings)
-        self._is_fast = settings.precision == "fast" and self._device.type == "cpu"
+        self._is_fast = settings.precision != "exact" and self._device.type == "cpu"
         own = settings.home / "siglip"
         self._folder = own if own.is_dir() else _fetched(own)
-        self._embedded: dict[str, Tensor] = {}
+        self._stored = TextEmbeddings(settings.home)
 
     @torch.inference_mode()
     def texts(self, texts: Sequence[str]) -> Tensor:
-        """[texts, width]."""
-        new = [text for text in dict.fromkeys(texts) if text not in self._embedded]
+        """Return [texts, width]. Only texts that no earlier run has embedded need the model."""
+        new, embedded = [t for t in dict.fromkeys(texts) if t not in self._stored.known], {}
         for at in range(0, len(new), _TEXTS_AT_ONCE):
             part = new[at : at + _TEXTS_AT_ONCE]
-            found = self._text(self._tokenised(part).to(self._device)).pooler_output
-            self._embedded.update(zip(part, normalize(found.cpu()), strict=True))
-        return torch.stack([self._embedded[text] for text in texts])
+            tokens = self._tokenised(part).to(self._device)
+            with self._autocast():
+                found = self._text(tokens).pooler_output
+            embedded |= dict(zip(part, found.float().cpu().numpy(), strict=True))
+        if embedded:
+            self._stored.add(embedded)
+        return torch.from_numpy(np.stack([self._stored.known[text] for text in texts]))
 
     @torch.inference_mode()
     def photo(self, image: Image.Image) -> tuple[Tensor, Tensor]:
@@ -56,7 +64,7 @@ class Siglip:
         config = self._vision.config
         square = image.resize((config.image_size,) * 2, Image.Resampling.BICUBIC)
         pixels = torch.from_numpy(np.array(square)).to(self._device).permute(2, 0, 1) / 127.5 - 1
-        with torch.autocast("cpu", enabled=self._is_fast and has_bfloat16()):
+        with self._autocast():
             found = self._vision(pixels[None])
         rows = config.image_size // config.patch_size
         tokens = found.last_hidden_state[0].unflatten(0, (rows, -1))
@@ -72,7 +80,10 @@ class Siglip:
         return normalize((pooled + head.mlp(head.layernorm(pooled))).cpu())
 
     def can_read(self, text: str) -> bool:
-        return not self._fault(text)
+        return text in self._stored.known or not self._fault(text)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast("cpu", enabled=self._is_fast and has_bfloat16())
 
     def _fault(self, text: str) -> str | None:
         pieces = self._tokenizer.tokenize(text)

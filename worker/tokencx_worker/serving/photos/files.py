@@ -33,7 +33,7 @@ from tokencx_core.jobs.photos import (
 from tokencx_core.jobs.store import MAX_STARTS, Failure, JobRecord, Jobs
 from tokencx_core.preparing import PreparedPhoto, prepare_photo
 from tokencx_core.roots import inside
-from tokencx_core.schemas.answer import Timings
+from tokencx_core.schemas.answer import COMPUTED_FIELDS, Timings
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Outcome, Task
 from tokencx_core.text import printable
@@ -42,7 +42,7 @@ from tokencx_core.writes import writing
 log = logging.getLogger(__name__)
 
 _MOST_BYTES_A_PIXEL = 64  # that decoding takes
-_ADDED_ON_READING = {"explanations": {"__all__": {"summary", "summary_parts"}}}
+_ADDED_ON_READING = {"explanations": {"__all__": COMPUTED_FIELDS}}
 
 
 class CannotFinish(Exception):

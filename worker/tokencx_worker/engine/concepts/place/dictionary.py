@@ -44,4 +44,5 @@ class Dictionary:
             heatmaps=heatmaps,
             saliency=minmax(codes @ (weights / weights.sum().clamp_min(1e-30))),
             explained_variance=codes.new_tensor(self.explained_variance(patches, codes)),
+            region_evidence=codes.new_empty(len(scores), 0),
         )
