@@ -11,7 +11,7 @@ from tokencx_bank_store.suggestions import Kind, Suggestion, Suggestions
 from tokencx_bank_store.words import read_vocabulary
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.datasets.tables import Row, as_label, read_rows
-from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
+from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass, option
 from tokencx_core.exports.spreadsheets import table
 from tokencx_core.text import fold
 
@@ -92,7 +92,7 @@ def store_as_own(home: Path, bank: Bank, names: TableNames, *, overwrite: bool) 
     if clashes and not overwrite:
         raise InvalidOption(
             f"Nothing was stored, because the table would replace {len(clashes):,} of the existing "
-            f"names ({clashes[0]}); empty those cells, or pass --overwrite."
+            f"names ({clashes[0]}); empty those cells, or give {option('overwrite', True)}."
         )
     for class_id, concepts in names.items():
         seen = {concept: before.get(class_id, {}).get(concept) for concept in concepts}

@@ -32,7 +32,7 @@ from tokencx_worker.features.name.embedding import embed_class
 from tokencx_worker.features.name.exemplar_views import ExemplarViews
 from tokencx_worker.features.name.siglip import Siglip
 from tokencx_worker.models.loaded import load_model
-from tokencx_worker.passes.reading import Reader
+from tokencx_worker.passes.reading import PhotoReader
 
 TO_FIT = 35
 # The keypoints that a name stands for, where it is not itself one.
@@ -89,7 +89,7 @@ def main(home: Path) -> None:
     parser.add_argument("--bank", default="imagenet")
     options, settings = parser.parse_args(), load_settings()
     model, siglip = load_model(settings, SPEC, may_be_fast=True), Siglip(settings)
-    bank, reader = BankStore(settings.home).open(SPEC, options.bank), Reader(settings, SPEC, 1)
+    bank, reader = BankStore(settings.home).open(SPEC, options.bank), PhotoReader.of(settings)
     suggested = Suggestions(settings.home, SPEC.name, bank).names()
     chooser, birds = Chooser(siglip, read_vocabulary()), options.data / "birds"
     entries = read_dataset(birds, keypoints=birds / "keypoints.csv").entries
@@ -100,7 +100,8 @@ def main(home: Path) -> None:
 
     for at, species in enumerate(all_species):
         own = [entry for entry in entries if entry.labels == species]
-        samples, pixels = zip(*map(reader.sample, own), strict=True)
+        _, pixels, sizes = zip(*(reader.read(entry, SPEC) for entry in own), strict=True)
+        samples = list(zip(own, sizes, strict=True))
         found = [model.evidence([each], [None], bank.block, bank.recipe) for each in pixels]
         target = mode(int(each.targets) for each in found)
         print(species[0], "as", SPEC.classes[target].label, flush=True)

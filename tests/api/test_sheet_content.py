@@ -14,10 +14,10 @@ from tests.labeling.support import answer_with, blob
 from tokencx import Client
 from tokencx.cli import main
 from tokencx_api.app import create_app
+from tokencx_core.answers import build_answer
 from tokencx_core.exports import overlays, sheet
 from tokencx_core.exports.sheet_content import notes, sections
 from tokencx_core.schemas.answer import ImageSize, Prediction, ScoredClass, Timings
-from tokencx_core.answers import build_answer
 from tokencx_core.tasks import Concepts, Explained, Outcome
 from tokencx_worker.features.build.build import BuildPlan, build_bank
 from tokencx_worker.serving.embedded import EmbeddedQueue
@@ -58,7 +58,10 @@ def test_the_few_that_are_drawn_are_those_that_mattered_either_way():
 
 def test_without_contributions_the_one_measure_is_the_share():
     (section,) = sections(answer := fox({"share": 0.2}, {"share": 0.8}), None)
-    assert [(tile.note[:3], tile.bar) for tile in section.tiles[2:-1]] == [("80%", 1), ("20%", 0.25)]
+    assert [(tile.note[:3], tile.bar) for tile in section.tiles[2:-1]] == [
+        ("80%", 1),
+        ("20%", 0.25),
+    ]
     assert "share" in section.meaning
     assert not any("Model-labelled" in note for note in notes(answer, with_crops=False))
 

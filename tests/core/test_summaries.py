@@ -12,7 +12,7 @@ KIT_FOX = ScoredClass(class_id=278, synset="n02119789", label="kit fox", probabi
 
 
 def fox(*concepts, **fields):
-    """A concept is its name, after a ~ if it is what the region shows, and its contribution or None."""
+    """A concept is its name, or what it shows after a ~, and its contribution or None."""
     made = [
         Concept(
             id=at,

@@ -67,7 +67,7 @@ def notes(answer: ExplainAnswer, *, with_crops: bool) -> Iterator[str]:
     if with_crops:
         yield "The small pictures show the same concept in other photos."
     if any(g.title_from == "shows" for each in answer.explanations for g in group_concepts(each)):
-        yield f"{_MODEL_LABELLED} Model-labelled: what this region shows, judged by similar concepts."
+        yield f"{_MODEL_LABELLED} Model-labelled: what the region shows, judged by like concepts."
     if answer.predictions:
         likely = ", ".join(f"{p.label} {_percent(p.probability)}" for p in answer.predictions)
         yield f"Most likely: {likely}"

@@ -122,7 +122,8 @@ def _bundled_banks(fingerprint: str, recipe: Recipe, block: int) -> list[Bank]:
     return [
         Bank(BUILT_IN[config.model], folder.name, folder)
         for folder, config in configs.items()
-        if (config.fingerprint, RECIPES[config.recipe], config.block) == (fingerprint, recipe, block)
+        if (config.fingerprint, RECIPES[config.recipe], config.block)
+        == (fingerprint, recipe, block)
     ]
 
 

@@ -19,6 +19,7 @@ from tokencx_core.settings import Settings
 from tokencx_worker.features.build.build import BuildPlan, build_bank
 from tokencx_worker.features.name import banks, siglip
 from tokencx_worker.features.name.embedding import _around
+from tokencx_worker.features.name.exemplar_views import photos_under
 from tokencx_worker.passes.progress import Notice, Progress, ignore
 from tokencx_worker.serving.jobs import launch
 
@@ -112,11 +113,11 @@ def test_a_stopped_run_keeps_the_classes_that_it_has_seen(
     settings, tiny, bank, photos, loaded, monkeypatch
 ):
     def stop(event):
-        if isinstance(event, Progress):
+        if isinstance(event, Progress) and event.done:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(banks, "_SAVE_EVERY_S", 0)
-    find, events = banks.photos_under(settings, [photos]), []
+    find, events = photos_under(settings, [photos]), []
     with pytest.raises(KeyboardInterrupt):
         banks.name_bank(settings, tiny, bank, find=find, on_progress=stop)
     collage().resize((400, 100)).save(photos / "a.png")  # another photo under the same name

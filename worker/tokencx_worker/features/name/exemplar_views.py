@@ -74,6 +74,7 @@ class ExemplarViews:
                         at_least=self.spec.photo_side,
                         max_pixels=settings.max_pixels,
                         max_bytes=settings.max_image_bytes,
+                        bit_depth=self.spec.bit_depth,
                     )
                     check_proportions(photo.width, photo.height, first)
                 except TokencxError as error:

@@ -34,9 +34,9 @@ class Strip(NamedTuple):
 
 def draw_sheets(views: ExemplarViews, folder: Path) -> int:
     """Write the sheets and their table into `folder`, and return the number of sheets."""
-    if (folder / TABLE).exists():
+    if taken := [*folder.glob(TABLE), *folder.glob("sheet-*.png")]:
         raise InvalidOption(
-            f"{folder / TABLE} exists and may hold names; move it, or choose another folder."
+            f"{taken[0]} exists, and an earlier table may hold names; choose an empty folder."
         )
     listed: list[tuple[str, int, int]] = []
     rows, count = _rows(views), 0
