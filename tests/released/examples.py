@@ -57,7 +57,10 @@ def asker(http, folder, photo):
 def assert_holds(now, was, place=""):
     """`now` has all that `was` has. Numbers may differ as they do between processors."""
     if isinstance(was, dict):
-        for key in was.keys() - UNPINNED:
+        # An explanation's sentence is not stored: it is written anew from the other fields.
+        sentence = {"summary", "summary_parts"} if "summary_parts" in was else set()
+        assert sentence <= now.keys(), place
+        for key in was.keys() - UNPINNED - sentence:
             assert key in now, f"{place}.{key} is gone"
             assert_holds(now[key], was[key], f"{place}.{key}")
     elif isinstance(was, list):

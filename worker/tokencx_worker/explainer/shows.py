@@ -71,7 +71,7 @@ class Voters:
                 if similarity >= _MIN_SIMILARITY:
                     classes[word].add(voter // self._rank)
         sure = [w for w in shares if shares[w] >= _MIN_SHARE and len(classes[w]) >= _MIN_CLASSES]
-        return min(sure, key=shares.__getitem__, default=None)  # the finer word has fewer votes
+        return min(sure, key=lambda word: word not in self._coarser, default=None)  # the finer one
 
 
 def vote_on_regions(
