@@ -10,7 +10,7 @@ a model of its own. Everything is kept in OUT, so a stopped run resumes.
 """
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,14 +23,15 @@ from tokencx_core.catalog import find_model, model_names
 from tokencx_core.datasets import list_photos, shuffled
 from tokencx_core.images import model_input, read_photo
 from tokencx_core.recipes import Scope
+from tokencx_core.schemas.evaluate import EvaluateOptions
 from tokencx_core.settings import Settings, load_settings
 from tokencx_core.tasks import Task
 from tokencx_worker.explainer.batches import BatchExplainer
 from tokencx_worker.features.build.build import BuildPlan, build_bank
-from tokencx_worker.features.evaluate.place.report import write_place_report
-from tokencx_worker.features.evaluate.place.run import PlacePlan, evaluate_place
 from tokencx_worker.features.evaluate.place.summary import COLUMNS
 from tokencx_worker.models.probing import probe_model
+from tokencx_worker.passes.progress import ignore
+from tokencx_worker.serving.jobs.launch import Launch, evaluate
 
 # Tench, English springer, church, garbage truck and parachute.
 SYNSETS = ("n01440764", "n02102040", "n03028079", "n03417042", "n03888257")
@@ -60,14 +61,10 @@ def scores(settings: Settings, model: str, args: argparse.Namespace) -> None:
     scopes: dict[Scope, int] = {"classes": args.seeds, "all": args.seeds_for_all}
     for scope, seeds in filter(lambda item: item[1], scopes.items()):
         out = args.out / f"{model}-{scope}"
-        plan = partial(
-            PlacePlan,
-            sample(args.data, args.out, "train"),
-            model,
-            out,
-            scope=scope,
-            tokens=args.out / "tokens",
-        )
+
+        def plan(method: Sequence[str], metric: Sequence[str], seeds: int) -> dict[str, Any]:
+            return {"method": method, "metric": metric, "seeds": seeds}
+
         quick, own = ("cost", "reconstruction", "sparsity"), ("plain", "gram")
         plans = [
             plan(own, (*quick, "stability"), seeds=seeds),
@@ -76,8 +73,11 @@ def scores(settings: Settings, model: str, args: argparse.Namespace) -> None:
         ]
         if args.importance and scope == "classes":
             plans.append(plan(("gram", "sae", "gated_sae"), ("importance",), seeds=1))
-        found = [evaluate_place(settings, each) for each in plans if each.seeds][-1]
-        show(f"{model}, {scope}", write_place_report(found, out))
+        for each in (each for each in plans if each["seeds"]):
+            options = EvaluateOptions(kind="place", scope=scope, **each)
+            task = Launch(settings, model, [sample(args.data, args.out, "train")], out, ignore)
+            report = evaluate(task, options)
+        show(f"{model}, {scope}", report.results)
 
 
 def show(title: str, results: dict[str, Any]) -> None:

@@ -13,9 +13,10 @@ from tests.deploy.cluster import job_when, submitted
 from tokencx_bank_store import BankStore
 from tokencx_core.errors import InvalidOption
 from tokencx_core.jobs.store import Jobs
+from tokencx_core.schemas.build import IndexOptions
 from tokencx_worker.features.build.from_results import index_results
-from tokencx_worker.features.build.index import index_folder
 from tokencx_worker.passes.progress import ignore
+from tokencx_worker.serving.jobs import launch
 
 
 @pytest.fixture
@@ -63,7 +64,7 @@ def test_a_job_gives_the_exemplars_that_an_index_of_its_folder_gives(client, set
     job = job_when(client, submitted(client.post(f"/jobs/{ended(client, target=0)}/exemplars")))
     assert (job["state"], job["done"], job["report_url"]) == ("finished", 1, None)
     from_job = exemplars(client)
-    index_folder(settings, photos, "tiny")
+    launch.index(launch.Launch(settings, "tiny", [photos], None, ignore), IndexOptions())
     assert from_job == exemplars(client)
     assert max(rank for _, rank, *_ in from_job) == 10
 

@@ -1,23 +1,19 @@
 """`tokencx evaluate`."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import typer
 
 from tokencx.cli.tasks import Asked, task_command
 from tokencx.cli.terminal import say
 
+if TYPE_CHECKING:
+    from tokencx_worker.features.evaluate.report import Report
+
 
 @task_command("evaluate")
-def evaluate(results: dict[str, Any] | None, asked: Asked) -> None:
+def evaluate(report: "Report", asked: Asked) -> None:
     """Score explanation methods on your photos. Run it again to resume, or to add to a run."""
-    from tokencx_worker.features.evaluate.reporting.page import losses
-
-    if results is not None:  # PLACE has only its report
-        for line in losses(results):
-            say(line)
-        if asked.options.compare and not results["transfer"]:
-            say("No rank transfer: the runs need three methods that differ, on the same photos.")
-        if failures := sum(failure["count"] for failure in results["failures"]):
-            say(f"{failures} scores failed; the report says why.")
+    for line in report.findings:
+        say(line)
     typer.echo(asked.report)

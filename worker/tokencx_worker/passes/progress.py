@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokencx_core.errors import MissingImage
+from tokencx_core.errors import MissingImage, spell
 from tokencx_core.text import printable
 
 _MOST_NAMED = 10  # skipped photos in the warnings of one result
@@ -63,7 +63,7 @@ class RunLog:
                 return
             self.skipped[event.path] = event
         elif isinstance(event, Notice) and event.is_warning:
-            self.notes.append(event.text.removeprefix("note: "))
+            self.notes.append(spell(event.text, "http").removeprefix("note: "))
         self.on_progress(event)
 
     def warn(self, text: str) -> None:

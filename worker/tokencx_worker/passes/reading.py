@@ -64,7 +64,7 @@ class PhotoReader:
 
 def announce(dataset: Dataset, on_progress: OnProgress) -> None:
     """Report what the label reader assumed about a dataset, and what it could not read."""
-    for note in dataset.notes:
+    for note in dict.fromkeys(dataset.notes):
         on_progress(Notice(f"note: {one_line(note)}", is_warning=True))
     for path, error in dataset.unreadable.items():
         on_progress(Skipped(path, error.detail, error.code))

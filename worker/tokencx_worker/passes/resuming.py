@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,12 +82,3 @@ def alone_in(folder: Path) -> Iterator[None]:
             yield
     except Timeout:
         raise InvalidOption(f"Another run is writing to {folder}; wait for it.") from None
-
-
-def require_same(folder: Path, stored: object, asked: object, names: Iterable[str]) -> None:
-    """Raise unless the folder's scores were made with the same value of each of these fields."""
-    for name in names:
-        if (old := getattr(stored, name)) != (new := getattr(asked, name)):
-            raise InvalidOption(
-                f"{folder} holds scores for the {name} {old}, not {new}; give another --out."
-            )

@@ -19,6 +19,7 @@ from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.methods.probe import Probe
 from tokencx_worker.engine.networks import seeded_network
 from tokencx_worker.features.evaluate.contenders import Contender, ContenderMapper
+from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.models.loading import load_network
 
 NAMES = [f"{('tench', 'goldfish')[n % 2]}/{n}.png" for n in range(12)]
@@ -163,6 +164,14 @@ def test_failures_are_counted_and_names_stay_text(run, photos, tmp_path):
     assert "'=<b>broken.jpg" in (tmp_path / "out/photos.csv").read_text("utf-8")
 
 
+def test_warnings_reach_the_results_and_a_later_report(run, photos, tmp_path):
+    Image.new("RGB", (80, 80)).save(photos / "tench" / "no box.png")
+    warning = "1 of 13 photos have no boxes to be scored on."
+    assert warning in run("--method rollout --metric boxes")["warnings"]
+    assert warning in run("--report-only")["warnings"]
+    assert warning in (tmp_path / "out/report.html").read_text("utf-8")
+
+
 def test_a_flat_map_fails_and_a_baselines_win_is_said(run, monkeypatch, capsys):
     def made_up(method, probe, samples):
         return torch.tensor([[0.0, 1.0]]) * (method == "rollout")
@@ -228,7 +237,7 @@ def test_a_folder_takes_one_kind_of_run_and_one_at_a_time(run, capsys, tmp_path)
 
 def test_the_random_maps_peak_favours_no_place(home, tiny):
     backbone = Backbone(load_network(home, tiny), tiny.mean, tiny.std, plain_vit=True)
-    mapper, hits = ContenderMapper(tiny, backbone, 0), []
+    mapper, hits = ContenderMapper(LoadedModel(tiny, "", backbone, 1), 0), []
     for seed in range(2000):
         found = mapper.map(Contender("random", "random"), Probe(backbone, torch.zeros(0), 0, seed))
         found = torch.nn.functional.interpolate(found[None, None], 80, mode="bilinear")[0, 0]

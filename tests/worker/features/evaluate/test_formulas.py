@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from tokencx_worker.features.evaluate import formulas
-from tokencx_worker.features.evaluate.reporting.transfer import rank_transfer
+from tokencx_worker.features.evaluate.summary import rank_transfer
 from tokencx_worker.features.statistics import average, difference, gini, spearman
 
 MAP = torch.tensor([[1.0, -5.0], [3.0, 1.0]])

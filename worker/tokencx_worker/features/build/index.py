@@ -3,25 +3,17 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from pydantic import BaseModel
-
-from tokencx_bank_store import BankStore
 from tokencx_bank_store.crops import Crops
 from tokencx_bank_store.memory import ConceptBank
-from tokencx_core.catalog import ModelSpec, find_model
-from tokencx_core.datasets import Dataset, Entry, Sources, read_dataset
+from tokencx_core.catalog import ModelSpec
+from tokencx_core.datasets import Dataset, Entry
 from tokencx_core.errors import AmbiguousClass, InvalidOption
-from tokencx_core.methods import require_concepts
-from tokencx_core.settings import Settings
+from tokencx_core.schemas.build import IndexOptions
 from tokencx_worker.explainer import ModelExplainer
 from tokencx_worker.features.build.exemplars import Strongest
-from tokencx_worker.models.loaded import LoadedModel, load_model
+from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.progress import OnProgress, Progress, RunLog, ignore
 from tokencx_worker.passes.reading import announce
-
-
-class IndexOptions(BaseModel, frozen=True, extra="forbid"):
-    predict: bool = False  # ignore the labels, and use each photo's predicted class
 
 
 @dataclass(frozen=True)
@@ -31,23 +23,6 @@ class Indexed:
     photos: int
     outside: int  # photos of classes that the bank lacks
     warnings: list[str]
-
-
-def index_folder(
-    settings: Settings,
-    folder: Sources,
-    model: str,
-    name: str | None = None,
-    *,
-    predict: bool = False,
-    on_progress: OnProgress = ignore,
-) -> Indexed:
-    """Open a home's model, its bank and a folder of photos, and `run` on them."""
-    spec, store = find_model(settings.home, model), BankStore(settings.home)
-    require_concepts(spec)
-    bank, photos = store.open(spec, name), read_dataset(folder, spec.classes)
-    loaded, options = load_model(settings, spec), IndexOptions(predict=predict)
-    return run(loaded, photos, options, on_progress, bank=bank, crops=store.crops(bank, "index"))
 
 
 def run(

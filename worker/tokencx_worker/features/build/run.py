@@ -82,7 +82,7 @@ def run(
             "weights": spec.repository,
             "per_class": fitter.per_class,
             "seed": options.seed,
-            "crops": getattr(options, "crops", True),
+            "crops": options.crops,
             "listing_sha256": listing_digest(groups, fitter.per_class, options.seed),
             "precision": model.precision,
             **fitter.provenance,
@@ -90,7 +90,7 @@ def run(
     )
     with _draft(spec, store, name, config) as (draft, scratch):
         for class_id, fit in _fit_classes(model, fitter, groups, draft.done, scratch, log):
-            if getattr(options, "crops", True):
+            if options.crops:
                 draft.crops.write(class_id, fit.strongest.shots(model.reader, log), spec)
             draft.add_class(class_id, fit.basis, fit.strongest.exemplars(), fit.diagnostics)
         if not draft.done:

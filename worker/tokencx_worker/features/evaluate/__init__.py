@@ -1,1 +1,1 @@
-"""`tokencx evaluate`: how far each method's maps can be trusted on a model and its photos."""
+"""`tokencx evaluate`: scores the maps of explanation methods, or PLACE's concepts, on photos."""

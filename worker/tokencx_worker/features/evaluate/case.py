@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokencx_core.datasets import Entry, photo_seed
+from tokencx_core.datasets import photo_seed
 from tokencx_core.datasets.boxes import draw_boxes
 from tokencx_core.datasets.keypoints import place_keypoints
 from tokencx_core.datasets.masks import draw_mask
-from tokencx_core.images import Photo, model_input
+from tokencx_core.schemas.evaluate import EvaluateOptions
 from tokencx_core.writes import write_atomically
 from tokencx_worker.engine.maps import upsample
 from tokencx_worker.engine.methods.probe import Probe
@@ -21,7 +21,7 @@ from tokencx_worker.engine.networks.heads import predicted
 from tokencx_worker.features.evaluate.contenders import Contender, ContenderMapper
 from tokencx_worker.features.evaluate.formulas import without
 from tokencx_worker.features.evaluate.ledger import map_file
-from tokencx_worker.features.evaluate.plan import EvaluationPlan
+from tokencx_worker.passes.reading import Decoded
 
 _SUBSETS = 20
 
@@ -33,17 +33,16 @@ class NoScore(Exception):
 class Case:
     def __init__(
         self,
-        plan: EvaluationPlan,
+        options: EvaluateOptions,
         mapper: ContenderMapper,
-        entry: Entry,
-        photo: Photo,
+        photo: Decoded,
         kept_maps: Path | None,
     ) -> None:
-        self.plan, self.mapper, self.entry = plan, mapper, entry
+        self.options, self.mapper, self.entry = options, mapper, photo.entry
         self.size = mapper.spec.size
-        self.pixels = model_input(photo, mapper.spec)
+        self.pixels = photo.input
         self.image = mapper.backbone.normalise(torch.from_numpy(self.pixels))
-        self._frame = photo.width, photo.height
+        self._frame = photo.size
         self._kept_maps = kept_maps
         self._maps: dict[str, Tensor] = {}
         self._probes: dict[object, Probe] = {}
@@ -58,7 +57,7 @@ class Case:
 
     @cached_property
     def target(self) -> int:
-        if self.plan.target == "predicted":
+        if self.options.target == "predicted":
             return int(predicted(self.logits, self.mapper.spec.activation))
         assert self.entry.class_id is not None
         return self.entry.class_id
@@ -70,7 +69,7 @@ class Case:
     @cached_property
     def mask(self) -> Tensor:
         assert self.entry.mask
-        values = self.plan.mask_values
+        values = tuple(self.options.mask_value)
         return torch.from_numpy(draw_mask(self.entry.mask, values, self._frame, self.mapper.spec))
 
     @cached_property
@@ -97,7 +96,7 @@ class Case:
                 (mapper or self.mapper).backbone,
                 self.image if image is None else image,
                 self.target,
-                photo_seed(self.plan.seed, self.entry.name),
+                photo_seed(self.options.seed, self.entry.name),
             )
         return self._probes[key]
 

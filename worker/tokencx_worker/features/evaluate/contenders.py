@@ -1,29 +1,30 @@
 """What is compared: methods with their banks or sample counts, and two maps that know nothing."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 
 import torch
 from torch import Tensor
 
-from tokencx_bank_store import Bank, BankStore
+from tokencx_bank_store.memory import ConceptBank
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import InvalidOption, option
 from tokencx_core.methods import METHODS, TOKEN_CX, find_method
-from tokencx_worker.engine.concepts.scores import ConceptMaps
 from tokencx_worker.engine.maps import upsample
 from tokencx_worker.engine.methods import attribute
-from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.methods.probe import Probe
-from tokencx_worker.engine.networks.vit import SplitViT
-from tokencx_worker.engine.plain import Engine
+from tokencx_worker.explainer import ModelExplainer
+from tokencx_worker.explainer.outcomes import ClassMaps
+from tokencx_worker.models.loaded import LoadedModel
 
 BASELINES = ("random", "centre")
 _MOST_SAMPLES = 100_000
 _RANDOM_CELL = 16
+
+FindBank = Callable[[str | None], ConceptBank | None]  # by name; None asks for the default one
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Contender:
     label: str
     method: str
     samples: int | None = None
-    bank: Bank | None = None
+    bank: ConceptBank | None = None
     fits: bool = True
 
     @property
@@ -40,32 +41,31 @@ class Contender:
         return self.bank.sha256 if self.bank else str(self.samples or "")
 
 
-def choose_contenders(names: Sequence[str], spec: ModelSpec, store: BankStore) -> list[Contender]:
+def choose_contenders(
+    names: Sequence[str], spec: ModelSpec, find_bank: FindBank
+) -> list[Contender]:
     """With no name, the one-pass methods that fit. The baselines always come last."""
     quick = [m.name for m in METHODS.values() if m.samples is None and m.fits(spec)]
     names = [each for name in names or quick for each in (METHODS if name == "all" else [name])]
-    chosen = [_contender(name, spec, store) for name in names if name not in BASELINES]
+    chosen = [_contender(name, spec, find_bank) for name in names if name not in BASELINES]
     chosen += [Contender(name, name) for name in BASELINES]
     return list({contender.label: contender for contender in chosen}.values())
 
 
-def _contender(text: str, spec: ModelSpec, store: BankStore) -> Contender:
+def _contender(text: str, spec: ModelSpec, find_bank: FindBank) -> Contender:
     name, _, detail = text.partition(":")
     method = find_method(name)
     if not method.fits(spec):
         return Contender(name, name, fits=False)
     if name == TOKEN_CX:
-        bank_name = detail or store.active(spec.name)
-        if bank_name is None:
-            return Contender(name, name)
-        bank = store.open(spec, bank_name)
-        if bank.kind == "token_cx":
-            return Contender(f"{name}:{bank_name}", name, bank=bank)
+        bank = find_bank(detail or None)
+        if bank and bank.kind == "token_cx":
+            return Contender(f"{name}:{bank.name}", name, bank=bank)
         if not detail:
             return Contender(name, name)
         raise InvalidOption(
-            f"{bank_name!r} is a PLACE bank, which explains no logit; name a Token-CX bank, or "
-            "score PLACE with `tokencx evaluate --kind place`."
+            f"{detail!r} is no Token-CX bank, so it explains no logit; name one that is, or "
+            f"score PLACE with {option('kind', 'place')}."
         )
     if not detail:
         return Contender(name, name, method.samples)
@@ -80,16 +80,13 @@ def _contender(text: str, spec: ModelSpec, store: BankStore) -> Contender:
 class ContenderMapper:
     """Makes any contender's map on one network.
 
-    With `narrow`, Token-CX and the curves run on it. The other methods and metrics stay in
-    float32, since they read changes of a logit that are as small as its rounding there.
+    In fast precision, Token-CX and the curves run on the fast network. The other methods and
+    metrics stay in float32, since they read changes of a logit that are as small as its rounding.
     """
 
-    def __init__(
-        self, spec: ModelSpec, backbone: Backbone, seed: int, narrow: SplitViT | None = None
-    ) -> None:
-        self.spec, self.backbone, self._seed = spec, backbone, seed
-        self._engine = Engine(narrow or backbone.split) if backbone.split else None
-        self.curve_logits = (narrow or backbone).logits
+    def __init__(self, model: LoadedModel, seed: int) -> None:
+        self.model, self.spec, self.backbone, self._seed = model, model.spec, model.backbone, seed
+        self.curve_logits = (model.fast_network or model.backbone).logits
 
     def map(self, contender: Contender, probe: Probe) -> Tensor:
         """[rows, columns], on the host."""
@@ -107,32 +104,28 @@ class ContenderMapper:
             return down.outer(across)
         if contender.method != TOKEN_CX:
             return attribute(contender.method, probe, contender.samples)
-        return self._token_cx(contender, probe).saliency[0]
+        return torch.from_numpy(self._token_cx(contender, probe).saliency)
 
     def concepts(self, contender: Contender, probe: Probe) -> Tensor:
-        """How strong each of Token-CX's concepts is: [rank, rows, columns]."""
-        maps = self._token_cx(contender, probe)
-        return maps.scores[0, :, None, None] * maps.heatmaps[0]
+        """Return how strong each of Token-CX's concepts is: [rank, rows, columns]."""
+        found = self._token_cx(contender, probe).concepts
+        assert found is not None
+        return torch.from_numpy(found.scores[:, None, None] * found.heatmaps)
 
-    def _token_cx(self, contender: Contender, probe: Probe) -> ConceptMaps:
-        assert self._engine
-        bank = contender.bank
-        block = self.spec.block if bank is None else bank.block
-        found = self._engine.explain(
-            probe.image[None].cpu(), torch.tensor([[probe.target]]), bank, block
-        )
-        maps, grid = found.maps, self._engine.vit.grid
-        return maps._replace(
-            saliency=maps.saliency.unflatten(-1, grid), heatmaps=maps.heatmaps.unflatten(-1, grid)
-        )
+    def _token_cx(self, contender: Contender, probe: Probe) -> ClassMaps:
+        explainer = ModelExplainer(self.model, contender.bank)
+        return explainer.maps(probe.image[None].cpu(), torch.tensor([probe.target]))[0].classes[0]
 
     @cached_property
+    @torch.no_grad()
     def randomised(self) -> "ContenderMapper":
-        """On a copy with every weight matrix shuffled: the same values, and nothing learned."""
+        """A mapper on a copy with each weight matrix shuffled, which leaves nothing learned."""
         network = copy.deepcopy(self.backbone.network)
         draws = torch.Generator().manual_seed(self._seed)
         for weight in network.parameters():
             if weight.ndim > 1:
                 order = torch.randperm(weight.numel(), generator=draws).to(weight.device)
                 weight.copy_(weight.flatten()[order].view_as(weight))
-        return ContenderMapper(self.spec, self.backbone.on(network), self._seed)
+        backbone = self.backbone.on(network)
+        model = replace(self.model, backbone=backbone, fast_network=None, tuned_engine=None)
+        return ContenderMapper(model, self._seed)

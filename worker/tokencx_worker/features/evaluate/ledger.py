@@ -3,18 +3,24 @@
 run.json       what the scores are of: the weights, the target, the seed, and each setup
 scores.jsonl   one line for each photo, method and metric; a later line replaces an earlier one
 maps/          the maps of the first photos, for the report and for metrics that are added later
+
+A PLACE evaluation has few scores, and keeps them all in its `run.json`.
 """
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from tokencx_core.errors import InvalidOption
+from tokencx_core.catalog import BUILT_IN, ModelSpec
+from tokencx_core.errors import InvalidOption, option
 from tokencx_core.writes import write_atomically
-from tokencx_worker.passes.resuming import digest, require_same
+from tokencx_worker.passes.resuming import digest
+
+T = TypeVar("T", bound=BaseModel)
 
 
 class EvaluationSetup(BaseModel):
@@ -31,6 +37,7 @@ class EvaluationSetup(BaseModel):
     precision: str = "exact"
     methods: dict[str, str | None] = {}  # each one's setup; None where it does not fit the model
     metrics: dict[str, str] = {}
+    warnings: list[str] = []  # of the latest run
 
 
 class Score(BaseModel):
@@ -60,14 +67,7 @@ class Ledger:
 
     @classmethod
     def read(cls, folder: Path) -> "Ledger":
-        try:
-            return cls(
-                folder, EvaluationSetup.model_validate_json((folder / "run.json").read_bytes())
-            )
-        except (FileNotFoundError, NotADirectoryError, ValidationError):
-            raise InvalidOption(
-                f"{folder} holds no evaluation that this version of tokencx can read."
-            ) from None
+        return cls(folder, read_run(folder, EvaluationSetup))
 
     @classmethod
     def extend(cls, folder: Path, setup: EvaluationSetup) -> "Ledger":
@@ -75,7 +75,7 @@ class Ledger:
         ledger = cls.read(folder) if (folder / "run.json").exists() else cls(folder, setup)
         fixed = "model", "fingerprint", "preprocessing", "folder", "target", "seed", "precision"
         require_same(folder, ledger.setup, setup, (*fixed, "activation"))
-        ledger.setup.labels = setup.labels
+        ledger.setup.labels, ledger.setup.warnings = setup.labels, setup.warnings
         ledger.setup.methods |= setup.methods
         ledger.setup.metrics |= setup.metrics
         write_atomically(folder / "run.json", ledger.setup.model_dump_json(indent=2).encode())
@@ -113,6 +113,65 @@ class Ledger:
     def _remember(self, score: Score) -> None:
         self._scores[_key(score)] = score
         self.saw(score.photo, score.stamp)
+
+
+class PlaceSetup(BaseModel):
+    model: str
+    fingerprint: str
+    preprocessing: str
+    folder: str
+    listing: str  # a digest of the photos' names and contents; in version 1, names and sizes
+    scope: str
+    photos: int  # the most for each class
+    rank: int
+    block: int
+    seed: int
+    precision: str = "exact"
+
+
+class PlaceScore(BaseModel):
+    class_id: int
+    label: str
+    photos: int
+    seed: int
+    method: str
+    metric: str
+    values: dict[str, float]
+
+
+class PlaceLedger(BaseModel):
+    format_version: Literal[1, 2] = 2
+    kind: Literal["place"] = "place"
+    setup: PlaceSetup
+    records: list[PlaceScore] = []
+    warnings: list[str] = []  # of the latest run
+
+
+def read_run(folder: Path, kind: type[T]) -> T:
+    """Return a folder's `run.json`, which must be of this kind of evaluation."""
+    try:
+        return kind.model_validate_json((folder / "run.json").read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValidationError):
+        raise InvalidOption(
+            f"{folder} holds no evaluation of this kind that this version of tokencx can read."
+        ) from None
+
+
+def require_same(folder: Path, stored: object, asked: object, names: Iterable[str]) -> None:
+    """Raise unless the folder's scores were made with the same value of each of these fields."""
+    for name in names:
+        if (old := getattr(stored, name)) != (new := getattr(asked, name)):
+            raise InvalidOption(
+                f"{folder} holds scores for the {name} {old}, not {new}; "
+                f"give another {option('out')}."
+            )
+
+
+def preprocessing_digest(spec: ModelSpec) -> str:
+    """Return a hash of the preprocessing, which a model of the same name and weights may change."""
+    if spec.name in BUILT_IN:
+        return ""
+    return digest(spec.size, spec.crop, spec.resample, spec.mean, spec.std)
 
 
 def map_file(folder: Path, method: str, setup: str) -> Path:

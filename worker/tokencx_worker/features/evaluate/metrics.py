@@ -10,13 +10,13 @@ from torch import Tensor
 
 from tokencx_core.datasets import Entry
 from tokencx_core.methods import TOKEN_CX
+from tokencx_core.schemas.evaluate import EvaluateOptions
 from tokencx_worker.engine.maps import upsample
 from tokencx_worker.engine.networks.heads import scores
 from tokencx_worker.features.evaluate import formulas
 from tokencx_worker.features.evaluate.case import Case, NoScore
 from tokencx_worker.features.evaluate.contenders import Contender
 from tokencx_worker.features.evaluate.keypoints import PAIRS
-from tokencx_worker.features.evaluate.plan import EvaluationPlan
 from tokencx_worker.features.statistics import gini, pearson, spearman
 
 Values = dict[str, Any]  # numbers, and lists for curves
@@ -26,7 +26,9 @@ _DRAWS, _RADIUS = 3, 0.2
 @dataclass(frozen=True)
 class Metric:
     measure: Callable[[Case, Contender], Values]
-    setup: Callable[[EvaluationPlan], str] = lambda plan: ""  # the options that change its scores
+    setup: Callable[[EvaluateOptions], str] = lambda options: (
+        ""
+    )  # the options that change its scores
     applies: Callable[[Entry], bool] = lambda entry: True
     takes: Callable[[Contender], bool] = lambda contender: True
 
@@ -67,7 +69,7 @@ def _curves(case: Case, contender: Contender) -> Values:
     found = case.saliency(contender).to(case.image.device)
 
     def curve(first: Tensor, last: Tensor, *, keep: bool) -> list[float]:
-        tops = formulas.top_pixels(found, case.plan.steps)
+        tops = formulas.top_pixels(found, case.options.steps)
         images = (case.image * (top == keep) for top in tops)
         between = torch.cat([*map(case.mapper.curve_logits, case.probe().batches(images))])
         logits = torch.cat([first[None], between, last[None]])
@@ -87,7 +89,7 @@ def _faithfulness(case: Case, contender: Contender) -> Values:
     by_feature = case.saliency(contender).expand_as(case.image).flatten().double()
     subsets, drops = case.subsets
     groups = list(by_feature.argsort(descending=True, stable=True).split(2 * case.size[1]))
-    taken = np.linspace(0, len(groups) - 1, min(case.plan.groups or len(groups), len(groups)))
+    taken = np.linspace(0, len(groups) - 1, min(case.options.groups or len(groups), len(groups)))
     groups = [groups[round(at)] for at in taken]
     sums = [float(by_feature[group].sum()) for group in groups]
     return {
@@ -122,7 +124,7 @@ METRICS = {
     "boxes": Metric(_boxes, applies=lambda entry: bool(entry.boxes)),
     "masks": Metric(
         _masks,
-        lambda plan: ",".join(map(str, plan.mask_values)),
+        lambda options: ",".join(map(str, sorted(options.mask_value))),
         lambda entry: entry.mask is not None,
     ),
     "keypoints": Metric(
@@ -131,8 +133,8 @@ METRICS = {
         takes=lambda contender: contender.method == TOKEN_CX,
     ),
     "sparseness": Metric(_sparseness),
-    "curves": Metric(_curves, lambda plan: f"{plan.steps} steps"),
-    "faithfulness": Metric(_faithfulness, lambda plan: f"{plan.groups or 'all'} groups"),
+    "curves": Metric(_curves, lambda options: f"{options.steps} steps"),
+    "faithfulness": Metric(_faithfulness, lambda options: f"{options.groups or 'all'} groups"),
     "sensitivity": Metric(_sensitivity),
     "randomisation": Metric(_randomisation),
 }

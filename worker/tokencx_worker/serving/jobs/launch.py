@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 from tokencx_bank_store import Bank, BankStore
 from tokencx_bank_store.saved import concept_names
 from tokencx_core.catalog import ModelSpec, find_model
-from tokencx_core.datasets import Entry
+from tokencx_core.datasets import Entry, read_dataset
 from tokencx_core.errors import InvalidOption, TokencxError, TooLarge, option, per_front_end
 from tokencx_core.jobs.kinds import TaskKind
 from tokencx_core.jobs.photos import write_stamps
 from tokencx_core.jobs.store import Job, Jobs
+from tokencx_core.methods import require_concepts
 from tokencx_core.outputs import output_folder, written_by
 from tokencx_core.roots import Roots
 from tokencx_core.schemas.audit import Audit, AuditOptions
@@ -34,6 +35,9 @@ from tokencx_worker.passes.progress import Notice, OnProgress
 if TYPE_CHECKING:
     from tokencx_worker.features.build.index import Indexed
     from tokencx_worker.features.concept_test.statistics.results import Results
+    from tokencx_worker.features.evaluate.report import Report
+    from tokencx_worker.models.loaded import LoadedModel
+    from tokencx_worker.passes.cache import PassCache
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,23 @@ class Launch:
     def roots(self) -> Roots:
         """The folders that may be read. A command may read any."""
         return self.settings.image_roots if self.job else None
+
+    def load(self, *, may_be_fast: bool = False) -> "LoadedModel":
+        """Load the model. A task that records its precision may follow `TOKENCX_PRECISION`."""
+        from tokencx_worker.models.loaded import load_model
+
+        return load_model(self.settings, self.spec, may_be_fast=may_be_fast)
+
+    def bank(self, name: str | None) -> Bank | None:
+        """Open the bank of this name, or for None the active bank if there is one."""
+        spec, store = self.spec, self.store
+        return store.open(spec, name) if name or store.active(spec.name) else None
+
+    def cache(self) -> "PassCache":
+        """Open the cache of passes. A job's lies in its own folder, so a purge removes it."""
+        from tokencx_worker.passes.cache import PassCache
+
+        return PassCache(self.job.cache) if self.job else PassCache.in_home(self.settings)
 
     def list_photos(self, entries: Sequence[Entry]) -> None:
         """Store a job's list of photos, from which the API serves them by their index."""
@@ -173,16 +194,13 @@ def build(task: Launch, options: StoredBuildOptions) -> Bank:
 
 
 def index(task: Launch, options: IndexOptions) -> "Indexed":
-    from tokencx_worker.features.build.index import index_folder
+    require_concepts(spec := task.spec)
+    bank, photos = task.store.open(spec, options.bank), read_dataset(task.photos, spec.classes)
 
-    return index_folder(
-        task.settings,
-        task.photos,
-        task.model,
-        options.bank,
-        predict=options.predict,
-        on_progress=task.progress,
-    )
+    from tokencx_worker.features.build.index import run
+
+    crops = task.store.crops(bank, "index")
+    return run(task.load(), photos, options, task.progress, bank=bank, crops=crops)
 
 
 def exemplars(task: Launch, options: ExemplarsOptions) -> None:
@@ -216,47 +234,30 @@ def concept_test(task: Launch, options: ConceptTestOptions) -> "Results":
     return tested.results
 
 
-def evaluate(task: Launch, options: EvaluateOptions) -> dict[str, Any] | None:
-    from tokencx_worker.features.evaluate import run
-    from tokencx_worker.features.evaluate.ledger import Ledger
-    from tokencx_worker.features.evaluate.place.ledger import PlaceLedger
-    from tokencx_worker.features.evaluate.place.report import write_place_report
-    from tokencx_worker.features.evaluate.place.run import PlacePlan, evaluate_place
-    from tokencx_worker.features.evaluate.plan import EvaluationPlan
-    from tokencx_worker.features.evaluate.reporting.files import write_report
+def evaluate(task: Launch, options: EvaluateOptions) -> "Report":
+    from tokencx_worker.features.evaluate.run import evaluation, run
 
     assert task.out
     if len(task.photos) > 1:
         raise InvalidOption("An evaluation takes one folder of photos.")
-    first = task.photos[0], task.model, task.out, tuple(options.method), tuple(options.metric)
-    if options.kind == "place":
-        given = options.model_dump(include={"scope", "rank", "photos", "seeds", "seed"})
-        if not options.report_only:
-            evaluate_place(task.settings, PlacePlan(*first, **given), task.progress)
-        write_place_report(PlaceLedger.read(task.out), task.out)
-        return None
-    names = {
-        "target",
-        "photos",
-        "listing",
-        "boxes",
-        "masks",
-        "keypoints",
-        "steps",
-        "groups",
-        "seed",
-    }
-    given = options.model_dump(include=names) | {"mask_values": tuple(sorted(options.mask_value))}
-    others = [Ledger.read(other) for other in options.compare]
+    chosen = evaluation(task.spec, options, task.bank)
     if options.report_only:
-        ledger = Ledger.read(task.out)
+        report = chosen.report(task.out)
     else:
-        ledger = run.evaluate(task.settings, EvaluationPlan(*first, **given), task.progress)
-    results = write_report(ledger, others)
-    if not any(score.values for score in ledger.scores()):
-        cause = results["failures"][0]["reason"] if results["failures"] else ""
-        raise InvalidOption(f"No photo got a score. {cause}".strip())
-    return results
+        photos, model = chosen.read_photos(task.photos[0]), task.load(may_be_fast=True)
+        report = run(
+            model,
+            photos,
+            options,
+            task.progress,
+            out=task.out,
+            find_bank=task.bank,
+            cache=task.cache(),
+        )
+    report.write(task.out)
+    if report.failure:
+        raise InvalidOption(report.failure)
+    return report
 
 
 _LAUNCHERS: dict[str, Callable[[Launch, Any], Any]] = {

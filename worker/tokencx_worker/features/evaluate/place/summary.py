@@ -1,14 +1,18 @@
-"""A PLACE evaluation's scores over seeds, and its tests: the content of `results.json`."""
+"""A PLACE evaluation's report: its scores over the seeds, and tests between its methods."""
 
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tokencx_worker.features.evaluate.place.ledger import PlaceLedger
+from tokencx_core.exports.spreadsheets import table
+from tokencx_worker.features.evaluate.columns import Column
+from tokencx_worker.features.evaluate.ledger import PlaceLedger
 from tokencx_worker.features.evaluate.place.trial import METHODS
-from tokencx_worker.features.evaluate.reporting.columns import Column
+from tokencx_worker.features.evaluate.report import Report
 from tokencx_worker.features.statistics import holm, welch
+from tokencx_worker.reports.frame import fill
 
 LEVEL = 0.05
 COLUMNS = {
@@ -42,23 +46,52 @@ COLUMNS = {
 }
 
 ByTrial = dict[tuple[int, int], float]  # class and seed -> value
+_RESULTS = "method", "score", "value", "deviation", "seeds", "p_holm_against_it"
+_TRIALS = "class_id", "label", "seed", "method", "score", "value"
+
+
+def place_report(found: PlaceLedger) -> Report:
+    results = summarise(found)
+    tests = {(test["rival"], test["score"]): test for test in results["tests"]}
+    averages = [
+        (method, name, cell["value"], cell["deviation"], cell["seeds"], test.get("p_holm"))
+        for method, cells in results["methods"].items()
+        for name, cell in cells.items()
+        for test in [tests.get((method, name), {})]
+    ]
+    trials = [
+        (record.class_id, record.label, record.seed, record.method, *score)
+        for record in found.records
+        for score in record.values.items()
+    ]
+    used = {row[1] for row in averages}
+    columns = {name: column for name, column in COLUMNS.items() if name in used}
+    page = fill(
+        Path(__file__).parent.with_suffix(".html"),
+        results=results,
+        columns=columns,
+        tests=tests,
+        level=LEVEL,
+    )
+    tables = {"results.csv": table(_RESULTS, averages), "trials.csv": table(_TRIALS, trials)}
+    return Report(results, page, tables)
 
 
 def summarise(found: PlaceLedger) -> dict[str, Any]:
     """A seed's score is its mean over the classes. Gram is tested against each other method."""
-    table: dict[str, dict[str, ByTrial]] = defaultdict(lambda: defaultdict(dict))
+    scores: dict[str, dict[str, ByTrial]] = defaultdict(lambda: defaultdict(dict))
     for record in found.records:
         for name, value in record.values.items():
-            table[record.method][name][record.class_id, record.seed] = value
+            scores[record.method][name][record.class_id, record.seed] = value
     classes = {r.class_id: {"label": r.label, "photos": r.photos} for r in found.records}
     methods: dict[str, dict[str, Any]] = {
-        method: {name: _cell(table[method][name]) for name in COLUMNS if name in table[method]}
+        method: {name: _cell(scores[method][name]) for name in COLUMNS if name in scores[method]}
         for method in METHODS
-        if method in table
+        if method in scores
     }
     tested = "gram" if "gram" in methods else next(iter(methods), "")
     tests = [
-        _test(name, tested, rival, table[tested][name], table[rival][name])
+        _test(name, tested, rival, scores[tested][name], scores[rival][name])
         for name in methods.get(tested, ())
         for rival in methods
         if rival != tested and COLUMNS[name].better and name in methods[rival]

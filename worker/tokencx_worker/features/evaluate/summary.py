@@ -1,25 +1,36 @@
 """An evaluation's scores, averaged and compared: the content of `results.json`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from itertools import combinations
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokencx_core.methods import METHODS, TOKEN_CX
+from tokencx_worker.features.evaluate.columns import COLUMNS, Column
 from tokencx_worker.features.evaluate.contenders import BASELINES
 from tokencx_worker.features.evaluate.keypoints import PAIRS, mean_nmi
 from tokencx_worker.features.evaluate.ledger import Ledger, Score
-from tokencx_worker.features.evaluate.reporting.columns import COLUMNS, Column
-from tokencx_worker.features.evaluate.reporting.transfer import rank_transfer
-from tokencx_worker.features.statistics import ByPhoto, Estimate, average, difference
+from tokencx_worker.features.statistics import (
+    ByPhoto,
+    Estimate,
+    Numbers,
+    average,
+    bootstrap,
+    difference,
+    spearman,
+)
 
 Table = dict[str, dict[str, dict[str, Any]]]  # score -> method -> photo -> value
+ByMethod = Mapping[str, ByPhoto]
+_LEAST_METHODS = 3  # for a rank transfer
 
 
 def summarise(ledger: Ledger, others: Sequence[Ledger] = ()) -> dict[str, Any]:
-    """Each method is set against the baselines and the Token-CX banks, or else the first method."""
+    """Compare each method with the baselines, and with Token-CX or else the first method."""
     setup, scores = ledger.setup, ledger.scores()
     order = [*METHODS, *BASELINES]
     labels = sorted(setup.methods, key=lambda label: order.index(label.partition(":")[0]))
@@ -94,3 +105,37 @@ def _verdict(gap: Estimate, better: int) -> str:
         return "too few photos"
     low, high = sorted(better * end for end in gap.interval)
     return "better" if low > 0 else "worse" if high < 0 else "unclear"
+
+
+def rank_transfer(runs: Sequence[tuple[str, Mapping[str, ByMethod]]]) -> dict[str, Any]:
+    """Return, for each score, Spearman's r between each two models' rankings of the methods."""
+    transfer = {}
+    for name, column in COLUMNS.items():
+        pairs = [
+            {"models": [one, other], **found}
+            for (one, first), (other, second) in combinations(runs, 2)
+            if column.better and (found := _pair(first[name], second[name], column.median))
+        ]
+        if pairs:
+            transfer[name] = {"mean": float(np.mean([p["value"] for p in pairs])), "pairs": pairs}
+    return transfer
+
+
+def _pair(first: ByMethod, second: ByMethod, median: bool) -> dict[str, Any] | None:
+    """All are ranked on the same photos. A method that has under half of them is left out."""
+    shared = {m: first[m].keys() & second[m].keys() for m in first if m in second}
+    shared = {m: photos for m, photos in shared.items() if photos and m not in BASELINES}
+    most = max(map(len, shared.values()), default=0)
+    methods = [m for m, photos in shared.items() if 2 * len(photos) >= most]
+    if len(methods) < _LEAST_METHODS:
+        return None
+    if not (photos := sorted(set.intersection(*(shared[m] for m in methods)))):
+        return None
+    values = np.array([[[run[m][p] for p in photos] for m in methods] for run in (first, second)])
+    middle = np.median if median else np.mean
+
+    def agreement(draws: NDArray[np.int64]) -> Numbers:
+        return np.array([spearman(*middle(values[..., places], axis=-1)) for places in draws])
+
+    found = bootstrap(len(photos), agreement)
+    return None if np.isnan(found.value) else {"methods": methods, **asdict(found)}
