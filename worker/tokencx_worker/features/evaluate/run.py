@@ -15,7 +15,6 @@ from tokencx_worker.features.evaluate.scoring import MapEvaluation
 from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.cache import PassCache
 from tokencx_worker.passes.progress import OnProgress, RunLog, ignore
-from tokencx_worker.passes.reading import announce
 from tokencx_worker.passes.resuming import alone_in
 
 
@@ -24,6 +23,9 @@ class Evaluation(Protocol):
 
     def read_photos(self, folder: Path) -> Dataset:
         """Read a folder of photos, with the labels and marks that the options name."""
+
+    def check(self, photos: Dataset, log: RunLog) -> None:
+        """Warn of what limits the scores of these photos, or raise if they cannot be scored."""
 
     def score(
         self, model: LoadedModel, photos: Dataset, out: Path, cache: PassCache, log: RunLog
@@ -63,7 +65,7 @@ def run(
         cache: Keeps PLACE's tokens between two seeds and two runs.
     """
     chosen, log = evaluation(model.spec, options, find_bank), RunLog(progress)
-    announce(photos, log)
+    chosen.check(photos, log)
     with output_folder(out, "evaluate", KINDS["evaluate"].files), alone_in(out):
         chosen.score(model, photos, out, cache or PassCache(), log)
     return chosen.report(out)

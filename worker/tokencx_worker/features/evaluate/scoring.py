@@ -31,6 +31,7 @@ from tokencx_worker.features.evaluate.report import Report, map_report
 from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.cache import PassCache
 from tokencx_worker.passes.progress import RunLog, Steps
+from tokencx_worker.passes.reading import announce
 from tokencx_worker.passes.resuming import digest
 
 _PHOTOS_WITH_KEPT_MAPS = 64
@@ -61,9 +62,7 @@ class MapEvaluation:
         self, model: LoadedModel, photos: Dataset, out: Path, cache: PassCache, log: RunLog
     ) -> None:
         spec, options, contenders = self._spec, self._options, self._contenders
-        entries = in_turns(photos.entries, options.seed)[: options.photos]
-        for line in self._warnings(photos, entries):
-            log.warn(line)
+        entries = self._sample(photos)
         setup = EvaluationSetup(
             model=spec.name,
             fingerprint=model.fingerprint,
@@ -96,8 +95,12 @@ class MapEvaluation:
     def report(self, out: Path) -> Report:
         return map_report(Ledger.read(out), self._others)
 
-    def _warnings(self, photos: Dataset, entries: list[Entry]) -> Iterator[str]:
-        """Yield what limits the scores of these photos, or raise if they cannot be scored."""
+    def _sample(self, photos: Dataset) -> list[Entry]:
+        return in_turns(photos.entries, self._options.seed)[: self._options.photos]
+
+    def check(self, photos: Dataset, log: RunLog) -> None:
+        entries = self._sample(photos)
+        announce(photos, log)
         if self._options.target == "true":
             if unknown := [entry.name for entry in entries if entry.class_id is None]:
                 raise photos.refusal(
@@ -106,15 +109,15 @@ class MapEvaluation:
                     f"{option('target', 'predicted')}."
                 )
             if several := sum(len(entry.class_ids) > 1 for entry in entries):
-                yield f"{several} photos have several classes, and are scored on the first."
+                log.warn(f"{several} photos have several classes, and are scored on the first.")
         if len(splits := {entry.split: None for entry in photos.entries if entry.split}) > 1:
-            yield f"The splits {', '.join(splits)} are scored together; you may name one."
+            log.warn(f"The splits {', '.join(splits)} are scored together; you may name one.")
         for name in self._metrics:
             if without := sum(not METRICS[name].applies(entry) for entry in entries):
-                yield f"{without} of {len(entries)} photos have no {name} to be scored on."
+                log.warn(f"{without} of {len(entries)} photos have no {name} to be scored on.")
         for contender in self._contenders:
             if not contender.fits:
-                yield f"{contender.label} does not fit {self._spec.name}: n/a."
+                log.warn(f"{contender.label} does not fit {self._spec.name}: n/a.")
 
 
 def _marks(options: EvaluateOptions) -> dict[str, Any]:

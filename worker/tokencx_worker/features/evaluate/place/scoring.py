@@ -35,7 +35,7 @@ from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.cache import PassCache, Tensors
 from tokencx_worker.passes.checks import finite
 from tokencx_worker.passes.progress import LeftOut, RunLog, Steps
-from tokencx_worker.passes.reading import Input
+from tokencx_worker.passes.reading import Input, announce
 
 _LEAST_PHOTOS = 2 * FOLDS
 _TOO_FEW = f"PLACE is scored on {_LEAST_PHOTOS} readable photos a class, or more."
@@ -60,6 +60,13 @@ class PlaceEvaluation:
 
     def read_photos(self, folder: Path) -> Dataset:
         return scoped(folder, self._spec.classes, self._options.scope)[0]
+
+    def check(self, photos: Dataset, log: RunLog) -> None:
+        groups = class_groups(photos, self._spec, self._options.scope)
+        largest = max(len(group.entries) for group in groups)
+        announce(photos, log)  # grouping adds to the notes
+        if min(largest, self._options.photos or largest) < _LEAST_PHOTOS:
+            raise InvalidOption(_TOO_FEW)
 
     @torch.no_grad()
     def score(
@@ -139,9 +146,7 @@ class PlaceEvaluation:
         """Return the folder's scores, which must have the same setup, or an empty ledger."""
         spec, options, for_all = self._spec, self._options, groups[0].info == EVERY_CLASS
         most = options.photos or (PHOTOS_FOR_ALL * FOLDS // (FOLDS - 1) if for_all else PER_CLASS)
-        sizes = [min(most, len(group.entries)) for group in groups]
-        if max(sizes) < _LEAST_PHOTOS:
-            raise InvalidOption(_TOO_FEW)
+        fitted = min(most, len(groups[0].entries)) * (FOLDS - 1) // FOLDS
         stored = read_run(out, PlaceLedger) if (out / "run.json").exists() else None
         is_first_version = stored is not None and stored.format_version == 1
         listing = (
@@ -157,7 +162,7 @@ class PlaceEvaluation:
             listing=listing[:16],
             scope="all" if for_all else "classes",
             photos=most,
-            rank=options.rank or default_rank(sizes[0] * (FOLDS - 1) // FOLDS, for_all=for_all),
+            rank=options.rank or default_rank(fitted, for_all=for_all),
             block=spec.block,
             seed=options.seed,
             precision=model.precision,
