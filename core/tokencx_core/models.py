@@ -94,7 +94,7 @@ def set_activation(home: Path, name: str, activation: Activation) -> ModelSpec:
 
 
 def set_bit_depth(home: Path, name: str, bits: int) -> ModelSpec:
-    """Declare how many bits of a 16-bit photo's samples the model was trained to take as range."""
+    """Declare how many bits of a 16-bit photo's samples are in use for this model."""
     if name in BUILT_IN:
         raise InvalidOption(f"{name} is a built-in model; add a copy with `tokencx models add`.")
     changed = find_model(home, name).model_copy(update={"bit_depth": bits})

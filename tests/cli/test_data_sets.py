@@ -3,9 +3,12 @@
 import csv
 import json
 import os
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from tests.api.support import picture
 from tokencx.cli import main
@@ -80,3 +83,19 @@ def test_an_evaluation_takes_the_true_class_from_the_table_and_keeps_odd_names_a
     merged = (json.dumps(line | {"photo": "tench/caf\ufffd.png"}) + "\n" for line in lines)
     Path("second/scores.jsonl").write_text("".join(merged))
     assert targets("more", "second") == apart
+
+
+def test_a_models_bit_depth_keeps_a_dark_scan_dark(run, home, tmp_path, monkeypatch):
+    shutil.copytree(home / "models/tiny", tmp_path / "own/models/tiny")
+    monkeypatch.setenv("TOKENCX_HOME", str(tmp_path / "own"))
+    dark = np.asarray(picture(0).convert("L")) // 8
+    Image.fromarray(dark).save("8.png")
+    Image.fromarray(np.rint(dark / 255 * 4095).astype(np.uint16)).save("12.png")
+
+    def predictions(name):
+        return json.loads(run(f"explain {name} --model tiny").splitlines()[0])["predictions"]
+
+    expected = predictions("8.png")
+    assert predictions("12.png") != expected
+    run("models set tiny --bit-depth 12")
+    assert predictions("12.png") == expected

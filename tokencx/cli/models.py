@@ -26,6 +26,10 @@ _ACTIVATION = (
     "This says what the outputs mean: softmax for classes that exclude each other, sigmoid for "
     "one logit or a multi-label model, and regression for values."
 )
+_BIT_DEPTH = (
+    "The model takes 16-bit photos to have this depth, such as 12 if it was trained on values "
+    "divided by 4095."
+)
 
 
 def _override(help: str, **more: Any) -> Any:
@@ -109,6 +113,7 @@ def add(
         Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] | None,
         _override("Resize photos with this filter."),
     ] = None,
+    bit_depth: Annotated[int | None, _override(_BIT_DEPTH, min=8, max=16)] = None,
     head_activation: Annotated[
         HeadActivation | None,
         _override(
@@ -141,7 +146,7 @@ def add(
 ) -> None:
     """Register a model, after checking it against plain autograd."""
     from tokencx_bank_store import BankStore
-    from tokencx_core.models import check_name
+    from tokencx_core.models import check_name, set_bit_depth
     from tokencx_core.settings import load_settings
 
     place = load_settings(home=home).home
@@ -176,7 +181,7 @@ def add(
         prompts=prompt or (),
     )
     added = add_model(place, name, source, choices)
-    spec = added.spec
+    spec = set_bit_depth(place, name, bit_depth) if bit_depth else added.spec
     typer.echo(f"Added {name}: {_shape(spec)}, {_head(spec)}.")
     typer.echo(f"Input: {_input(spec)}, {spec.resample}; mean {spec.mean}, std {spec.std}.")
     if added.error is not None:
@@ -193,6 +198,7 @@ def add(
 def set_model(
     name: Name,
     activation: Annotated[Activation | None, typer.Option(help=_ACTIVATION)] = None,
+    bit_depth: Annotated[int | None, typer.Option(help=_BIT_DEPTH, min=8, max=16)] = None,
     concepts: Annotated[
         bool,
         typer.Option("--concepts", help="Give concepts to a CNN that version 0.1.0 added."),
@@ -200,18 +206,23 @@ def set_model(
     home: Home = None,
 ) -> None:
     """Correct a model that you added. Its banks and saved concepts stay valid."""
-    from tokencx_core.models import set_activation
+    from tokencx_core.models import set_activation, set_bit_depth
     from tokencx_core.settings import load_settings
 
     place = load_settings(home=home).home
-    if not (activation or concepts):
-        raise InvalidOption("There is nothing to set; give --activation or --concepts.")
+    if not (activation or bit_depth or concepts):
+        raise InvalidOption(
+            "There is nothing to set; give --activation, --bit-depth or --concepts."
+        )
     if concepts:
         from tokencx_worker.models.adding import give_concepts
 
         typer.echo(f"{name} has concepts: {_shape(give_concepts(place, name))}.")
     if activation:
         typer.echo(f"{name} has {_head(set_activation(place, name, activation))} now.")
+    if bit_depth:
+        set_bit_depth(place, name, bit_depth)
+        typer.echo(f"{name} reads 16-bit photos as {bit_depth} bits now.")
     say("Restart any server or worker that has loaded it.")
 
 

@@ -349,3 +349,16 @@ def test_with_roots_no_table_is_read_through_a_link_or_from_a_pipe(lay_out, opti
 @pytest.mark.parametrize(("name", "note"), [("more.zip", "unpack"), ("x.jp2", "convert")])
 def test_photos_that_are_passed_over_get_a_note(lay_out, name, note):
     assert note in notes(lay_out(f"{FOLDERS} cat/{name}"))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_part_of_a_dataset_gets_its_own_rows_although_names_repeat(lay_out, seed):
+    rng = np.random.default_rng(seed)
+    paths = [f"{s}/{c}/{n}.jpg" for s in ("train", "test") for c in ("cat", "dog") for n in "123"]
+    truth = {path: str(rng.choice(["cat", "dog"])) for path in rng.permutation(paths).tolist()}
+    start, cut = rng.choice(["", "./", "/mnt/old/", "C:\\old\\"]), rng.choice([None, -4])
+    text = "file,label\n" + "".join(f"{start}{path[:cut]},{own}\n" for path, own in truth.items())
+    root = lay_out(" ".join(path for path in paths if rng.random() < 0.8), {"labels.csv": text})
+    for source in root, root / "train", root / "test", root / "labels.csv":
+        for entry in read_dataset(source, PETS).entries:
+            assert entry.labels == (truth[entry.path.relative_to(root).as_posix()],)
