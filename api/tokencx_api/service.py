@@ -11,7 +11,6 @@ from tokencx_api.specs import LoadedSpecs
 from tokencx_bank_store import BankStore, ConceptNames
 from tokencx_bank_store.saved import SavedConcepts
 from tokencx_core import images
-from tokencx_core.answers import build_answer
 from tokencx_core.budget import MemoryBudget
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import (
@@ -22,9 +21,8 @@ from tokencx_core.methods import find_method
 from tokencx_core.preparing import PreparedPhoto as PreparedPhoto
 from tokencx_core.preparing import named_by_option as named_by_option
 from tokencx_core.preparing import prepare_photo, task_maker
-from tokencx_core.schemas.answer import Timings
 from tokencx_core.schemas.options import ModelOptions
-from tokencx_core.selection import Pinned, choose_model, model_with_bank
+from tokencx_core.selection import choose_model, model_with_bank
 from tokencx_core.settings import MIB, Settings
 from tokencx_core.tasks import ModelStatus, Queue, Task
 
@@ -72,15 +70,6 @@ class Service:
             await asyncio.to_thread(self.saved.get, spec.name, name)
         return spec
 
-    def settle(self, spec: ModelSpec, options: ModelOptions) -> Pinned:
-        """Pin this model and its bank for a whole run. It reads the disk."""
-        saved = {name: self.saved.get(spec.name, name).info.sha256 for name in options.concepts}
-        bank = options.bank or self.store.active(spec.name)
-        with named_by_option():
-            sha256 = self.store.open(spec, bank).sha256 if bank else None
-        pinned = options.model_copy(update={"model": spec.name, "bank": bank})
-        return Pinned(pinned, spec.digest, sha256, saved)
-
     async def prepare(
         self, data: bytes, options: ModelOptions, *, with_preview: bool, started: float
     ) -> PreparedPhoto:
@@ -89,7 +78,7 @@ class Service:
         async with self._until(deadline):
             spec = await self.check(options)
             make_task = partial(task_maker(spec, options), deadline=deadline)
-            return await self._prepare(data, spec, make_task, with_preview)
+            return await self.decode(data, spec, make_task, with_preview)
 
     async def explain(self, prepared: PreparedPhoto) -> AnsweredPhoto:
         task = prepared.task
@@ -97,25 +86,12 @@ class Service:
         async with self._until(task.deadline):
             with named_by_option():
                 outcome = await self.queue.explain(task)
-        timings = Timings(
-            decode=round(prepared.decode_ms, 1),
-            queue=round(max(_ms_since(start) - outcome.compute_ms, 0), 1),
-            compute=round(outcome.compute_ms, 1),
-        )
-        spec, start = prepared.spec, time.perf_counter()
-        answer = build_answer(
-            spec,
-            task.method,
-            outcome,
-            prepared.size,
-            prepared.warnings,
-            timings,
-            self.names.with_suggestions,
-        )
-        self.metrics.explained(timings, _ms_since(start), outcome.batch_size)
+        waited_ms, start = _ms_since(start), time.perf_counter()
+        answer = prepared.answer(outcome, waited_ms, self.names.with_suggestions)
+        self.metrics.explained(answer.timings_ms, _ms_since(start), outcome.batch_size)
         return AnsweredPhoto(answer, prepared.preview)
 
-    async def _prepare(
+    async def decode(
         self, data: bytes, spec: ModelSpec, make_task: partial[Task], with_preview: bool
     ) -> PreparedPhoto:
         """A small photo is probed and decoded in one visit to a thread, since each costs time."""

@@ -8,22 +8,33 @@ from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.jobs.kinds import KINDS
 from tokencx_core.jobs.store import JobRecord
 from tokencx_core.methods import TOKEN_CX
+from tokencx_core.preparing import named_by_option
+from tokencx_core.schemas.options import ModelOptions
+from tokencx_core.selection import Pinned, named_checksums
 
 
 def checksums(
     store: BankStore, specs: Sequence[ModelSpec], bank: str | None, concepts: Sequence[str] = ()
 ) -> dict[str, str]:
-    """Return each input's checksum, under the words that name it in a sentence.
+    """Read the checksums of a run's inputs from the home.
 
     The bank and the saved concepts are those of the first model. This raises if one of them cannot
     be read.
     """
-    found, saved = {f"model {spec.name}": spec.digest for spec in specs}, SavedConcepts(store.home)
-    if bank:
-        found[f"bank {bank!r}"] = store.open(specs[0], bank).sha256
-    for name in concepts:
-        found[f"saved concept {name!r}"] = saved.get(specs[0].name, name).info.sha256
-    return found
+    first, saved = specs[0], SavedConcepts(store.home)
+    return named_checksums(
+        {spec.name: spec.digest for spec in specs},
+        {bank: store.open(first, bank).sha256} if bank else {},
+        {name: saved.get(first.name, name).info.sha256 for name in concepts},
+    )
+
+
+def pin(store: BankStore, spec: ModelSpec, options: ModelOptions) -> Pinned:
+    """Settle the model and the bank that explain all photos of a run."""
+    bank = options.bank or store.active(spec.name)
+    with named_by_option():
+        found = checksums(store, [spec], bank, options.concepts)
+    return Pinned(options.model_copy(update={"model": spec.name, "bank": bank}), found)
 
 
 def job_checksums(

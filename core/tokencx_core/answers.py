@@ -1,6 +1,6 @@
 """Turns a worker's arrays into the answer of `POST /explain`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -42,6 +42,15 @@ from tokencx_core.urls import own_url
 
 # From a model's name, a bank and a class to names, as `ConceptNames.with_suggestions` gives them.
 NamesOf = Callable[[str, BankRef, int], dict[int, Naming]]
+
+
+def with_names(explanation: Explanation, names: Mapping[int, Naming]) -> Explanation:
+    """Return a stored explanation with the names that its concepts have now."""
+    renamed = [
+        concept.model_copy(update=names.get(concept.id, Naming())._asdict())
+        for concept in explanation.concepts
+    ]
+    return explanation.model_copy(update={"concepts": renamed})
 
 
 def build_answer(

@@ -10,13 +10,14 @@ from typing import Literal
 from PIL import Image
 
 from tokencx_core import images
+from tokencx_core.answers import NamesOf, build_answer
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.errors import InvalidOption, UnknownBank, UnknownClass, UnknownModel
+from tokencx_core.errors import InvalidOption, UnknownBank, UnknownClass, UnknownModel, option
 from tokencx_core.exports.pictures import preview
 from tokencx_core.logs import request_id
-from tokencx_core.schemas.answer import ImageSize
+from tokencx_core.schemas.answer import ExplainAnswer, ImageSize, Timings
 from tokencx_core.schemas.options import RUNNER_UP, ModelOptions
-from tokencx_core.tasks import Task
+from tokencx_core.tasks import Outcome, Task
 from tokencx_core.text import fold
 
 
@@ -30,6 +31,17 @@ class PreparedPhoto:
     warnings: tuple[str, ...]
     preview: Image.Image | None
     decode_ms: float
+
+    def answer(self, outcome: Outcome, waited_ms: float, names_of: NamesOf) -> ExplainAnswer:
+        """Build the answer from the model's outcome, which took `waited_ms` to arrive."""
+        timings = Timings(
+            decode=round(self.decode_ms, 1),
+            queue=round(max(waited_ms - outcome.compute_ms, 0), 1),
+            compute=round(outcome.compute_ms, 1),
+        )
+        return build_answer(
+            self.spec, self.task.method, outcome, self.size, self.warnings, timings, names_of
+        )
 
 
 def prepare_photo(
@@ -66,7 +78,9 @@ def task_maker(spec: ModelSpec, options: ModelOptions) -> partial[Task]:
     """A task that lacks only its pixels."""
     targets, versus = _targets(spec, options), _versus(spec, options)
     if versus in targets:
-        raise InvalidOption("'versus' names a class that is also a 'target'; choose another.")
+        raise InvalidOption(
+            f"{option('versus')} names a class that is also a {option('target')}; choose another."
+        )
     return partial(
         Task,
         model=spec.name,
@@ -90,7 +104,7 @@ def named_by_option() -> Iterator[None]:
     try:
         yield
     except (UnknownModel, UnknownBank, UnknownClass) as error:
-        raise InvalidOption(error.detail) from None
+        raise InvalidOption(error.message) from None
 
 
 def _targets(spec: ModelSpec, options: ModelOptions) -> tuple[int, ...]:

@@ -23,14 +23,18 @@ class Pinned:
     """A run's options, and checksums of all else that its answers depend on."""
 
     options: ModelOptions  # names the model, and the bank if there is one
-    model_digest: str | None
-    bank_sha256: str | None
-    saved_sha256: Mapping[str, str]  # of the saved concepts that the options name
+    checksums: Mapping[str, str]  # as `named_checksums` gives them
 
-    @property
-    def checksums(self) -> tuple[str | None, ...]:
-        saved = (self.saved_sha256[name] for name in sorted(self.saved_sha256, key=str.casefold))
-        return self.model_digest, self.bank_sha256, *saved
+
+def named_checksums(
+    models: Mapping[str, str], banks: Mapping[str, str], saved: Mapping[str, str]
+) -> dict[str, str]:
+    """Put each checksum under the words that name its subject in a sentence, in a fixed order."""
+    return (
+        {f"model {name}": digest for name, digest in models.items()}
+        | {f"bank {name!r}": digest for name, digest in banks.items()}
+        | {f"saved concept {name!r}": saved[name] for name in sorted(saved, key=str.casefold)}
+    )
 
 
 def preferred_order(settings: Settings, workers: Sequence[Sequence[ModelStatus]]) -> list[str]:

@@ -14,6 +14,7 @@ from PIL import Image
 from tests.api.support import explain, listening, make_bank, picture, saliency, serving
 from tokencx.cli import main
 from tokencx_api.app import create_app
+from tokencx_worker.explainer.batches import BatchExplainer
 from tokencx_worker.serving.embedded import EmbeddedQueue
 
 
@@ -149,7 +150,7 @@ def test_more_photos_than_the_queue_holds_are_all_explained(run, monkeypatch):
     [
         ([], "Missing argument"),
         (["a", "--top-k", "x"], "--top-k"),
-        (["a", "--top-k", "11"], "top_k"),
+        (["a", "--top-k", "11"], "--top-k"),
         (["a", "--out", "a/x.jpg"], "a/x.jpg"),
         (["a", "--url", "http://127.0.0.1:x"], "URL"),
         (["a", "--format", "coco"], "--out"),
@@ -213,16 +214,12 @@ def test_contributions_and_versus_reach_the_table_and_the_terminal(run, where):
 
 
 def test_a_slow_methods_photos_do_not_use_up_each_others_time(run, where, monkeypatch):
-    waiting, seen, real = [], [], EmbeddedQueue.explain
+    seen, real = [], BatchExplainer.run
 
-    async def counted(queue, task):
-        waiting.append(task)
-        seen.append((len(waiting), task.deadline is not None))
-        try:
-            return await real(queue, task)
-        finally:
-            waiting.remove(task)
+    def counted(explainer, tasks):
+        seen.append([task.deadline for task in tasks])
+        return real(explainer, tasks)
 
-    monkeypatch.setattr(EmbeddedQueue, "explain", counted)
+    monkeypatch.setattr(BatchExplainer, "run", counted)
     assert run("a", "--method", "smoothgrad", *where)[0] == 0
-    assert seen == [(1, bool(where))] * 3
+    assert seen == [[None]] * 3

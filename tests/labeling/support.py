@@ -10,11 +10,16 @@ from pycocotools import mask as coco_mask
 from tests.conftest import TINY
 from tokencx_bank_store import BankStore
 from tokencx_core.classes import imagenet_classes
+from tokencx_core.jobs.chunks import Chunk, store
+from tokencx_core.jobs.store import Jobs
+from tokencx_core.preparing import task_maker
 from tokencx_core.regions import Labeled, find_regions
 from tokencx_core.regions.refined import encode_outline
 from tokencx_core.schemas.answer import ExplainAnswer, Outline
-from tokencx_core.schemas.options import RegionOptions
+from tokencx_core.schemas.options import ModelOptions, RegionOptions
+from tokencx_core.settings import Settings
 from tokencx_core.tasks import BankRef, Concepts, Explained, ModelStatus, Outcome, OutlineMap
+from tokencx_worker.serving.photos.files import ChunkFiles
 
 
 def blob(x, y, radius, side=14):
@@ -131,6 +136,20 @@ class KnownQueue:
 
     async def models(self):
         return [ModelStatus("tiny", "ready", "cpu")]
+
+    def spec_of(self, model):
+        return TINY
+
+    async def submit_job(self, job_id):
+        """A job of photos is done at once, as one chunk. Any other kind is left waiting."""
+        job, settings = Jobs(self.home).get(job_id), Settings(home=self.home)
+        if (record := job.read()).is_task:
+            return
+        spec, chunk = self.spec_of(record.model), Chunk(job_id, record.model, 0, record.total)
+        files = ChunkFiles(settings, settings.decode_memory_bytes, job.folder / "-", chunk, record)
+        tasks = files.read(spec, task_maker(spec, ModelOptions(**record.options, bank=record.bank)))
+        written = files.write([await self.explain(task) for task in tasks])
+        store(job, chunk, written, settings.max_result_bytes)
 
     async def explain(self, task):
         self.asked.append(task)

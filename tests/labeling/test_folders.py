@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 
 from tests.api.support import make_bank, picture
 from tests.labeling.support import answer_with, labeled
-from tokencx.batch import tables
+from tokencx.batch import grouping, tables
 from tokencx.cli import main, terminal
 
 NAMES = ["=x.jpg", "=x.png", "sub/é 1.jpg"]
@@ -118,3 +118,28 @@ def test_unreadable_photos_are_listed_until_they_are_mended(run, monkeypatch):
     picture().save("bad.jpg")
     run()
     assert not Path("../out/tokencx-skipped.csv").exists()
+
+
+def test_a_server_gets_one_job_for_the_photos_and_keeps_none(run, queue, home, monkeypatch):
+    submitted, real = [], queue.submit_job
+    monkeypatch.setattr(queue, "submit_job", lambda job: submitted.append(job) or real(job))
+    monkeypatch.setattr(grouping, "_GATHER_SECONDS", 0.3)
+    run("--format", "json")
+    assert (len(submitted), len(queue.asked)) == (1, 3)
+    assert not list(home.glob("jobs/*/job.json"))
+
+
+def test_other_photos_into_the_same_folder_lose_nothing_and_leave_no_stale_export(run, url):
+    run("--format", "coco")
+    run("--format", "json")
+    coco = Path("../out/tokencx-coco.json").read_bytes()  # the same answers, so it has stayed
+    Path("../tuesday").mkdir()
+    picture(7).save("../tuesday/=x.jpg")
+    for _ in range(2):
+        assert main(["explain", "../tuesday", "--url", url, "--out", "../out"]) == 0
+
+    paths = [row["path"].lstrip("'") for row in rows("scores")]
+    assert paths == [name for name in [*NAMES, "../tuesday/=x.jpg"] for _ in range(2)]
+    assert json.loads(Path("../out/=x.jpg.json").read_text())["path"] == "=x.jpg"
+    assert not Path("../out/tokencx-coco.json").exists()
+    assert Path("../out/tokencx-coco.outdated.json").read_bytes() == coco

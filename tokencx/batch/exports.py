@@ -1,12 +1,20 @@
 """The files that cover a whole run. They are made from its records, one photo at a time."""
 
+import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from urllib.parse import quote
 
-from tokencx.batch.files import PhotoFile, read_record, with_room_for_suffix
+from tokencx.batch.files import (
+    SCORES_FILE,
+    PhotoFile,
+    other_records,
+    read_record,
+    with_room_for_suffix,
+)
 from tokencx.batch.tables import SCORE_COLUMNS, score_rows
 from tokencx.cli.terminal import complain, say
 from tokencx_core.datasets.listing import full_path
@@ -19,6 +27,8 @@ from tokencx_core.regions import Labeled, find_regions, why_not_drawn
 from tokencx_core.schemas.answer import ExplainAnswer
 from tokencx_core.schemas.options import RegionOptions
 from tokencx_core.writes import write_atomically
+
+_EXPORTS_STAMP = ".tokencx-exports"  # a version, and a digest of the records behind the exports
 
 
 @dataclass(frozen=True)
@@ -58,8 +68,8 @@ def write_exports(
     skipped: Mapping[Path, str],
 ) -> bool:
     """False if a photo had to be left out."""
-    rows = (row for item in done for row in score_rows(item.path, output.answer(item)))
-    write_atomically(output.folder / "tokencx-scores.csv", table(SCORE_COLUMNS, rows))
+    _write_scores(output, done, skipped)
+    _set_aside_outdated(output, done)
     listing = output.folder / "tokencx-skipped.csv"
     listing.unlink(missing_ok=True)
     if skipped:
@@ -91,11 +101,47 @@ def write_exports(
             photos = (
                 p for item in done for p in labeled(item, _known_as(item, root, name, output))
             )
-            file = output.folder / f"tokencx-{name}{FORMATS[name].suffix}"
-            write_atomically(file, export(photos, output.options.shape))
+            write_atomically(_export_file(output, name), export(photos, output.options.shape))
     for why, paths in undrawn.items():
         say(f"note: In {len(paths)} of {len(done)} photos, a class got no region, since {why}.")
     return not left_out
+
+
+def _write_scores(
+    output: OutputFolder, done: Sequence[PhotoFile], skipped: Collection[Path]
+) -> None:
+    """The table covers this run's photos, and those that earlier runs put into the folder."""
+    file, now = output.folder / SCORES_FILE, {*skipped, *(item.path for item in done)}
+    earlier = other_records(output.folder, {*map(output.record, done)}) if file.exists() else ()
+    answers = chain(
+        ((path, answer) for path, answer in earlier if path not in now),
+        ((item.path, output.answer(item)) for item in done),
+    )
+    rows = (row for path, answer in answers for row in score_rows(path, answer))
+    write_atomically(file, table(SCORE_COLUMNS, rows))
+
+
+def _set_aside_outdated(output: OutputFolder, done: Sequence[PhotoFile]) -> None:
+    """Rename the exports that this run does not write, if they came from other answers."""
+    exports = {name: _export_file(output, name) for name, its in FORMATS.items() if its.export}
+    exports.pop("labelme", None)  # it has a file for each photo
+    if not any(name in output.formats or file.exists() for name, file in exports.items()):
+        return
+    records = hashlib.sha256()
+    for item in done:
+        records.update(output.record(item).read_bytes())
+    stamp, stamp_file = f"1 {records.hexdigest()}".encode(), output.folder / _EXPORTS_STAMP
+    if stamp_file.exists() and stamp_file.read_bytes() == stamp:
+        return
+    for name, file in exports.items():
+        if name not in output.formats and file.exists():
+            renamed = file.replace(file.with_suffix(f".outdated{file.suffix}"))
+            say(f"{file.name} came from other photos or answers, and is now {renamed.name}.")
+    write_atomically(stamp_file, stamp)
+
+
+def _export_file(output: OutputFolder, format: str) -> Path:
+    return output.folder / f"tokencx-{format}{FORMATS[format].suffix}"
 
 
 def _known_as(item: PhotoFile, root: Path, format: str, output: OutputFolder) -> str:

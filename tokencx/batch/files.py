@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, takewhile
 from pathlib import Path
@@ -12,6 +13,7 @@ from tokencx_core.datasets import Dataset, join
 from tokencx_core.images.files import is_sheet, recorded_photo
 from tokencx_core.schemas.answer import ExplainAnswer
 
+SCORES_FILE = "tokencx-scores.csv"
 _LONGEST_NAME = 255  # bytes, on the usual file systems
 
 
@@ -38,6 +40,20 @@ def read_record(path: Path, stamp: str | None = None) -> ExplainAnswer | None:
     return None
 
 
+def other_records(out: Path, own: Collection[Path]) -> Iterator[tuple[Path, ExplainAnswer]]:
+    """Yield the photo and the answer of each record in `out` that is not among `own`."""
+    for folder, subfolders, names in os.walk(out):
+        if SCORES_FILE in names and Path(folder) != out:  # another run's output folder
+            subfolders.clear()
+            continue
+        subfolders.sort()
+        for file in (Path(folder, name) for name in sorted(names) if name.endswith(".json")):
+            if file not in own and is_sheet(file.with_suffix(".png")):
+                photo, answer = recorded_photo(file), read_record(file)
+                if photo and answer:
+                    yield photo, answer
+
+
 def without_clashes(parts: Sequence[Dataset], out: Path) -> Iterator[PhotoFile]:
     """Names whose results replace neither each other, in any letter case, nor a user's file."""
 
@@ -46,6 +62,16 @@ def without_clashes(parts: Sequence[Dataset], out: Path) -> Iterator[PhotoFile]:
 
     def is_ours(name: Path) -> bool:
         return is_sheet(out / f"{name}.png")
+
+    def is_free_for(photo: Path, name: Path) -> bool:
+        """The results of another photo of the same name stay, as long as that photo exists."""
+        if not is_used(name):
+            return True
+        recorded = recorded_photo(out / f"{name}.json")
+        with suppress(OSError, ValueError):
+            if recorded and not recorded.samefile(photo):
+                return False
+        return is_ours(name)
 
     # A photo keeps its results where an earlier run put them, even outside its folder's own.
     earlier = {
@@ -59,7 +85,7 @@ def without_clashes(parts: Sequence[Dataset], out: Path) -> Iterator[PhotoFile]:
         free = (
             name
             for name in _names(entry.relative)
-            if str(name).casefold() not in taken and (not is_used(name) or is_ours(name))
+            if str(name).casefold() not in taken and is_free_for(entry.path, name)
         )
         name = earlier.get(entry.path) or next(free)
         taken.add(str(name).casefold())

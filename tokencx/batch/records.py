@@ -9,6 +9,7 @@ from tokencx.batch.backends import Backend
 from tokencx.batch.exports import OutputFolder
 from tokencx.batch.files import PhotoFile, json_line, read_record
 from tokencx_core import VERSION, images
+from tokencx_core.answers import with_names
 from tokencx_core.budget import MemoryBudget
 from tokencx_core.exports import sheet
 from tokencx_core.exports.pictures import PREVIEW_SIDE
@@ -24,9 +25,9 @@ class Recorder:
     def __init__(self, backend: Backend, settings: Settings, output: OutputFolder | None) -> None:
         self._backend, self._settings, self._output = backend, settings, output
         self._budget = MemoryBudget(settings.decode_memory_bytes)
-        settled = backend.pinned
-        maps_alone = settled.options.model_copy(update={"refine": None})  # outlines can be added
-        self._question = repr((VERSION, maps_alone, settled.checksums)).encode()
+        options, checksums = backend.pinned.options, sorted(backend.pinned.checksums.values())
+        asked = options.model_dump(exclude={"refine"}, exclude_defaults=True)  # outlines are added
+        self._question = repr((VERSION, asked, checksums)).encode()
         self._names: dict[int, Mapping[int, Naming]] = {}
         self._crops = CropFinder(backend.crops)
         self.resumed = 0
@@ -37,8 +38,6 @@ class Recorder:
             return json_line(item.path, await self._backend.explain(data), stamp)
         record, picture = self._output.record(item), self._output.record(item).with_suffix(".png")
         earlier = await asyncio.to_thread(read_record, record, stamp)
-        if earlier and len(earlier.predictions) == 1 and not earlier.activation:
-            earlier = None  # 0.1.0 gave every one-logit model the probability 1
         answer = await (self._renamed(earlier) if earlier else self._backend.explain(data))
         if earlier and self._lacks_outlines(earlier):
             answer = await self._outlined(answer, data)
@@ -89,12 +88,7 @@ class Recorder:
                 class_id = explanation.class_id
                 if class_id not in self._names:
                     self._names[class_id] = await self._backend.names(bank, class_id)
-                names = self._names[class_id]
-                named = [
-                    c.model_copy(update=names.get(c.id, Naming())._asdict())
-                    for c in explanation.concepts
-                ]
-                explanation = explanation.model_copy(update={"concepts": named})
+                explanation = with_names(explanation, self._names[class_id])
             explanations.append(explanation)
         renamed = answer.model_copy(update={"explanations": explanations})
         return answer if renamed == answer else renamed

@@ -1,10 +1,11 @@
-"""Keeps several photos in flight, so that the worker batches them, and reports them in order."""
+"""A folder run: keeps two groups of photos in flight, and reports them in order."""
 
 import asyncio
 import json
 import sys
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -12,14 +13,14 @@ from pathlib import Path
 from tokencx.batch import backends
 from tokencx.batch.exports import OutputFolder, write_exports
 from tokencx.batch.files import PhotoFile, without_clashes
+from tokencx.batch.grouping import GROUP_BYTES, GROUP_PHOTOS, GROUPS_AT_ONCE
 from tokencx.batch.records import Recorder
 from tokencx.cli.terminal import complain, progress_bar, say
 from tokencx.client.inputs import PHOTO_ERRORS
 from tokencx_core.datasets import Dataset, join, list_photos
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import InvalidOption, option
 from tokencx_core.regions import with_known_classes
 from tokencx_core.schemas.options import ModelOptions
-from tokencx_core.selection import requests_at_once
 from tokencx_core.settings import Settings
 
 _LISTED = 20
@@ -43,6 +44,8 @@ async def explain_paths(
         complain(f"{path}: {error.detail}")
     items = [PhotoFile(entry.path, Path(entry.relative)) for entry in photos.entries]
     if output:
+        if output.folder.is_file():
+            raise InvalidOption(f"{option('out')} {output.folder} is a file; name a folder.")
         await asyncio.to_thread(output.folder.mkdir, parents=True, exist_ok=True)
         items = list(without_clashes(parts, output.folder))
     place = (
@@ -56,8 +59,7 @@ async def explain_paths(
         recorder = Recorder(backend, settings, output)
         # In a terminal the lines would bury the progress, and the folder has them all.
         quiet = output is not None and sys.stdout.isatty()
-        at_once = min(requests_at_once(options), settings.max_queue)
-        skipped = await _explain_all(items, recorder, at_once, quiet)
+        skipped = await _explain_all(items, recorder, quiet)
     done = [item for item in items if item.path not in skipped]
     skipped |= {path: error.detail for path, error in photos.unreadable.items()}
     if output:
@@ -86,21 +88,30 @@ def _gather(paths: Sequence[Path]) -> list[Dataset]:
 
 
 async def _explain_all(
-    items: Sequence[PhotoFile], recorder: Recorder, in_flight: int, quiet: bool
+    items: Sequence[PhotoFile], recorder: Recorder, quiet: bool
 ) -> dict[Path, str]:
     """The photos that were skipped, and why."""
-    started = ((item, asyncio.create_task(recorder.line(item))) for item in items)
-    window = deque(islice(started, in_flight))
+    upcoming = deque(items)
+    window: deque[tuple[PhotoFile, int, asyncio.Task[str]]] = deque()
+
+    def fill_window() -> None:
+        """Photos in flight are held in memory, so their bytes are bounded too."""
+        room = GROUPS_AT_ONCE * GROUP_BYTES - sum(size for _, size, _ in window)
+        while upcoming and room > 0 and len(window) < GROUPS_AT_ONCE * GROUP_PHOTOS:
+            room -= (size := _size(item := upcoming.popleft()))
+            window.append((item, size, asyncio.create_task(recorder.line(item))))
+
     skipped = {}
     try:
         with progress_bar("Photos") as show:
             for done in range(1, len(items) + 1):
-                item, task = window.popleft()
+                fill_window()
+                item, _, task = window.popleft()
                 try:
                     line = await task
                 except PHOTO_ERRORS as error:
                     skipped[item.path] = error.detail
-                    complain(f"{item.path}: {error.detail}")
+                    complain(f"{item.path}: {error.message}")
                 else:
                     if not quiet:
                         print(line, flush=True)
@@ -108,9 +119,14 @@ async def _explain_all(
                         for explanation in json.loads(line)["explanations"]:
                             say(explanation["summary"])
                 show(done, len(items), "photos", "")
-                window.extend(islice(started, 1))
     finally:
-        for _, task in window:
+        for *_, task in window:
             task.cancel()
-        await asyncio.gather(*(task for _, task in window), return_exceptions=True)
+        await asyncio.gather(*(task for *_, task in window), return_exceptions=True)
     return skipped
+
+
+def _size(item: PhotoFile) -> int:
+    with suppress(OSError, ValueError):
+        return item.path.stat().st_size
+    return 0

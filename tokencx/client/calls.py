@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar
 import httpx
 from pydantic import ValidationError
 
-from tokencx_core.errors import InvalidOption, ServerUnreachable, error_with
+from tokencx_core.errors import InvalidOption, ServerUnreachable, TooLarge, error_with
 from tokencx_core.schemas.listings import Problem
 
 T = TypeVar("T")
@@ -55,12 +55,18 @@ class Call(Generic[T]):
     path: str
     read: Callable[[bytes], T]
     query: Mapping[str, Any] = field(default_factory=dict)
-    body: bytes | None = None  # None: a GET
+    body: bytes | None = None
+    json: Mapping[str, Any] | None = None
+    files: Sequence[tuple[str, tuple[str, bytes]]] | None = None  # a form's field, name and data
+    method: str | None = None  # by default POST if anything is sent, and else GET
 
     def request(self, http: httpx.Client | httpx.AsyncClient) -> httpx.Request:
         query = {name: value for name, value in self.query.items() if value is not None}
-        method = "GET" if self.body is None else "POST"
-        return http.build_request(method, self.path, params=query, content=self.body)
+        sends = any(part is not None for part in (self.body, self.json, self.files))
+        method = self.method or ("POST" if sends else "GET")
+        return http.build_request(
+            method, self.path, params=query, content=self.body, json=self.json, files=self.files
+        )
 
     def result(self, response: httpx.Response) -> T:
         """The answer, or the server's error under its own type."""
@@ -69,6 +75,8 @@ class Call(Generic[T]):
                 return self.read(response.content)
             problem = Problem.model_validate_json(response.content)
         except ValidationError:
+            if response.status_code == TooLarge.status:  # from a proxy
+                raise TooLarge(f"{_place(response.request)} takes no body this large.") from None
             raise ServerUnreachable(
                 f"{_place(response.request)} gave status {response.status_code} and no tokencx "
                 "answer; check the URL."
@@ -94,7 +102,7 @@ def connection(url: str | None, api_key: str | None, timeout: float) -> dict[str
 
 
 class Retries:
-    """One call's patience. Every call is safe to repeat."""
+    """The retry budget of one request."""
 
     def __init__(self, seconds: float) -> None:
         self._give_up = time.monotonic() + seconds

@@ -3,19 +3,20 @@
 import asyncio
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Literal, Self, TypeVar, Unpack, cast
 from urllib.parse import quote
 
 import httpx
 import numpy as np
 
-from tokencx.client import audits
+from tokencx.client import jobs
 from tokencx.client.answers import Answer
-from tokencx.client.audits import AuditArguments, ServedAudit
 from tokencx.client.calls import Call, ExplainArguments, ExportArguments, Retries, connection
 from tokencx.client.inputs import ImageInput, file_bytes
+from tokencx.client.jobs import PhotoResult, Procedure, ServedAudit
+from tokencx_core.schemas.jobs import JobInfo
 from tokencx_core.schemas.listings import (
     BankInfo,
     BankList,
@@ -108,16 +109,65 @@ class Client:
         """The JPEG of an exemplar that has a `crop_url`."""
         return self._send(_crop(model, target, exemplar, bank))
 
-    def audit(self, folder: str, model: str, **options: Unpack[AuditArguments]) -> ServedAudit:
-        """Audit a folder of the server, and wait for what it finds."""
-        job = self._send(audits.start(folder, model, options))
-        while not self._send(audits.has_finished(job)):
-            time.sleep(audits.PAUSE)
-        return self._send(audits.result(job))
+    def submit_photos(
+        self,
+        images: Iterable[ImageInput] | None = None,
+        *,
+        folder: str | None = None,
+        **options: Unpack[ExplainArguments],
+    ) -> JobInfo:
+        """Start a job that explains many photos. `results` then gives their answers.
+
+        Args:
+            images: The photos to upload. They are held in memory until the server has them.
+            folder: In their place, a folder or a list on the server, under its image roots.
+            options: Those of `explain`.
+        """
+        return self._send(jobs.submit_photos(images, folder, _query(ModelOptions, options)))
+
+    def submit(
+        self, task: str, folder: str | None = None, *, model: str, **options: Any
+    ) -> JobInfo:
+        """Start a long task as a job. `wait` and `report` then give its outcome.
+
+        Args:
+            task: One of "audit", "repair", "build", "concept_test" and "naming".
+            folder: The task's photos on the server, under its image roots.
+            model: The model's name.
+            options: The fields of the task's route, which `/docs` on the server lists.
+        """
+        return self._send(jobs.submit_task(task, model, folder, options))
+
+    def job(self, job: JobInfo | str) -> JobInfo:
+        """Return a job's current state and progress."""
+        return self._send(jobs.status(job))
+
+    def wait(self, job: JobInfo | str) -> JobInfo:
+        """Wait until a job has finished. If it fails or is cancelled, raise the cause."""
+        return self._follow(jobs.wait(job))
+
+    def results(self, job: JobInfo | str) -> Iterator[PhotoResult]:
+        """Yield the result of each photo of a job, in order, and wait for those still to come."""
+        offset = 0
+        while found := self._follow(jobs.next_results(job, offset)):
+            yield from found
+            offset += len(found)
+
+    def report(self, job: JobInfo | str, format: Literal["html", "json"] = "html") -> bytes:
+        """Return the report of a finished audit, repair or concept test."""
+        return self._send(jobs.report(job, format))
+
+    def cancel(self, job: JobInfo | str, *, purge: bool = False) -> JobInfo:
+        """Stop a job. With `purge`, also delete its results and uploads from the server."""
+        return self._send(jobs.cancel(job, purge))
+
+    def audit(self, folder: str, model: str, **options: Any) -> ServedAudit:
+        """Audit a folder of the server, and wait for the findings. The arguments are `submit`'s."""
+        return self._follow(jobs.audit(folder, model, options))
 
     def audit_file(self, audit: ServedAudit, name: str) -> bytes:
-        """`report.html`, `predictions.csv`, or a picture that the audit names."""
-        return self._send(audits.file(audit.job, name))
+        """Return `report.html`, `predictions.csv`, or a picture that the audit names."""
+        return self._send(jobs.audit_file(audit.job, name))
 
     def close(self) -> None:
         self._http.close()
@@ -127,6 +177,18 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _follow(self, procedure: Procedure[T]) -> T:
+        result = None
+        while True:
+            try:
+                step = procedure.send(result)
+            except StopIteration as end:
+                return cast(T, end.value)
+            if isinstance(step, Call):
+                result = self._send(step)
+            else:
+                time.sleep(step)
 
     def _send(self, call: Call[T]) -> T:
         request, retries = call.request(self._http), Retries(self._retry_for)
@@ -195,16 +257,45 @@ class AsyncClient:
     ) -> bytes:
         return await self._send(_crop(model, target, exemplar, bank))
 
-    async def audit(
-        self, folder: str, model: str, **options: Unpack[AuditArguments]
-    ) -> ServedAudit:
-        job = await self._send(audits.start(folder, model, options))
-        while not await self._send(audits.has_finished(job)):  # noqa: ASYNC110 (it is remote)
-            await asyncio.sleep(audits.PAUSE)
-        return await self._send(audits.result(job))
+    async def submit_photos(
+        self,
+        images: Iterable[ImageInput] | None = None,
+        *,
+        folder: str | None = None,
+        **options: Unpack[ExplainArguments],
+    ) -> JobInfo:
+        query = _query(ModelOptions, options)
+        return await self._send(await asyncio.to_thread(jobs.submit_photos, images, folder, query))
+
+    async def submit(
+        self, task: str, folder: str | None = None, *, model: str, **options: Any
+    ) -> JobInfo:
+        return await self._send(jobs.submit_task(task, model, folder, options))
+
+    async def job(self, job: JobInfo | str) -> JobInfo:
+        return await self._send(jobs.status(job))
+
+    async def wait(self, job: JobInfo | str) -> JobInfo:
+        return await self._follow(jobs.wait(job))
+
+    async def results(self, job: JobInfo | str) -> AsyncIterator[PhotoResult]:
+        offset = 0
+        while found := await self._follow(jobs.next_results(job, offset)):
+            for result in found:
+                yield result
+            offset += len(found)
+
+    async def report(self, job: JobInfo | str, format: Literal["html", "json"] = "html") -> bytes:
+        return await self._send(jobs.report(job, format))
+
+    async def cancel(self, job: JobInfo | str, *, purge: bool = False) -> JobInfo:
+        return await self._send(jobs.cancel(job, purge))
+
+    async def audit(self, folder: str, model: str, **options: Any) -> ServedAudit:
+        return await self._follow(jobs.audit(folder, model, options))
 
     async def audit_file(self, audit: ServedAudit, name: str) -> bytes:
-        return await self._send(audits.file(audit.job, name))
+        return await self._send(jobs.audit_file(audit.job, name))
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -214,6 +305,18 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    async def _follow(self, procedure: Procedure[T]) -> T:
+        result = None
+        while True:
+            try:
+                step = procedure.send(result)
+            except StopIteration as end:
+                return cast(T, end.value)
+            if isinstance(step, Call):
+                result = await self._send(step)
+            else:
+                await asyncio.sleep(step)
 
     async def _send(self, call: Call[T]) -> T:
         request, retries = call.request(self._http), Retries(self._retry_for)

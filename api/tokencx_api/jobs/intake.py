@@ -15,7 +15,7 @@ from starlette.requests import Request
 
 from tokencx_api.service import Service
 from tokencx_api.uploads import Fields, FormReader, Sink, is_form, merge_fields, read_body
-from tokencx_bank_store.job_inputs import job_checksums
+from tokencx_bank_store.job_inputs import job_checksums, pin
 from tokencx_core.datasets import list_photos
 from tokencx_core.errors import (
     InvalidOption,
@@ -58,7 +58,7 @@ async def accept_photos(request: Request, service: Service, jobs: Jobs) -> Job:
         spec = await service.check(options)
 
         def submit() -> None:
-            settled = service.settle(spec, options).options
+            settled = pin(service.store, spec, options).options
             source, paths = (None, iter(names)) if names else _photos_in(str(folder), settings)
             total = job.write_paths(islice(paths, settings.max_job_images + 1))
             _check_count(total, settings)

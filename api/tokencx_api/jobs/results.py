@@ -8,9 +8,10 @@ from typing import Any
 import orjson
 
 from tokencx_bank_store import ConceptNames
+from tokencx_core.answers import with_names
 from tokencx_core.errors import InvalidBank
 from tokencx_core.jobs.store import Job, JobRecord
-from tokencx_core.schemas.answer import COMPUTED_FIELDS, Explanation, Naming
+from tokencx_core.schemas.answer import Explanation, Naming
 from tokencx_core.tasks import BankRef
 from tokencx_core.urls import own_url
 
@@ -20,7 +21,7 @@ _CHUNK_BYTES = 256 * 1024
 def result_chunks(
     job: Job, record: JobRecord, names: ConceptNames, rows: slice, *, with_maps: bool
 ) -> Iterator[bytes]:
-    """JSON lines, with the concepts' names as they are now: people name after they have looked."""
+    """Yield JSON lines with the concepts' current names, which may be newer than the job."""
 
     @cache
     def names_of(bank: BankRef, class_id: int) -> dict[int, Naming]:
@@ -29,14 +30,17 @@ def result_chunks(
         except InvalidBank:
             return {}
 
-    def update(explanation: dict[str, Any]) -> None:
-        bank = explanation.get("bank")
-        if bank:
-            bank = BankRef(bank["name"], bank["sha256"], bank["rank"], bank["block"])
-        for concept in explanation.get("concepts") or ():
-            if bank:
-                called = names_of(bank, explanation["class_id"])
-                concept |= called.get(concept["id"], Naming())._asdict()
+    def current(stored: dict[str, Any]) -> dict[str, Any]:
+        # The maps are set aside, since validating them would take most of the time.
+        heatmaps = [concept["heatmap"] for concept in stored["concepts"]]
+        concepts = [concept | {"heatmap": []} for concept in stored["concepts"]]
+        light = Explanation.model_validate(stored | {"saliency": [], "concepts": concepts})
+        if bank := light.bank:
+            used = BankRef(bank.name, bank.sha256, bank.rank, bank.block)
+            light = with_names(light, names_of(used, light.class_id))
+        explanation = light.model_dump() | {"saliency": stored["saliency"]}
+        for concept, heatmap in zip(explanation["concepts"], heatmaps, strict=True):
+            concept["heatmap"] = heatmap
             if url := concept.get("exemplars_url"):
                 concept["exemplars_url"] = own_url(url)
             if not with_maps:
@@ -44,13 +48,13 @@ def result_chunks(
         if not with_maps:
             del explanation["saliency"]
             explanation.pop("outline", None)
-        explanation |= _summary_of(explanation)
+        return explanation
 
     chunk = bytearray()
     for line in islice(job.results(record, rows.start), rows.stop - rows.start):
         result = orjson.loads(line)
-        for explanation in result.get("explanations", ()):
-            update(explanation)
+        if "explanations" in result:
+            result["explanations"] = [*map(current, result["explanations"])]
         if not with_maps:
             for saved in result.get("saved_concepts", ()):
                 del saved["heatmap"]
@@ -59,10 +63,3 @@ def result_chunks(
             yield bytes(chunk)
             chunk.clear()
     yield bytes(chunk)
-
-
-def _summary_of(explanation: dict[str, Any]) -> dict[str, Any]:
-    """The sentence needs no maps, and checking them would take most of the time."""
-    concepts = [concept | {"heatmap": []} for concept in explanation["concepts"]]
-    light = Explanation.model_validate(explanation | {"saliency": [], "concepts": concepts})
-    return light.model_dump(include=COMPUTED_FIELDS)

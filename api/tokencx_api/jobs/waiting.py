@@ -4,10 +4,11 @@ import asyncio
 import shutil
 from collections.abc import Sequence
 
-from tokencx_api.jobs.schemas import JobInfo
+from tokencx_api.jobs.info import job_info
 from tokencx_api.service import Service
 from tokencx_core.errors import DiskFull, NotReady, TokencxError, UnknownModel
-from tokencx_core.jobs.store import Failure, Job, JobRecord, Jobs
+from tokencx_core.jobs.store import Job, JobRecord, Jobs
+from tokencx_core.schemas.jobs import Failure, JobInfo
 from tokencx_core.selection import choose_model
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import ModelStatus
@@ -34,7 +35,7 @@ async def described(
                 cause = _of_photos(record, statuses)
             if cause := cause or _of_disk(settings):
                 record = record.model_copy(update={"state": "queued", "error": Failure.of(cause)})
-        return JobInfo.of(job.id, record, settings, for_admin=for_admin)
+        return job_info(job.id, record, settings, for_admin=for_admin)
 
     return await asyncio.to_thread(lambda: [describe(*each) for each in found])
 

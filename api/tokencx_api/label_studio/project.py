@@ -13,6 +13,7 @@ from tokencx_api.label_studio.drawn import Drawn
 from tokencx_api.label_studio.fetching import Fetcher
 from tokencx_api.label_studio.filling import fill, fill_prompted
 from tokencx_api.service import PreparedPhoto, Service, named_by_option
+from tokencx_bank_store.job_inputs import pin
 from tokencx_core import VERSION
 from tokencx_core.classes import ClassList
 from tokencx_core.errors import InvalidOption, MissingImage, QueueFull
@@ -45,13 +46,13 @@ class Project:
                 spec = service.spec(statuses, slot.options.model)
                 for target in slot.options.target:
                     spec.classes.resolve(target)
-                settled = service.settle(spec, slot.options)
-                state += spec.digest, str(slot.options.refine), *settled.saved_sha256.values()
+                settled = pin(service.store, spec, slot.options)
+                state += str(slot.options.refine), *settled.checksums.values()
                 named: dict[int, dict[int, str]] = {}
                 if settled.options.bank:
                     bank = service.store.open(spec, settled.options.bank)
                     named = {k: service.names.of(spec.name, bank, k) for k in bank.class_ids}
-                    state += bank.sha256, repr(named)
+                    state.append(repr(named))
                 slots.append(replace(slot, options=settled.options))
                 offered.append(_offered(slot, spec.classes, named))
             first, digest = slots[0].options, hashlib.sha256(repr(state).encode()).hexdigest()

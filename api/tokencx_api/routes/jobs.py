@@ -13,11 +13,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tokencx_api.crops import shrinking
 from tokencx_api.guards.keys import NEEDS_ADMIN, IsAdmin
+from tokencx_api.jobs.info import job_info
 from tokencx_api.jobs.intake import accept_photos
 from tokencx_api.jobs.keeper import JobKeeper
 from tokencx_api.jobs.private_paths import without_paths
 from tokencx_api.jobs.results import result_chunks
-from tokencx_api.jobs.schemas import JobInfo, JobList
 from tokencx_api.jobs.tasks import accept_exemplars
 from tokencx_api.jobs.waiting import described
 from tokencx_api.routes import TheService
@@ -25,7 +25,8 @@ from tokencx_api.service import Service
 from tokencx_core.errors import DiskFull, Forbidden, NotFound
 from tokencx_core.jobs.kinds import KINDS, REPORT_FILE
 from tokencx_core.jobs.photos import has_changed, photo_bytes, photo_file, read_stamps
-from tokencx_core.jobs.store import Job, JobRecord, Kind
+from tokencx_core.jobs.store import Job, JobRecord
+from tokencx_core.schemas.jobs import JobInfo, JobList, Kind
 from tokencx_core.schemas.options import ModelOptions
 
 router = APIRouter(tags=["jobs"])
@@ -257,7 +258,7 @@ async def cancel_job(
 
 
 def _info(job: Job, service: Service, is_admin: bool) -> JobInfo:
-    return JobInfo.of(job.id, job.read(), service.settings, for_admin=is_admin)
+    return job_info(job.id, job.read(), service.settings, for_admin=is_admin)
 
 
 def accepted(

@@ -8,12 +8,12 @@ from pydantic import Field, create_model
 from pydantic.json_schema import SkipJsonSchema
 
 from tokencx_api.guards.keys import NEEDS_ADMIN, IsAdmin
-from tokencx_api.jobs.schemas import JobInfo
 from tokencx_api.jobs.tasks import accept_task
 from tokencx_api.routes import TheService
 from tokencx_api.routes.jobs import TheKeeper, accepted
 from tokencx_core.errors import InvalidOption, option
 from tokencx_core.jobs.kinds import KINDS, TaskKind
+from tokencx_core.schemas.jobs import JobInfo
 from tokencx_core.schemas.task import TaskOptions
 
 router = APIRouter()

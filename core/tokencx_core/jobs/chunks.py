@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tokencx_core.errors import TooLarge
-from tokencx_core.jobs.store import Failure, Job, JobRecord
+from tokencx_core.jobs.store import Job, JobRecord
+from tokencx_core.schemas.jobs import Failure
 from tokencx_core.writes import sync
 
 

@@ -24,27 +24,15 @@ from pydantic import BaseModel
 from tokencx_core.errors import DiskFull, TokencxError, UnknownJob
 from tokencx_core.jobs.heartbeat import Heartbeat
 from tokencx_core.jobs.kinds import KINDS
+from tokencx_core.schemas.jobs import Failure, Kind, State
 from tokencx_core.schemas.task import TaskOptions
-from tokencx_core.text import printable
 from tokencx_core.writes import sync, update_atomically, writing
-
-State = Literal["queued", "running", "finished", "failed", "cancelled"]
-Kind = Literal["explain", "audit", "build", "concept_test", "exemplars", "naming", "repair"]
 
 MAX_STARTS = 4  # of a job whose process dies each time, with no progress in between
 _ID = re.compile(r"[0-9a-f]{32}")
 _RESERVE_BYTES = 32 * 1024  # given up when the disk is full, to leave room to say so
 _PAUSE_SECONDS = 10
 _CHUNK_FILE = re.compile(r"([0-9]+)-([0-9]+)\.jsonl")
-
-
-class Failure(BaseModel):
-    code: str
-    detail: str
-
-    @classmethod
-    def of(cls, error: TokencxError) -> "Failure":
-        return cls(code=error.code, detail=printable(error.detail))
 
 
 class JobRecord(BaseModel):

@@ -2,7 +2,7 @@
 
 import difflib
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import (
@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import InvalidOption, option
 
 MAX_CLASSES = 10  # explained in one request
 PRESENT = 0.5  # the probability above which a multi-label model finds a class
@@ -29,15 +29,6 @@ CONCEPT_MIN_AREA = 0.001  # keeps a concept that shows in a single patch
 OUTLINE_THRESHOLD = 0.5  # an outline is a probability
 OUTLINE_MIN_AREA = 0.0005  # the worker has dropped the stray pieces, so this takes only crumbs
 RUNNER_UP: Final = "runner-up"  # as `versus`: the likeliest other class
-_OPTIONS_IN_EVERY_STAMP = (
-    "model",
-    "target",
-    "top_k",
-    "bank",
-    "method",
-    "interventions",
-    "concepts",
-)
 REPEATABLE = ("target", "concepts", "classes")  # the options that are lists
 
 Refine = Annotated[
@@ -76,7 +67,7 @@ class _Options(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             raise InvalidOption(
-                f"The option {first['loc'][0]!r} is not valid: {first['msg']}."
+                f"The option {option(str(first['loc'][0]))} is not valid: {first['msg']}."
             ) from None
 
 
@@ -129,12 +120,6 @@ class ModelOptions(_Options):
         """These options, for an answer that regions will be cut from."""
         return self if self.refine else self.model_copy(update={"refine": "edges"})
 
-    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
-        """A folder run's stamps hold this text, so a later option shows only once it is set."""
-        for name, field in type(self).model_fields.items():
-            if name in _OPTIONS_IN_EVERY_STAMP or getattr(self, name) != field.default:
-                yield name, getattr(self, name)
-
     @field_validator("concepts")
     @classmethod
     def _by_commas(cls, given: list[str]) -> list[str]:
@@ -148,7 +133,9 @@ class ModelOptions(_Options):
     @model_validator(mode="after")
     def _one_way_to_choose(self) -> Self:
         if self.target and self.top_k > 1:
-            raise InvalidOption("'target' and 'top_k' both choose the classes; give one of them.")
+            raise InvalidOption(
+                f"{option('target')} and {option('top_k')} both choose the classes; give only one."
+            )
         return self
 
 

@@ -45,6 +45,11 @@ class EmbeddedQueue:
         self._open = False
         self._worker = threading.Thread(target=self._work, name="tokencx-worker", daemon=True)
 
+    @property
+    def explainer(self) -> BatchExplainer:
+        """The loaded models, for a folder run in this process."""
+        return self._explainer
+
     async def start(self) -> None:
         self._open = True
         self._worker.start()

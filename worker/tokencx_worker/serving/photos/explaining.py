@@ -2,33 +2,26 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
 
 from tokencx_bank_store import BankStore
 from tokencx_bank_store.job_inputs import first_replaced
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.errors import DownloadFailed, InvalidBank, NotReady, UnknownBank
+from tokencx_core.errors import NotReady
 from tokencx_core.jobs.chunks import Chunk, store
 from tokencx_core.jobs.store import Job, JobRecord
-from tokencx_core.preparing import task_maker
 from tokencx_core.schemas.options import ModelOptions
-from tokencx_core.selection import NO_BANK
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Task
 from tokencx_worker.explainer.batches import BatchExplainer, TaskResult
 from tokencx_worker.serving.photos.decoder import Decoder
 from tokencx_worker.serving.photos.files import CannotFinish
+from tokencx_worker.serving.photos.runner import photos_per_pass, run_photos, run_task_maker
 
 _CHUNK_SECONDS = 0.25  # of the model's time: long beside a chunk's own cost, and short as a turn
 _MOST_PHOTOS = 64  # in a chunk, unless one pass takes more
-_NO_PHOTOS_FAULT = (NotReady, UnknownBank, InvalidBank, DownloadFailed)
 
 # From a job's id to how many photos its chunks should have, and the model's seconds for them.
 OnPace = Callable[[str, int, float], None]
-
-
-class Withdrawn(Exception):
-    """The chunk's job has ended, or this process is stopping."""
 
 
 class ChunkExplainer:
@@ -51,8 +44,7 @@ class ChunkExplainer:
         job.keep_reserve()
         if record.state != "running" and record.error is None:
             job.update(lambda now: {"state": "running"} if now.error is None else None)
-        make_task = partial(task_maker(spec, options), bulk=True, bank=record.bank or NO_BANK)
-        tasks = decoder.read(chunk, record, spec, make_task)
+        tasks = decoder.read(chunk, record, spec, run_task_maker(spec, options))
         results = self._results(job, tasks, is_wanted) if tasks else []
         if not tasks:
             self._on_pace(job.id, self._settings.job_window or _MOST_PHOTOS, 0)
@@ -62,22 +54,10 @@ class ChunkExplainer:
     def _results(
         self, job: Job, tasks: list[Task], is_wanted: Callable[[], bool]
     ) -> list[TaskResult]:
-        models, first, results = self._explainer.models, tasks[0], []
-        # Each further class is nearly a pass of its own.
-        classes = len(first.targets) or first.top_k
-        at_once = 1 if first.runs_alone else max(models.get(first.model).batch // classes, 1)
-        explainer = self._explainer.awaited_while(is_wanted)
-        with models.device_lock.for_job():
+        at_once = photos_per_pass(self._explainer, tasks[0])
+        with self._explainer.models.device_lock.for_job():  # a wait for the device is not timed
             started = time.perf_counter()
-            for at in range(0, len(tasks), at_once):
-                models.device_lock.give_way()
-                results += explainer.run(tasks[at : at + at_once])
-                if not is_wanted():
-                    raise Withdrawn
-                if error := next(
-                    (r for r in results[at:] if isinstance(r, _NO_PHOTOS_FAULT)), None
-                ):
-                    raise error
+            results = run_photos(self._explainer, tasks, is_wanted)
             each = (time.perf_counter() - started) / len(tasks)
         passes = max(int(_CHUNK_SECONDS / each / at_once), 1)
         size = min(passes * at_once, self._settings.job_window or max(_MOST_PHOTOS, at_once))

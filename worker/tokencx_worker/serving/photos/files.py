@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from tokencx_bank_store import ConceptNames
 from tokencx_core import images
-from tokencx_core.answers import NamesOf, build_answer
+from tokencx_core.answers import NamesOf
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import NotFound, TokencxError, TooLarge, WorkerDied
 from tokencx_core.images.files import read_file
@@ -30,10 +30,11 @@ from tokencx_core.jobs.photos import (
     photo_roots,
     was_there,
 )
-from tokencx_core.jobs.store import MAX_STARTS, Failure, JobRecord, Jobs
+from tokencx_core.jobs.store import MAX_STARTS, JobRecord, Jobs
 from tokencx_core.preparing import PreparedPhoto, prepare_photo
 from tokencx_core.roots import inside
-from tokencx_core.schemas.answer import COMPUTED_FIELDS, Timings
+from tokencx_core.schemas.answer import COMPUTED_FIELDS
+from tokencx_core.schemas.jobs import Failure
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Outcome, Task
 from tokencx_core.text import printable
@@ -110,14 +111,8 @@ class ChunkFiles:
             elif isinstance(outcome := next(results), TokencxError):
                 yield index, outcome
             else:
-                timings = Timings(
-                    decode=round(photo.decode_ms, 1),
-                    queue=round(max(away_ms - outcome.compute_ms, 0), 1),
-                    compute=round(outcome.compute_ms, 1),
-                )
-                given = photo.spec, photo.task.method, outcome, photo.size, photo.warnings
                 try:
-                    answer = build_answer(*given, timings, names_of)
+                    answer = photo.answer(outcome, away_ms, names_of)
                     yield index, answer.model_dump_json(exclude=_ADDED_ON_READING).encode()
                 except Exception as error:
                     yield index, failure_of(error)

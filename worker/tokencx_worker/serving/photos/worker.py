@@ -23,8 +23,9 @@ from tokencx_core.logs import request_id, traffic
 from tokencx_core.settings import Settings
 from tokencx_worker.explainer.batches import BatchExplainer
 from tokencx_worker.serving.photos.decoder import Decoder, DecoderDied
-from tokencx_worker.serving.photos.explaining import ChunkExplainer, Withdrawn
+from tokencx_worker.serving.photos.explaining import ChunkExplainer
 from tokencx_worker.serving.photos.files import CannotFinish, failure_of
+from tokencx_worker.serving.photos.runner import Withdrawn
 
 log = logging.getLogger(__name__)
 

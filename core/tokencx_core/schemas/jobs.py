@@ -1,16 +1,24 @@
-"""Jobs and builds over HTTP."""
+"""A job as the API describes it and the client reads it."""
 
-from datetime import UTC, datetime
-from typing import Any, Self
+from datetime import datetime
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from tokencx_api.jobs.private_paths import without_paths
-from tokencx_core.jobs.kinds import KINDS
-from tokencx_core.jobs.store import Failure, JobRecord, Kind, State
-from tokencx_core.settings import Settings
+from tokencx_core.errors import TokencxError
 from tokencx_core.text import printable
-from tokencx_core.urls import own_url
+
+State = Literal["queued", "running", "finished", "failed", "cancelled"]
+Kind = Literal["explain", "audit", "build", "concept_test", "exemplars", "naming", "repair"]
+
+
+class Failure(BaseModel):
+    code: str
+    detail: str
+
+    @classmethod
+    def of(cls, error: TokencxError) -> Self:
+        return cls(code=error.code, detail=printable(error.detail))
 
 
 class JobInfo(BaseModel):
@@ -44,27 +52,7 @@ class JobInfo(BaseModel):
     results_url: str
     report_url: str | None = Field(None, description="For the kinds of job that end in a report.")
 
-    @classmethod
-    def of(cls, id: str, record: JobRecord, settings: Settings, *, for_admin: bool) -> Self:
-        """Describe a job. Only an admin sees the server's own folders in it."""
-        ended, has_report = record.ended_at, record.is_task and KINDS[record.kind].files
-        derived = {
-            "id": id,
-            "folder": record.folder and printable(record.folder),
-            "created_at": _moment(record.created_at),
-            "ended_at": ended and _moment(ended),
-            "expires_at": ended and _moment(ended + settings.job_retention),
-            "results_url": own_url(f"/jobs/{id}/results"),
-            "report_url": own_url(f"/jobs/{id}/report") if has_report else None,
-        }
-        fields = record.model_dump() | derived
-        return cls.model_validate(fields if for_admin else without_paths(fields, settings))
-
 
 class JobList(BaseModel):
     jobs: list[JobInfo] = Field(description="The newest first.")
     next: str | None = Field(None, description="The next page's `before`; null on the last.")
-
-
-def _moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(round(seconds, 3), UTC)
