@@ -104,7 +104,8 @@ class ModelSpec(BaseModel):
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         copy = super().model_copy(update=update, deep=deep)
-        vars(copy).pop("_digest", None)
+        for remembered in ("_digest", "_classes"):
+            vars(copy).pop(remembered, None)
         return copy
 
     @cached_property
@@ -163,6 +164,10 @@ class ModelSpec(BaseModel):
 
     @property
     def classes(self) -> ClassList:
+        return self._classes
+
+    @cached_property
+    def _classes(self) -> ClassList:
         if self.labels is None:
             return imagenet_classes()
         return both_sides(self.labels[0]) if self.sides == (1, -1) else named_classes(self.labels)
