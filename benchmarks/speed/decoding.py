@@ -18,7 +18,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from tokencx_core.catalog import BUILT_IN
-from tokencx_core.images import decode, find_photos, model_input, read_photo
+from tokencx_core.datasets import list_photos
+from tokencx_core.images import decode, model_input, read_photo
 from tokencx_core.tasks import Pixels
 
 SPEC = BUILT_IN["vit_b16_orig"]
@@ -28,7 +29,7 @@ NO_LIMIT = 10**9
 
 
 def large_jpegs(folder: Path, count: int, quality: int) -> Iterator[bytes]:
-    paths, choose = find_photos(folder), random.Random(0).choice
+    paths, choose = [entry.path for entry in list_photos(folder).entries], random.Random(0).choice
     tile = WIDTH // COLUMNS, HEIGHT // ROWS
     for _ in range(count):
         mosaic = Image.new("RGB", (WIDTH, HEIGHT))

@@ -21,7 +21,7 @@ from benchmarks import peers
 from benchmarks.real import SPEC, pixels_of, real_vit, server, starter
 from benchmarks.timing import Call, report
 from tokencx_bank_store import BankStore
-from tokencx_core.images import find_photos
+from tokencx_core.datasets import list_photos
 from tokencx_core.settings import load_settings
 from tokencx_worker.engine.concepts.bases import SeededBank
 from tokencx_worker.engine.concepts.evidence import compute_evidence, most_likely
@@ -42,7 +42,7 @@ class Speed:
         self.with_onnx = "ONEDNN_MAX_CPU_ISA" not in os.environ
         self.vit, self.bank = real_vit(), starter()
         self.engine = Engine(self.vit)
-        self.photos = find_photos(data / "val" / "n01440764")[:8]
+        self.photos = [entry.path for entry in list_photos(data / "val" / "n01440764").entries][:8]
         self.pixels = pixels_of(self.photos)
 
     def forward(self, batch: int) -> Call:
@@ -62,7 +62,8 @@ class Speed:
     @cached_property
     def class_rows(self) -> Tensor:
         """One class's matrix, as a build stacks it."""
-        photos = find_photos(self.data / "train" / "n01440764")[:100]
+        listed = list_photos(self.data / "train" / "n01440764")
+        photos = [entry.path for entry in listed.entries[:100]]
         return self.evidence(pixels_of(photos)).flatten(0, 1)
 
     def run_engine(self) -> None:

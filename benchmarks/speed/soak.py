@@ -10,7 +10,7 @@ import httpx
 
 from benchmarks.real import server
 from benchmarks.timing import resident_mb
-from tokencx_core.images import find_photos
+from tokencx_core.datasets import list_photos
 
 
 def all_finite(value: object) -> bool:
@@ -43,7 +43,8 @@ def main() -> None:
         print(f"Ready: {resident_mb(pid=pid):.0f} MB")
         for folder in options.folders:
             verdicts: Counter[str] = Counter()
-            for result in callers.map(lambda path: verdict(client, path), find_photos(folder)):
+            paths = [entry.path for entry in list_photos(folder).entries]
+            for result in callers.map(lambda path: verdict(client, path), paths):
                 verdicts[result] += 1
                 if verdicts.total() % 100 == 0:
                     print(f"After {verdicts.total()}: {resident_mb(pid=pid):.0f} MB", flush=True)

@@ -84,7 +84,7 @@ def test_uploads_count_too_and_earlier_pictures_stay_where_the_job_has_too_few(c
     assert exemplars(client) == mixed
 
 
-@pytest.mark.parametrize("is_stamped", [True, False], ids=["stamped", "of 0.1.0"])
+@pytest.mark.parametrize("is_stamped", [True, False], ids=["stamped", "unstamped"])
 def test_a_replaced_file_is_flagged_and_becomes_no_exemplar(client, settings, photos, is_stamped):
     id, replaced = ended(client, target=0), photos / "tench" / "0.png"
     picture(99).save(replaced)

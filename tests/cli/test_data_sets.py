@@ -78,7 +78,7 @@ def test_an_evaluation_takes_the_true_class_from_the_table_and_keeps_odd_names_a
     apart = {r"tench/caf\xe8.png": 0, r"tench/caf\xe9.png": 0}
     assert targets("more", "second") == apart
 
-    # As 0.1.0 stored them, under one name. Taken up again, the run does not count a third photo.
+    # As 740e743 stored them, under one name. Taken up again, the run does not count a third photo.
     lines = map(json.loads, Path("second/scores.jsonl").read_text().splitlines())
     merged = (json.dumps(line | {"photo": "tench/caf\ufffd.png"}) + "\n" for line in lines)
     Path("second/scores.jsonl").write_text("".join(merged))

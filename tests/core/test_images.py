@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageFile
 
 from tokencx_core.catalog import BUILT_IN
-from tokencx_core.errors import DamagedImage, NotAnImage, NotFound, TooLarge
-from tokencx_core.images import decode, find_photos, model_input, probe, read_photo
+from tokencx_core.datasets import list_photos
+from tokencx_core.errors import DamagedImage, InvalidOption, NotAnImage, NotFound, TooLarge
+from tokencx_core.images import decode, model_input, probe, read_photo
 
 LIMIT = 10**8
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIC"]
@@ -333,7 +334,9 @@ def test_every_sample_file_decodes_and_the_turned_ones_agree(data):
     folder = data / "formats"
     with (folder / "index.csv").open() as index:
         names = [row["file"] for row in csv.DictReader(index)]
-    assert find_photos(folder) == sorted(folder / name for name in names)
+    assert [entry.path for entry in list_photos(folder).entries] == sorted(
+        folder / name for name in names
+    )
     limits = {"max_pixels": LIMIT, "max_bytes": LIMIT, "at_least": 32}
     seen = {name: as_input(read_photo(folder / name, **limits), 32) for name in names}
     pairs = [(f"exif/Landscape_{n}.jpg", "exif/Landscape_1.jpg") for n in range(2, 9)]
@@ -354,8 +357,8 @@ def test_reading_a_file_goes_by_its_content_and_keeps_the_byte_limit(tmp_path):
 def test_a_missing_file_or_folder_names_the_cause(tmp_path):
     with pytest.raises(NotFound, match=r"gone\.jpg.*No such file"):
         read_photo(tmp_path / "gone.jpg", max_pixels=LIMIT, max_bytes=LIMIT)
-    with pytest.raises(NotFound, match=r"gone.*No such file"):
-        find_photos(tmp_path / "gone")
+    with pytest.raises(InvalidOption, match=r"gone.*No such file"):
+        list_photos(tmp_path / "gone")
 
 
 def test_finding_photos_skips_clutter_and_loops_but_follows_links(tmp_path):
@@ -368,7 +371,7 @@ def test_finding_photos_skips_clutter_and_loops_but_follows_links(tmp_path):
     (tmp_path / "in/self").symlink_to(tmp_path / "in/self")
     (tmp_path / "in/linked").symlink_to(tmp_path / "elsewhere")
     expected = [tmp_path / name for name in [*wanted, "in/linked/f.webp"]]
-    assert find_photos(tmp_path / "in") == expected
+    assert [entry.path for entry in list_photos(tmp_path / "in").entries] == expected
 
 
 @pytest.mark.parametrize("format", ["PNG", "BMP", "TIFF"])

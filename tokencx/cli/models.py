@@ -201,7 +201,7 @@ def set_model(
     bit_depth: Annotated[int | None, typer.Option(help=_BIT_DEPTH, min=8, max=16)] = None,
     concepts: Annotated[
         bool,
-        typer.Option("--concepts", help="Give concepts to a CNN that version 0.1.0 added."),
+        typer.Option("--concepts", help="Give concepts to a CNN that was added without them."),
     ] = False,
     home: Home = None,
 ) -> None:

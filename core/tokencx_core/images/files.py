@@ -1,7 +1,6 @@
 """Walks folders of photos, and reads files within a size limit and the image roots."""
 
 import json
-import logging
 import os
 import re
 import stat
@@ -15,8 +14,6 @@ from tokencx_core.errors import NotAnImage, NotFound, TokencxError, TooLarge
 from tokencx_core.images.decoding import Photo, decode
 from tokencx_core.roots import Roots, inside
 from tokencx_core.schemas.audit import PICTURES
-
-log = logging.getLogger(__name__)
 
 PHOTO_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp"),
@@ -100,11 +97,6 @@ def opened(path: Path, roots: Roots = None) -> Iterator[BinaryIO]:
 
 def is_photo(path: Path) -> bool:
     return path.suffix.lower() in PHOTO_SUFFIXES
-
-
-def find_photos(folder: Path) -> list[Path]:
-    """The files with a photo's suffix, at any depth, sorted."""
-    return list(filter(is_photo, walk(folder, lambda _, error: log.warning("%s", error.detail))))
 
 
 def walk(

@@ -13,7 +13,6 @@ import pytest
 from tokencx_core.classes import imagenet_classes, named_classes
 from tokencx_core.datasets import by_class, by_label, list_photos, read_dataset, scoped
 from tokencx_core.errors import InvalidOption
-from tokencx_core.images import find_photos
 from tokencx_core.text import printable
 
 PETS = named_classes(("cat", "dog"))
@@ -362,7 +361,7 @@ def test_an_unreadable_subfolder_is_reported_and_the_rest_is_read(lay_out, monke
     dataset = read_dataset(root, PETS)
     assert len(by_class(dataset, PETS)) == 2
     assert "Permission denied" in dataset.unreadable[root / "locked"].detail
-    assert len(find_photos(root)) == 4
+    assert len(list_photos(root).entries) == 4
     with pytest.raises(InvalidOption, match="Permission denied"):
         read_dataset(root / "locked")
 

@@ -23,7 +23,7 @@ def add_model(home: Path, name: str, source: str, choices: Choices | None = None
 
 
 def give_concepts(home: Path, name: str) -> ModelSpec:
-    """Choose the feature map of a network that 0.1.0 added. Any other model stays as it is."""
+    """Choose the feature map of a network that has none. Any other model stays as it is."""
     spec = find_model(home, name)
     if spec.has_concepts:
         return spec

@@ -14,7 +14,7 @@ from tokencx.cli import main
 from tokencx_bank_store import BankStore, ConceptNames
 from tokencx_bank_store.suggestions import Suggestion, Suggestions
 from tokencx_core.catalog import find_model
-from tokencx_core.images.files import find_photos
+from tokencx_core.datasets import list_photos
 from tokencx_core.schemas.audit import Audit, AuditOptions
 from tokencx_core.settings import Settings
 from tokencx_worker.engine.networks.vit import SplitViT
@@ -89,7 +89,7 @@ def test_with_no_labels_the_mark_is_still_found_and_no_accuracy_is_claimed(
     settings, sets, tmp_path
 ):
     (flat := tmp_path / "flat").mkdir()
-    for at, path in enumerate(find_photos(sets / "validation")):
+    for at, path in enumerate([entry.path for entry in list_photos(sets / "validation").entries]):
         shutil.copy(path, flat / f"{at}.png")
     audit = run_audit(settings, MODEL, AuditPlan(flat, flat / "out"))
     top = audit.suspects[0]
@@ -97,7 +97,7 @@ def test_with_no_labels_the_mark_is_still_found_and_no_accuracy_is_claimed(
     assert (top.label, top.strength, len(top.photos)) == ("marked", "strong", 16)
     assert "40 of the 40 photos" in audit.warnings[0]
     assert "is right" not in " ".join([audit.verdict, *top.findings])
-    assert len(find_photos(flat)) == 40  # the report's pictures are no photos
+    assert len(list_photos(flat).entries) == 40  # the report's pictures are no photos
 
 
 def test_boxes_tell_whether_a_suspect_lies_on_the_object(settings, sets, tmp_path):

@@ -93,7 +93,7 @@ class Ledger:
         self._remember(score)
 
     def saw(self, photo: str, stamp: str) -> None:
-        # 0.1.0 wrote one mark for any byte of a name that is not UTF-8. No photo counts twice.
+        # Older ledgers hold one mark for any byte that is not UTF-8. No photo counts twice.
         self._stamps.pop(re.sub(r"\\x[0-9a-f]{2}", "\ufffd", photo), None)
         self._stamps[photo] = stamp
 
