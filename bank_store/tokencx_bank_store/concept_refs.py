@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tokencx_bank_store.bank import Bank
+from tokencx_bank_store.memory import ConceptBank
 from tokencx_bank_store.saved import concept_names
 from tokencx_bank_store.store import BankStore
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import InvalidOption, UnknownBank
 from tokencx_core.methods import require_concepts
 from tokencx_core.schemas.repair import RepairOptions
 
@@ -19,7 +20,7 @@ _PICK = re.compile(r"(.+):\s*([0-9]{1,4}(?:\s*,\s*[0-9]{1,4})*)\s*", re.DOTALL)
 class BankConcepts:
     """Those of one class that a concept test takes."""
 
-    bank: Bank
+    bank: ConceptBank
     class_id: int
     by_name: dict[str, list[int]]  # concepts that are tested together
 
@@ -40,18 +41,20 @@ def picked_for_repair(
     return bank, {class_id: sorted(found[class_id]) for class_id in sorted(found)}
 
 
-def picked_for_test(
-    store: BankStore,
+def picked_in(
+    bank: ConceptBank | None,
     spec: ModelSpec,
-    name: str | None,
     target: int,
     given: Sequence[str],
     others: Iterable[str],
 ) -> BankConcepts | None:
-    """None if none is given. `others` name the test's other concepts."""
+    """Return a concept test's `given` concepts of a bank, if any. `others` name its other ones."""
     if not given:
         return None
-    bank, label = _open(store, spec, name), spec.classes[target].label
+    if bank is None:
+        raise UnknownBank(f"{spec.name} has no bank that {given[0][:80]!r} could be in; build one.")
+    _require_token_cx(bank)
+    label = spec.classes[target].label
     picks = [_parsed(spec, bank, text) for text in given]
     if any(class_id != target for class_id, _ in picks):
         raise InvalidOption(
@@ -65,14 +68,18 @@ def picked_for_test(
 
 def _open(store: BankStore, spec: ModelSpec, name: str | None) -> Bank:
     require_concepts(spec)
-    if (bank := store.open(spec, name)).kind != "token_cx":
-        raise InvalidOption(
-            f"The bank {bank.name!r} is a PLACE bank, which explains no class; name another."
-        )
+    _require_token_cx(bank := store.open(spec, name))
     return bank
 
 
-def _parsed(spec: ModelSpec, bank: Bank, text: str) -> tuple[int, list[int]]:
+def _require_token_cx(bank: ConceptBank) -> None:
+    if bank.kind != "token_cx":
+        raise InvalidOption(
+            f"The bank {bank.name!r} is a PLACE bank, which explains no class; name another."
+        )
+
+
+def _parsed(spec: ModelSpec, bank: ConceptBank, text: str) -> tuple[int, list[int]]:
     """`LABEL:ID` or `LABEL:ID,ID`."""
     if not (match := _PICK.fullmatch(text)):
         raise InvalidOption(

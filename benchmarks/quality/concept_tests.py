@@ -12,6 +12,7 @@ import tempfile
 import time
 from itertools import combinations
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -19,42 +20,58 @@ import torch
 
 from tests.worker.features.concept_test import planted as marks
 from tokencx_core.catalog import find_model
+from tokencx_core.datasets import list_photos
+from tokencx_core.schemas.concept_test import ConceptTestOptions
 from tokencx_core.settings import load_settings
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.explainer.layers import Layers
 from tokencx_worker.features.concept_test.activations import LayerReadings
-from tokencx_worker.features.concept_test.photos import ExampleReader
-from tokencx_worker.features.concept_test.run import ConceptTestPlan, run_test
+from tokencx_worker.features.concept_test.photos import ConceptTestPhotos, take
+from tokencx_worker.features.concept_test.report import ConceptTestResult
+from tokencx_worker.features.concept_test.run import run
 from tokencx_worker.features.concept_test.statistics.cavs import fit_cavs, tcav_scores
 from tokencx_worker.features.concept_test.statistics.reliance import LEVEL, weigh
 from tokencx_worker.features.concept_test.statistics.study import Split, random_sets
 from tokencx_worker.features.statistics import holm, welch
+from tokencx_worker.models.loaded import LoadedModel, load_model
+from tokencx_worker.passes.cache import PassCache
+from tokencx_worker.passes.progress import RunLog
 
 GOLF_BALL = "n03445777"
 TEXTURES = "dotted", "striped", "zigzagged"
 WAYS = "tcav", "gcav", "plain_mean", "gcav_without_variance_loss", "mean_embedding"
 
 
-def golf_ball(options: argparse.Namespace, scratch: Path) -> ConceptTestPlan:
+class Plan(NamedTuple):
+    model: LoadedModel
+    images: Path
+    options: ConceptTestOptions
+
+    def run(self) -> ConceptTestResult:
+        photos = ConceptTestPhotos.read(self.images, self.options.concepts, self.options.random)
+        return run(self.model, photos, self.options, cache=PassCache.in_home(load_settings()))
+
+
+def golf_ball(options: argparse.Namespace, scratch: Path) -> Plan:
     settings = load_settings()
-    reader = ExampleReader(
-        settings, find_model(settings.home, options.model), None, 0, lambda event: None
-    )
+    model = load_model(settings, find_model(settings.home, options.model))
 
     def sample(folder: Path, count: int) -> Path:
         (links := scratch / folder.name).mkdir()
-        for photo in reader.take(folder, "the benchmark", 1, count):
+        for photo in take(model, list_photos(folder), "the benchmark", (1, count), 0, RunLog()):
             (links / photo.path.name).symlink_to(photo.path.resolve())
         return links
 
     images = sample(options.data / "train" / GOLF_BALL, options.images)
     concepts = {name: options.data / "textures" / name for name in TEXTURES}
     random = sample(options.data / "one_per_class", options.random)
-    return ConceptTestPlan(options.model, GOLF_BALL, images, concepts, random)
+    return Plan(
+        model, images, ConceptTestOptions(target=GOLF_BALL, concepts=concepts, random=random)
+    )
 
 
-def spread(plan: ConceptTestPlan) -> None:
-    results = run_test(load_settings(), plan).results
+def spread(plan: Plan) -> None:
+    results = plan.run().results
     for concept in (*results.concepts, results.random_concept):
         print(f"\n{concept.verdict}\n  lift: {concept.lift}; slope: {concept.slope}")
         for way in WAYS:
@@ -71,11 +88,11 @@ class _Captured(Exception):
     pass
 
 
-def alarms(plan: ConceptTestPlan, draws: int) -> None:
+def alarms(plan: Plan, draws: int) -> None:
     """Each draw takes 30 of the random photos as a concept."""
     with patch("tokencx_worker.features.concept_test.run.study", side_effect=_Captured) as spy:
         try:
-            run_test(load_settings(), plan)
+            plan.run()
         except _Captured:
             _, _, images, _, *parts = spy.call_args.args[:6]
     rows = [torch.cat(layer) for layer in zip(*(part.rows for part in parts), strict=True)]
@@ -132,10 +149,10 @@ def planted(models: int) -> None:
             )
 
 
-def cost(plan: ConceptTestPlan, out: Path) -> None:
+def cost(plan: Plan, out: Path) -> None:
     """The whole command for one concept. Run `spread` first, which leaves the activations."""
-    flags = {"model": plan.model, "target": plan.target, "images": plan.images, "out": out}
-    flags |= {"concept": f"dotted={plan.concepts['dotted']}", "random": plan.random}
+    flags = {"model": plan.model.spec.name, "target": GOLF_BALL, "images": plan.images, "out": out}
+    flags |= {"concept": f"dotted={plan.options.concepts['dotted']}", "random": plan.options.random}
     command = [sys.executable, "-m", "tokencx", "concepts", "test"]
     started = time.perf_counter()
     subprocess.run(command + [f"--{k}={v}" for k, v in flags.items()], check=True)

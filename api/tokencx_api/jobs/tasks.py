@@ -11,7 +11,7 @@ from tokencx_api.jobs.intake import admitting, staging
 from tokencx_api.service import Service
 from tokencx_bank_store import BankStore
 from tokencx_bank_store.choosing import bank_for_audit
-from tokencx_bank_store.concept_refs import picked_for_repair, picked_for_test
+from tokencx_bank_store.concept_refs import picked_for_repair, picked_in
 from tokencx_bank_store.job_inputs import checksums
 from tokencx_bank_store.saved import concept_names
 from tokencx_bank_store.words import added_words
@@ -182,7 +182,8 @@ def _naming(store: BankStore, spec: ModelSpec, options: NamingOptions) -> dict[s
 
 def _concept_test(store: BankStore, spec: ModelSpec, options: ConceptTestOptions) -> dict[str, Any]:
     target, concepts = spec.classes.resolve(options.target).class_id, options.concepts
-    picked = picked_for_test(store, spec, options.bank, target, options.bank_concepts, concepts)
+    bank = store.open(spec, options.bank) if options.bank_concepts else None
+    picked = picked_in(bank, spec, target, options.bank_concepts, concepts)
     names = concept_names(concepts) if concepts or not picked else []
     return {
         "target": target,

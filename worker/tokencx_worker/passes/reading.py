@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tokencx_core.catalog import ModelSpec
@@ -23,6 +24,10 @@ T = TypeVar("T")
 # One input of a model. Pixels, uint8 [height, width, 3], are normalized on their way in. A float
 # array [channels, height, width] reaches the network unchanged.
 Input = NDArray[Any]
+
+
+class PreparedInput(InMemory):
+    """An image in memory whose `load` returns an `Input`, which is not preprocessed again."""
 
 
 class Decoded(NamedTuple):
@@ -58,6 +63,9 @@ class PhotoReader:
 
     def read(self, entry: Entry, spec: ModelSpec) -> Decoded:
         """Return the photo as the model's input."""
+        if isinstance(entry.source, PreparedInput):
+            found = np.asarray(entry.source.load())
+            return Decoded(entry, found, (spec.size[1], spec.size[0]))
         photo = self.photo(entry, spec.photo_side, spec.bit_depth)
         return Decoded(entry, model_input(photo, spec), (photo.width, photo.height))
 

@@ -9,10 +9,14 @@ from PIL import Image
 from tests.api.support import assert_problem, encode, picture, serving
 from tests.worker.features.concept_test import planted
 from tokencx.cli import main
-from tokencx_bank_store.saved import SavedConcepts
+from tokencx_core.schemas.concept_test import ConceptTestOptions
 from tokencx_core.settings import Settings
 from tokencx_worker.explainer.layers import Layers
+from tokencx_worker.features.concept_test.photos import ConceptTestPhotos
+from tokencx_worker.features.concept_test.run import run as run_test
 from tokencx_worker.features.concept_test.statistics import gcav
+from tokencx_worker.models.loaded import load_model
+from tokencx_worker.passes.progress import Progress
 
 MARK = "<b>Mark</b> ../é"
 
@@ -101,7 +105,7 @@ def test_a_second_test_computes_only_what_the_cache_lacks(tested, monkeypatch):
     def reach(*_):
         raise Reached
 
-    cache = SavedConcepts(tested.home).folder(tested.spec.name) / "cache"
+    cache = tested.home / "cache"
     next(cache.iterdir()).write_bytes(b"cut short")
     computed, run = [], Layers._run
     monkeypatch.setattr("tokencx_worker.features.concept_test.run.study", reach)
@@ -110,6 +114,26 @@ def test_a_second_test_computes_only_what_the_cache_lacks(tested, monkeypatch):
     with pytest.raises(Reached):
         main(tested.words)
     assert computed == [1]
+
+
+def test_a_photo_that_vanishes_midway_is_named_in_the_results(
+    settings, tiny, folders, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(gcav, "_FUSION_STEPS", 1)
+    monkeypatch.setattr(gcav, "_ALIGNMENT_STEPS", 1)
+    examples = shutil.copytree(folders / "used", tmp_path / "used")
+    photos = ConceptTestPhotos.read(folders / "marked", {"mark": examples}, folders / "random")
+    gone, before = photos.concepts["mark"].entries[0].path, set(settings.home.rglob("*"))
+
+    def delete(event):
+        if isinstance(event, Progress):
+            gone.unlink(missing_ok=True)
+
+    options = ConceptTestOptions(target=0, random=folders / "random")
+    tested = run_test(load_model(settings, tiny), photos, options, delete)
+    assert sum(str(gone) in warning for warning in tested.warnings) == 1
+    assert tested.results.concepts[0].examples == len([*examples.iterdir()])
+    assert set(settings.home.rglob("*")) == before
 
 
 @pytest.fixture

@@ -9,15 +9,17 @@ from safetensors.numpy import save_file
 
 from tests.api.support import make_bank, picture
 from tokencx_bank_store.saved import SavedConcept, SavedConcepts, SavedInfo
+from tokencx_core.datasets import list_photos
 from tokencx_core.errors import InvalidOption
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.explainer import ModelExplainer
 from tokencx_worker.explainer.saved_concepts import map_saved_concepts
 from tokencx_worker.features.build.build import BuildPlan, build_bank
-from tokencx_worker.features.concept_test import hints
-from tokencx_worker.features.concept_test.photos import ExampleReader
+from tokencx_worker.features.concept_test import mapping
+from tokencx_worker.features.concept_test.photos import take
 from tokencx_worker.models.loaded import LoadedModel, load_model
 from tokencx_worker.models.loading import load_network
+from tokencx_worker.passes.progress import RunLog
 
 WEIGHTS = np.random.default_rng(0).normal(0, 0.1, 48).astype(np.float32)
 PIXELS = np.array(picture(size=(80, 80)))
@@ -92,12 +94,9 @@ def test_a_heatmap_is_the_weights_on_each_patch_and_only_for_the_tested_weights(
 
 def test_the_nearest_bank_concept_is_the_one_with_the_same_map(home, settings, tiny):
     bank = make_bank(home, tiny, "first")
-    maps = hints.bank_maps(
-        ModelExplainer(load_model(settings, tiny), bank), 1, torch.tensor(PIXELS)[None]
-    )
-    first, *_ = hints.nearest(3 * maps[:, 2].view(1, 5, 5) - 1, maps, 1, {2: "fins"})
+    maps = ModelExplainer(load_model(settings, tiny), bank).activations([PIXELS], [1]).values[:, 0]
+    first, *_ = mapping.nearest(3 * maps[:, 2].view(1, 5, 5) - 1, maps, 1, {2: "fins"})
     assert (first.concept, first.name, first.correlation) == (2, "fins", pytest.approx(1))
-    assert hints.entry_for(bank, 574) is None
 
 
 def test_hints_read_a_label_free_bank_for_all_photos(settings, folders, tiny):
@@ -105,12 +104,12 @@ def test_hints_read_a_label_free_bank_for_all_photos(settings, folders, tiny):
         folders / "used", "tiny", "all", rank=4, kind="place", scope="all", crops=False
     )
     bank = build_bank(settings, plan)
-    entry = hints.entry_for(bank, 574)
-    maps = hints.bank_maps(
-        ModelExplainer(load_model(settings, tiny), bank), entry, torch.tensor(PIXELS)[None]
+    entry = -1
+    maps = (
+        ModelExplainer(load_model(settings, tiny), bank).activations([PIXELS], [entry]).values[:, 0]
     )
     strongest = int(maps[0].std(dim=(1, 2)).argmax())
-    first, *_ = hints.nearest(maps[:, strongest].view(1, 5, 5), maps, entry, {})
+    first, *_ = mapping.nearest(maps[:, strongest].view(1, 5, 5), maps, entry, {})
     assert (first.class_id, first.concept, maps.shape) == (-1, strongest, (1, 4, 5, 5))
 
 
@@ -120,4 +119,6 @@ def test_a_photo_and_its_copy_with_a_faint_mark_are_two_examples(settings, tiny,
     (folder := tmp_path / "pair").mkdir()
     for name, pixels in {"plain": PIXELS, "marked": marked}.items():
         Image.fromarray(pixels).save(folder / f"{name}.png")
-    assert len(ExampleReader(settings, tiny, None, 0, print).take(folder, "them", 1, 9)) == 2
+    assert (
+        len(take(load_model(settings, tiny), list_photos(folder), "them", (1, 9), 0, RunLog())) == 2
+    )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tokencx_bank_store import Exemplar
 from tokencx_bank_store.crops import PHOTO_SIDE, Shot
+from tokencx_core.catalog import ModelSpec
 from tokencx_core.datasets import Entry
 from tokencx_worker.passes.progress import OnProgress
 from tokencx_worker.passes.reading import PhotoReader, readable
@@ -39,14 +40,16 @@ class Strongest:
     def exemplars(self) -> list[Exemplar]:
         return [exemplar for exemplar, _ in self._ranked()]
 
-    def shots(self, reader: PhotoReader, on_progress: OnProgress) -> Iterator[Shot]:
+    def shots(
+        self, reader: PhotoReader, spec: ModelSpec, on_progress: OnProgress
+    ) -> Iterator[Shot]:
         """Read each exemplar's photo again. One that has gone meanwhile is reported and skipped."""
         by_photo = defaultdict(list)
         for exemplar, entry in self._ranked():
             by_photo[entry].append(exemplar)
 
         def shot(entry: Entry) -> Shot:
-            return reader.photo(entry, PHOTO_SIDE).image, by_photo[entry]
+            return reader.photo(entry, PHOTO_SIDE, spec.bit_depth).image, by_photo[entry]
 
         return readable(by_photo, shot, on_progress)
 

@@ -31,7 +31,7 @@ def index_results(settings: Settings, job: Job, on_progress: OnProgress) -> None
         )
     crops, steps = store.crops(bank, "index"), Steps(on_progress, len(strongest), "classes")
     for class_id, best in strongest.items():
-        crops.add(class_id, best.shots(PhotoReader.of(settings), on_progress), spec)
+        crops.add(class_id, best.shots(PhotoReader.of(settings), spec, on_progress), spec)
         steps.advance()
 
 

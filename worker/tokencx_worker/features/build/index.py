@@ -66,7 +66,7 @@ def run(
             "or put photos into folders named by class."
         )
     for class_id, best in strongest.items():
-        crops.add(class_id, best.shots(model.reader, log), spec)
+        crops.add(class_id, best.shots(model.reader, spec, log), spec)
     return Indexed(bank.name, 0 if bank.for_all else len(strongest), used, outside, log.warnings)
 
 

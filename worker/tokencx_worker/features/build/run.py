@@ -91,7 +91,7 @@ def run(
     with _draft(spec, store, name, config) as (draft, scratch):
         for class_id, fit in _fit_classes(model, fitter, groups, draft.done, scratch, log):
             if options.crops:
-                draft.crops.write(class_id, fit.strongest.shots(model.reader, log), spec)
+                draft.crops.write(class_id, fit.strongest.shots(model.reader, spec, log), spec)
             draft.add_class(class_id, fit.basis, fit.strongest.exemplars(), fit.diagnostics)
         if not draft.done:
             raise InvalidOption(f"{photos} has no usable photo; add some.")

@@ -1,20 +1,18 @@
-"""Activations and gradients, computed once for each photo and kept on disk by its pixels."""
+"""What the model's layers give for a set of photos: activations, or gradients."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from tokencx_core.errors import TokencxError
+from tokencx_core.datasets import Entry
 from tokencx_worker.engine.networks.heads import centred
 from tokencx_worker.explainer.layers import LOGITS
-from tokencx_worker.features.concept_test.photos import Example
-from tokencx_worker.passes.resuming import TensorCache, Tensors
-
-_FORMAT_VERSION = 1
+from tokencx_worker.models.loaded import LoadedModel, stacked
+from tokencx_worker.passes.cache import PassCache, Tensors
+from tokencx_worker.passes.checks import finite
+from tokencx_worker.passes.progress import Steps
+from tokencx_worker.passes.reading import Input, batches
 
 ByLayer = list[Tensor]  # one tensor for each layer, whose last axis is that layer's channels
 
@@ -40,33 +38,23 @@ class LayerReadings:
         return LayerReadings([layer[photos] for layer in self.rows], self.logit[photos])
 
 
-@dataclass(frozen=True)
-class CachedPasses:
-    cache: TensorCache
-    setup: object  # all that the results depend on, besides the photo
-    batch: int
-    advance: Callable[[int], None]
+def read_layers(
+    model: LoadedModel,
+    photos: Sequence[Entry],
+    read: Callable[[Tensor], Tensors],
+    setup: object,
+    cache: PassCache,
+    steps: Steps,
+) -> list[Tensors]:
+    """Return what `read` gives for each readable photo. `setup` names it in the cache."""
+    rows: list[Tensors] = []
+    for batch in batches(photos, model.read, model.backbone.batch, steps.on_progress):
+        inputs = [photo.input for photo in batch]
 
-    def rows(
-        self, kind: str, photos: Sequence[Example], run: Callable[[Tensor], Tensors]
-    ) -> Tensors:
-        """What `run` gives for these photos' pixels, on the host. Each is [photos, ...]."""
-        found: list[Tensors] = []
-        for start in range(0, len(photos), self.batch):
-            part = photos[start : start + self.batch]
-            keys = [self._key(kind, photo) for photo in part]
-            known = {at: stored for at, key in enumerate(keys) if (stored := self.cache.find(key))}
-            if missing := [at for at in range(len(part)) if at not in known]:
-                fresh = run(torch.from_numpy(np.stack([part[at].pixels() for at in missing])))
-                if not all(values.isfinite().all() for values in fresh.values()):
-                    raise TokencxError("The model gave a number that is not finite.")
-                for row, at in enumerate(missing):
-                    own = {name: values[row].clone() for name, values in fresh.items()}
-                    known[at] = self.cache.put(keys[at], own)
-            found += [known[at] for at in range(len(part))]
-            self.advance(len(part))
-        return {name: torch.stack([row[name] for row in found]) for name in found[0]}
+        def run(missing: list[int], inputs: list[Input] = inputs) -> list[Tensors]:
+            found = read(stacked([inputs[at] for at in missing]))
+            return [{name: finite(found[name][at]) for name in found} for at in range(len(missing))]
 
-    def _key(self, kind: str, photo: Example) -> str:
-        origin = f"{(_FORMAT_VERSION, self.setup)!r}/{kind}/{photo.digest}"
-        return hashlib.sha256(origin.encode()).hexdigest()
+        rows += cache.rows((model.identity, setup), inputs, run)
+        steps.advance(len(batch))
+    return rows

@@ -1,136 +1,141 @@
-"""The folders of a test: which photos it takes, and whether they can carry one."""
+"""The photos of a concept test: which of them it takes, and whether they are enough."""
 
-import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 from PIL import Image
 
-from tokencx_core.catalog import ModelSpec
-from tokencx_core.datasets import Entry, list_photos, photo_seed, shuffled
+from tokencx_core.datasets import Dataset, Entry, list_photos, photo_seed, shuffled
 from tokencx_core.errors import InvalidOption
-from tokencx_core.images import model_input
 from tokencx_core.roots import Roots
-from tokencx_core.settings import Settings
-from tokencx_core.tasks import Pixels
-from tokencx_worker.passes.progress import OnProgress, Skipped
-from tokencx_worker.passes.reading import announce, load_photo, readable
+from tokencx_worker.models.loaded import LoadedModel
+from tokencx_worker.passes.cache import input_digest
+from tokencx_worker.passes.progress import RunLog, Skipped
+from tokencx_worker.passes.reading import announce, readable
 
 # The fewest photos that a test needs, and the most that it takes.
 IMAGES, EXAMPLES, RANDOM = (10, 100), (10, 100), (20, 500)
 _THUMBNAIL = 32, 32
-
-
-@dataclass(frozen=True, eq=False)
-class Example:
-    path: Path
-    digest: str  # of the model's input
-    thumbnail: np.ndarray = field(repr=False)  # int16
-    pixels: Callable[[], Pixels] = field(repr=False)  # decoded anew, so that memory stays flat
-
-    @classmethod
-    def of(cls, path: Path, read: Callable[[], Pixels]) -> "Example":
-        pixels = read()
-        small = Image.fromarray(pixels).resize(_THUMBNAIL, Image.Resampling.BOX)
-        digest = hashlib.sha256(pixels.tobytes()).hexdigest()
-        return cls(path, digest, np.array(small, np.int16), read)
+_CLASS, _RANDOM_SIDE = "the class", "the random side"
 
 
 @dataclass(frozen=True)
-class Photos:
-    images: list[Example]
-    concepts: dict[str, list[Example]]
-    random: list[Example]
-    warnings: list[str]
+class ConceptTestPhotos:
+    """All the photos that a test may take."""
+
+    images: Dataset  # of the tested class
+    concepts: Mapping[str, Dataset]  # examples, by names that `concept_names` has checked
+    random: Dataset
+
+    @classmethod
+    def read(
+        cls, images: Path, concepts: Mapping[str, Path], random: Path, roots: Roots = None
+    ) -> Self:
+        """List the photos in these folders."""
+
+        def listed(folder: Path, subject: str) -> Dataset:
+            try:
+                return list_photos(folder, roots)
+            except InvalidOption as error:
+                cause = f"There are no examples for {subject}. {error.message}"
+                raise InvalidOption(cause) from None
+
+        examples = {name: listed(folder, _concept(name)) for name, folder in concepts.items()}
+        return cls(listed(images, _CLASS), examples, listed(random, _RANDOM_SIDE))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The photos that a test takes."""
+
+    images: list[Entry]
+    concepts: dict[str, list[Entry]]
+    random: list[Entry]
 
     @property
     def count(self) -> int:
         return sum(map(len, (self.images, self.random, *self.concepts.values())))
 
 
-@dataclass(frozen=True)
-class ExampleReader:
-    """Reads folders for one model."""
+class _Signature(NamedTuple):
+    """What identifies a picture, also after it was saved again or resized."""
 
-    settings: Settings
-    spec: ModelSpec
-    roots: Roots
-    seed: int
-    on_progress: OnProgress
+    digest: str  # of the model's input
+    thumbnail: np.ndarray  # int16
 
-    def gather(self, images: Path, concepts: Mapping[str, Path], random: Path) -> Photos:
-        examples = {
-            name: self.take(folder, f"the concept {name!r}", *EXAMPLES)
-            for name, folder in concepts.items()
-        }
-        photos = Photos(
-            self.take(images, "the class", *IMAGES),
-            examples,
-            self.take(random, "the random side", *RANDOM),
-            [],
-        )
-        for name, own in examples.items():
-            if both := _shared(own, photos.random):
-                raise InvalidOption(
-                    f"The same photos are on both sides: the random photos hold {len(both)} of the "
-                    f"{len(own)} examples of {name!r} ({both[0][0]} is {both[0][1]}); "
-                    "remove them from one side."
-                )
-            if both := _shared(own, photos.images):
-                photos.warnings.append(
-                    f"{len(both)} of the {len(own)} examples of “{name}” are also photos of "
-                    "the class, so the test cannot tell the concept from the class itself."
-                )
-        return photos
 
-    def take(self, folder: Path, subject: str, least: int, most: int) -> list[Example]:
-        """A seeded sample of different, readable photos, in an order that ignores their names."""
-        try:
-            dataset = list_photos(folder, self.roots)
-        except InvalidOption as error:
-            raise InvalidOption(f"There are no examples for {subject}. {error.detail}") from None
-        announce(dataset, self.on_progress)
-        entries = shuffled(dataset.entries, self.seed)
-        taken: list[Example] = []
-        for example in readable(entries, self._example, self.on_progress):
-            if twin := find_twin(example, taken):
-                reason = f"It shows the same picture as {twin.path.name}."
-                self.on_progress(Skipped(example.path, reason, InvalidOption.code))
-            else:
-                taken.append(example)
-            if len(taken) == most:
-                break
-        if len(taken) < least:
-            files = f" among its {len(entries)} files" if len(entries) > len(taken) else ""
+def sample_photos(model: LoadedModel, photos: ConceptTestPhotos, seed: int, log: RunLog) -> Sample:
+    """Take a seeded sample of each set, and check that no example is among the random photos."""
+    examples = {
+        name: take(model, dataset, _concept(name), EXAMPLES, seed, log)
+        for name, dataset in photos.concepts.items()
+    }
+    images = take(model, photos.images, _CLASS, IMAGES, seed, log)
+    random = take(model, photos.random, _RANDOM_SIDE, RANDOM, seed, log)
+    for name, own in examples.items():
+        if both := _shared(own, random):
             raise InvalidOption(
-                f"Too few examples for {subject}: {folder} has {len(taken)} different, readable "
-                f"photos{files}, and a test needs at least {least}; add more."
+                f"The same photos are on both sides: the random photos hold {len(both)} of the "
+                f"{len(own)} examples of {name!r} ({both[0][0].location} is "
+                f"{both[0][1].location}); remove them from one side."
             )
-        return sorted(taken, key=lambda example: photo_seed(self.seed, example.digest))
-
-    def _example(self, entry: Entry) -> Example:
-        return Example.of(entry.path, partial(self._pixels, entry.path))
-
-    def _pixels(self, path: Path) -> Pixels:
-        photo = load_photo(self.settings, path, self.spec.photo_side, self.roots)
-        return model_input(photo, self.spec)
+        if both := _shared(own, images):
+            log.warn(
+                f"{len(both)} of the {len(own)} examples of “{name}” are also photos of "
+                "the class, so the test cannot tell the concept from the class itself."
+            )
+    return Sample([*images], {name: [*own] for name, own in examples.items()}, [*random])
 
 
-def find_twin(photo: Example, others: Sequence[Example]) -> Example | None:
-    """The same picture, also after it was saved anew or resized.
+def take(
+    model: LoadedModel,
+    dataset: Dataset,
+    subject: str,
+    limits: tuple[int, int],
+    seed: int,
+    log: RunLog,
+) -> dict[Entry, _Signature]:
+    """Return a seeded sample of different, readable photos, in an order that ignores names."""
+    announce(dataset, log)
+    (least, most), taken = limits, dict[Entry, _Signature]()
+    for entry, pixels, _ in readable(shuffled(dataset.entries, seed), model.read, log):
+        small = Image.fromarray(pixels).resize(_THUMBNAIL, Image.Resampling.BOX)
+        signature = _Signature(input_digest(pixels), np.array(small, np.int16))
+        if copy := _find_copy(signature, taken):
+            reason = f"It shows the same picture as {copy.path.name}."
+            log(Skipped(entry.path, reason, InvalidOption.code))
+        else:
+            taken[entry] = signature
+        if len(taken) == most:
+            break
+    if len(taken) < least:
+        count = len(dataset.entries)
+        files = f" among its {count} files" if count > len(taken) else ""
+        raise InvalidOption(
+            f"Too few examples for {subject}: {dataset} has {len(taken)} different, readable "
+            f"photos{files}, and a test needs at least {least}; add more."
+        )
+    return dict(sorted(taken.items(), key=lambda item: photo_seed(seed, item[1].digest)))
 
-    No part may differ, so a photo and its copy with a small mark are two pictures.
-    """
+
+def _find_copy(photo: _Signature, others: Mapping[Entry, _Signature]) -> Entry | None:
+    """No part may differ, so a photo and its copy with a small mark are two pictures."""
     tolerance = 0.15 * photo.thumbnail.std(axis=(0, 1)).mean()  # flat pictures are all alike
-    for other in others:
+    for entry, other in others.items():
         gap = np.abs(photo.thumbnail - other.thumbnail)
         if other.digest == photo.digest or (gap.max() <= 12 and gap.mean() < tolerance):
-            return other
+            return entry
     return None
 
 
-def _shared(photos: Sequence[Example], others: Sequence[Example]) -> list[tuple[Path, Path]]:
-    return [(photo.path, twin.path) for photo in photos if (twin := find_twin(photo, others))]
+def _shared(
+    photos: Mapping[Entry, _Signature], others: Mapping[Entry, _Signature]
+) -> list[tuple[Entry, Entry]]:
+    return [(entry, copy) for entry, own in photos.items() if (copy := _find_copy(own, others))]
+
+
+def _concept(name: str) -> str:
+    return f"the concept {name!r}"

@@ -1,119 +1,130 @@
-"""A whole test: photos, activations, statistics, maps, and what is saved."""
+"""Tests whether a class relies on concepts: photos, activations, statistics, and then maps."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
 
-from tokencx_bank_store import BankStore
-from tokencx_bank_store.concept_refs import picked_for_test
-from tokencx_bank_store.saved import SavedConcept, SavedConcepts, SavedInfo
-from tokencx_core.catalog import find_model
-from tokencx_core.roots import Roots
-from tokencx_core.settings import Settings
+import torch
+from torch import Tensor
+
+from tokencx_bank_store.concept_refs import picked_in
+from tokencx_bank_store.memory import ConceptBank
+from tokencx_bank_store.saved import SavedConcept, SavedInfo
+from tokencx_core.datasets import Entry
+from tokencx_core.errors import InvalidBank, InvalidOption
+from tokencx_core.schemas.concept_test import ConceptTestOptions
 from tokencx_worker.explainer.layers import Layers
-from tokencx_worker.features.audit.run import passes_of
-from tokencx_worker.features.concept_test.activations import CachedPasses, LayerReadings
+from tokencx_worker.features.audit.passes import Passes
+from tokencx_worker.features.concept_test.activations import LayerReadings, read_layers
 from tokencx_worker.features.concept_test.detector import Detector
-from tokencx_worker.features.concept_test.from_bank import hosts_among, with_pasted
-from tokencx_worker.features.concept_test.mapping import ConceptMapper, Picture
-from tokencx_worker.features.concept_test.photos import Example, ExampleReader
+from tokencx_worker.features.concept_test.from_bank import with_pasted
+from tokencx_worker.features.concept_test.mapping import ConceptMapper
+from tokencx_worker.features.concept_test.photos import (
+    EXAMPLES,
+    IMAGES,
+    RANDOM,
+    ConceptTestPhotos,
+    sample_photos,
+)
+from tokencx_worker.features.concept_test.report import ConceptTestResult
 from tokencx_worker.features.concept_test.statistics.cavs import auc
 from tokencx_worker.features.concept_test.statistics.reliance import class_gap
 from tokencx_worker.features.concept_test.statistics.results import Results, Target
 from tokencx_worker.features.concept_test.statistics.study import RUNS, Split, set_aside, study
 from tokencx_worker.features.concept_test.statistics.verdicts import TELLS_APART, notes
-from tokencx_worker.models.loaded import load_model
-from tokencx_worker.passes.progress import Notice, OnProgress, Steps, ignore
-from tokencx_worker.passes.resuming import TensorCache
+from tokencx_worker.models.loaded import LoadedModel
+from tokencx_worker.passes.cache import PassCache, Tensors
+from tokencx_worker.passes.progress import Notice, OnProgress, RunLog, Steps, ignore
 
 
-@dataclass(frozen=True)
-class ConceptTestPlan:
-    model: str
-    target: str | int
-    images: Path
-    concepts: Mapping[str, Path]  # by names that `concept_names` has checked
-    random: Path
-    save: bool = False
-    seed: int = 0
-    roots: Roots = None
-    bank_concepts: Sequence[str] = ()  # each as LABEL:ID
-    bank: str | None = None
+def run(
+    model: LoadedModel,
+    photos: ConceptTestPhotos,
+    options: ConceptTestOptions,
+    progress: OnProgress = ignore,
+    *,
+    bank: ConceptBank | None = None,
+    bank_names: Mapping[int, str] | None = None,
+    cache: PassCache | None = None,
+) -> ConceptTestResult:
+    """Test each concept against random photos.
 
-
-@dataclass(frozen=True)
-class TestedConcepts:
-    results: Results
-    pictures: dict[str, list[Picture]]  # by concept
-
-
-def run_test(
-    settings: Settings, plan: ConceptTestPlan, on_progress: OnProgress = ignore
-) -> TestedConcepts:
-    """Run again after an interruption, it goes on from the photos that it has seen."""
-    spec = find_model(settings.home, plan.model)
-    info = spec.classes.resolve(plan.target)
-    picked = picked_for_test(
-        BankStore(settings.home), spec, plan.bank, info.class_id, plan.bank_concepts, plan.concepts
-    )
-    reader = ExampleReader(settings, spec, plan.roots, plan.seed, on_progress)
-    photos = reader.gather(plan.images, plan.concepts, plan.random)
+    Args:
+        model: The tested model.
+        photos: The photos of the class, each concept's examples, and the random photos.
+        options: Its `target`, `bank_concepts` and `seed` are read. The caller opens the folders
+            and the bank that it names, and saves the result's `detectors`.
+        progress: Receives the test's events.
+        bank: The bank that `bank_concepts` come from, and in which similar concepts are sought.
+        bank_names: The names that people gave to the bank's concepts of the tested class.
+        cache: Keeps each photo's activations, so that a later test need not compute them.
+    """
+    spec, log, cache = model.spec, RunLog(progress), cache or PassCache()
+    info = spec.classes.resolve(options.target)
+    picked = picked_in(bank, spec, info.class_id, options.bank_concepts, photos.concepts)
+    try:
+        if bank:
+            model.check_bank(bank)
+    except InvalidBank as error:
+        if picked:
+            raise
+        bank = None
+        log.warn(f"There are no hints from the bank. {error.message}")
+    sample = sample_photos(model, photos, options.seed, log)
     if picked:
-        hosts_among(photos)
-
-    model = load_model(settings, spec)
-    if picked:
-        model.check_bank(picked.bank)
-        on_progress(Notice("Cutting the bank's concepts from the class's photos."))
-        photos = with_pasted(photos, picked, passes_of(settings, model))
-    steps = Steps(on_progress, photos.count + 2 * len(photos.concepts) + 2)
-    layers, store = Layers(model.backbone, spec), SavedConcepts(settings.home)
+        log(Notice("Cutting the bank's concepts from the class's photos."))
+        sample = with_pasted(sample, picked, Passes(model, cache))
+    steps = Steps(log, sample.count + 2 * len(sample.concepts) + 2)
+    layers = Layers(model.backbone, spec)
     names = layers.choose()
-    sides = spec.sides or ()
-    setup = model.fingerprint, spec.mean, spec.std, names, spec.architecture_args, *sides
-    cache = TensorCache(store.folder(spec.name) / "cache")
-    passes = CachedPasses(cache, setup, model.backbone.batch, steps.advance)
 
-    def readings(label: str, examples: list[Example]) -> LayerReadings:
-        steps.label, run = label, partial(layers.activations, names=names)
-        rows = passes.rows("activations", examples, run)
-        return LayerReadings.of(rows, names, info.class_id, spec.activation)
+    def readings(
+        label: str, entries: list[Entry], least: int, gradients: bool = False
+    ) -> LayerReadings:
+        steps.label = label
+        read: Callable[[Tensor], Tensors] = partial(layers.activations, names=names)
+        if gradients:
+            read = partial(layers.gradients, names=names, target=info.class_id)
+        setup = "layers", names, info.class_id if gradients else None
+        rows = read_layers(model, entries, read, setup, cache, steps)
+        if len(rows) < least:
+            raise InvalidOption(
+                f"Only {len(rows)} photos for {label!r} can still be read, and a test needs "
+                f"{least}. {log.warnings[-1]}"
+            )
+        found = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+        return LayerReadings.of(found, names, info.class_id, spec.activation)
 
-    steps.label, slopes = info.label, partial(layers.gradients, names=names, target=info.class_id)
-    found = passes.rows(f"gradients of {info.class_id}", photos.images, slopes)
-    images = LayerReadings.of(found, names, info.class_id, spec.activation)
-    concepts = {name: readings(name, examples) for name, examples in photos.concepts.items()}
-    control, random = set_aside(readings("random photos", photos.random), concepts)
-    cache.expire(settings.job_retention)
+    images = readings(info.label, sample.images, IMAGES[0], gradients=True)
+    concepts = {name: readings(name, own, EXAMPLES[0]) for name, own in sample.concepts.items()}
+    control, random = set_aside(readings("random photos", sample.random, RANDOM[0]), concepts)
 
     steps.label = "fitting"
     *studied, by_chance = study(
-        names, info.label, images, concepts, control, random, plan.seed, steps.advance
+        names, info.label, images, concepts, control, random, options.seed, steps.advance
     )
     results = Results(
         model=spec.name,
         fingerprint=model.fingerprint,
         target=Target(class_id=info.class_id, label=info.label),
-        seed=plan.seed,
+        seed=options.seed,
         layers=names,
         runs=RUNS,
         images=len(images),
         random_photos=len(random),
         gap=class_gap(images, random),
         bank=None,
-        warnings=photos.warnings,
+        warnings=[],
         concepts=[one.findings for one in studied],
         random_concept=by_chance.findings,
     )
-    results.warnings += _doubts(results, images, random)
     for findings in results.concepts:
         findings.notes = [*notes(findings)]
 
     steps.label = "mapping"
     detectors = [Detector.of(names, one, Split.of(random)) for one in studied]
-    mapper = ConceptMapper(settings, model, photos, results)
+    mapper = ConceptMapper(model, sample, results, bank, bank_names or {}, log)
+    results.bank = mapper.bank.name if mapper.bank else None
     pictures, kept = {}, []
     for findings, detector in zip(results.concepts, detectors, strict=True):
         scale, pictures[findings.name] = mapper.map(findings, detector)
@@ -128,12 +139,9 @@ def run_test(
             saved_at=datetime.now(UTC),
         )
         kept.append(SavedConcept(saved, {n: row.numpy() for n, row in detector.weights.items()}))
-        findings.saved = plan.save
         steps.advance()
-    for concept in kept if plan.save else ():
-        if renamed := store.save(spec.name, concept):
-            results.warnings.append(f"The earlier {concept.info.name!r} is kept as {renamed!r}.")
-    return TestedConcepts(results, pictures)
+    results.warnings = [*log.warnings, *_doubts(results, images, random)]
+    return ConceptTestResult(results, pictures, kept)
 
 
 def _doubts(results: Results, images: LayerReadings, random: LayerReadings) -> Iterator[str]:

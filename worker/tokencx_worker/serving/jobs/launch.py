@@ -11,11 +11,20 @@ from filecmp import cmp
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokencx_bank_store import Bank, BankStore
-from tokencx_bank_store.saved import concept_names
+from tokencx_bank_store import Bank, BankStore, ConceptNames
+from tokencx_bank_store.saved import SavedConcepts, concept_names
 from tokencx_core.catalog import ModelSpec, find_model
+from tokencx_core.classes import EVERY_CLASS
 from tokencx_core.datasets import Entry, read_dataset
-from tokencx_core.errors import InvalidOption, TokencxError, TooLarge, option, per_front_end
+from tokencx_core.errors import (
+    InvalidBank,
+    InvalidOption,
+    TokencxError,
+    TooLarge,
+    UnknownBank,
+    option,
+    per_front_end,
+)
 from tokencx_core.jobs.kinds import TaskKind
 from tokencx_core.jobs.photos import write_stamps
 from tokencx_core.jobs.store import Job, Jobs
@@ -223,14 +232,37 @@ def concept_test(task: Launch, options: ConceptTestOptions) -> "Results":
     names = concept_names(options.concepts) if options.concepts or not options.bank_concepts else []
     concepts = dict(zip(names, options.concepts.values(), strict=True))
 
-    from tokencx_worker.features.concept_test.report import write_report
-    from tokencx_worker.features.concept_test.run import ConceptTestPlan, run_test
+    spec, home, warnings = task.spec, task.settings.home, []
+    class_id, bank, given_names = spec.classes.resolve(options.target).class_id, None, {}
+    try:
+        if spec.has_concepts and (bank := task.bank(options.bank)):
+            own = EVERY_CLASS.class_id if bank.for_all else class_id
+            given_names = ConceptNames(home).of(spec.name, bank, own)
+    except (InvalidBank, UnknownBank) as error:
+        if options.bank or options.bank_concepts:
+            raise
+        warnings.append(f"There are no hints from the bank. {error.detail}")
+
+    from tokencx_worker.features.concept_test.photos import ConceptTestPhotos
+    from tokencx_worker.features.concept_test.run import run
 
     assert task.out
-    given = dict(options) | {"concepts": concepts}
-    plan = ConceptTestPlan(task.model, images=task.photos[0], roots=task.roots, **given)
-    tested = run_test(task.settings, plan, task.progress)
-    write_report(tested, task.out)
+    photos = ConceptTestPhotos.read(task.photos[0], concepts, options.random, task.roots)
+    tested = run(
+        task.load(),
+        photos,
+        options,
+        task.progress,
+        bank=bank,
+        bank_names=given_names,
+        cache=task.cache(),
+    )
+    for findings, detector in zip(tested.results.concepts, tested.detectors, strict=True):
+        findings.saved = options.save
+        if options.save and (renamed := SavedConcepts(home).save(spec.name, detector)):
+            warnings.append(f"The earlier {findings.name!r} is kept as {renamed!r}.")
+    tested.results.warnings += warnings
+    tested.write(task.out)
     return tested.results
 
 
