@@ -64,7 +64,8 @@ def output_folder(
     finally:
         # A file that was never written stays free, since the user may create one of that name.
         with suppress(OSError, TokencxError):
-            _write(folder, {n: w for n, w in _read(folder).items() if (folder / n).exists()})
+            kept = {name: its for name, its in _read(folder).items() if (folder / name).exists()}
+            _write(folder, kept if any(path.name != MANIFEST for path in folder.iterdir()) else {})
             if is_new and not any(folder.iterdir()):
                 folder.rmdir()
 

@@ -64,6 +64,20 @@ def write_atomically(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def expire_files(folder: Path, max_age: float) -> list[tuple[Path, os.stat_result]]:
+    """Delete the files under a folder that are over `max_age` seconds old, and list the others."""
+    oldest, kept = time.time() - max_age, []
+    for path in folder.rglob("*"):
+        with suppress(OSError):
+            if not path.is_file():
+                continue
+            if (status := path.stat()).st_mtime < oldest:
+                path.unlink()
+            else:
+                kept.append((path, status))
+    return kept
+
+
 def update_atomically(path: Path, change: Callable[[], bytes | None]) -> None:
     """Replace a file by what `change` makes of it. None leaves it. No other update comes between.
 

@@ -41,6 +41,23 @@ app.add_typer(tokens.app, name="tokens")
 app.add_typer(label_studio.app, name="label-studio")
 
 
+def _list_whole_sentences(group: typer.Typer) -> None:
+    """A list of commands shows each one's first sentence, which click would otherwise cut off."""
+
+    def first_sentence(text: str | None) -> str:
+        return " ".join((text or "").split()).partition(". ")[0].removesuffix(".") + "."
+
+    for command in group.registered_commands:
+        command.short_help = first_sentence(command.help or command.callback.__doc__)
+    for below in group.registered_groups:
+        assert below.typer_instance
+        below.short_help = first_sentence(below.typer_instance.info.help)
+        _list_whole_sentences(below.typer_instance)
+
+
+_list_whole_sentences(app)
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"tokencx {VERSION}")

@@ -28,7 +28,8 @@ def explain(
     url: Annotated[
         str | None,
         typer.Option(
-            help="Ask this server, with the key in TOKENCX_API_KEY, and load no model here."
+            help="Send the photos to this server as jobs, with the key in TOKENCX_API_KEY, and "
+            "load no model here."
         ),
     ] = None,
     model: Model = None,

@@ -1,16 +1,18 @@
-"""The little that an API process does for stored jobs: it announces new ones, and expires old."""
+"""Announces new jobs to the workers, and deletes expired ones."""
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 
 from tokencx_api.service import Service
 from tokencx_core.errors import TokencxError
 from tokencx_core.jobs.store import Job, Jobs
+from tokencx_core.writes import expire_files
 
 log = logging.getLogger(__name__)
 
-_EXPIRE_SECONDS = 60.0
+_EXPIRE_SECONDS, _SWEEP_SECONDS = 60.0, 3600.0
 
 
 class JobKeeper:
@@ -32,10 +34,15 @@ class JobKeeper:
         self._stopping.set()
 
     async def keep_expiring(self) -> None:
-        retention = self._service.settings.job_retention
+        """Delete old jobs, and what commands left in the home's cache, until `stop`."""
+        retention, next_sweep = self._service.settings.job_retention, 0.0
+        cache = self._service.settings.home / "cache"
         while not self._stopping.is_set():
             try:
                 await asyncio.to_thread(self.jobs.expire, retention)
+                if time.monotonic() >= next_sweep:  # the cache may hold very many files
+                    next_sweep = time.monotonic() + min(_SWEEP_SECONDS, retention)
+                    await asyncio.to_thread(expire_files, cache, retention)
             except Exception:
                 log.exception("Removing old jobs failed.")
             with suppress(TimeoutError):

@@ -16,10 +16,12 @@ def without_paths(value: T, settings: Settings) -> T:
     A path under an image root becomes relative to that root, as a caller would name it. A path
     under the home starts with `$TOKENCX_HOME`.
     """
-    pattern, home = _pattern((settings.home, *settings.image_roots)), str(settings.home)
+    folders = [str(folder) for folder in (settings.home, *settings.image_roots) if folder.name]
+    choices = "|".join(map(re.escape, sorted(folders, key=len, reverse=True)))
+    pattern = rf"(?<![\w/.+])({choices})(?:(/)|(?![\w-]|\.\w))"
 
     def shorter(found: re.Match[str]) -> str:
-        if found[1] == home:
+        if found[1] == str(settings.home):
             return f"$TOKENCX_HOME{found[2] or ''}"
         return "" if found[2] else "."
 
@@ -28,13 +30,8 @@ def without_paths(value: T, settings: Settings) -> T:
             return {key: hidden(item) for key, item in part.items()}
         if isinstance(part, list):
             return [hidden(item) for item in part]
-        return pattern.sub(shorter, part) if isinstance(part, str) else part
+        has_folder = isinstance(part, str) and any(folder in part for folder in folders)
+        return re.sub(pattern, shorter, part) if has_folder else part
 
     result: T = hidden(value)
     return result
-
-
-@cache
-def _pattern(folders: tuple[Path, ...]) -> re.Pattern[str]:
-    names = sorted((str(folder) for folder in folders if folder.name), key=len, reverse=True)
-    return re.compile(rf"(?<![\w/.+])({'|'.join(map(re.escape, names))})(?:(/)|(?![\w-]|\.\w))")

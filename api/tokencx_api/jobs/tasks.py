@@ -16,7 +16,7 @@ from tokencx_bank_store.job_inputs import checksums
 from tokencx_bank_store.saved import concept_names
 from tokencx_bank_store.words import added_words
 from tokencx_core.catalog import ModelSpec, find_model
-from tokencx_core.errors import BankExists, Forbidden, InvalidOption, UnknownModel, option
+from tokencx_core.errors import BankExists, InvalidOption, UnknownModel, option
 from tokencx_core.jobs.kinds import KINDS, TaskKind
 from tokencx_core.jobs.photos import has_entries
 from tokencx_core.jobs.store import Job, JobRecord, Jobs
@@ -70,10 +70,8 @@ def accept_task(
         folder=folder and str(located(folder)),
         created_at=time.time(),
         checksums=pinned,
+        by_admin=by_admin,
     )
-    if record.takes_admin and not by_admin:
-        raise Forbidden(f"This {kind.name} has to build a bank, which needs an admin key.")
-    record.by_admin = by_admin
     with staging(jobs) as job, admitting(jobs, settings):
         stopped = _stopped_earlier(record, jobs)
         if stopped:

@@ -34,7 +34,7 @@ class TaskKind:
         route: Where a server accepts it as a job, or None if it has no route of this form.
         files: What it writes into its output folder. The first file is its result as JSON.
         needs_out: Whether the command requires `--out`.
-        needs_admin: Whether every such job needs an admin key.
+        needs_admin: Whether its job needs an admin key.
         creates: What the option `name` names. Two unfinished jobs cannot share that name.
         second_model: The option that names another model. The command takes `--model` twice.
     """
@@ -71,7 +71,7 @@ _KINDS = (
     TaskKind(
         "audit",
         AuditOptions,
-        "Find a model's errors and shortcuts. If a bank has to be built, this needs an admin key.",
+        "Find a model's errors and shortcuts.",
         model_help="Audit this model.",
         photos_help="Audit these photos, best in class folders or with a table of labels.",
         route="/audits/{model}",

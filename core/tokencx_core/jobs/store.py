@@ -57,7 +57,7 @@ class JobRecord(BaseModel):
     checksums: dict[str, str] = {}  # of what its answers depend on, when it was accepted
     ahead: list[tuple[int, int, int]] = []  # start, stop and failures of what is done past a gap
     chunk_bytes: int = 0
-    by_admin: bool = False  # whether an admin key submitted it
+    by_admin: bool | None = None  # whether an admin key submitted it
     notes: list[str] = []  # what the task assumed or left out
     resumes: str | None = None  # the first of the stopped jobs that made the same request
 
@@ -73,10 +73,11 @@ class JobRecord(BaseModel):
 
     @property
     def takes_admin(self) -> bool:
-        """Whether only an admin key may stop it. A task that builds its own bank needs one."""
-        if self.by_admin or not self.is_task:
+        """Whether only an admin key may stop it."""
+        if self.by_admin is not None:
             return self.by_admin
-        return KINDS[self.kind].needs_admin or self.options.get("new_bank", self.bank is None)
+        # An older record does not say, so go by what needed an admin key when it was stored.
+        return self.is_task and (self.kind != "audit" or self.bank is None)
 
     def task_options(self) -> TaskOptions:
         """Return a long task's options, with the meaning that they had when it was stored."""

@@ -8,9 +8,8 @@ a write that fails is ignored.
 import hashlib
 import os
 import shutil
-import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -21,6 +20,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from tokencx_core.settings import Settings
+from tokencx_core.writes import expire_files
 from tokencx_worker.passes.reading import Input
 
 Tensors = dict[str, Tensor]
@@ -52,7 +52,7 @@ class PassCache:
         self._in_memory: dict[str, bytes] = {}
         self._evictable: dict[Path, int] = {}  # the sizes of earlier runs' files, newest first
         if folder is not None:
-            files = sorted(_unexpired_files(folder, max_age), key=lambda file: -file[1].st_mtime)
+            files = sorted(expire_files(folder, max_age), key=lambda file: -file[1].st_mtime)
             self._evictable = {path: status.st_size for path, status in files}
             with suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -134,19 +134,6 @@ def cache_key(*parts: object) -> str:
 def input_digest(image: Input) -> str:
     """Return a hash of the values of one input of the model."""
     return hashlib.sha256(np.ascontiguousarray(image).data).hexdigest()
-
-
-def _unexpired_files(folder: Path, max_age: float) -> Iterator[tuple[Path, os.stat_result]]:
-    """Delete the expired files, and yield the others. Earlier versions wrote into subfolders."""
-    oldest = time.time() - max_age
-    for path in folder.rglob("*"):
-        with suppress(OSError):
-            if not path.is_file():
-                continue
-            if (status := path.stat()).st_mtime < oldest:
-                path.unlink()
-            else:
-                yield path, status
 
 
 def _write(path: Path, data: bytes) -> None:

@@ -4,10 +4,8 @@ import shutil
 
 import pytest
 from PIL import Image
-from pydantic import SecretStr
 
 from tests.api.support import StuckQueue, assert_problem, listening, serving
-from tests.deploy.cluster import submitted
 from tests.worker.features.audit.conftest import MODEL
 from tokencx.client import AsyncClient, Client
 from tokencx_api.app import create_app
@@ -45,19 +43,6 @@ def test_the_client_gets_the_commands_audit_and_its_files(settings, sets, audite
 
         with pytest.raises(InvalidOption, match="holds no photos"):
             asyncio.run(failing())
-
-
-def test_only_an_audit_that_builds_a_bank_takes_an_admin_key(settings, sets):
-    keys = SecretStr("reader"), SecretStr("admin:owner")
-    reader, owner = ({"Authorization": f"Bearer {key}"} for key in ("reader", "owner"))
-    plain, building = {"folder": "validation"}, {"folder": "validation", "new_bank": True}
-    with serving(settings, StuckQueue(), image_roots=(sets,), api_keys=keys) as client:
-        job = submitted(client.post(URL, json=plain, headers=reader))
-        assert_problem(client.get(f"{job}/audit", headers=reader), 404, "not_found", "'queued'")
-        assert client.delete(job, headers=reader).json()["state"] == "cancelled"
-        assert client.post(URL, json=building, headers=reader).status_code == 403
-        job = submitted(client.post(URL, json=building, headers=owner))
-        assert client.delete(job, headers=reader).status_code == 403
 
 
 @pytest.mark.parametrize(

@@ -149,10 +149,10 @@ def _guard_repair_files(task: Launch, options: RepairOptions, guards: ExitStack)
     if (folder := options.counterfactuals) is None:
         return
     named, writer = f"{option('counterfactuals')} {folder}", f"repair of {options.name}"
-    if any(folder.resolve().is_relative_to(source.resolve()) for source in task.photos):
-        raise InvalidOption(f"{named} lies among the photos; name a folder outside.")
     if folder.is_dir() and any(folder.iterdir()) and not written_by(folder, writer):
         raise InvalidOption(f"{named} is in use; name a new folder.")
+    if any(folder.resolve().is_relative_to(source.resolve()) for source in task.photos):
+        raise InvalidOption(f"{named} lies among the photos; name a folder outside.")
     # "." stands for the whole folder, which stays reserved however early the run is stopped.
     guards.enter_context(
         output_folder(folder, writer, ["."], asked_by="counterfactuals", is_own=True)
