@@ -1,8 +1,6 @@
 """Hides the server's own folders from callers who have no admin key."""
 
 import re
-from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar
 
 from tokencx_core.settings import Settings
