@@ -11,14 +11,16 @@ from pathlib import Path
 Call = Callable[[], object]
 
 
-def race(contenders: Mapping[str, Call], rounds: int) -> dict[str, list[float]]:
+def race(
+    contenders: Mapping[str, Call], rounds: int, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, list[float]]:
     """Milliseconds of each round, after one round of warm-up. The order turns round each time."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds + 1):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
-            start = time.perf_counter()
+            start = clock()
             contenders[name]()
-            times[name].append(1e3 * (time.perf_counter() - start))
+            times[name].append(1e3 * (clock() - start))
     return {name: values[1:] for name, values in times.items()}
 
 

@@ -65,6 +65,14 @@ def test_two_models_share_one_stream_and_pool_and_answer_as_the_plain_engine(few
     assert card.replays == 6
 
 
+def test_normalised_floats_do_not_pass_through_the_graphs_of_pixels(few_graphs):
+    pixels, *rest = request(1)
+    expected = Engine(host := small_vit()).explain(pixels, *rest)
+    with pretend_cuda():
+        found = CudaEngine(small_vit(CARD), batch=1, block=1).explain(host.normalise(pixels), *rest)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
 def test_no_request_brings_a_new_shape_or_kernel(few_graphs):
     with pretend_cuda() as card:
         engine = choose_engine(small_vit(CARD), batch=6, block=1, precision="auto")

@@ -22,9 +22,10 @@ _WARM_UP_PASSES = 3
 
 
 class CudaEngine(FusedEngine):
-    """Graphs cover one target an image at `block`. Other requests launch their kernels.
+    """Graphs cover uint8 pixels with one target an image, at `block`.
 
-    Every pass is padded to one of `sizes`, so that few shapes occur and all can be warm.
+    Other requests launch their kernels. Every pass is padded to one of `sizes`, so that few shapes
+    occur and all can be warm.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class CudaEngine(FusedEngine):
         size = min(size for size in self.sizes if size >= count)
         pixels, targets = self._upload(pixels), self._upload(targets)
         others = None if versus is None else self._upload(versus)
-        graph = self._graphs.get((recipe, size))
+        graph = self._graphs.get((recipe, size)) if pixels.dtype == self._pixels.dtype else None
         if graph is None or block != self._block or targets.shape[1] != 1:
             pixels, targets = _padded(pixels, size), _padded(targets, size)
             others = None if others is None else _padded(others, size)
