@@ -1,17 +1,27 @@
-from itertools import permutations
+from itertools import permutations, product
 
 import numpy as np
 import pytest
 import torch
 
-from tokencx_worker.engine.concepts.contributions import contributions, patches_of_concepts
-from tokencx_worker.engine.concepts.shapley import shapley_values
+from tokencx_worker.engine.concepts.contributions import (
+    coalitions_to_play,
+    contributions,
+    patches_of_concepts,
+)
+from tokencx_worker.engine.concepts.shapley import design
+
+
+def ones(present):
+    return torch.ones(len(present))
 
 
 def saturating(players, seed):
-    """Players that stand in for each other, as concepts do, and two worths at once."""
-    weights = torch.from_numpy(np.random.default_rng(seed).exponential(size=(players, 2)))
-    return lambda present: 8 * (present.double() @ weights / 2).tanh() + 3
+    """Players that stand in for each other, as concepts do: their sizes, and two worths at once."""
+    random = np.random.default_rng(seed)
+    sizes = torch.from_numpy(random.exponential(size=players))
+    weights = sizes[:, None] * torch.from_numpy(random.lognormal(0, 0.7, (players, 2)))
+    return sizes, lambda present: 8 * (3 * present.double() @ weights / weights.sum(0)).tanh() + 3
 
 
 def over_all_orders(game, players):
@@ -29,37 +39,54 @@ def test_exact_values_are_the_mean_over_all_orders(players):
     def game(present):
         return table[present.long() @ 2 ** torch.arange(players)]
 
-    found = shapley_values(game, players, **({"exact_players": 7} if players > 5 else {}))
+    found = design(torch.ones(players), ones, budget=2**players).play(game)
     torch.testing.assert_close(found.values, over_all_orders(game, players))
     torch.testing.assert_close(found.total, table[-1] - table[0])
     assert not found.errors.any()
 
 
-@pytest.mark.parametrize("players", [6, 8])
-def test_sampled_values_add_up_and_their_stated_error_is_about_the_true_one(players):
-    misses, stated = [], []
+@pytest.mark.parametrize("players", [6, 8, 11])
+def test_estimates_add_up_and_their_stated_error_is_about_the_true_one(players):
+    exact, misses, stated = [], [], []
     for seed in range(15):
-        game = saturating(players, seed)
-        found = shapley_values(game, players, seed=seed)
+        sizes, game = saturating(players, seed)
+        found = design(sizes, ones, budget=2.5 * players).play(game)
         torch.testing.assert_close(found.values.sum(dim=0), found.total)
-        misses.append(found.values - shapley_values(game, players, exact_players=8).values)
+        exact.append(design(sizes, ones, torch.inf).play(game).values)
+        misses.append(found.values - exact[-1])
         stated.append(found.errors)
     assert torch.cat(stated).min() > 0
-    assert 0.5 < torch.cat(misses).norm() / torch.cat(stated).norm() < 1.5
+    assert torch.cat(misses).norm() < 0.1 * torch.cat(exact).norm()
+    assert 0.3 < torch.cat(misses).norm() / torch.cat(stated).norm() < 1.5
 
 
-@pytest.mark.parametrize(("players", "most"), [(5, 32), (6, 32), (40, 162)])
-def test_a_sample_is_small_has_no_repeats_and_is_exact_for_players_that_act_in_pairs(players, most):
-    pairs = torch.randn(players, players, generator=torch.Generator().manual_seed(0)).double()
-    asked = []
+def test_estimates_are_the_posterior_of_the_prior_written_out():
+    """With one normal term for each set of players that are all absent."""
+    sizes, game = saturating(5, seed=0)
+    chosen = design(sizes, ones, budget=12)
+    sets = torch.tensor([*product([False, True], repeat=5)][1:])
+    spread = torch.where(sets, 7 * sizes / sizes.sum() + 0.6 / 5, 1).prod(dim=1).sqrt()
+    to_drops = ~(sets & chosen.present[1:, None]).any(dim=2) * spread
+    to_values = sets.T * spread / sets.sum(dim=1)
+    worth, inverse = game(chosen.present), torch.linalg.pinv(to_drops)
+    torch.testing.assert_close(
+        chosen.play(game).values, to_values @ inverse @ (worth[0] - worth[1:])
+    )
+    unknown = to_values - to_values @ inverse @ to_drops
+    torch.testing.assert_close(chosen.unit_errors, unknown.norm(dim=1))
 
-    def game(present):
-        asked.append(present)
-        return (present.double() @ pairs * present).sum(dim=1)
 
-    found = shapley_values(game, players)
-    assert len(asked) == 1 and len(asked[0].unique(dim=0)) == len(asked[0]) == most
-    torch.testing.assert_close(found.values, (pairs.sum(dim=0) + pairs.sum(dim=1)) / 2)
+@pytest.mark.parametrize(
+    ("concepts", "drops_tokens", "budget"),
+    [(5, True, 10.5), (6, True, 10.5), (6, False, 32), (48, True, 84)],
+)
+def test_a_design_uses_its_budget_and_repeats_no_coalition(concepts, drops_tokens, budget):
+    owners = torch.randint(2 * concepts, (784,), generator=torch.Generator().manual_seed(0))
+    patches = owners == torch.arange(concepts)[:, None]
+    present = coalitions_to_play(patches, drops_tokens=drops_tokens).present
+    tokens = 784 - drops_tokens * ((~present).float() @ patches.float()).sum(dim=1)
+    assert 0.85 * budget < tokens.sum() / 784 <= budget
+    assert len(present.unique(dim=0)) == len(present)
 
 
 def test_a_patch_goes_to_its_strongest_concept_or_if_that_is_faint_with_its_neighbour():

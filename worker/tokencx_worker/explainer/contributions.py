@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from tokencx_core.tasks import Concepts, Explained, Outcome, Task
 from tokencx_worker.engine.concepts.contributions import (
+    coalitions_to_play,
     contributions,
-    contributions_cost,
     patches_of_concepts,
 )
 from tokencx_worker.engine.concepts.interventions import keep_and_drop
@@ -30,12 +31,12 @@ def weigh(
     """
     pixels = torch.tensor(task.pixels)
     network = model.engine.vit if model.engine else model.network
+    drops_tokens = isinstance(network, SplitViT)
 
     def passes_for(concepts: Concepts) -> float:
         passes = (2.0 * len(concepts.scores) + 2) * task.interventions
         if task.contributions:
-            drops_tokens = isinstance(network, SplitViT)
-            passes += contributions_cost(_patches(concepts), drops_tokens=drops_tokens)
+            passes += coalitions_to_play(_patches(concepts), drops_tokens=drops_tokens).cost
         return passes
 
     def run_batch() -> Tensor:
@@ -59,7 +60,8 @@ def weigh(
             )
             concepts = replace(concepts, keep=keep.numpy(), drop=drop.numpy())
         if task.contributions:
-            shares = contributions(lambda out: worth_without(out, target), _patches(concepts))
+            worth = partial(worth_without, target=target)
+            shares = contributions(worth, _patches(concepts), drops_tokens=drops_tokens)
             concepts = replace(
                 concepts,
                 contributions=shares.values.float().numpy(),

@@ -6,9 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d
 
-from tokencx_worker.engine.concepts.shapley import EXACT_PLAYERS, ShapleyValues, shapley_values
+from tokencx_worker.engine.concepts.shapley import Design, ShapleyValues, design
 
 LEAST_STRENGTH = 0.1  # of the top score
+_ALWAYS_EXACT = 4  # concepts
+# Budgets in forward passes, for up to six concepts. More concepts get more in proportion.
+_BUDGET_WITH_DROPPED_TOKENS, _BUDGET_WITH_PAINTED_PATCHES = 10.5, 32
+_OVERHEAD = 0.03  # of a pass, whatever its number of tokens
 
 
 def patches_of_concepts(scores: Tensor, heatmaps: Tensor) -> Tensor:
@@ -27,35 +31,34 @@ def patches_of_concepts(scores: Tensor, heatmaps: Tensor) -> Tensor:
 
 
 def contributions(
-    worth_without: Callable[[Tensor], Tensor],
-    patches: Tensor,
-    *,
-    exact_players: int = EXACT_PLAYERS,
+    worth_without: Callable[[Tensor], Tensor], patches: Tensor, *, drops_tokens: bool = False
 ) -> ShapleyValues:
-    """patches: bool [concepts, patches]. Their `total` is the drop without all of these patches.
+    """Return each concept's Shapley value. Their `total` is the drop without all their patches.
 
-    `worth_without` takes the patches to leave out, bool [n, patches], and gives [n, ...]: one
-    logit, say, or all of them. A concept with no patch gets exactly 0, and costs nothing.
+    Args:
+        worth_without: Takes the patches to leave out, bool [n, patches], and gives [n, ...]: one
+            logit, say, or all of them.
+        patches: bool [concepts, patches]. A concept with none gets exactly 0, and costs nothing.
+        drops_tokens: Whether a pass saves the cost of the patches that it leaves out, as a ViT's.
     """
     plays = patches.any(dim=1)
-
-    def game(present: Tensor) -> Tensor:
-        return worth_without((~present).float() @ patches[plays].float() > 0)
-
-    found = shapley_values(game, int(plays.sum()), exact_players=exact_players)
+    found = coalitions_to_play(patches, drops_tokens=drops_tokens).play(
+        lambda present: worth_without((~present).float() @ patches[plays].float() > 0)
+    )
     values, errors = found.values.new_zeros(2, len(patches), *found.total.shape)
     values[plays], errors[plays] = found.values, found.errors
     return ShapleyValues(values, errors, found.total)
 
 
-def contributions_cost(patches: Tensor, *, drops_tokens: bool) -> float:
-    """The forward passes that `contributions` takes. A ViT saves the cost of dropped tokens."""
-    passes = 0.0
+def coalitions_to_play(patches: Tensor, *, drops_tokens: bool) -> Design:
+    """Return the coalitions that `contributions` runs. Their `cost` is in forward passes."""
+    sizes = patches[patches.any(dim=1)].double().mean(dim=1)
 
-    def count(left_out: Tensor) -> Tensor:
-        nonlocal passes
-        passes += len(left_out) - drops_tokens * float(left_out.float().mean(dim=1).sum())
-        return torch.zeros(len(left_out))
+    def cost_of(present: Tensor) -> Tensor:
+        if drops_tokens:
+            return (1 - (~present).double() @ sizes).clamp_min(0) + _OVERHEAD
+        return torch.ones(len(present))
 
-    contributions(count, patches)
-    return passes
+    budget = _BUDGET_WITH_DROPPED_TOKENS if drops_tokens else _BUDGET_WITH_PAINTED_PATCHES
+    is_small = len(sizes) <= _ALWAYS_EXACT
+    return design(sizes, cost_of, torch.inf if is_small else budget * max(1, len(sizes) / 6))
