@@ -104,7 +104,7 @@ def main() -> None:
             f"{len(photos)} DUTS photos on which neither the bank nor the estimator was fitted. "
             f"{len(with_six)} of them show all six concepts. Each coalition's logit was computed "
             "once, with the linear layers in bfloat16 where the processor has it. The cost is the "
-            f"whole request's CPU time in float32, on one thread, over {len(timed)} photos with six."
+            f"whole request's CPU time in float32, on one thread, for {len(timed)} photos with six."
         ),
         "concepts": len(exact),
         "pearson_r": round(float(correlation(estimates, exact)), 4),

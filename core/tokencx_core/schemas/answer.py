@@ -147,8 +147,8 @@ class Concept(NamedConcept):
     contribution_error: float | None = Field(
         None,
         exclude_if=is_none,
-        description="Its standard error. It is 0 where up to five concepts hold patches, since "
-        "the values are then exact.",
+        description="Its standard error. It is 0 where the values are exact, which they always "
+        "are if up to four concepts hold patches.",
     )
 
 
