@@ -30,7 +30,7 @@ from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.models.adding import Choices, add_model
 from tokencx_worker.models.loading import WEIGHTS_FILE, load_network, save_weights
-from tokencx_worker.passes.resuming import TensorCache
+from tokencx_worker.passes.cache import PassCache
 
 BASE, SOURCE = "dinov2-small", "facebook/dinov2-small"
 LOOK_ALIKES = ("Fish_Crow", "Groove_billed_Ani")  # in `birds/`; the first gets the plant
@@ -109,7 +109,7 @@ def make_trial(
     held_out = [photos[TRAINING:] for photos in classes]
     if name not in model_names(home):
         vit = SplitViT(load_network(home, base), base.mean, base.std)
-        tokens = partial(trunk_tokens, vit, cache=TensorCache(work / "tokens"))
+        tokens = partial(trunk_tokens, vit, cache=PassCache(work / "tokens"))
         given, clean = [*map(tokens, training)], [*map(tokens, held_out)]
         moved = plant and [*map(tokens, Trial(base, work, held_out, plant).moved(plant))]
         attention = deepcopy(vit.network.blocks[-1].attn.state_dict())
@@ -129,7 +129,7 @@ def accuracy(
 ) -> float:
     """The mean over the classes, for a model that differs from `BASE` only from the last block."""
     vit = SplitViT(load_network(home, spec), spec.mean, spec.std)
-    tokens = [trunk_tokens(vit, own, TensorCache(work / "tokens")) for own in classes]
+    tokens = [trunk_tokens(vit, own, PassCache(work / "tokens")) for own in classes]
     return float(_right(vit, tokens).mean())
 
 
@@ -139,7 +139,7 @@ def _right(vit: SplitViT, tokens: list[Tensor]) -> Tensor:
     return torch.stack([(own == at).float().mean() for at, own in enumerate(predicted)])
 
 
-def trunk_tokens(vit: SplitViT, photos: Sequence[Image.Image], cache: TensorCache) -> Tensor:
+def trunk_tokens(vit: SplitViT, photos: Sequence[Image.Image], cache: PassCache) -> Tensor:
     """Those that enter the last block, which are the same for every tuned model."""
 
     def tokens(photo: Image.Image) -> Tensor:

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import re
 import sys
 import time
 import uuid
@@ -13,6 +14,8 @@ from pathlib import Path
 from tokencx_core.errors import DiskFull, TokencxError
 
 _PATIENCE_SECONDS = 1.0  # with another writer of the same file
+# A cache may lie in a folder that the user named, so no file of another name is ever deleted.
+_CACHE_FILE = re.compile(r"[0-9a-f]{16,64}\.safetensors|\.[0-9a-f]{32}\.partial")
 _WINDOWS_SECONDS = 5.0  # with a process that holds the file open
 
 
@@ -69,7 +72,7 @@ def expire_files(folder: Path, max_age: float) -> list[tuple[Path, os.stat_resul
     oldest, kept = time.time() - max_age, []
     for path in folder.rglob("*"):
         with suppress(OSError):
-            if not path.is_file():
+            if not _CACHE_FILE.fullmatch(path.name):
                 continue
             if (status := path.stat()).st_mtime < oldest:
                 path.unlink()

@@ -164,11 +164,12 @@ def train(
     """Train the extractor that tells concepts from tokens. Run it again to resume."""
     from tokencx_worker.features.tokens.extractor import training
     from tokencx_worker.features.tokens.extractor.run import TrainingPlan
+    from tokencx_worker.features.tokens.report import report_folder
 
     plan = TrainingPlan.of(
         extractor=extractor.value, size=size.value, epochs=epochs, batch=batch, rate=rate, seed=seed
     )
-    with run_context(device, home) as context:
+    with run_context(device, home) as context, report_folder("train", out):
         run = training.train(context, tokens, out, plan, concept or ())
     report("train", run, training.describe(run), None, None)
 

@@ -51,7 +51,7 @@ def image(
     from tokencx_worker.features.tokens.questions.importance import Scoring
 
     scoring = Scoring(top, samples=samples, noise=noise, seed=seed)
-    with opened_run(folder, photos, vq, device, home) as (run, pictures):
+    with opened_run("image", folder, out, photos, vq, device, home) as (run, pictures):
         results = explain_images(run, images, concept, scoring)
     rows = [(each["name"], each["concept"], _first(each["top"])) for each in results["images"]]
     print_table(("image", "concept", "first tokens"), rows)
@@ -75,7 +75,7 @@ def concepts(
     """Find each concept's token set, beside its most frequent tokens."""
     from tokencx_worker.features.tokens.questions.importance import Scoring, explain_concepts
 
-    with opened_run(folder, photos, vq, device, home) as (run, pictures):
+    with opened_run("concepts", folder, out, photos, vq, device, home) as (run, pictures):
         results = explain_concepts(run, concept or (), Scoring(top, keep, samples, noise, seed))
     print_table(
         ("concept", "first tokens", "most frequent"),
@@ -98,7 +98,7 @@ def show(
     """Show tokens, decoded and by their nearest real patches."""
     from tokencx_worker.features.tokens.questions.images import describe_tokens
 
-    with opened_run(folder, photos, vq, device, home) as (run, pictures):
+    with opened_run("show", folder, out, photos, vq, device, home) as (run, pictures):
         results = describe_tokens(run, pictures, tokens)
     report("show", run, results, pictures, out)
 
@@ -148,7 +148,7 @@ def search(
     from tokencx_worker.features.tokens.questions.search import Search, search_codebook
 
     plan = Search(region, steps, rate, temperature, penalty, seed)
-    with opened_run(folder, photos, vq, device, home) as (run, pictures):
+    with opened_run("search", folder, out, photos, vq, device, home) as (run, pictures):
         results = search_codebook(run, pictures, concept, plan, image or images, judge, pairs or ())
     print_table(
         ("change in probability", "gumbel", "continuous"),
@@ -194,7 +194,7 @@ def check(
     from tokencx_worker.features.tokens.questions import masking
     from tokencx_worker.features.tokens.questions.importance import Scoring
 
-    with opened_run(folder, photos, vq, device, home) as (run, pictures):
+    with opened_run("check", folder, out, photos, vq, device, home) as (run, pictures):
         results = masking.check(
             run,
             pictures,
@@ -248,7 +248,7 @@ def bias(
     from tokencx_worker.features.tokens.questions.importance import Scoring
 
     scoring = Scoring(top, keep, samples, noise, seed)
-    with opened_run(folder, photos, vq, device, home) as (run, pictures):
+    with opened_run("bias", folder, out, photos, vq, device, home) as (run, pictures):
         results = measure_bias(run, neutral, null, group or (), scoring)
     print_table(
         ("images", "n", " : ".join(each["concept"] for each in results["groups"]), "delta"),

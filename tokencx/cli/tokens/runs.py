@@ -27,14 +27,22 @@ def run_context(device: str | None, home: Path | None) -> Iterator["RunContext"]
 
 @contextmanager
 def opened_run(
-    folder: Path, photos: Path | None, vq: str | None, device: str | None, home: Path | None
+    kind: str,
+    folder: Path,
+    out: Path | None,
+    photos: Path | None,
+    vq: str | None,
+    device: str | None,
+    home: Path | None,
 ) -> Iterator[tuple["ExtractorRun", "Pictures"]]:
     from tokencx_worker.features.tokens.extractor.run import ExtractorRun
     from tokencx_worker.features.tokens.pictures import Pictures
+    from tokencx_worker.features.tokens.report import report_folder
 
     with run_context(device, home) as context:
         run = ExtractorRun.open(context, folder)
-        yield run, Pictures(context, run.file, photos, vq)
+        with report_folder(kind, out or folder):
+            yield run, Pictures(context, run.file, photos, vq)
 
 
 def report(

@@ -125,6 +125,15 @@ class PassCache:
                 _write(self.folder / f"{key}.safetensors", data)
         return on_host
 
+    def clear(self) -> None:
+        """Delete every entry, and then the folder if nothing else is in it."""
+        self._in_memory, self._evictable, self._used = {}, {}, 0
+        if self.folder is not None:
+            with suppress(OSError):
+                for path, _ in expire_files(self.folder, np.inf):
+                    path.unlink()
+                self.folder.rmdir()
+
 
 def cache_key(*parts: object) -> str:
     """Return the key for a result that depends on exactly these values."""

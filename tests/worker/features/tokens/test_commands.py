@@ -163,6 +163,16 @@ def test_encoding_resumes_without_the_photos_that_are_done(tokens, settings, tmp
     assert not (tmp_path / "t.partial").exists()
 
 
+def test_a_report_names_skipped_photos_and_replaces_no_file_of_the_users(tokens, tmp_path):
+    tokens("from-vit photos --model tiny --entries 8 --out t")
+    tokens("train t --out run --epochs 1")
+    assert "cut.png was skipped" in (tmp_path / "run" / "train.html").read_text("utf-8")
+    (own := tmp_path / "mine" / "show.json").parent.mkdir()
+    own.write_text("{}")
+    assert main(["tokens", "show", str(tmp_path / "run"), "0", "--out", str(own.parent)]) == 1
+    assert own.read_text() == "{}"
+
+
 def test_a_tokens_patches_are_its_nearest_and_are_pasted_where_it_goes(tokens, settings, tmp_path):
     tokens("from-vit photos --model tiny --entries 8 --out t")
     file = read_tokens(tmp_path / "t")

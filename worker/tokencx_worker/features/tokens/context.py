@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
+from tokencx_core.datasets import Entry, LocalFile
+from tokencx_core.errors import TokencxError
+from tokencx_core.images import Photo
 from tokencx_core.settings import Settings
 from tokencx_worker.models.device import choose_device
 from tokencx_worker.passes.progress import Notice, OnProgress, ignore
+from tokencx_worker.passes.reading import PhotoReader
 from tokencx_worker.passes.resuming import digest
 
 
@@ -19,6 +24,14 @@ class RunContext:
     @cached_property
     def device(self) -> torch.device:
         return choose_device(self.settings)
+
+    def photo(self, photo: Entry | Path, at_least: int, bit_depth: int | None = None) -> Photo:
+        """Decode a photo within the settings' limits. The error for a bad one names it."""
+        entry = Entry(LocalFile(photo), photo.name) if isinstance(photo, Path) else photo
+        try:
+            return PhotoReader.of(self.settings).photo(entry, at_least, bit_depth)
+        except TokencxError as error:
+            raise type(error)(f"{entry.location}: {error.message}") from None
 
     def say(self, line: str) -> None:
         self.on_progress(Notice(line))

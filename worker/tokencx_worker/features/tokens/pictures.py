@@ -14,7 +14,6 @@ from tokencx_core.images import model_input
 from tokencx_worker.features.tokens.context import RunContext
 from tokencx_worker.features.tokens.inputs.file import TokenFile
 from tokencx_worker.features.tokens.inputs.vq import Vq, middle_square
-from tokencx_worker.passes.reading import load_photo
 
 _SIDE = 256  # about, of a generator's own pictures
 _TILE = 4  # cells each way, of the grid that shows one token
@@ -74,9 +73,9 @@ class Pictures:
         if source and source.kind == "vit":
             spec = find_model(self.context.settings.home, source.model)
             return Image.fromarray(
-                model_input(load_photo(self.context.settings, path, spec.photo_side), spec)
+                model_input(self.context.photo(path, spec.photo_side, spec.bit_depth), spec)
             )
-        photo = load_photo(self.context.settings, path, source.size if source else _SIDE)
+        photo = self.context.photo(path, source.size if source else _SIDE)
         if source:
             return Image.fromarray(middle_square(photo, source.size))
         rows, columns = self.file.grid

@@ -22,7 +22,7 @@ from tokencx_worker.features.statistics import Estimate
 from tokencx_worker.features.tokens.context import RunContext
 from tokencx_worker.features.tokens.extractor.networks import EXTRACTORS, Shape
 from tokencx_worker.features.tokens.inputs.file import TRAIN, TokenFile, read_tensors, read_tokens
-from tokencx_worker.passes.resuming import TensorCache, Tensors
+from tokencx_worker.passes.cache import PassCache, Tensors
 
 TOKENS, CHECKPOINT, WEIGHTS = (f"{n}.safetensors" for n in ("tokens", "checkpoint", "extractor"))
 
@@ -126,9 +126,9 @@ class ExtractorRun:
     def identity(self) -> tuple[str, str]:
         return self.record.tokens, fingerprint(self.network)
 
-    @property
-    def cache(self) -> TensorCache:
-        return TensorCache(self.folder / "cache")
+    @cached_property
+    def cache(self) -> PassCache:
+        return PassCache(self.folder / "cache")
 
     def untrained(self) -> "ExtractorRun":
         return replace(

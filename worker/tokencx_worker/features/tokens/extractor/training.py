@@ -34,8 +34,9 @@ from tokencx_worker.features.tokens.inputs.file import (
     read_tokens,
     split_of,
 )
+from tokencx_worker.passes.cache import Tensors
 from tokencx_worker.passes.progress import Steps
-from tokencx_worker.passes.resuming import Tensors, alone_in, write_tensors
+from tokencx_worker.passes.resuming import alone_in, write_tensors
 
 WEIGHT_DECAY = 1e-4
 

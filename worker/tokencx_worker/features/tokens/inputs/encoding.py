@@ -1,7 +1,7 @@
 """From a folder of photos to a token file. Finished photos wait in `OUT.partial/` for a resume."""
 
 import math
-import shutil
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -32,9 +32,10 @@ from tokencx_worker.features.tokens.inputs.file import (
 )
 from tokencx_worker.features.tokens.inputs.vit import Vit, k_means
 from tokencx_worker.features.tokens.inputs.vq import Vq
-from tokencx_worker.passes.progress import Steps
-from tokencx_worker.passes.reading import announce, load_photo, readable
-from tokencx_worker.passes.resuming import TensorCache, Tensors, digest
+from tokencx_worker.passes.cache import PassCache, Tensors
+from tokencx_worker.passes.progress import RunLog, Steps
+from tokencx_worker.passes.reading import PhotoReader, announce, readable
+from tokencx_worker.passes.resuming import digest
 
 FIT_PATCHES = 100_000  # that k-means sees
 REDRAWN = 16  # photos that a VQModel decodes again, to show what its tokens lose
@@ -54,26 +55,30 @@ class _Encoding:
     context: RunContext
     encoder: Encoder
     dataset: Dataset
-    cache: TensorCache
+    cache: PassCache
+    log: RunLog
 
     def pixels(self, entry: Entry) -> Pixels:
-        return self.encoder.pixels(load_photo(self.context.settings, entry.path, self.encoder.side))
+        encoder = self.encoder
+        return encoder.pixels(self.context.photo(entry, encoder.side, encoder.bit_depth))
 
     def readable(self, groups: dict[int, list[Entry]], most: int | None) -> list[_Item]:
         """Up to `most` of each label. The next photo takes the place of an unreadable one."""
         items: list[_Item] = []
         total = sum(len(entries[:most]) for entries in groups.values())
-        announce(self.dataset, self.context.on_progress)
+        announce(self.dataset, self.log)
         steps = Steps(self.context.on_progress, total, "photos read")
         for label, entries in groups.items():
-            found = readable(entries, partial(self._item, label), self.context.on_progress)
+            found = readable(entries, partial(self._item, label), self.log)
             for item in islice(found, most):
                 items.append(item)
                 steps.advance()
         return items
 
     def _item(self, label: int, entry: Entry) -> _Item:
-        return _Item(entry, label, digest_of(torch.from_numpy(self.pixels(entry))))
+        encoder, reader = self.encoder, PhotoReader.of(self.context.settings)
+        pixels = encoder.pixels(reader.photo(entry, encoder.side, encoder.bit_depth))
+        return _Item(entry, label, digest_of(torch.from_numpy(pixels)))
 
     def labelled(
         self, groups: list[ClassPhotos], per_class: int | None, seed: int
@@ -126,6 +131,7 @@ class _Encoding:
             photos=tuple(item.entry.relative for item in items),
             folder=self.dataset.folder.resolve(),
             source=self.encoder.source,
+            warnings=tuple(self.log.warnings),
         ), found
 
 
@@ -144,7 +150,7 @@ def from_vit(
     dataset, groups = _concepts(folder)
     with _resumable(out) as cache:
         vit = Vit(context, model, block)
-        job = _Encoding(context, vit, dataset, cache)
+        job = _Encoding(context, vit, dataset, cache, RunLog(context.on_progress))
         items, split = job.labelled(groups, per_class, seed)
         training = (split == TRAIN).nonzero()[:, 0]
         positions = math.prod(vit.grid)
@@ -202,7 +208,7 @@ def from_vq(
     dataset, groups = _concepts(folder)
     with _resumable(out) as cache:
         vq = Vq(model, context.device, size, pixel_range)
-        job = _Encoding(context, vq, dataset, cache)
+        job = _Encoding(context, vq, dataset, cache, RunLog(context.on_progress))
         items, split = job.labelled(groups, per_class, seed)
         redrawn = torch.randperm(len(items), generator=draws_from(seed))[:REDRAWN].tolist()
 
@@ -226,7 +232,9 @@ def encode_like(context: RunContext, folder: Path, out: Path, like: Path) -> Tok
     """Every photo under `folder`, with no concept, in the codebook of another token file."""
     known, dataset = read_tokens(like), list_photos(folder)
     with _resumable(out) as cache:
-        job = _Encoding(context, encoder_of(context, known), dataset, cache)
+        job = _Encoding(
+            context, encoder_of(context, known), dataset, cache, RunLog(context.on_progress)
+        )
         if not (items := job.readable({NO_CONCEPT: dataset.entries}, None)):
             raise InvalidOption(f"{folder} holds no readable photo.")
         file, _ = job.file(items, known.codebook)
@@ -269,13 +277,13 @@ def _concepts(folder: Path) -> tuple[Dataset, list[ClassPhotos]]:
 
 
 @contextmanager
-def _resumable(out: Path) -> Iterator[TensorCache]:
-    if out.exists():
+def _resumable(out: Path) -> Iterator[PassCache]:
+    if os.path.lexists(out):
         raise InvalidOption(f"{out} exists already; delete it, or give another --out.")
     out.parent.mkdir(parents=True, exist_ok=True)
-    cache = TensorCache(out.with_name(f"{out.name}.partial"))
+    cache = PassCache(out.with_name(f"{out.name}.partial"))
     yield cache
-    shutil.rmtree(cache.folder, ignore_errors=True)
+    cache.clear()
 
 
 def _mean(found: list[Tensors], name: str) -> dict[str, Any] | None:

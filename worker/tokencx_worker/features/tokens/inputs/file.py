@@ -19,9 +19,10 @@ from torch import Tensor
 
 from tokencx_core.classes import ClassInfo, ClassList, imagenet_classes
 from tokencx_core.errors import InvalidOption, NotFound, TokencxError, UnknownClass
-from tokencx_core.text import tidy
+from tokencx_core.text import one_line, tidy
 from tokencx_worker.features.tokens.context import draws_from
-from tokencx_worker.passes.resuming import Tensors, write_tensors
+from tokencx_worker.passes.cache import Tensors
+from tokencx_worker.passes.resuming import write_tensors
 
 FORMAT_VERSION = 1
 NO_CONCEPT = -1
@@ -55,6 +56,7 @@ class TokenFile:
     folder: Path | None = None  # where `photos` start
     source: Source | None = None
     quantisation: dict[str, Any] | None = None  # what it cost, as the source measured it
+    warnings: tuple[str, ...] = ()  # about the photos and labels that it was made from
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -137,6 +139,7 @@ class TokenFile:
             "folder": self.folder and json.dumps(str(self.folder)),
             "source": self.source and self.source.model_dump_json(),
             "quantisation": self.quantisation and json.dumps(self.quantisation),
+            "warnings": "\n".join(map(one_line, self.warnings)) or None,
         }
         write_tensors(
             path,
@@ -247,6 +250,7 @@ def _checked(tensors: Tensors, metadata: dict[str, str], parent: Path) -> TokenF
         else None,
         source,
         quantisation if source and isinstance(quantisation, dict) else None,
+        tuple(metadata.get("warnings", "").splitlines()),
     )
 
 

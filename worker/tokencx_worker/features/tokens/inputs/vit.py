@@ -7,6 +7,7 @@ from tokencx_core.catalog import find_model
 from tokencx_core.errors import InvalidOption
 from tokencx_core.images import Photo, model_input
 from tokencx_core.tasks import Pixels
+from tokencx_worker.explainer import ModelExplainer
 from tokencx_worker.features.tokens.context import RunContext
 from tokencx_worker.features.tokens.inputs.file import Source
 from tokencx_worker.models.loaded import load_model
@@ -26,13 +27,14 @@ class Vit:
         if not 1 <= self.block < vit.depth:
             raise InvalidOption(f"The block is {block}; use 1 to {vit.depth - 1} for {name}.")
         self.grid, self.prefix, self.side = vit.grid, vit.prefix, spec.photo_side
+        self.bit_depth = spec.bit_depth
 
     def pixels(self, photo: Photo) -> Pixels:
         return model_input(photo, self.spec)
 
     def features(self, pixels: Pixels) -> Tensor:
         """[prefix + positions, channels]."""
-        return self._model.tokens([pixels], self.block)[0]
+        return ModelExplainer(self._model).tokens([pixels], self.block)[0]
 
     @torch.no_grad()
     def predictions(self, tokens: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ _WEIGHTS = "diffusion_pytorch_model"
 
 
 class Vq:
+    bit_depth = None  # it declares none
+
     prefix = 0
 
     def __init__(

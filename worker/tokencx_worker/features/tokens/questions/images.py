@@ -20,7 +20,6 @@ from tokencx_worker.features.tokens.questions.importance import (
     ranked,
     require_positions,
 )
-from tokencx_worker.passes.reading import load_photo
 
 NEAREST = 12  # patches that show a token
 
@@ -35,7 +34,9 @@ def explain_images(
     encoder, untrained = cache(lambda: encoder_of(run.context, file)), run.untrained()
     for name in names:
         if name not in file.photos and Path(name).is_file():
-            pixels = encoder().pixels(load_photo(run.context.settings, Path(name), encoder().side))
+            pixels = encoder().pixels(
+                run.context.photo(Path(name), encoder().side, encoder().bit_depth)
+            )
             grid, _ = quantise(encoder(), encoder().features(pixels), file.codebook)
             image, own = None, NO_CONCEPT
         else:

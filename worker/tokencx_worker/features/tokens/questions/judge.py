@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
+from tokencx_worker.explainer import ModelExplainer
 from tokencx_worker.features.tokens.context import RunContext
 from tokencx_worker.features.tokens.inputs.file import TokenFile
 from tokencx_worker.models.loaded import load_model
@@ -35,7 +35,7 @@ class Judge:
             given[file.concept(concept)] = spec.classes.of_folder(meant.strip()).class_id
         self.classes = {at: given[at] if at in given else self._class(file, at) for at in concepts}
         model = load_model(context.settings, spec)
-        self.fingerprint, self._backbone = model.fingerprint, model.backbone
+        self.fingerprint, self._explainer = model.fingerprint, ModelExplainer(model)
         if file.source and file.source.fingerprint in (self.fingerprint, spec.bare_fingerprint):
             raise InvalidOption(
                 f"{name} made these tokens, so it is no independent judge; use another model."
@@ -44,10 +44,7 @@ class Judge:
     def logits(self, pictures: Sequence[Image.Image]) -> Tensor:
         """[pictures, classes]. Resized whole, since a crop would hide some of the cells."""
         size, resample = self.spec.size[::-1], Image.Resampling[self.spec.resample.upper()]
-        pixels = (torch.from_numpy(np.array(each.resize(size, resample))) for each in pictures)
-        images = torch.stack([self._backbone.normalise(each) for each in pixels])
-        parts = images.split(self._backbone.batch)
-        return torch.cat([self._backbone.logits(part).cpu() for part in parts])
+        return self._explainer.logits([np.array(each.resize(size, resample)) for each in pictures])
 
     def label(self, concept: int) -> str:
         return self.spec.classes[self.classes[concept]].label

@@ -26,8 +26,9 @@ from tokencx_worker.features.tokens.questions.importance import (
     token_sets,
 )
 from tokencx_worker.features.tokens.questions.judge import Judge
+from tokencx_worker.passes.cache import Tensors
 from tokencx_worker.passes.progress import Skipped, Steps
-from tokencx_worker.passes.resuming import Tensors, digest
+from tokencx_worker.passes.resuming import digest
 
 CHOSEN = "chosen"
 SIZES = 5, 20, 50

@@ -16,8 +16,9 @@ from tokencx_worker.features.tokens.extractor.run import ExtractorRun
 from tokencx_worker.features.tokens.inputs.file import NO_CONCEPT, TEST
 from tokencx_worker.features.tokens.pictures import Pictures
 from tokencx_worker.features.tokens.questions.judge import Judge
+from tokencx_worker.passes.cache import Tensors
 from tokencx_worker.passes.progress import Steps
-from tokencx_worker.passes.resuming import Tensors, digest
+from tokencx_worker.passes.resuming import digest
 
 Region = tuple[int, int, int, int]  # first row, first column, rows, columns
 

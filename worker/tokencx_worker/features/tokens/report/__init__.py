@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from tokencx_core.outputs import output_folder
 from tokencx_worker.features.tokens.extractor.run import ExtractorRun
 from tokencx_worker.features.tokens.inputs.file import TEST
 from tokencx_worker.features.tokens.pictures import Pictures
@@ -31,6 +33,7 @@ def write_report(
         "entries": len(file.codebook),
         "extractor": record.plan.model_dump(),
         "accuracy": record.accuracy and asdict(record.accuracy),
+        "warnings": file.warnings,
         **answer,
     }
     page = fill(
@@ -42,8 +45,18 @@ def write_report(
         text=estimate_text,
     )
     stored = json.dumps(results, indent=1, allow_nan=False)
-    write_files(folder, {f"{kind}.json": stored, f"{kind}.html": page})
+    with report_folder(kind, folder):
+        write_files(folder, {f"{kind}.json": stored, f"{kind}.html": page})
     return folder / f"{kind}.html"
+
+
+def report_folder(kind: str, folder: Path) -> AbstractContextManager[None]:
+    """Reserve a report's two files, or raise if they would replace files of the user's."""
+    is_own = False  # a report of a release that kept no manifest
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        stored = json.loads((folder / f"{kind}.json").read_bytes())
+        is_own = stored["kind"] == kind and "extractor" in stored
+    return output_folder(folder, "tokens", [f"{kind}.json", f"{kind}.html"], is_own=is_own)
 
 
 def trust(run: ExtractorRun) -> str:
