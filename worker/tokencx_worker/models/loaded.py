@@ -22,10 +22,10 @@ from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.engine.networks.heads import default_targets, give_both_sides
 from tokencx_worker.engine.networks.split import SplitNetwork
-from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.engine.plain import Engine
 from tokencx_worker.engine.solvers.nnls import MAX_RANK
 from tokencx_worker.engine.tuned.checked import fast_vit
+from tokencx_worker.engine.tuned.convolutions import packed_stages
 from tokencx_worker.models.device import choose_device
 from tokencx_worker.models.feature_maps import split_of
 from tokencx_worker.models.loading import load_network, network_of
@@ -43,7 +43,8 @@ class LoadedModel:
     fingerprint: str  # of the weights, to which banks, saved concepts and caches are tied
     backbone: Backbone
     batch: int  # the most photos in one pass
-    fast_network: SplitViT | None = field(default=None, kw_only=True)  # in int8 or half precision
+    # A ViT in int8 or half precision, or a CNN with packed convolutions, which is still float32.
+    fast_network: SplitNetwork | None = field(default=None, kw_only=True)
     tuned_engine: Engine | None = field(default=None, kw_only=True)  # a server's, checked and warm
     reader: PhotoReader = field(default_factory=PhotoReader, kw_only=True)
 
@@ -79,7 +80,8 @@ class LoadedModel:
     @property
     def precision(self) -> str:
         """Of `tokens` and `evidence`. `network` and `backbone` are always float32."""
-        return "exact" if self.fast_network in (None, self.backbone.vit) else "fast"
+        is_narrow = self.backbone.vit and self.fast_network not in (None, self.backbone.vit)
+        return "fast" if is_narrow else "exact"
 
     @property
     def network(self) -> SplitNetwork:
@@ -165,7 +167,7 @@ def load_model(
             activation=spec.activation,
             stages=split_of(spec, network),
         )
-        fast = None
+        fast: SplitNetwork | None = backbone.stages and packed_stages(backbone.stages)
         if may_be_fast and settings.precision == "fast" and backbone.vit:
             fast = fast_vit(backbone.vit, spec.block)
     batch, reader = min(settings.max_batch or most, most), PhotoReader.of(settings)

@@ -106,7 +106,10 @@ class ServedModels:
         if spec.has_concepts and spec.has_head:
             with self.device_lock:
                 engine = choose_engine(
-                    model.network, batch=model.batch, block=spec.block, precision=precision
+                    model.fast_network or model.network,
+                    batch=model.batch,
+                    block=spec.block,
+                    precision=precision,
                 )
         return replace(model, tuned_engine=engine)
 
