@@ -1,8 +1,9 @@
 """The GPU checks and benchmark: `python benchmarks/gpu.py [CHECK...]`.
 
-It needs only torch, timm, triton and safetensors: no install, no network and no weights. The
-worker's own loop is run too where the service's packages are installed. Each check has a process
-of its own, so it starts cold, and one that fails, hangs or ruins the device stops no other.
+It needs only torch, timm, triton and safetensors: no install, no network and no weights. Where
+the service's packages are installed, it also runs the worker's loop, contributions, outlines, an
+audit and a repair. Each check has a process of its own, so it starts cold, and one that fails,
+hangs or ruins the device stops no other.
 
 With `--rehearse` it runs on a pretended card, with a small model and Triton's interpreter. That
 shows that the script works, and measures nothing.
@@ -19,7 +20,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT / folder) for folder in ("", "worker", "bank_store", "core")]
+sys.path[:0] = [str(ROOT / folder) for folder in ("", "api", "worker", "bank_store", "core")]
 if "--rehearse" in sys.argv:
     # Both are read at import. A forked child hangs in a pool of threads that it did not start.
     os.environ |= {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
@@ -29,7 +30,7 @@ import torch  # noqa: E402
 from benchmarks.gpu_checks import CHECKS, REAL, REHEARSAL, Skipped  # noqa: E402
 from tokencx_worker.engine.cuda import check_card, set_up_cuda  # noqa: E402
 
-SECONDS_IN_ALL, SECONDS_A_CHECK = 450, 120
+SECONDS_IN_ALL, SECONDS_A_CHECK = 570, 120
 
 
 def run_check(name: str, rehearse: bool, result: Connection) -> None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 
 import torch
 from torch import Tensor
@@ -38,6 +39,7 @@ class Scale:
     largest_pass: int
     batches: tuple[int, ...]
     rounds: int
+    photos: int  # of an audit and a repair
 
     def vit(self, architecture: str = VIT) -> SplitViT:
         return SplitViT(seeded_network(architecture, **self.arguments).to("cuda:0"), HALF, HALF)
@@ -54,8 +56,8 @@ class Scale:
             raise Skipped("it needs a real card")
 
 
-REAL = Scale(True, {}, 9, 128, (1, 8, 32, 128, 256), 31)
-REHEARSAL = Scale(False, {"img_size": 32, "embed_dim": 48, "depth": 3}, 1, 1, (1, 2), 2)
+REAL = Scale(True, {}, 9, 128, (1, 8, 32, 128, 256), 31, 400)
+REHEARSAL = Scale(False, {"img_size": 64, "embed_dim": 48, "depth": 3}, 1, 1, (1, 2), 2, 40)
 
 
 def bank_for(vit: SplitViT, rank: int = 8) -> SeededBank:
@@ -166,12 +168,13 @@ def measure_speed(scale: Scale) -> str:
     )
 
 
-def check_worker(scale: Scale) -> str:
+def with_the_service(module: str, name: str, scale: Scale) -> str:
+    """Run a check from a module that imports more than the engine does."""
     try:
-        from benchmarks.gpu_worker import run_worker
-    except ImportError as error:
+        check = getattr(import_module(f"benchmarks.{module}"), name)
+    except ModuleNotFoundError as error:
         raise Skipped(f"it needs the service's packages, and {error.name} is missing") from error
-    return run_worker(scale)
+    return check(scale)
 
 
 def check_no_waiting(scale: Scale) -> str:
@@ -218,7 +221,11 @@ CHECKS: dict[str, Callable[[Scale], str]] = {
     "speed": measure_speed,
     "cold": check_cold,
     "two-models": check_two_models,
-    "worker": check_worker,
+    "worker": partial(with_the_service, "gpu_worker", "run_worker"),
+    **{
+        feature: partial(with_the_service, "gpu_features", f"check_{feature}")
+        for feature in ("contributions", "outlines", "audit", "repair")
+    },
     "no-waiting": check_no_waiting,
     "out-of-memory": check_out_of_memory,
 }

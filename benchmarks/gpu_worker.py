@@ -58,7 +58,7 @@ async def drive(queue: EmbeddedQueue, side: int, scale: Scale) -> str:
         started = time.perf_counter()
         await queue.explain(Task(pixels, "many"))
         alone.append(1e3 * (time.perf_counter() - started))
-    tasks = [Task(pixels, "many", bulk=True)] * (scale.batches[-1] * scale.rounds)
+    tasks = [Task(pixels, "many")] * (scale.batches[-1] * scale.rounds)
     started = time.perf_counter()
     outcomes = await asyncio.gather(*map(queue.explain, tasks))
     rate = len(tasks) / (time.perf_counter() - started)
@@ -74,6 +74,10 @@ def run_worker(scale: Scale) -> str:
         spec = add_model(Path(folder), "many", 1000 if scale.is_real else 10, scale)
         add_model(Path(folder), "two", 2, scale)
         settings = Settings(
-            home=Path(folder), models=("many", "two"), device="cuda", max_batch=scale.batches[-1]
+            home=Path(folder),
+            models=("many", "two"),
+            device="cuda",
+            max_batch=scale.batches[-1],
+            max_queue=scale.batches[-1] * scale.rounds,
         )
         return asyncio.run(drive(EmbeddedQueue(settings, takes_jobs=False), spec.photo_side, scale))

@@ -82,6 +82,7 @@ for capability in (75, 90):
 """
 
 
+@pytest.mark.slow
 def test_the_largest_kernel_compiles_for_a_t4_and_an_h100_without_tf32(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", COMPILE], env=environment, check=True)
@@ -213,12 +214,18 @@ def table_of(*command):
     return done.returncode, dict(row.split()[:2] for row in rows)
 
 
+@pytest.mark.slow
 def test_the_gpu_script_passes():
     code, table = table_of(GPU_SCRIPT)
     assert code == 0
-    assert {table[name] for name in ("kernel", "speed", "cold", "two-models", "worker")} == {"ok"}
+    assert {name for name, state in table.items() if state != "ok"} <= {
+        "no-waiting",
+        "out-of-memory",
+    }
+    assert {"kernel", "worker", "contributions", "outlines", "audit", "repair"} <= table.keys()
 
 
+@pytest.mark.slow
 def test_the_gpu_script_goes_on_after_a_crash_and_needs_none_of_the_services_packages():
     found = table_of("-c", BARE_HOST, GPU_SCRIPT, "kernel", "speed", "worker")
     assert found == (1, {"kernel": "FAILED", "speed": "ok", "worker": "skipped"})
