@@ -143,7 +143,9 @@ def check_outlines(scale: Scale) -> str:
 def check_audit(scale: Scale) -> str:
     with workspace(scale) as work:
         out = work.folder / "audit"
-        seconds = work.command("audit", work.photos, "--model", MODEL, "--out", out, "--no-names")
+        seconds = work.command(
+            "audit", work.photos, "--model", MODEL, "--out", out, "--no-suggest-names"
+        )
         audited = len(json.loads((out / "audit.json").read_bytes())["photos"])
     if audited != scale.photos:
         raise RuntimeError(f"the audit holds {audited} of {scale.photos} photos")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import InvalidOption, option
 
 TOKEN_CX = "token_cx"
 
@@ -15,7 +15,7 @@ class Method:
     passes: float  # the arithmetic of one map, in plain forward passes
     samples: int | None = None  # how many changed copies of the image it runs by default
     vit_only: bool = False
-    title: str = ""  # its name for people
+    title: str = ""  # the name that pages and reports show
 
     def fits(self, spec: ModelSpec) -> bool:
         if self.name == TOKEN_CX:  # a label-free bank needs no head
@@ -30,12 +30,12 @@ class Method:
         contributions: bool = False,
         versus: bool = False,
     ) -> None:
-        """Raise unless a request for this method makes sense."""
+        """Raise `InvalidOption` unless the model and these options can be used with the method."""
         if not self.fits(spec):
             if not spec.has_head:
                 raise InvalidOption(
                     f"The method {self.name} explains a class, and {spec.name} has no head; "
-                    "leave out 'method', or give it a head with `tokencx models probe`."
+                    f"leave out {option('method')}, or give it a head with `tokencx models probe`."
                 )
             others = ", ".join(name for name, method in METHODS.items() if method.fits(spec))
             if self.name == TOKEN_CX:
@@ -48,18 +48,19 @@ class Method:
                 f"choose another model, or one of the methods {others}."
             )
         if self.name != TOKEN_CX and (interventions or contributions):
-            option = "interventions" if interventions else "contributions"
-            raise InvalidOption(f"{self.name} has no concepts; leave out the option {option!r}.")
+            asked = option("interventions" if interventions else "contributions")
+            raise InvalidOption(f"{self.name} has no concepts; leave out the option {asked}.")
         if (contributions or versus) and not spec.has_head:
-            option = "contributions" if contributions else "versus"
+            asked = option("contributions" if contributions else "versus")
             raise InvalidOption(
-                f"The option {option!r} needs logits, and {spec.name} has no head; leave it out, "
+                f"The option {asked} needs logits, and {spec.name} has no head; leave it out, "
                 "or give the model a head with `tokencx models probe`."
             )
+        advice = f"leave out {option('versus')}"
         if versus and self.name == "rollout":
-            raise InvalidOption("rollout is the same for every class; leave out 'versus'.")
+            raise InvalidOption(f"rollout is the same for every class; {advice}.")
         if versus and (spec.activation == "regression" or len(spec.classes) < 2):
-            raise InvalidOption(f"{spec.name} does not choose among classes; leave out 'versus'.")
+            raise InvalidOption(f"{spec.name} does not choose among classes; {advice}.")
 
 
 METHODS = {

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal
 
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import InvalidOption, option
 
 if TYPE_CHECKING:
     from tokencx_core.catalog import ModelSpec
@@ -26,14 +26,14 @@ def check_kind(spec: "ModelSpec", options: Mapping[str, object]) -> None:
     if options["kind"] == "token_cx" and not spec.has_head:
         raise InvalidOption(
             f"{spec.name} has no head, which a Token-CX bank needs; build label-free concepts "
-            "with --kind place, or give it a head with `tokencx models probe`."
+            f"with {option('kind', 'place')}, or give it a head with `tokencx models probe`."
         )
     for kind, names in _OWN_OPTIONS.items():
         for name in names:
             if kind != options["kind"] and options.get(name) is not None:
                 raise InvalidOption(
-                    f"The option {name!r} is for banks of kind {kind}; leave it out, or ask for "
-                    "that kind."
+                    f"The option {option(name)} is for banks of kind {kind}; leave it out, or give "
+                    f"{option('kind', kind)}."
                 )
     for name, value in (("objective", "kl"), ("scope", "classes")):
         if options.get(name) == value and not spec.has_head:

@@ -1,6 +1,7 @@
 import pytest
+from PIL import Image
 
-from tokencx_core.catalog import find_model, model_folder, model_names
+from tokencx_core.catalog import BUILT_IN, find_model, model_folder, model_names
 from tokencx_core.errors import InvalidSetting, UnknownModel
 from tokencx_core.models import storing
 
@@ -48,3 +49,11 @@ def test_storing_a_model_removes_what_a_killed_process_left(tmp_path, tiny):
     with storing(tmp_path, tiny):
         pass
     assert [path.name for path in (tmp_path / "models").iterdir()] == ["tiny"]
+
+
+@pytest.mark.slow
+def test_the_default_model_has_its_own_filter_and_the_digest_that_stored_jobs_hold():
+    processor = pytest.importorskip("transformers").ViTImageProcessor
+    spec = BUILT_IN["vit_b16_orig"]
+    assert Image.Resampling[spec.resample.upper()] == processor.resample
+    assert spec.digest == "47a370b96d1e48d4"

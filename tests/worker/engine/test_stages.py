@@ -111,9 +111,9 @@ def test_a_left_out_patch_takes_the_mean_colour():
     own = split_of("resnet")
     left_out = torch.rand(3, 64, generator=torch.Generator().manual_seed(0)) < 0.4
     covered = interpolate(left_out.view(3, 1, 8, 8).float(), SIZE).permute(0, 2, 3, 1) > 0
-    painted = torch.where(covered, 127.5, PIXELS[0].float())
+    painted = (torch.where(covered, 127.5, PIXELS[0].float()) / 127.5 - 1).permute(0, 3, 1, 2)
 
-    close(logits_without(own, PIXELS[0], left_out, batch=2), own.network(own.normalise(painted)))
+    close(logits_without(own, PIXELS[0], left_out, batch=2), own.network(painted))
 
 
 def test_a_map_that_a_shortcut_passes_by_is_no_cut():

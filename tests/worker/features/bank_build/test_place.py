@@ -167,7 +167,7 @@ def test_a_build_over_http_needs_only_its_kind(settings, install, photos):
     with serving(settings, models=("bare",), image_roots=(photos,)) as client:
         body = {"folder": "cat", "name": "mine"}
         refused = client.post("/banks/bare/builds", json=body)
-        assert_problem(refused, 422, "invalid_option", "--kind place")
+        assert_problem(refused, 422, "invalid_option", 'kind="place"')
         job = client.post("/banks/bare/builds", json=body | {"kind": "place"}).json()
         wait_until(lambda: client.get(f"/jobs/{job['id']}").json()["ended_at"])
         (bank,) = client.get("/banks/bare").json()["banks"]
