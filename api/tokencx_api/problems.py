@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
 
 from tokencx_api.guards.bodies import BodyRefused
-from tokencx_api.jobs.private_paths import without_paths
+from tokencx_api.guards.private_paths import without_paths
 from tokencx_core.errors import InvalidOption, MalformedRequest, TokencxError, Unauthorized, option
 from tokencx_core.logs import request_id
 from tokencx_core.schemas.listings import Problem

@@ -18,7 +18,7 @@ from tokencx_core.catalog import (
     model_folder,
     model_names,
 )
-from tokencx_core.errors import InvalidOption, UnknownModel
+from tokencx_core.errors import InvalidOption, UnknownModel, option
 from tokencx_core.writes import sync, write_atomically, writing
 
 
@@ -76,7 +76,9 @@ def with_activation(spec: ModelSpec, activation: Activation) -> ModelSpec:
     if spec.outputs == 1 and activation == "softmax":
         raise InvalidOption("A softmax of one output is always 1; use sigmoid or regression.")
     if activation == "regression" and spec.sides == (-1, 1):
-        raise InvalidOption("A regression with one output has one label; give --labels with one.")
+        raise InvalidOption(
+            f"A regression with one output has one label; give one in {option('labels')}."
+        )
     return spec.model_copy(update={"head": None if activation == "softmax" else activation})
 
 

@@ -41,7 +41,7 @@ def output_folder(
         writer: The command, such as "audit". It may replace the files of its own earlier runs.
         names: The files and subfolders that it may write.
         asked_by: The option that named the folder.
-        is_own: The caller has recognized the folder as one of its own, from before the manifest.
+        is_own: The caller has checked that the files which the manifest lacks may be replaced.
 
     Raises:
         InvalidOption: One of the files exists, and someone else wrote it.
@@ -49,7 +49,7 @@ def output_folder(
     if os.path.lexists(folder) and not folder.is_dir():
         raise InvalidOption(f"{option(asked_by)} {folder} is a file; name a folder.")
     writers, names = _read(folder), list(names)
-    is_own = is_own or _is_earlier_folder(folder, writer)
+    is_own = is_own or (writer not in writers.values() and _is_earlier_folder(folder, writer))
     for name in names:
         if os.path.lexists(folder / name) and writers.get(name, is_own and writer) != writer:
             whose = f"from the {writers[name]} task" if name in writers else "that it did not write"
@@ -64,7 +64,8 @@ def output_folder(
     finally:
         # A file that was never written stays free, since the user may create one of that name.
         with suppress(OSError, TokencxError):
-            kept = {name: its for name, its in _read(folder).items() if (folder / name).exists()}
+            reserved = _read(folder) | dict.fromkeys(names, writer)  # an inner guard may have ended
+            kept = {name: its for name, its in reserved.items() if (folder / name).exists()}
             _write(folder, kept if any(path.name != MANIFEST for path in folder.iterdir()) else {})
             if is_new and not any(folder.iterdir()):
                 folder.rmdir()
@@ -92,7 +93,7 @@ def _write(folder: Path, writers: dict[str, str]) -> None:
 
 
 def _is_earlier_folder(folder: Path, writer: str) -> bool:
-    for its_writer, name, keys in () if (folder / MANIFEST).exists() else _EARLIER_FOLDERS:
+    for its_writer, name, keys in _EARLIER_FOLDERS:
         with suppress(OSError, ValueError, TypeError):
             if its_writer == writer and keys <= set(json.loads((folder / name).read_bytes())):
                 return True

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from tokencx_api.jobs.private_paths import without_paths
+from tokencx_api.guards.private_paths import without_paths
 from tokencx_core.jobs.kinds import KINDS
 from tokencx_core.jobs.store import JobRecord
 from tokencx_core.schemas.jobs import JobInfo

@@ -96,7 +96,7 @@ def list_banks(service: TheService) -> BankList:
         try:
             banks += list(_bank_infos(store, find_model(home, model)))
         except TokencxError as error:
-            unusable = partial(BankInfo, model=model, active=False, error=error.detail)
+            unusable = partial(BankInfo, model=model, active=False, error=_cause(error, store))
             banks += [unusable(name=name) for name in store.names(model)]
     return BankList(banks=banks)
 
@@ -249,7 +249,7 @@ def _bank_infos(store: BankStore, spec: ModelSpec) -> Iterator[BankInfo]:
         try:
             bank = store.open(spec, name)
         except TokencxError as error:
-            yield describe(error=error.detail)
+            yield describe(error=_cause(error, store))
         else:
             yield describe(
                 sha256=bank.sha256,
@@ -262,6 +262,11 @@ def _bank_infos(store: BankStore, spec: ModelSpec) -> Iterator[BankInfo]:
                 fingerprint=bank.fingerprint,
                 provenance=bank.config.provenance,
             )
+
+
+def _cause(error: TokencxError, store: BankStore) -> str:
+    """Any key may list the banks, so the server's own folder is left out."""
+    return error.detail.replace(str(store.home), "$TOKENCX_HOME")
 
 
 def _bank_used(bank: Bank | None) -> BankUsed | None:

@@ -13,10 +13,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tokencx_api.crops import shrinking
 from tokencx_api.guards.keys import NEEDS_ADMIN, IsAdmin
+from tokencx_api.guards.private_paths import without_paths
 from tokencx_api.jobs.info import job_info
 from tokencx_api.jobs.intake import accept_photos
 from tokencx_api.jobs.keeper import JobKeeper
-from tokencx_api.jobs.private_paths import without_paths
 from tokencx_api.jobs.results import result_chunks
 from tokencx_api.jobs.tasks import accept_exemplars
 from tokencx_api.jobs.waiting import described

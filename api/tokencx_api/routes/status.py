@@ -8,6 +8,8 @@ from fastapi import APIRouter, Query, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, ConfigDict, Field
 
+from tokencx_api.guards.keys import IsAdmin
+from tokencx_api.guards.private_paths import without_paths
 from tokencx_api.routes import TheService
 from tokencx_api.service import Service
 from tokencx_core.answers import class_name
@@ -31,18 +33,20 @@ probes = APIRouter(tags=["status"])  # these need no key
 
 
 @router.get("/models")
-async def list_models(service: TheService) -> ModelList:
+async def list_models(is_admin: IsAdmin, service: TheService) -> ModelList:
     """The served models in order of preference, and why one is not ready."""
     statuses = await service.models()
-    return ModelList(models=[await asyncio.to_thread(_describe, service, s) for s in statuses])
+    return ModelList(
+        models=[await asyncio.to_thread(_describe, service, s, is_admin) for s in statuses]
+    )
 
 
 @router.get("/models/{model}")
-async def get_model(model: str, service: TheService) -> ModelDetail:
+async def get_model(model: str, is_admin: IsAdmin, service: TheService) -> ModelDetail:
     """One served model, with its own labels."""
     status = await _served(service, model)
     labels = (await asyncio.to_thread(service.specs.of, status)).class_labels
-    info = await asyncio.to_thread(_describe, service, status)
+    info = await asyncio.to_thread(_describe, service, status, is_admin)
     return ModelDetail(**dict(info), labels=None if labels is None else list(labels))
 
 
@@ -137,7 +141,7 @@ async def _served(service: Service, name: str) -> ModelStatus:
     return statuses[name]
 
 
-def _describe(service: Service, status: ModelStatus) -> ModelInfo:
+def _describe(service: Service, status: ModelStatus, is_admin: bool) -> ModelInfo:
     spec = active = None
     with suppress(TokencxError):  # a model that cannot be described has failed, and says why
         spec = service.specs.of(status)
@@ -146,7 +150,7 @@ def _describe(service: Service, status: ModelStatus) -> ModelInfo:
         name=status.name,
         state=status.state,
         device=status.device,
-        reason=status.reason,
+        reason=status.reason if is_admin else without_paths(status.reason, service.settings),
         input_size=spec and spec.input_size,
         grid=spec and Grid(rows=spec.grid[0], columns=spec.grid[1]),
         active_bank=active,

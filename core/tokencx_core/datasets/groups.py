@@ -16,7 +16,7 @@ from tokencx_core.classes import EVERY_CLASS, ClassInfo, ClassList, named_classe
 from tokencx_core.datasets.entries import Dataset, Entry
 from tokencx_core.datasets.listing import join, list_photos
 from tokencx_core.datasets.reading import Sources, read_dataset
-from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
+from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass, option
 from tokencx_core.recipes import Scope
 from tokencx_core.roots import Roots
 from tokencx_core.text import fold
@@ -156,7 +156,7 @@ def scoped(
     try:
         return (dataset := read_dataset(sources, classes, roots)), by_class(dataset, classes)
     except InvalidOption as error:
-        cure = "" if scope else " To ignore the folders, use --scope all."
+        cure = "" if scope else f" To ignore the folders, use {option('scope', 'all')}."
         raise InvalidOption(error.detail + cure) from None
 
 

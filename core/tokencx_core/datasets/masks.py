@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.datasets.boxes import require_same_shape
 from tokencx_core.datasets.tables import PHOTO, read_rows
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import InvalidOption, option
 from tokencx_core.roots import Roots, inside
 
 _HEADINGS = {**PHOTO, "mask": ("mask", "maskfile", "maskpath", "trimap", "segmentation")}
@@ -66,7 +66,7 @@ def draw_mask(
     shares = whole.resize(spec.size[::-1], Image.Resampling.BOX, seen)
     if not (small := np.array(shares) >= 0.5).any():
         raise InvalidOption(
-            f"The mask {path.name} marks nothing that the model sees; see --mask-value."
+            f"The mask {path.name} marks nothing that the model sees; see {option('mask_value')}."
         )
     return small
 

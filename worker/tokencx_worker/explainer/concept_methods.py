@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tokencx_bank_store.memory import ConceptBank
 from tokencx_core.classes import EVERY_CLASS
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import InvalidOption, per_front_end
 from tokencx_core.tasks import BankRef, Concepts, Floats, Task
 from tokencx_worker.engine.concepts.bases import TableCache, recipe_of
 from tokencx_worker.engine.concepts.evidence import check_targets, evidence_of_tokens
@@ -131,9 +131,13 @@ class TokenCx:
     def _engine(self) -> Engine:
         if (engine := self._model.engine) is None:
             name = self._model.spec.name
+            build = per_front_end(
+                cli=f"tokencx banks build PHOTOS --model {name} --name first --kind place "
+                "--activate",
+                python="Explainer.fit(photos, kind='place')",
+            )
             raise InvalidOption(
-                f"{name} has no head, so it needs a label-free bank: `tokencx banks build PHOTOS "
-                f"--model {name} --name first --kind place --activate`. "
+                f"{name} has no head, so it needs a label-free bank: `{build}`. "
                 "Or give it a head with `tokencx models probe`."
             )
         return engine
