@@ -19,7 +19,7 @@ from tests.api.support import (
     wait_until,
 )
 from tests.deploy.cluster import class_photos, job_when, results, submitted
-from tokencx_core.jobs.store import store as jobs
+from tokencx_core.jobs import store as jobs
 
 
 @pytest.fixture
