@@ -52,7 +52,7 @@ def test_concepts_fall_by_score_and_add_up_to_the_saliency(client):
     total = sum(c["score"] * np.array(c["heatmap"]) for c in concepts)
     np.testing.assert_allclose(saliency(answer), (total - total.min()) / np.ptp(total), atol=1e-4)
     for concept in concepts:
-        named = {"name", "suggested_name", "suggestion_confidence"}
+        named = {"name", "suggested_name", "suggestion_confidence", "shows", "position"}
         assert set(concept) == {"id", *named, "score", "share", "heatmap", "peak", "exemplars_url"}
         row, column = divmod(int(np.argmax(concept["heatmap"])), 5)
         peak = {"patch_id": 5 * row + column, "x": 30 * column + 15, "y": 20 * row + 10}
@@ -134,7 +134,7 @@ def test_targets_repeat_in_the_query_the_form_and_json(client, request_):
         ({"colour": ""}, "'colour'"),
         ({"top_k": 11}, "top_k"),
         ({"top_k": "many"}, "top_k"),
-        ({"top_k": 2, "target": 0}, "give one"),
+        ({"top_k": 2, "target": 0}, "give only one"),
         ({"target": list(range(11))}, "at most 10"),
         ({"target": "tenchh"}, "tench'"),
         ({"target": 1000}, "0 to 999"),

@@ -111,7 +111,7 @@ def test_a_left_out_patch_takes_the_mean_colour():
     own = split_of("resnet")
     left_out = torch.rand(3, 64, generator=torch.Generator().manual_seed(0)) < 0.4
     covered = interpolate(left_out.view(3, 1, 8, 8).float(), SIZE).permute(0, 2, 3, 1) > 0
-    painted = (torch.where(covered, 127.5, PIXELS[0].float()) / 127.5 - 1).permute(0, 3, 1, 2)
+    painted = torch.where(covered, 0, (PIXELS[0] / 255 - 0.5) / 0.25).permute(0, 3, 1, 2)
 
     close(logits_without(own, PIXELS[0], left_out, batch=2), own.network(painted))
 
