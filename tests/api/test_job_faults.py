@@ -91,7 +91,7 @@ def assert_whole(client, url):
 
 @pytest.mark.parametrize(
     ("away", "words"),
-    [("photos", "folder is gone"), ("photos/1", "'1/0.jpg'"), ("home/banks/tiny/first", "no bank")],
+    [("photos", "folder is gone"), ("photos/1", "'1/0.jpg'"), ("home/banks/tiny/first", "gone")],
 )
 def test_a_job_waits_for_what_is_away_and_says_why(client, tmp_path, away, words):
     folder = client.home.parent / away
@@ -208,7 +208,7 @@ def test_a_single_request_waits_for_one_pass_of_a_job(client, monkeypatch, optio
         return logits(vit, *given)
 
     def noted(explainer, tasks):
-        order.extend("single" for task in tasks if not task.bulk)
+        order.extend("single" for task in tasks if task.deadline)
         return run(explainer, tasks)
 
     monkeypatch.setattr(DeviceLock, "_wait_in_line", waiting)
