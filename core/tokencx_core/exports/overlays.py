@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image, ImageColor, ImageDraw, ImageFilter
+from PIL import Image, ImageColor, ImageDraw
 
 from tokencx_core.exports import pictures
 from tokencx_core.exports.sheet_text import INK, text_width, wrap, write
@@ -25,6 +25,7 @@ _PLAIN = "#ff4fa3"  # for a map that belongs to no concept of a bank
 _MAX_GROUPS = 8  # in the overview
 _MIN_WEIGHT = 0.1  # of the largest figure; the overview leaves out smaller groups
 _TINT = 0.55  # the opacity at the peak of the leading group
+_CASING_OPACITY = 190
 _UNSEEN = (255, 255, 255, 165)  # covers what the model's crop cuts off
 
 Size = tuple[int, int]
@@ -102,26 +103,32 @@ def _seen(answer: ExplainAnswer, size: Size) -> Size:
 
 
 def _layer(answer: ExplainAnswer, size: Size, regions: Sequence[_Region]) -> Image.Image:
-    seen, unit = Image.new("RGBA", _seen(answer, size)), max(size) / pictures.PREVIEW_SIDE
+    unit = max(size) / pictures.PREVIEW_SIDE
     line = max(round(unit), 1)
-    masks = [Image.fromarray(region.inside).convert("L") for region in regions]
-    for mask in masks:
-        seen.paste((0, 0, 0, 190), mask=_grown(mask, line))
-    for region, mask in zip(regions, masks, strict=True):
-        seen.paste(region.colour, mask=mask)
-        tint = Image.new("RGBA", seen.size, region.colour)
+    # One number holds a pixel's four bytes, so each step below moves a quarter of the elements.
+    pixels = np.zeros(_seen(answer, size)[::-1], "<u4")
+    for region in regions:
+        np.putmask(pixels, _grown(region.inside, line), _CASING_OPACITY << 24)
+    for region in regions:
+        colour = int.from_bytes(bytes(ImageColor.getrgb(region.colour)), "little")
         opacity = _TINT * region.weight**0.5 * region.values.clip(0, 1)
-        tint.putalpha(Image.fromarray((255 * opacity).astype(np.uint8)))
-        outside = _grown(Image.fromarray(~region.inside).convert("L"), 2 * line)
-        seen.paste(tint, mask=Image.fromarray(np.asarray(outside) == 0))
+        alpha = (255 * opacity).astype("<u4")
+        np.putmask(alpha, _grown(~region.inside, 2 * line), 255)  # the outline
+        np.putmask(pixels, region.inside, alpha << 24 | colour)
+    seen = Image.frombytes("RGBA", pixels.shape[::-1], pixels.tobytes())
     _draw_labels(seen, regions, unit)
     layer = Image.new("RGBA", size, _UNSEEN)
     layer.paste(seen, pixels_within(pictures.view_at(answer, size))[:2])
     return layer
 
 
-def _grown(mask: Image.Image, pixels: int) -> Image.Image:
-    return mask.filter(ImageFilter.BoxBlur(pixels)).point(lambda level: 255 * (level > 0))
+def _grown(mask: NDArray[np.bool_], pixels: int) -> NDArray[np.bool_]:
+    """Dilate a mask by a square that reaches this many pixels each way."""
+    grown = mask.copy()
+    for axis in (grown, grown.T) * pixels:
+        axis[1:] |= axis[:-1]
+        axis[:-1] |= axis[1:]
+    return grown
 
 
 def _draw_labels(layer: Image.Image, regions: Sequence[_Region], unit: float) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -15,8 +15,9 @@ def blank(width: int, height: int) -> Image.Image:
     return Image.new("RGB", (width, height), PAPER)
 
 
+@lru_cache(32)  # the legend and most notes are the same on every sheet
 def paragraph(text: str, size: int, ink: str, width: int, max_lines: int = 50) -> Image.Image:
-    """Return the wrapped text as a band that is as tall as it needs, and empty for no text."""
+    """Return the wrapped text as a band that is as tall as it needs. Do not draw on it."""
     lines, leading = wrap(text, size, width, max_lines) if text else [], round(1.4 * size)
     band = blank(width, len(lines) * leading)
     for at, line in enumerate(lines):
@@ -51,6 +52,7 @@ def wrap(text: str, size: int, width: int, max_lines: int) -> list[str]:
     return [shortened(line) for line in lines]
 
 
+@lru_cache(4096)
 def text_width(text: str, size: int) -> float:
     return _font(size, text.isascii()).getlength(text)
 
