@@ -18,7 +18,11 @@ from tokencx_core.classes import EVERY_CLASS
 from tokencx_core.errors import InvalidOption, per_front_end
 from tokencx_core.tasks import BankRef, Concepts, Floats, Task
 from tokencx_worker.engine.concepts.bases import TableCache, recipe_of
-from tokencx_worker.engine.concepts.evidence import check_targets, evidence_of_tokens
+from tokencx_worker.engine.concepts.evidence import (
+    check_targets,
+    compute_evidence,
+    evidence_of_tokens,
+)
 from tokencx_worker.engine.concepts.place.dictionary import Dictionary
 from tokencx_worker.engine.concepts.place.tokens import patches_of, split_signs
 from tokencx_worker.engine.concepts.versus import likeliest
@@ -57,8 +61,10 @@ class ConceptMethod(Protocol):
     def maps(self, inputs: Tensor, targets: Tensor, versus: Tensor | None) -> list[ImageMaps]:
         """Return the scores, heatmaps and saliency of each target in each image."""
 
-    def activations(self, tokens: Tensor, targets: Tensor, versus: Tensor | None) -> Activations:
-        """Return the raw activations, from one batch of the tokens that leave the bank's block."""
+    def activations(
+        self, batch: Tensor, targets: Tensor, versus: Tensor | None, *, are_tokens: bool
+    ) -> Activations:
+        """Return the raw activations for one batch of inputs, or of their tokens."""
 
     def warnings(self, task: Task, maps: Sequence[ClassMaps]) -> Iterator[str]:
         """Yield what the reader of one photo's answer must know about these maps."""
@@ -90,13 +96,16 @@ class TokenCx:
             for logits, classes in zip(finite(found.logits), found.targets.tolist(), strict=True)
         ]
 
-    def activations(self, tokens: Tensor, targets: Tensor, versus: Tensor | None) -> Activations:
+    def activations(
+        self, batch: Tensor, targets: Tensor, versus: Tensor | None, *, are_tokens: bool
+    ) -> Activations:
         bank, network = self._bank, self._model.fast_network or self._model.network
         assert bank is not None
         check_targets(targets, network.classes)
-        found = evidence_of_tokens(
+        # From inputs the network runs once from end to end, as a user's own module expects.
+        found = (evidence_of_tokens if are_tokens else compute_evidence)(
             network,
-            tokens.detach().to(network.device, network.dtype),
+            batch.detach().to(network.device, network.dtype if are_tokens else batch.dtype),
             targets.to(network.device),
             self._block,
             recipe_of(bank),
@@ -169,8 +178,11 @@ class Place:
         return [image for part in parts for image in part]
 
     @torch.no_grad()
-    def activations(self, tokens: Tensor, targets: Tensor, versus: Tensor | None) -> Activations:
+    def activations(
+        self, batch: Tensor, targets: Tensor, versus: Tensor | None, *, are_tokens: bool
+    ) -> Activations:
         network = self._model.network
+        tokens = batch if are_tokens else self._model.tokens(batch, self._bank.block)
         logits, classes, patches = self._forward(tokens.to(network.device), targets)
         in_bank = _has_basis(self._bank, classes)
         values = torch.zeros(*classes.shape, self._bank.rank, patches.shape[1])

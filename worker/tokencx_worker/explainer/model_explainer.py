@@ -104,17 +104,13 @@ class ModelExplainer:
             targets: The classes whose concepts are wanted. The default is the predicted class.
             versus: For each image, a class whose logit is subtracted from the target's, or None.
         """
-        block = self._required_bank().block
-        return self._activations(
-            lambda rows: self.model.tokens(inputs[rows], block), len(inputs), targets, versus
-        )
+        return self._activations(inputs, targets, versus, are_tokens=False)
 
     def activations_of_tokens(
         self, tokens: Tensor, targets: Classes = None, versus: Classes = None
     ) -> Activations:
         """Return `activations` from the result of `tokens`, which saves most of a pass."""
-        self._required_bank()
-        return self._activations(lambda rows: tokens[rows], len(tokens), targets, versus)
+        return self._activations(tokens, targets, versus, are_tokens=True)
 
     def maps(
         self, inputs: Inputs, targets: Classes = None, versus: Classes = None
@@ -181,13 +177,16 @@ class ModelExplainer:
         return replace(outcome, compute_ms=outcome.compute_ms + elapsed)
 
     def _activations(
-        self, tokens_of: Callable[[slice], Tensor], count: int, targets: Classes, versus: Classes
+        self, source: Inputs, targets: Classes, versus: Classes, *, are_tokens: bool
     ) -> Activations:
+        if self.bank is None:
+            raise InvalidOption(f"{self.model.spec.name} has no bank of concepts; build one first.")
+        count = len(source)
         wanted, others = self._targets(targets, count), _versus(versus)
 
         def run(rows: slice) -> Activations:
-            own = None if others is None else others[rows]
-            return self._method.activations(tokens_of(rows), wanted[rows], own)
+            batch, own = stacked(source[rows]), None if others is None else others[rows]
+            return self._method.activations(batch, wanted[rows], own, are_tokens=are_tokens)
 
         found = Activations(*map(torch.cat, zip(*self.model.in_batches(run, count), strict=True)))
         finite(found.logits)
@@ -199,11 +198,6 @@ class ModelExplainer:
         (predicted,) = default_targets(self.model.spec.activation, 1)
         wanted = [None] * count if targets is None else targets
         return torch.tensor([[predicted if at is None else at] for at in wanted])
-
-    def _required_bank(self) -> ConceptBank:
-        if self.bank is None:
-            raise InvalidOption(f"{self.model.spec.name} has no bank of concepts; build one first.")
-        return self.bank
 
 
 def _versus(versus: Classes) -> Tensor | None:

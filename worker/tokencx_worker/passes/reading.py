@@ -70,6 +70,14 @@ class PhotoReader:
         return Decoded(entry, model_input(photo, spec), (photo.width, photo.height))
 
 
+def as_pixels(image: Input, spec: ModelSpec) -> Pixels:
+    """Return an input as uint8 [height, width, 3], to be drawn or compared. Floats are rounded."""
+    if image.dtype == np.uint8:
+        return image
+    levels = (image.transpose(1, 2, 0) * spec.std + spec.mean) * 255
+    return np.asarray(levels.round().clip(0, 255), np.uint8)
+
+
 def announce(dataset: Dataset, on_progress: OnProgress) -> None:
     """Report what the label reader assumed about a dataset, and what it could not read."""
     for note in dict.fromkeys(dataset.notes):

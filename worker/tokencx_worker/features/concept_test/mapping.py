@@ -24,6 +24,7 @@ from tokencx_worker.features.concept_test.photos import Sample
 from tokencx_worker.features.concept_test.statistics.results import Concept, NearbyConcept, Results
 from tokencx_worker.models.loaded import LoadedModel, stacked
 from tokencx_worker.passes.progress import OnProgress
+from tokencx_worker.passes.reading import as_pixels
 
 _NEAREST = 3  # concepts of the bank
 _MAPPED, _SHOWN = 8, 3  # of each folder: its first, which are held out, so none is picked for looks
@@ -70,7 +71,9 @@ class ConceptMapper:
         }
         scale = heat_range(cells["example"], cells["random photo"])
         pictures = [
-            Picture(caption, photo.numpy(), heat(own, scale).numpy(), float(own.mean().sigmoid()))
+            Picture(
+                caption, self._drawn(photo), heat(own, scale).numpy(), float(own.mean().sigmoid())
+            )
             for caption, (pixels, _) in sides.items()
             for photo, own in zip(pixels[:_SHOWN], cells[caption], strict=False)
         ]
@@ -86,9 +89,12 @@ class ConceptMapper:
                 strongest = theirs[at, near.concept]
                 heatmap = minmax(strongest.flatten()).view_as(strongest).numpy()
                 pictures.append(
-                    Picture(f"bank concept {near.concept}", pixels[at].numpy(), heatmap)
+                    Picture(f"bank concept {near.concept}", self._drawn(pixels[at]), heatmap)
                 )
         return scale, pictures
+
+    def _drawn(self, image: Tensor) -> Pixels:
+        return as_pixels(image.numpy(), self._model.spec)
 
     def _bank_maps(self, pixels: Tensor) -> Tensor:
         explainer = ModelExplainer(self._model, self.bank)

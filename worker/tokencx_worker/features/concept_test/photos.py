@@ -14,7 +14,7 @@ from tokencx_core.roots import Roots
 from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.cache import input_digest
 from tokencx_worker.passes.progress import RunLog, Skipped
-from tokencx_worker.passes.reading import announce, readable
+from tokencx_worker.passes.reading import announce, as_pixels, readable
 
 # The fewest photos that a test needs, and the most that it takes.
 IMAGES, EXAMPLES, RANDOM = (10, 100), (10, 100), (20, 500)
@@ -102,7 +102,9 @@ def take(
     announce(dataset, log)
     (least, most), taken = limits, dict[Entry, _Signature]()
     for entry, pixels, _ in readable(shuffled(dataset.entries, seed), model.read, log):
-        small = Image.fromarray(pixels).resize(_THUMBNAIL, Image.Resampling.BOX)
+        small = Image.fromarray(as_pixels(pixels, model.spec)).resize(
+            _THUMBNAIL, Image.Resampling.BOX
+        )
         signature = _Signature(input_digest(pixels), np.array(small, np.int16))
         if copy := _find_copy(signature, taken):
             reason = f"It shows the same picture as {copy.path.name}."

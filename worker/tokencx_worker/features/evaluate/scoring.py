@@ -31,7 +31,7 @@ from tokencx_worker.features.evaluate.report import Report, map_report
 from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.cache import PassCache
 from tokencx_worker.passes.progress import RunLog, Steps
-from tokencx_worker.passes.reading import announce
+from tokencx_worker.passes.reading import announce, as_pixels
 from tokencx_worker.passes.resuming import digest
 
 _PHOTOS_WITH_KEPT_MAPS = 64
@@ -176,7 +176,7 @@ def _score_photo(
     case = Case(options, mapper, photo, kept)
     if kept:
         kept.mkdir(parents=True, exist_ok=True)
-        np.save(kept / "pixels.npy", case.pixels)
+        np.save(kept / "pixels.npy", as_pixels(case.pixels, mapper.spec))
     for contender, score in lacking:
         score.target = case.target
         if contender.method == TOKEN_CX:
