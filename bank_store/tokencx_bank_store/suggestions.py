@@ -121,6 +121,31 @@ class Suggestions:
             write_atomically(self.folder / name, data)
 
 
+class MemorySuggestions(Suggestions):
+    """Suggestions that stay in memory. They start as those of `earlier`, if it is given."""
+
+    def __init__(self, earlier: Suggestions | None = None) -> None:
+        self._kept = earlier._stored() if earlier else _NONE
+        self._embeddings = earlier.embeddings() if earlier else {}
+
+    def embeddings(self) -> dict[int, Embeddings]:
+        return dict(self._embeddings)
+
+    def write_names(self, names: Suggested, words: Sequence[str] = ()) -> None:
+        self._kept = _Stored(format_version=2, classes=names, words=list(words))
+
+    def write_embeddings(self, embeddings: Mapping[int, Embeddings]) -> None:
+        self._embeddings = dict(embeddings)
+
+    def copy_to(self, stored: Suggestions) -> None:
+        """Write the names and the embeddings beside a stored bank."""
+        stored.write_embeddings(self._embeddings)
+        stored.write_names(self.names(), self.words())
+
+    def _stored(self) -> _Stored:
+        return self._kept
+
+
 def to_int8(rows: Floats) -> NDArray[Any]:
     """Round embeddings for storage. Only directions count, so a row needs no scale."""
     scaled: Floats = rows * 127 / np.abs(rows).max(axis=-1, keepdims=True).clip(1e-9)

@@ -49,7 +49,7 @@ class Answer(schemas.ExplainAnswer):
 
     explanations: list[Explanation]  # type: ignore[assignment]
     saved_concepts: list[SavedConcept] = Field([])  # type: ignore[assignment]
-    _photo: Path | bytes | None = PrivateAttr(None)
+    _photo: Path | bytes | Image.Image | None = PrivateAttr(None)
     _crops: dict[tuple[int, int], list[bytes]] = PrivateAttr({})  # by class and concept
     _refine: str | None = PrivateAttr(None)  # the option that it was explained with
     # Explains these classes of the same photo with refine="edges". None: it no longer can.

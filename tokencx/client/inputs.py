@@ -26,7 +26,7 @@ def file_bytes(image: ImageInput) -> bytes:
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if isinstance(image, np.ndarray):
-        return _encode(_from_array(image))
+        return _encode(image_of_array(image))
     if isinstance(image, Image.Image):
         return _encode(image)
     if hasattr(image, "read"):
@@ -37,7 +37,7 @@ def file_bytes(image: ImageInput) -> bytes:
     )
 
 
-def _from_array(array: NDArray[Any]) -> Image.Image:
+def image_of_array(array: NDArray[Any]) -> Image.Image:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):

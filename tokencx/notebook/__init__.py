@@ -1,6 +1,5 @@
-"""Explains a torch module in memory, with no server. Torch is loaded on the first call."""
+"""Explains a torch module in memory, with no server. Torch is imported on the first call."""
 
-from tokencx.notebook.explainer import Explainer, ModelArguments
-from tokencx.notebook.one_call import explain
+from tokencx.notebook.explainer import Explainer, explain
 
-__all__ = ["Explainer", "ModelArguments", "explain"]
+__all__ = ["Explainer", "explain"]

@@ -1,102 +1,332 @@
-"""A torch data set, written out as the folder that banks and audits read."""
+"""A folder, a torch dataset or a loader, as the photos that banks, audits and tests read."""
 
-import csv
-import io
+import hashlib
 import random
-import shutil
+import threading
+import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from tempfile import SpooledTemporaryFile
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+import torch
+from torch import Tensor
 
-from tokencx.client.inputs import file_bytes
-from tokencx.notebook.inputs import given
+from tokencx.notebook.inputs import Item, is_batch, is_indexed, item_of, items_of, white_of
+from tokencx.notebook.preprocessing import (
+    Prepared,
+    Preprocessor,
+    from_input,
+    is_on_levels,
+    levels_to_draw,
+    rounded_pixels,
+)
+from tokencx.notebook.transforms import Levels
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.classes import ClassInfo, ClassList
-from tokencx_core.errors import InvalidOption
-from tokencx_core.writes import writing
+from tokencx_core.classes import ClassInfo
+from tokencx_core.datasets import Dataset, Entry, InMemory, read_dataset
+from tokencx_core.errors import InvalidOption, TokencxError, option
+from tokencx_core.images import Photo
+from tokencx_worker.passes.reading import Decoded, PhotoReader
 
-TABLE = "metadata.csv"
-_IMAGE_KEYS, _LABEL_KEYS = ("image", "img", "pixel_values"), ("label", "labels", "target")
-
-
-def as_folder(dataset: Any, folder: Path, spec: ModelSpec, most: int | None, seed: int) -> Path:
-    """A path as it is. A data set replaces what `folder` held, with at most `most` seeded photos
-    of each class, each named by its index."""
-    if isinstance(dataset, str | PathLike):
-        return Path(dataset).expanduser()
-    if hasattr(dataset, "batch_sampler"):  # a DataLoader
-        dataset = dataset.dataset
-    classes, rows = _classes(dataset, spec), []
-    counts: Counter[int | None] = Counter()
-    with writing(folder):
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        for index, item in _items(dataset, seed):
-            image, label = _parts(item)
-            own = _classes_of(label, classes, spec) if spec.has_head else []
-            ids: list[int | None] = [info.class_id for info in own]
-            ids = ids or [None]
-            if most and all(counts[at] >= most for at in ids):
-                if len(counts) >= (len(classes) if own else 1) and min(counts.values()) >= most:
-                    break
-                continue
-            counts.update(ids)
-            (folder / (name := f"{index}.png")).write_bytes(_file_of(image, spec))
-            rows += [(name, _name_of(info, spec.classes)) for info in own]
-        if not counts:
-            raise InvalidOption("The data set is empty; give one with photos.")
-        if rows:
-            with (folder / TABLE).open("w", encoding="utf-8", newline="") as table:
-                csv.writer(table).writerows([("file_name", "label"), *rows])
-    return folder
+_LABEL_KEYS = "label", "labels", "target"
+_IN_MEMORY_BYTES = 2**30  # of a loader's images; the rest waits in a temporary file
 
 
-def _items(dataset: Any, seed: int) -> Iterator[tuple[int, Any]]:
-    is_stream = any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
-    if hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not is_stream:
-        order = random.Random(seed).sample(range(len(dataset)), len(dataset))
-        if not isinstance(dataset, Mapping):
-            return ((index, dataset[index]) for index in order)
-    elif isinstance(dataset, Iterable):
-        return enumerate(dataset)
-    raise InvalidOption(
-        f"A {type(dataset).__name__} holds no photos; give a folder, or a data set of images or "
-        "of pairs of an image and its label."
-    )
+class _Row(NamedTuple):
+    index: int
+    load: Callable[[], Any]
+    rest: Any
 
 
-def _parts(item: Any) -> tuple[Any, Any]:
-    """The image, and its label or None."""
-    if isinstance(item, Mapping):
-        image, label = (
-            next((item[key] for key in keys if key in item), None)
-            for keys in (_IMAGE_KEYS, _LABEL_KEYS)
+@dataclass(frozen=True)
+class PreprocessingReader(PhotoReader):
+    """Reads photos through the user's preprocessing, and passes a dataset's tensors on unchanged.
+
+    Attributes:
+        inputs_at: The normalization of the tensors in memory, or None if they are photos.
+        is_8_bit: Every input is exactly an 8-bit image, and is passed as one.
+    """
+
+    preprocessor: Any = None
+    inputs_at: Levels | None = None
+    is_8_bit: bool = True
+
+    def photo(self, entry: Entry, at_least: int) -> Photo:
+        image = self._image(entry)
+        if (tensor := self._input(image)) is not None and self.inputs_at:
+            return from_input(tensor, self.inputs_at).photo
+        photo: Photo = self.preprocessor.photo(image, at_least)
+        return photo
+
+    def prepare(self, entry: Entry) -> Prepared:
+        image = self._image(entry)
+        if (tensor := self._input(image)) is not None and self.inputs_at:
+            return from_input(tensor, self.inputs_at)
+        prepared: Prepared = self.preprocessor.from_photo(image)
+        return prepared
+
+    def read(self, entry: Entry, spec: ModelSpec) -> Decoded:
+        prepared = self.prepare(entry)
+        found = prepared.input
+        if found.dtype != np.uint8 and self.is_8_bit:
+            found = rounded_pixels(prepared.tensor, (spec.mean, spec.std))
+        return Decoded(entry, found, (prepared.photo.width, prepared.photo.height))
+
+    def _image(self, entry: Entry) -> Any:
+        return entry.source.load() if isinstance(entry.source, InMemory) else entry.read()
+
+    def _input(self, image: Any) -> Tensor | None:
+        tensor: Tensor | None = self.preprocessor.tensor_of(image)
+        return tensor
+
+
+class Photos:
+    """The photos of one argument. A loader or any other iterable is iterated exactly once.
+
+    Args:
+        source: A path or a list of folders, a dataset, or a loader.
+        preprocessor: How the model's inputs are made.
+        name: What messages and reports call a dataset.
+        most: Take about this many photos of each class from a map-style dataset, and stop there.
+        seed: Chooses those photos.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        preprocessor: Preprocessor,
+        name: str = "dataset",
+        most: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        self._source, self._name, self._preprocessor = source, name, preprocessor
+        self._folders, self._rows = _folders(source), list[_Row]()
+        self.notes: list[str] = []  # for the result's warnings
+        transform, levels = preprocessor.transform, preprocessor.levels
+        is_8_bit = not transform or bool(levels and is_on_levels(transform.example, levels))
+        self.reader = PreprocessingReader(preprocessor=preprocessor, is_8_bit=is_8_bit)
+        if not self._folders:
+            self._iterate(most, seed)
+        if transform and not self.reader.inputs_at and not transform.has_one_size:
+            raise InvalidOption(f"{option('transform')} must give all photos one size; add a crop.")
+
+    def example(self) -> Prepared:
+        """Return the first photo that can be read."""
+        failure: TokencxError = InvalidOption(f"{self._name} has no photos.")
+        for entry in self.dataset(None).entries:
+            try:
+                return self.reader.prepare(entry)
+            except InvalidOption:
+                raise
+            except TokencxError as error:
+                failure = error
+        raise failure
+
+    def dataset(self, spec: ModelSpec | None, **tables: Path | None) -> Dataset:
+        """Return the photos, with their labels as classes of `spec`. See `read_dataset`."""
+        classes = spec.classes if spec and spec.has_head else None
+        found = (
+            self._in_memory(spec if classes else None, tables)
+            if not self._folders
+            else read_dataset(self._folders, classes, None, **tables)
         )
-        if image is None:
+        found.notes += self.notes
+        return found
+
+    def _in_memory(self, spec: ModelSpec | None, tables: Mapping[str, Path | None]) -> Dataset:
+        if table := next((name for name, path in tables.items() if path), None):
+            raise InvalidOption(f"{option(table)} names photos by their files; give a folder.")
+        labels = _Labels(self._source, spec, self._rows[0].rest) if spec else None
+        entries = []
+        for index, load, rest in self._rows:
+            source = InMemory(f"{self._name}[{index}]", load, partial(self._digest, load))
+            entries.append(entry := Entry(source, source.location))
+            if labels:
+                labels.assign(entry, rest)
+        return Dataset.in_memory(entries, self._name)
+
+    def _iterate(self, most: int | None, seed: int) -> None:
+        if not is_batch(self._source):
             raise InvalidOption(
-                f"The data set's items have the keys {[*item]}; call the photo 'image'."
+                f"A {type(self._source).__name__} holds no photos; give a folder, or a dataset or "
+                "a loader of images or of pairs of an image and its label."
             )
-        return image, label
-    if isinstance(item, tuple | list):
-        return item[0], item[1] if len(item) > 1 else None
-    return item, None
+        spool, known = _Spool(), self._preprocessor.levels
+        whites, shapes, levels, is_8_bit = set(), set(), known, True
+        for index, item, load in _each(self._source, most, seed):
+            if (tensor := self._preprocessor.tensor_of(item.image)) is not None:
+                whites.add(white_of(tensor))
+                shapes.add(tuple(tensor.shape))
+                if known is None and not (levels and is_on_levels(tensor, levels)):
+                    levels, is_8_bit = _widened(levels, tensor), is_8_bit and levels is None
+                is_8_bit = is_8_bit and levels is not None and is_on_levels(tensor, levels)
+            if load is None:
+                own = self._preprocessor.photo(item.image, None).image if tensor is None else tensor
+                load = spool.keep(np.asarray(own))
+            self._rows.append(_Row(index, load, item.rest))
+        if not self._rows:
+            raise InvalidOption(f"{self._name} is empty; give one with photos.")
+        self._rows.sort(key=lambda row: row.index)
+        if whites and self._preprocessor.are_inputs(whites):
+            if len(shapes) > 1:
+                raise InvalidOption(f"The tensors of {self._name} differ in size; add a crop.")
+            self.reader = PreprocessingReader(
+                preprocessor=self._preprocessor, inputs_at=levels, is_8_bit=is_8_bit
+            )
+
+    def _digest(self, load: Callable[[], Any]) -> str:
+        tensor = self._preprocessor.tensor_of(image := load())
+        values = self._preprocessor.photo(image, None).image if tensor is None else tensor.numpy()
+        return hashlib.sha256(values.tobytes()).hexdigest()[:16]
 
 
-def _classes(dataset: Any, spec: ModelSpec) -> list[ClassInfo]:
-    """The model's class for each of the data set's numbers: by name, if the model knows them."""
-    while not hasattr(dataset, "classes") and hasattr(dataset, "dataset"):  # a Subset
-        dataset = dataset.dataset
-    feature = (getattr(dataset, "features", None) or {}).get("label")
+def _widened(levels: Levels | None, tensor: Tensor) -> Levels:
+    """Return a normalization to draw with that also covers this tensor."""
+    if levels is None:
+        return levels_to_draw([tensor])
+    mean, std = torch.tensor(levels).view(2, 3, 1, 1)
+    return levels_to_draw([tensor, -mean / std, (1 - mean) / std])
+
+
+def _folders(source: Any) -> list[Path]:
+    """Return the paths that `read_dataset` takes, or none if the photos are in memory."""
+    named = source if isinstance(source, list | tuple) else [source]
+    is_named = all(isinstance(each, str | PathLike) for each in named)
+    return [Path(each).expanduser() for each in named] if is_named else []
+
+
+def _each(
+    source: Any, most: int | None, seed: int
+) -> Iterator[tuple[int, Item, Callable[[], Any] | None]]:
+    """Yield each item with its index, and a function that gets its image again if one can."""
+    if not (is_indexed(source) and len(source)) or is_batch(item_of(source[0]).image):
+        yield from ((index, item, None) for index, item in enumerate(items_of(source)))
+        return
+    first, again = (item_of(source[0]).image for _ in range(2))
+    is_fixed = first is again or np.array_equal(first, again)  # else it is augmented at random
+    order, counts = range(len(source)), Counter[str]()
+    classes = len(_class_names(source, _label_key(source, item_of(source[0]).rest)))
+    for index in random.Random(seed).sample(order, len(order)) if most and classes else order:
+        item = item_of(source[index])
+        yield index, item, partial(_image_at, source, index) if is_fixed else None
+        counts[str(_label_in(item.rest, _label_key(source, item.rest)))] += 1
+        if most and classes and len(counts) == classes and min(counts.values()) >= most:
+            return
+
+
+def _image_at(dataset: Any, index: int) -> Any:
+    return item_of(dataset[index]).image
+
+
+class _Spool:
+    """Keeps the images of a source that can be iterated only once."""
+
+    def __init__(self) -> None:
+        self._file = SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def keep(self, array: np.ndarray[Any, Any]) -> Callable[[], Any]:
+        start = self._file.seek(0, 2)
+        np.save(self._file, array, allow_pickle=False)
+        return partial(self._load, start)
+
+    def _load(self, start: int) -> Any:
+        with self._lock:
+            self._file.seek(start)
+            array = np.load(self._file, allow_pickle=False)
+        return torch.from_numpy(array) if array.dtype.kind == "f" else array
+
+
+class _Labels:
+    """Turns a dataset's targets into the model's classes: by name, if the model knows them all."""
+
+    def __init__(self, source: Any, spec: ModelSpec, rest: Any) -> None:
+        self._spec, self._key = spec, _label_key(source, rest)
+        self._classes = _classes(_class_names(source, self._key), spec)
+
+    def assign(self, entry: Entry, rest: Any) -> None:
+        label = _label_in(rest, self._key)
+        found = self._classes_of(label)
+        entry.class_ids = tuple(info.class_id for info in found or ())
+        entry.labels = tuple(info.label for info in found or ())
+        entry.is_negative = found == []
+        if isinstance(rest, Mapping):
+            cells = {name: cell for name, cell in rest.items() if name != self._key}
+            entry.metadata = {name: text for name in cells if (text := _text(cells[name]))}
+
+    def _classes_of(self, label: Any) -> list[ClassInfo] | None:
+        """From an index, a name, or a 0 or 1 for each class. None means that it is unlabelled."""
+        classes = self._classes
+        if label is None or self._spec.activation == "regression":
+            return None if label is None or len(classes) > 1 else classes
+        if isinstance(label, str):
+            return [self._spec.classes.of_folder(label)]
+        values = np.ravel(label.tolist() if hasattr(label, "tolist") else label).tolist()
+        if len(values) == len(classes) > 1 and set(values) <= {0, 1}:
+            return [info for info, is_shown in zip(classes, values, strict=True) if is_shown]
+        if values == [-1]:  # as test sets mark a photo without a label
+            return None
+        if len(values) == 1 and values[0] in range(len(classes)):
+            return [classes[int(values[0])]]
+        raise InvalidOption(
+            f"The dataset has the label {str(label)[:80]}; give a class's name, its index from 0 "
+            f"to {len(classes) - 1}, or a 0 or 1 for each class."
+        )
+
+
+def _text(cell: Any) -> str:
+    value = cell.item() if isinstance(cell, Tensor | np.generic) and not cell.ndim else cell
+    return str(value) if isinstance(value, str | int | float) else ""
+
+
+def _described(source: Any) -> Any:
+    """Return the dataset inside a loader or a `Subset`, which knows the names of the classes."""
+    while not hasattr(source, "classes") and hasattr(source, "dataset"):
+        source = source.dataset
+    return source
+
+
+def _label_key(source: Any, rest: Any) -> str | None:
+    """Return the column of the labels, if the items are mappings."""
+    if not isinstance(rest, Mapping):
+        return None
+    if key := next((key for key in _LABEL_KEYS if key in rest), None):
+        return key
+    features = getattr(_described(source), "features", None) or {}
+    columns = [name for name in rest if hasattr(features.get(name), "names")]
+    if len(columns) > 1:
+        raise InvalidOption(
+            f"The dataset's columns {', '.join(columns)} all hold classes; name one 'label'."
+        )
+    return columns[0] if columns else None
+
+
+def _label_in(rest: Any, key: str | None) -> Any:
+    return rest.get(key) if isinstance(rest, Mapping) else next(iter(rest), None)
+
+
+def _class_names(source: Any, key: str | None) -> list[str]:
+    """A `target_transform` gives the targets another meaning than the dataset's own names have."""
+    dataset = _described(source)
+    if getattr(dataset, "target_transform", None):
+        return []
+    feature = (getattr(dataset, "features", None) or {}).get(key) if key else None
     listed = getattr(dataset, "classes", getattr(feature, "names", ()))
-    names = [str(name[0] if isinstance(name, tuple) else name) for name in listed]
+    return [str(name[0] if isinstance(name, tuple) else name) for name in listed]
+
+
+def _classes(names: Sequence[str], spec: ModelSpec) -> list[ClassInfo]:
+    """Return the model's class for each of the dataset's indices."""
     own = [*spec.classes][:: -1 if spec.sides == (1, -1) else 1]  # the target 1 is the high side
     is_numbered = all(info.label.endswith(f"class {info.class_id}") for info in own[-1:])
-    if not names or not spec.has_head or (is_numbered and len(names) == len(own)):
+    if not names or (is_numbered and len(names) == len(own)):
         return own
     found = [info for name in names if (info := spec.classes.find(name))]
     is_alike = len(names) == len(own)
@@ -106,48 +336,11 @@ def _classes(dataset: Any, spec: ModelSpec) -> list[ClassInfo]:
         return own
     unknown = next((name for name in names if not spec.classes.find(name)), names[0])
     raise InvalidOption(
-        f"The data set has {len(names)} classes and the model {len(own)}, and {unknown!r} names "
+        f"The dataset has {len(names)} classes and the model {len(own)}, and {unknown!r} names "
         "none of those. Give a list of pairs of an image and the model's own label or index."
     )
 
 
-def _are_indices(names: list[str], found: list[ClassInfo]) -> bool:
+def _are_indices(names: Sequence[str], found: list[ClassInfo]) -> bool:
     """Folders 0, 1, 10, 2 were the targets 0, 1, 2, 3 of training, whatever they are called."""
     return all(n.isdigit() and n != info.label for n, info in zip(names, found, strict=True))
-
-
-def _classes_of(label: Any, classes: list[ClassInfo], spec: ModelSpec) -> list[ClassInfo]:
-    """From an index, a name, or a 0 or 1 for each class."""
-    if label is None or spec.activation == "regression":
-        return [] if label is None or len(classes) > 1 else classes
-    if isinstance(label, str):
-        return [spec.classes.of_folder(label)]
-    values = np.ravel(label.tolist() if hasattr(label, "tolist") else label).tolist()
-    if len(values) == len(classes) > 1 and set(values) <= {0, 1}:
-        return [info for info, is_shown in zip(classes, values, strict=True) if is_shown]
-    if values == [-1]:  # as test sets mark a photo without a label
-        return []
-    if len(values) == 1 and values[0] in range(len(classes)):
-        return [classes[int(values[0])]]
-    raise InvalidOption(
-        f"The data set has the label {str(label)[:80]}; give a class's name, its index from 0 to "
-        f"{len(classes) - 1}, or a 0 or 1 for each class."
-    )
-
-
-def _name_of(info: ClassInfo, classes: ClassList) -> str:
-    """One that the reader of tables takes for this class."""
-    names = info.synset, info.label, str(info.class_id)
-    return next((name for name in names if name and classes.find(name) == info), info.label)
-
-
-def _file_of(image: Any, spec: ModelSpec) -> bytes:
-    """A preprocessed image gets back the margin that the model's crop will take off."""
-    data, is_input = given(image, spec)
-    if not (is_input and spec.crop):
-        return data
-    wide, tall = spec.resized(*spec.size[::-1])
-    rows, columns = tall - spec.size[0], wide - spec.size[1]
-    margins = [(spare // 2, spare - spare // 2) for spare in (rows, columns, 0)]
-    pixels = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
-    return file_bytes(np.pad(pixels, margins, mode="reflect"))

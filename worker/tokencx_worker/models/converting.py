@@ -139,7 +139,7 @@ def _describe(name: str, checkpoint: Checkpoint, layout: Layout, choices: Choice
         "input_width": None if own.size[0] == own.size[1] else own.size[1],
         "resample": own.resample,
         "patch_size": network.patch_embed.patch_size[0] if is_vit else 1,
-        "block": _block(len(network.blocks), choices.block) if is_vit else 0,
+        "block": vit_block(len(network.blocks), choices.block) if is_vit else 0,
     }
     spec = ModelSpec(
         name=name,
@@ -166,7 +166,8 @@ def _family(layout: Layout, network: nn.Module) -> str:
     return type(network).__name__ if layout.module is None else f"recorded {layout.architecture}"
 
 
-def _block(depth: int, chosen: int | None) -> int:
+def vit_block(depth: int, chosen: int | None) -> int:
+    """Return the chosen block of a plain ViT, or the default one."""
     if depth < 2:
         raise UnsupportedModel("The model has one block, and concepts need two; use a deeper one.")
     if chosen is not None and not 1 <= chosen < depth:

@@ -6,11 +6,23 @@ from torch import nn
 
 from tokencx_core.catalog import ModelSpec, Stage
 from tokencx_core.errors import InvalidSetting
-from tokencx_worker.engine.networks.cuts import CannotCut, find_cuts
+from tokencx_worker.engine.networks.cuts import Anatomy, CannotCut, find_cuts
 from tokencx_worker.engine.networks.stages import SplitStages
 from tokencx_worker.engine.tuned.checked import seeded_pixels
 from tokencx_worker.models.agreement import TOLERANCE, stage_disagreement
 from tokencx_worker.models.checkpoint import NoSuchBlock
+
+
+def stage_block(anatomy: Anatomy, block: int | None) -> int:
+    """Return the chosen block of a network with feature maps, or the default one."""
+    if block is not None and not 1 <= block <= len(anatomy.cuts):
+        ends = {cut.layout.grid: at for at, cut in enumerate(anatomy.cuts, 1)}
+        maps = ", ".join(f"{rows} x {columns} at {at}" for (rows, columns), at in ends.items())
+        raise NoSuchBlock(
+            f"The block is {block}; this model offers 1 to {len(anatomy.cuts)}. "
+            f"Its maps of each size end: {maps}."
+        )
+    return block or anatomy.default_block()
 
 
 def with_stage(spec: ModelSpec, network: nn.Module, block: int | None) -> tuple[ModelSpec, float]:
@@ -19,14 +31,7 @@ def with_stage(spec: ModelSpec, network: nn.Module, block: int | None) -> tuple[
     Raises `CannotCut`.
     """
     anatomy = find_cuts(network, spec.size)
-    if block is not None and not 1 <= block <= len(anatomy.cuts):
-        ends = {cut.layout.grid: at for at, cut in enumerate(anatomy.cuts, 1)}
-        maps = ", ".join(f"{rows} x {columns} at {at}" for (rows, columns), at in ends.items())
-        raise NoSuchBlock(
-            f"The block is {block}; this model offers 1 to {len(anatomy.cuts)}. "
-            f"Its maps of each size end: {maps}."
-        )
-    block = block or anatomy.default_block()
+    block = stage_block(anatomy, block)
     split = SplitStages(network, spec.mean, spec.std, anatomy, len(spec.classes), block)
     try:
         error = stage_disagreement(split, split.normalise(seeded_pixels(2, spec.size)))

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokencx_core.classes import imagenet_classes
 from tokencx_core.datasets.class_names import is_heading, listed_labels
-from tokencx_core.errors import InvalidOption, UnsupportedModel
+from tokencx_core.errors import InvalidOption, UnsupportedModel, option
 from tokencx_core.text import fold
 
 
@@ -28,19 +28,25 @@ def choose_labels(
         labels = list(given) if given else listed_labels(stored)
     except (KeyError, TypeError):
         raise UnsupportedModel(
-            "The config's labels are not one text for each index from 0; give --labels."
+            f"The config's labels are not one text for each index from 0; give {option('labels')}."
         ) from None
     if len(labels) in fitting:
         return None if _are_imagenet(labels) else tuple(labels), []
     if count == len(imagenet_classes()):
-        return None, ["No file names the 1,000 classes, so ImageNet's are assumed: see --labels."]
-    note = f"No file names the {count} classes, so they are numbered: see --labels."
+        return None, [
+            f"No file names the 1,000 classes, so ImageNet's are assumed: see {option('labels')}."
+        ]
+    note = f"No file names the {count} classes, so they are numbered: see {option('labels')}."
     if labels:
         note = (
-            f"The config has {len(labels)} labels for {count} outputs; none is used: see --labels."
+            f"The config has {len(labels)} labels for {count} outputs; "
+            f"none is used: see {option('labels')}."
         )
     elif count == 1:
-        note = "No file names the output: give --labels with its name, or those of targets 0 and 1."
+        note = (
+            f"No file names the output: give {option('labels')} with its name, "
+            "or those of targets 0 and 1."
+        )
     return tuple(f"class {index}" for index in range(count)), [note]
 
 

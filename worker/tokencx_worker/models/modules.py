@@ -1,22 +1,23 @@
-"""From a torch module in memory to a model of tokencx that gives the same outputs.
+"""Converts a torch module in memory to a stored model that gives the same outputs.
 
 A module shows what a file cannot, since it can be run: whatever had to be assumed of its weights
 is held against its own forward pass. Where no family agrees with that pass, the pass is recorded.
 """
 
-import copy
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tokencx_core.errors import TokencxError
 from tokencx_core.models import with_activation
+from tokencx_worker.engine.networks.user_module import copy_of, unwrapped
 from tokencx_worker.engine.tuned.checked import seeded_pixels
 from tokencx_worker.models.checkpoint import Checkpoint, Choices, NoSuchBlock
 from tokencx_worker.models.converting import ConvertedModel, convert
@@ -24,6 +25,7 @@ from tokencx_worker.models.importers.recordings import Outputs, ends_that_fit
 from tokencx_worker.models.loading import assemble
 from tokencx_worker.models.sources import find_configs
 
+ZERO_SHOT = "CLIPModel", "SiglipModel"  # their forward takes texts too
 _ACTIVATIONS = {
     nn.ReLU: "relu",
     nn.GELU: "gelu",
@@ -35,23 +37,13 @@ _ACTIVATIONS = {
     nn.Hardswish: "hard_swish",
     nn.Sigmoid: "sigmoid",
 }
-_UNSEEN_BY_A_RUN = re.compile("--(mean|crop|input-size|labels|activation)|in grey")
 
 
-def convert_module(
-    name: str, module: nn.Module, choices: Choices | None = None, processor: Any = None
-) -> ConvertedModel:
-    """The module is left as it is, and shares no memory with the result.
-
-    `processor` is one of transformers. Without it, the one beside the module's source is read.
-    """
+def convert_module(name: str, module: nn.Module, choices: Choices | None = None) -> ConvertedModel:
+    """Convert a module for storing. It is left as it is, and shares no memory with the result."""
     own, choices = _copy_of(module), choices or Choices()
-    folder, fields = find_configs(getattr(_having(own, "base_model_prefix"), "name_or_path", ""))
-    if processor is not None:
-        fields = getattr(processor, "image_processor", processor).to_dict()
-    origin, config = type(module).__name__, _config(own)
-    checkpoint = Checkpoint(origin, own.state_dict(), config, fields, (), folder, own)
-    if origin in ("CLIPModel", "SiglipModel"):  # whose forward() takes texts too
+    checkpoint = checkpoint_of(own, with_files=type(own).__name__ in ZERO_SHOT)
+    if type(own).__name__ in ZERO_SHOT:
         return convert(name, checkpoint, choices)
     try:
         if found := _of_a_family(name, checkpoint, choices, own):
@@ -67,7 +59,7 @@ def _of_a_family(
     name: str, checkpoint: Checkpoint, choices: Choices, module: nn.Module
 ) -> ConvertedModel | None:
     """A family is preferred to a record, since it needs no export, and ViTs have a fast path."""
-    choices = replace(choices, heads=choices.heads or _heads(module))
+    choices = replace(choices, heads=choices.heads or attention_heads(module))
     if found := _agreeing(first := convert(name, checkpoint, choices), module):
         return found
     for other in _other_choices(first, module, choices):
@@ -77,30 +69,39 @@ def _of_a_family(
     return None
 
 
+def checkpoint_of(module: nn.Module, *, with_files: bool = False) -> Checkpoint:
+    """Return the module's weights and config. `with_files` also finds its tokenizer's folder."""
+    folder = source_folder(module, with_tokenizer=True) if with_files else None
+    origin = type(module).__name__
+    return Checkpoint(origin, module.state_dict(), config_of(module), {}, (), folder, module)
+
+
+def source_folder(module: nn.Module, *, with_tokenizer: bool = False) -> Path | None:
+    """Return the folder with the configs that a model of transformers was loaded from."""
+    if (part := part_with(module, "base_model_prefix")) is None or not part.name_or_path:
+        return None
+    revision = getattr(part.config, "_commit_hash", None)
+    return find_configs(part.name_or_path, revision, with_tokenizer=with_tokenizer)
+
+
 def _copy_of(module: nn.Module) -> nn.Module:
-    """Frozen, in float32, on the host, and with any adapter of peft merged."""
-    module = getattr(module, "_orig_mod", module)
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        module = module.module
-    kept = (value for part in module.modules() for value in vars(part).values())
-    # deepcopy refuses a tensor that is part of a graph, as an activation that a layer kept.
-    own: Any = copy.deepcopy(module, {id(t): t.detach() for t in kept if isinstance(t, Tensor)})
-    own = own.cpu().float()
+    """Return a frozen float32 copy on the host, with any adapter of peft merged."""
+    own: Any = copy_of(unwrapped(module)).cpu().float()
     frozen: nn.Module = own.merge_and_unload() if hasattr(own, "merge_and_unload") else own
     return frozen.eval().requires_grad_(False)
 
 
-def _having(module: nn.Module, attribute: str) -> Any:
-    """The outermost part with such an attribute, if there is one."""
+def part_with(module: nn.Module, attribute: str) -> Any:
+    """Return the outermost part with such an attribute, if there is one."""
     return next((part for part in module.modules() if hasattr(part, attribute)), None)
 
 
-def _config(module: nn.Module) -> dict[str, Any]:
-    """As the config.json that transformers or timm would save."""
-    if (part := _having(module, "base_model_prefix")) is not None:
+def config_of(module: nn.Module) -> dict[str, Any]:
+    """Return the config.json that transformers or timm would save."""
+    if (part := part_with(module, "base_model_prefix")) is not None:
         config: dict[str, Any] = part.config.to_dict() | {"architectures": [type(part).__name__]}
         return {name: value for name, value in config.items() if value is not None}
-    if (part := _having(module, "pretrained_cfg")) is None:
+    if (part := part_with(module, "pretrained_cfg")) is None:
         return {}
     published, embedding = part.pretrained_cfg, getattr(part, "patch_embed", None)
     if size := getattr(embedding, "img_size", None):
@@ -116,7 +117,7 @@ def _config(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def _heads(module: nn.Module) -> int | None:
+def attention_heads(module: nn.Module) -> int | None:
     found = (getattr(part, "num_heads", None) for part in module.modules())
     return next((heads for heads in found if isinstance(heads, int)), None)
 
@@ -147,16 +148,12 @@ def _agreeing(model: ConvertedModel, module: nn.Module) -> ConvertedModel | None
     images = (photos - mean) / std
     network: Any = assemble(spec, model.weights)
     logits = network(images)
-    notes = [note for note in model.notes if _UNSEEN_BY_A_RUN.search(note)]
-    normalises = any("input's normalisation" in note for note in notes)
-    for inputs in (images, photos) if normalises else (images,):
-        outputs = Outputs(module).of(inputs)
-        if not spec.has_head and outputs.ndim == 3:  # all tokens, of which we give the pooled
-            logits = network.forward_features(images)
-        for activation in ends_that_fit(outputs, logits):
-            if activation is None:
-                return replace(model, notes=tuple(notes))
-            if spec.has_head:
-                rest = tuple(note for note in notes if "--activation" not in note)
-                return replace(model, spec=with_activation(spec, activation), notes=rest)
+    outputs = Outputs(module).of(images)
+    if not spec.has_head and outputs.ndim == 3:  # all tokens, of which we give the pooled
+        logits = network.forward_features(images)
+    for activation in ends_that_fit(outputs, logits):
+        if activation is None:
+            return model
+        if spec.has_head:
+            return replace(model, spec=with_activation(spec, activation))
     return None

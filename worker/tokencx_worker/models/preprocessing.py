@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import timm
 from PIL import Image
 
 from tokencx_core.catalog import IMAGENET, Crop
@@ -112,6 +113,17 @@ def from_timm(config: Mapping[str, Any], size: Size) -> tuple[Preprocessing, lis
     )
     pads = {"crop_mode": mode == "border", "crop_pct": fraction > 1}
     return found, _not_followed([name for name, does in pads.items() if does])
+
+
+def inherits_crop(config: Mapping[str, Any], classes: int) -> bool:
+    """Whether a `pretrained_cfg` only repeats the crop of weights whose head has been replaced."""
+    name = ".".join(filter(None, (config.get("architecture"), config.get("tag"))))
+    try:
+        published = timm.get_pretrained_cfg(name)
+    except RuntimeError:  # timm does not know the tag
+        return False
+    is_replaced = published is not None and classes not in (0, published.num_classes)
+    return is_replaced and config.get("crop_pct") == getattr(published, "crop_pct", None)
 
 
 def from_transformers(

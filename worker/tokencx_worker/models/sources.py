@@ -1,12 +1,14 @@
 """From what a user names to a checkpoint: a folder, a file, a timm name or a hub repository."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import timm
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, model_info, snapshot_download, try_to_load_from_cache
 from torch import Tensor
 
 from tokencx_core.errors import DownloadFailed, InvalidOption, UnsupportedModel
@@ -60,16 +62,17 @@ def read_source(source: str, choices: Choices | None = None) -> Checkpoint:
     return replace(checkpoint, notes=(*notes, *checkpoint.notes))
 
 
-def find_configs(source: str) -> tuple[Path | None, dict[str, Any]]:
-    """The folder with a source's configs and any tokenizer, and its image processor's config."""
-    if not source:
-        return None, {}
-    try:
-        is_local = Path(source).is_dir()
-        folder = Path(source) if is_local else _download(source, None, _CONFIGS + _TOKENIZER)
-    except DownloadFailed:
-        return None, {}
-    return folder, _preprocessor(folder)
+def find_configs(source: str, revision: str | None, *, with_tokenizer: bool = False) -> Path | None:
+    """Return the folder with a source's configs. The hub is asked only for what is not cached."""
+    if Path(source).is_dir():
+        return Path(source)
+    wanted = "tokenizer_config.json" if with_tokenizer else "preprocessor_config.json"
+    with suppress(DownloadFailed, ValueError):  # the latter for a folder that has gone
+        if isinstance(cached := try_to_load_from_cache(source, wanted, revision=revision), str):
+            return Path(cached).parent
+        if cached is None:  # else the cache knows that the repository has no such file
+            return _download(source, revision, _CONFIGS + _TOKENIZER * with_tokenizer)
+    return None
 
 
 def _find(source: str, revision: str | None, *, for_labels: bool = False) -> tuple[Path, str]:
@@ -106,11 +109,11 @@ def _read(path: Path, origin: str) -> Checkpoint:
     if not weights:
         raise UnsupportedModel(f"{files[0].name} holds no tensors; save the model's state_dict().")
     config |= read_json(folder / "config.json")
-    return Checkpoint(origin, weights, config, _preprocessor(folder), tuple(notes), folder)
+    return Checkpoint(origin, weights, config, preprocessor_in(folder), tuple(notes), folder)
 
 
-def _preprocessor(folder: Path) -> dict[str, object]:
-    """A Trainer may save it only once, above its checkpoints."""
+def preprocessor_in(folder: Path) -> dict[str, object]:
+    """Return the image processor's config, which a Trainer may save above its checkpoints."""
     above = folder.absolute().name.startswith("checkpoint-")
     return read_preprocessor(folder) or (
         read_preprocessor(folder.absolute().parent) if above else {}
@@ -131,7 +134,7 @@ def _adapted(folder: Path, origin: str, given: str | None) -> Checkpoint:
         if not own:
             notes.append("The adapter has its own head, but no labels of its own: see --labels.")
     weights = adapters.merged(base.weights, adapter, settings)
-    preprocessor = _preprocessor(folder) or base.preprocessor
+    preprocessor = preprocessor_in(folder) or base.preprocessor
     return Checkpoint(origin, weights, config, preprocessor, tuple(notes), base.folder)
 
 
@@ -182,8 +185,16 @@ def _repository(source: str) -> str:
 
 
 def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
+    """Fetch the files, or take the cached ones if the hub does not answer in time."""
+    fetch = partial(snapshot_download, repository, revision=revision, allow_patterns=patterns)
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
+        try:  # `snapshot_download` makes this request with no timeout
+            model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception as unanswered:
+            with suppress(OSError):
+                return Path(fetch(local_files_only=True))
+            raise unanswered
+        return Path(fetch())
     except Exception as error:  # the hub client raises its own, its transport's and the OS's
         raise DownloadFailed(
             f"{repository} is no folder here, and could not be fetched from the hub "

@@ -187,6 +187,11 @@ class SplitModule(SplitStages):
             logits = self.network(images)
         return found[0], logits, found[-1]
 
+    def evidence_terms(
+        self, by_token: Tensor, late: Tensor, by_late: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return super().evidence_terms(by_token.float(), late.float(), by_late.float())
+
     def _input(self, images: Tensor) -> Tensor:
         return images  # `UserModule` gives them the module's own type and layout
 

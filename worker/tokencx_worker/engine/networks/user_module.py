@@ -132,6 +132,15 @@ class UserModule(nn.Module):
             ) from error
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Return the module inside `torch.compile`, `DataParallel` or `DistributedDataParallel`."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    return (
+        unwrapped(module.get_submodule("_orig_mod")) if "_orig_mod" in module._modules else module
+    )
+
+
 def copy_of(module: nn.Module) -> nn.Module:
     """Return a deep copy. Tensors that the module kept from a pass lose their autograd graph."""
     with exclusive_pass(), _CopyingDetached():

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from tokencx_bank_store import Bank
+from tokencx_bank_store.memory import ConceptBank
 from tokencx_bank_store.suggestions import Suggestion, Suggestions
 from tokencx_bank_store.words import Vocabulary, read_vocabulary
 from tokencx_core.catalog import ModelSpec
@@ -32,11 +32,12 @@ class Named:
 def name_bank(
     settings: Settings,
     spec: ModelSpec,
-    bank: Bank,
+    bank: ConceptBank,
     *,
     words: Iterable[str] | None = None,
     find: FindPhoto | None = None,
     again: bool = False,
+    store: Suggestions | None = None,
     on_progress: OnProgress = ignore,
 ) -> Named:
     """Renew the bank's suggestions. Users' own names, and suggestions from a table, stay.
@@ -49,9 +50,10 @@ def name_bank(
         find: Finds the photos of which the bank stores no picture.
         again: Whether to embed classes that an earlier run has embedded. Otherwise their photos
             are not read, so new words cost little and a stopped run resumes.
+        store: Where the suggestions are kept. The default is beside the bank, in the home.
         on_progress: Is told of each class that is named, and of each unreadable photo.
     """
-    store, total = Suggestions(settings.home, spec.name, bank), len(bank.class_ids)
+    store, total = store or Suggestions(settings.home, spec.name, bank), len(bank.class_ids)
     lines = store.words() if words is None else list(words)
     vocabulary, names, embeddings = read_vocabulary(lines), dict(store.names()), store.embeddings()
     on_progress(Progress("Naming", 0, total, "classes"))

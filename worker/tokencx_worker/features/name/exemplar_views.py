@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from tokencx_bank_store import Bank, BankStore, Exemplar
+from tokencx_bank_store import BankStore, Exemplar
 from tokencx_bank_store.crops import Source
 from tokencx_bank_store.exemplar_photos import PhotoFinder, check_proportions
+from tokencx_bank_store.memory import ConceptBank, MemoryBank
 from tokencx_core import images
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption, TokencxError
@@ -32,7 +33,7 @@ def photos_under(settings: Settings, folders: Sequence[Path] = ()) -> FindPhoto:
     return PhotoFinder([*(folder.resolve() for folder in folders), *settings.image_roots]).find
 
 
-def no_pictures(bank: Bank) -> InvalidOption:
+def no_pictures(bank: ConceptBank) -> InvalidOption:
     return InvalidOption(
         f"The bank {bank.name!r} has no pictures to name its concepts by; name the folder that "
         "it was built from, or first run `tokencx banks index` on your own photos."
@@ -43,7 +44,7 @@ def no_pictures(bank: Bank) -> InvalidOption:
 class ExemplarViews:
     settings: Settings
     spec: ModelSpec
-    bank: Bank
+    bank: ConceptBank
     find: FindPhoto
     on_progress: OnProgress
 
@@ -57,7 +58,12 @@ class ExemplarViews:
         return own or list(self._read(class_id, per_concept, "index"))
 
     def _read(self, class_id: int, per_concept: int, source: Source) -> Iterator[ExemplarView]:
-        settings, crops = self.settings, BankStore(self.settings.home).crops(self.bank, source)
+        settings, bank = self.settings, self.bank
+        crops = (
+            bank.crops
+            if isinstance(bank, MemoryBank)
+            else BankStore(settings.home).crops(bank, source)
+        )
         listed = self.bank.exemplars(class_id) if source == "bank" else crops.exemplars(class_id)
         by_photo: dict[object, list[Exemplar]] = {}
         for e in listed:

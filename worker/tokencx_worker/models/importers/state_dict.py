@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokencx_core.errors import InvalidOption, UnsupportedModel
 from tokencx_worker.engine.networks import TOKEN_AND_MEAN, classifier_names, create_network
+from tokencx_worker.engine.networks.user_module import LUMA
 from tokencx_worker.models.checkpoint import Choices
 from tokencx_worker.models.importers import own_heads
 from tokencx_worker.models.importers.layout import Layout, activation_of
@@ -18,7 +19,6 @@ from tokencx_worker.models.importers.parts import lacking, listed, shared_module
 from tokencx_worker.models.importers.vits import is_classifier
 from tokencx_worker.models.preprocessing import triple
 
-LUMA = 0.299, 0.587, 0.114  # as Pillow makes a photo grey
 _COUNTERS = "num_batches_tracked"
 _COMPUTED = re.compile(
     rf"(^|\.)({_COUNTERS}|position_ids|relative_position_index|attn_mask|mask_token|n_averaged)$"
@@ -208,7 +208,7 @@ def _shaped(
 def _in_float32(name: str, tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point() or tensor.element_size() < 2:
         raise UnsupportedModel(f"{name} is quantised; use the floating-point weights.")
-    if not (tensor := tensor.detach().float().cpu()).isfinite().all():
+    if not (tensor := tensor.detach().float()).sum().isfinite():
         raise UnsupportedModel(f"{name} holds NaN or infinity; use an earlier checkpoint.")
     return tensor
 

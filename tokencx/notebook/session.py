@@ -1,0 +1,275 @@
+"""What `Explainer` does. It is kept apart so that `tokencx.Explainer` imports no torch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from tokencx.cli.terminal import reporting
+from tokencx.client import Answer
+from tokencx.notebook.answers import Answerer
+from tokencx.notebook.concepts import NamedBank, TestedConcepts
+from tokencx.notebook.datasets import Photos
+from tokencx.notebook.inputs import is_batch, items_of
+from tokencx.notebook.keywords import ModelKeywords
+from tokencx.notebook.models import LiveModule, StoredModel, warn, working
+from tokencx.notebook.preprocessing import Prepared, Preprocessor
+from tokencx_bank_store import BankStore
+from tokencx_bank_store.names import clean_name
+from tokencx_bank_store.saved import SavedConcepts
+from tokencx_bank_store.suggestions import MemorySuggestions, Suggestions
+from tokencx_core.catalog import BUILT_IN, ModelSpec, View, model_folder
+from tokencx_core.errors import InvalidOption, option, spell
+from tokencx_core.models import check_name, storing
+from tokencx_core.preparing import named_by_option
+from tokencx_core.schemas.build import BuildOptions
+from tokencx_core.schemas.options import ModelOptions
+from tokencx_core.selection import NO_BANK
+from tokencx_core.settings import load_settings
+from tokencx_worker.models.in_memory import Function, PlacedSpec
+from tokencx_worker.models.loaded import LoadedModel
+from tokencx_worker.models.loading import WEIGHTS_FILE, save_weights
+from tokencx_worker.passes.progress import Event, Notice, OnProgress
+
+_MOST_OF_A_CLASS = 200  # that a bank takes unless it is told to take more
+
+
+class Session:
+    """A model, with the bank, the names and the concepts that were made for it from Python."""
+
+    def __init__(self, model: Any, keywords: ModelKeywords, device: Any, home: Any) -> None:
+        self.home, self.tested = home, TestedConcepts()
+        self.fitted: NamedBank | None = None
+        self._opened: dict[tuple[str, str], NamedBank] = {}
+        self._last: tuple[ModelSpec, Prepared] | None = None
+        device = None if device is None else str(device)
+        self.source: LiveModule | StoredModel
+        if isinstance(model, str):
+            with working(model):
+                self.source = StoredModel(model, home, keywords, device)
+            self.tested.stored = SavedConcepts(self.source.home)
+        else:
+            self.source = LiveModule(model, keywords, device)
+
+    def explain(self, image: Any, given: dict[str, Any]) -> Any:
+        function = given.pop("target") if callable(given.get("target")) else None
+        options = ModelOptions.parse({name: _plain(value) for name, value in given.items()})
+        with working(self.source.name):
+            images = [item.image for item in items_of(image)]
+            preprocessor = self.source.preprocessor()
+            prepared = preprocessor.prepare_all(images)
+            notes = []
+            if preprocessor.doubt and any(each.is_from_photo for each in prepared):
+                warn(preprocessor.doubt)
+                notes.append(preprocessor.doubt)
+            answers = self._answers(prepared, preprocessor, options, function, notes)
+        return answers if is_batch(image) else answers[0]
+
+    def fit(self, source: Any, name: str, options: BuildOptions) -> None:
+        from tokencx_worker.features.build.run import run
+
+        most = options.per_class or _MOST_OF_A_CLASS
+        with self.running(source, most=most, seed=options.seed) as (model, photos, progress):
+            built = run(model, photos.dataset(model.spec), options, progress, name=name)
+        self.fitted = NamedBank(built.bank)
+        if options.suggest_names:
+            self.suggest_names(None)
+
+    def name_concept(self, label: Any, concept: int, name: str | None) -> None:
+        spec, named = self.required_bank()
+        with named_by_option():
+            class_id = (
+                named.bank.class_ids[0]
+                if named.bank.for_all
+                else spec.classes.resolve(_plain(label)).class_id
+            )
+        if class_id not in named.bank.class_ids or concept not in range(named.bank.rank):
+            raise InvalidOption(
+                f"The bank has no concept {concept} of {label!r}. Each of its classes has the "
+                f"concepts 0 to {named.bank.rank - 1}."
+            )
+        named.names[class_id, int(concept)] = clean_name(name or "") or None
+
+    def suggest_names(self, words: Any) -> dict[tuple[str, int], str]:
+        from tokencx_worker.features.name.banks import name_bank
+
+        spec, named = self.required_bank()
+        earlier = named.store and Suggestions(named.store.home, named.bank.model, named.bank)
+        store = named.suggestions or MemorySuggestions(earlier)
+        settings = load_settings(home=self.home)  # SigLIP keeps its texts' embeddings there
+        lines = [words] if isinstance(words, str) else words
+        with working(self.source.name), _reporting() as progress:
+            name_bank(settings, spec, named.bank, words=lines, store=store, on_progress=progress)
+        named.suggestions = store
+        return {
+            (spec.classes[class_id].label, concept): guess.name
+            for class_id, guesses in store.names().items()
+            for concept, guess in guesses.items()
+        }
+
+    def save(self, name: str | None, home: Any) -> Path:
+        source, store = self.source, BankStore(load_settings(home=home or self.home).home)
+        is_stored = isinstance(source, StoredModel) and source.home == store.home
+        if name is None and not is_stored:
+            raise InvalidOption("Give the model a name to be saved under.")
+        with working(source.name):
+            model, preprocessor = self.current()
+            model = source.identified(model)
+            named = self._bank(model, None)
+            if named and not self._fits(named, model):
+                raise InvalidOption(f"{_changed(source.name)} Call `fit` again before `save`.")
+            spec = model.spec
+            if not (is_stored and name in (None, source.name)):
+                assert name is not None
+                check_name(store.home, name)
+                spec, weights = source.to_store(name, model, preprocessor.storable())
+                with storing(store.home, spec) as folder:
+                    save_weights(weights, folder / WEIGHTS_FILE)
+            if named:
+                block = named.bank.block + spec.block - model.spec.block
+                named.save(store, spec, spec.fingerprint or model.fingerprint, block)
+        return model_folder(store.home, spec.name)
+
+    @contextmanager
+    def running(
+        self, source: Any, *, most: int | None = None, seed: int = 0, fast_path: bool = True
+    ) -> Iterator[tuple[LoadedModel, Photos, OnProgress]]:
+        """Yield what a long task takes: the model as it is now, the photos, and a progress bar."""
+        with working(self.source.name):
+            preprocessor = self.source.preprocessor()
+            photos = Photos(source, preprocessor, most=most, seed=seed)
+            example = photos.example()
+            if preprocessor.doubt and example.is_from_photo:
+                photos.notes.append(preprocessor.doubt)
+            model = self.source.load(example, preprocessor, fast_path=fast_path)
+            model = self.source.identified(model)
+            if not example.is_from_photo:
+                spec: ModelSpec = PlacedSpec.of(model.spec, partial(View, 0, 0))
+            elif preprocessor.transform:
+                spec = PlacedSpec.of(model.spec, preprocessor.transform.view)
+            else:
+                spec = model.spec
+            self._last = spec, example
+            with _reporting() as progress:
+                yield replace(model, spec=spec, reader=photos.reader), photos, progress
+
+    def current(self) -> tuple[LoadedModel, Preprocessor]:
+        """Return the model as it is now, for inputs like the last ones or like any photo's."""
+        preprocessor = self.source.preprocessor()
+        if self._last and not (preprocessor.settings or preprocessor.transform):
+            return self.source.load(self._last[1], preprocessor), preprocessor
+        noise = np.random.default_rng(0).integers(0, 256, (3, 4, 3), np.uint8)
+        photo = Image.fromarray(noise).resize((640, 480), Image.Resampling.BICUBIC)
+        return self.source.load(preprocessor.from_photo(photo), preprocessor), preprocessor
+
+    def description(self) -> ModelSpec:
+        with working(self.source.name):
+            return self.current()[0].spec
+
+    def required_bank(self) -> tuple[ModelSpec, NamedBank]:
+        """Return the bank that answers, and the model's description, or raise if there is none."""
+        if self.fitted and self._last:
+            return self._last[0], self.fitted
+        with working(self.source.name):
+            model = self.current()[0]
+        if (named := self._bank(model, None)) is None:
+            raise InvalidOption(f"{self.source.name} has no bank of concepts; call `fit` first.")
+        return model.spec, named
+
+    def _answers(
+        self,
+        images: list[Prepared],
+        preprocessor: Preprocessor,
+        options: ModelOptions,
+        function: Function | None,
+        notes: list[str],
+    ) -> list[Answer]:
+        answers: list[Answer] = []
+        for _, alike in groupby(
+            images, lambda each: (each.input.shape, each.input.dtype, each.channels)
+        ):
+            group, told = list(alike), notes
+            model = self.source.load(group[0], preprocessor, function)
+            named = None if function else self._bank(model, options.bank)
+            if named or options.concepts:
+                model = self.source.identified(model)
+            if named and not self._fits(named, model):
+                cure = "The bank is not used; call `fit` again."
+                named, told = None, [*notes, f"{_changed(self.source.name)} {cure}"]
+            answerer = Answerer(model, named, self.tested, told)
+            for start in range(0, len(group), model.batch):
+                answers += answerer.answers(group[start : start + model.batch], options)
+        for image, answer in zip(images, answers, strict=True):
+            if answer.view == tuple(round(edge, 4) for edge in image.view):
+                answer._explain_again = partial(self._outlined, image, options, function)
+        return answers
+
+    def _outlined(
+        self, image: Prepared, options: ModelOptions, function: Function | None, classes: list[int]
+    ) -> Answer:
+        """Explain an image again, for `Answer.regions`."""
+        kept = options.model_dump(include={"bank", "method", "versus"}, exclude_unset=True)
+        targets = [] if function else [str(at) for at in classes if at >= 0]
+        again = ModelOptions.parse(kept | {"target": targets, "refine": "edges"})
+        with working(self.source.name):
+            return self._answers([image], self.source.preprocessor(), again, function, [])[0]
+
+    def _bank(self, model: LoadedModel, name: str | None) -> NamedBank | None:
+        """Return the bank of that name: the fitted one, or one of a stored or built-in model."""
+        if name == NO_BANK:
+            return None
+        if self.fitted and name in (None, self.fitted.bank.name):
+            return self.fitted
+        is_built_in = model.fingerprint and model.spec.name in BUILT_IN
+        if not (isinstance(self.source, StoredModel) or is_built_in):
+            if name:
+                raise InvalidOption(f"There is no bank {name[:80]!r}; leave out {option('bank')}.")
+            return None
+        store, own = _store_at(load_settings(home=self.home).home), model.spec.name
+        if (name := name or store.active(own)) is None:
+            return None
+        if (own, name) not in self._opened:
+            spec = self.source.spec if isinstance(self.source, StoredModel) else BUILT_IN[own]
+            with named_by_option():
+                self._opened[own, name] = NamedBank(store.open(spec, name), store)
+        return self._opened[own, name]
+
+    def _fits(self, named: NamedBank, model: LoadedModel) -> bool:
+        return named is not self.fitted or named.bank.fingerprint == model.fingerprint
+
+
+@lru_cache(maxsize=4)
+def _store_at(home: Path) -> BankStore:
+    """A store keeps its banks open, which spares each call of `tokencx.explain` their checksums."""
+    return BankStore(home)
+
+
+def _changed(name: str) -> str:
+    return f"The weights of {name} have changed since its bank was fitted."
+
+
+def _plain(value: Any) -> Any:
+    """Turn numpy's and torch's numbers, and sequences of them, into Python's."""
+    if isinstance(value, list | tuple | range):
+        return [*map(_plain, value)]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+@contextmanager
+def _reporting() -> Iterator[OnProgress]:
+    with reporting() as report:
+
+        def on_progress(event: Event) -> None:
+            report(
+                replace(event, text=spell(event.text, "python"))
+                if isinstance(event, Notice)
+                else event
+            )
+
+        yield on_progress
