@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.errors import InvalidBank
+from tokencx_core.errors import InvalidBank, spell
 from tokencx_core.positions import positions_of
 from tokencx_core.regions import distinct_labels, peak_of
 from tokencx_core.regions.refined import encode_outline
@@ -64,7 +64,7 @@ def build_answer(
 ) -> ExplainAnswer:
     rows, columns = outcome.explanations[0].saliency.shape
     view = _view(spec, size)
-    warnings = [*photo_warnings, *outcome.warnings]
+    warnings = [*photo_warnings, *(spell(text, "http") for text in outcome.warnings)]
     explanations = []
     for explained in outcome.explanations:
         named = {}

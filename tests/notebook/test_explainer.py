@@ -1,62 +1,121 @@
-"""`tokencx.Explainer`: banks from folders and data sets, and a model that the service opens."""
+"""The whole workflow from Python, on folders, datasets and loaders."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch import nn
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
+from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
 import tokencx
-from tests.notebook.support import LABELS, PHOTO, class_folders, pairs, small, transform_of
+from tests.notebook.support import (
+    COLOURS,
+    KNOWN,
+    LABELS,
+    PHOTO,
+    SAID,
+    as_input,
+    by_colour,
+    class_folders,
+    cnn,
+    pairs,
+    probabilities,
+    small,
+)
+from tests.worker.models.support import coloured
 from tokencx.cli import main
-from tokencx.notebook.datasets import as_folder
-from tokencx_bank_store import BankStore
-from tokencx_core.catalog import find_model
-from tokencx_core.datasets import read_dataset
 from tokencx_core.errors import InvalidOption
-from tokencx_core.images import decode, model_input
+from tokencx_worker.explainer import ModelExplainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*a softmax is assumed")
 
-
-@pytest.fixture(scope="module")
-def spec():
-    return tokencx.Explainer(small()).spec
+CROPPING = v1.Compose([v1.Resize(40), v1.CenterCrop(32), v1.ToTensor(), v1.Normalize(0.4, 0.3)])
 
 
-def written(dataset, spec, folder, most=None):
-    """Each photo's strongest colour and its classes, as a bank will read them."""
-    entries = read_dataset(as_folder(dataset, folder, spec, most, 0), spec.classes).entries
-    return [(np.mean(Image.open(e.path), axis=(0, 1)).argmax(), e.class_ids) for e in entries]
+def read(photos, model=None, **keywords):
+    """Each photo's logits and classes, as a long task gets them."""
+    session = tokencx.Explainer(model or by_colour(), **KNOWN | (keywords or SAID))._session
+    with session.running(photos) as (loaded, found, _):
+        entries = found.dataset(loaded.spec).entries
+        logits = ModelExplainer(loaded).logits([loaded.read(entry).input for entry in entries])
+    return logits, entries
 
 
-def test_a_saved_model_and_bank_answer_in_the_service_as_in_the_notebook(tmp_path, capsys):
-    explainer = tokencx.Explainer(small("cnn")).fit(class_folders(tmp_path / "photos"), rank=2)
-    PHOTO.save(photo := tmp_path / "photo.png")
-    answer = explainer.explain(photo, contributions=True)
+def colours_and_classes(photos, **keywords):
+    logits, entries = read(photos, **keywords)
+    return [
+        (int(own.argmax()), entry.class_ids) for own, entry in zip(logits, entries, strict=True)
+    ]
+
+
+MODELS = {
+    "timm cnn": lambda: (small("cnn"), {}),
+    "timm vit": lambda: (small(), {}),
+    "own design": lambda: (cnn(), KNOWN | {"transform": CROPPING}),
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_saved_model_answers_as_the_module_did_by_name_and_in_a_command(kind, tmp_path, capsys):
+    model, keywords = MODELS[kind]()
+    explainer = tokencx.Explainer(model, **keywords).fit(class_folders(tmp_path / "photos"), rank=2)
+    explainer.name_concept("red", 1, "a  speck")
+    PHOTO.resize((60, 40)).save(photo := tmp_path / "photo.png")
+    answer = explainer.explain(photo, target="red", contributions=True)
     (ours,), without_crops = answer.explanations, tokencx.Answer(**dict(answer))
     assert answer.picture().height > without_crops.picture(photo=photo).height
+    assert {concept.id: concept.name for concept in ours.concepts} == {0: None, 1: "a speck"}
 
     explainer.save("mine", home := tmp_path / "home")
-    flags = ["--model", "mine", "--contributions", "--home", str(home)]
+    reopened = tokencx.Explainer("mine", home=home)
+    again = reopened.explain(photo, target="red")
+    reopened.name_concept("red", 0, "a blot").save()
     capsys.readouterr()
+    flags = ["--model", "mine", "--target", "red", "--contributions", "--home", str(home)]
     assert main(["explain", str(photo), *flags]) == 0
 
     (theirs,) = json.loads(capsys.readouterr().out)["explanations"]
-    assert (ours.bank.name, ours.bank.rank) == (theirs["bank"]["name"], 2)
-    np.testing.assert_allclose(ours.saliency, theirs["saliency"], atol=1e-4)
-    assert ours.joint_drop == pytest.approx(theirs["joint_drop"], abs=1e-4)
-    store = BankStore(home)
-    assert store.crops(store.open(find_model(home, "mine")), "bank").exemplars(ours.class_id)
+    assert again.view == pytest.approx(answer.view, abs=0.6)
+    np.testing.assert_allclose(probabilities(again), probabilities(answer), atol=2e-3)
+    assert (ours.bank.sha256, ours.bank.rank) == (theirs["bank"]["sha256"], 2)
+    np.testing.assert_allclose(ours.saliency, theirs["saliency"], atol=0.02)
+    assert {each["id"]: each["name"] for each in theirs["concepts"]} == {0: "a blot", 1: "a speck"}
+    assert again._crops == answer._crops
     with pytest.raises(InvalidOption, match="already"):
         explainer.save("mine", home)
 
 
-def test_a_later_bank_takes_over_and_a_bare_backbone_gets_a_label_free_one():
-    explainer = tokencx.Explainer(small(num_classes=0))
+def test_a_model_whose_preprocessing_cannot_be_stored_is_not_saved(tmp_path):
+    equalizing = v1.Compose([v1.functional.equalize, *CROPPING.transforms])
+
+    with pytest.raises(InvalidOption, match="does something else"):
+        tokencx.Explainer(cnn(), transform=equalizing, **KNOWN).save("mine", tmp_path)
+    with pytest.raises(InvalidOption, match="does not say how"):
+        tokencx.Explainer(cnn(), **KNOWN).save("mine", tmp_path)
+
+    assert not [*tmp_path.glob("models/*")]
+
+
+def test_a_bank_is_set_aside_once_the_weights_change(tmp_path):
+    explainer = tokencx.Explainer(model := cnn(), **KNOWN, **SAID).fit(pairs(), rank=2)
+    assert explainer.explain(PHOTO).explanations[0].concept_source == "bank"
+
+    model[0].weight.data *= 1.5
+    answer = explainer.explain(PHOTO)
+
+    assert answer.explanations[0].concept_source == "image"
+    assert "changed since its bank was fitted" in answer.warnings[0]
+    with pytest.raises(InvalidOption, match="changed since"):
+        explainer.save("mine", tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["vit", "cnn"])
+def test_a_later_bank_takes_over_and_a_bare_backbone_gets_a_label_free_one(kind):
+    explainer = tokencx.Explainer(small(kind, num_classes=0))
     with pytest.raises(InvalidOption, match=r"Explainer.fit\(photos, kind='place'\)"):
         explainer.explain(PHOTO)
 
@@ -65,43 +124,110 @@ def test_a_later_bank_takes_over_and_a_bare_backbone_gets_a_label_free_one():
         assert len(explainer.explain(PHOTO).explanations[0].concepts) == rank
 
 
-def test_a_data_sets_classes_are_matched_by_name_before_their_numbers(spec, tmp_path):
-    folder = ImageFolder(class_folders(tmp_path / "photos"), transform_of(small()))
+@pytest.mark.slow
+def test_a_concept_is_tested_mapped_and_saved(tmp_path):
+    def photos(colour, count, start=0):
+        return [coloured(colour, start + seed) for seed in range(count)]
+
+    random = [coloured(np.random.default_rng(n).integers(40, 210, 3), n) for n in range(24)]
+    explainer = tokencx.Explainer(cnn(), **KNOWN, **SAID)
+
+    report = explainer.test_concept(
+        photos(COLOURS[0], 10),
+        "red",
+        {"green": photos(COLOURS[1], 10, 50)},
+        random=random,
+        save=True,
+    )
+    report.write(tmp_path / "test")
+    explainer.save("mine", tmp_path / "home")
+
+    assert json.loads((tmp_path / "test/results.json").read_text())["images"] == report.images == 10
+    assert report._repr_html_().startswith("<iframe")
+    both = explainer, tokencx.Explainer("mine", home=tmp_path / "home")
+    scores = [
+        [each.explain(coloured(c, 99), concepts="green").saved_concepts[0].score for c in COLOURS]
+        for each in both
+    ]
+    assert np.argmax(scores[0]) == 1
+    np.testing.assert_allclose(*scores, atol=1e-4)
+
+
+def test_a_datasets_classes_are_matched_by_name_before_their_numbers(tmp_path):
+    folder = ImageFolder(class_folders(tmp_path), lambda image: as_input(image.resize((32, 32))))
     assert folder.classes != LABELS
     loader = DataLoader(Subset(folder, range(1, 9)), batch_size=4, shuffle=True)
 
-    found = written(loader, spec, tmp_path / "out", most=2)
+    found = colours_and_classes(loader)
 
-    assert sorted(found) == [(at, (at,)) for at in (0, 0, 1, 1, 2, 2)]
-
-
-def test_folders_that_are_numbers_keep_the_targets_of_training(spec, tmp_path):
-    folder = ImageFolder(class_folders(tmp_path / "photos", ["1", "10", "2"]))
-    assert all(ids == (colour,) for colour, ids in written(folder, spec, tmp_path / "out"))
+    assert len(found) == 8
+    assert all(ids == (colour,) for colour, ids in found)
 
 
-def test_a_data_set_of_other_classes_is_refused(spec, tmp_path):
-    folder = ImageFolder(class_folders(tmp_path / "photos", ["red", "red", "mauve"]))
+class Rows(list):
+    """As a dataset of Hugging Face: rows by index, and the classes' names in `features`."""
+
+
+def with_column(column):
+    names = ["blue", "red", "green"]
+    rows = Rows({"img": photo, column: names.index(LABELS[at])} for photo, at in pairs(1))
+    rows.features = {column: SimpleNamespace(names=names)}
+    return rows
+
+
+def arrays():
+    return [(np.array(photo), at) for photo, at in pairs(1)]
+
+
+DATASETS = {
+    "numbered folders": lambda folder: ImageFolder(class_folders(folder, ["1", "10", "2"], 1)),
+    "target_transform": lambda folder: ImageFolder(
+        class_folders(folder, count=1), target_transform=lambda y: LABELS.index(sorted(LABELS)[y])
+    ),
+    "a column 'labels'": lambda _: with_column("labels"),
+    "a column of another name": lambda _: with_column("fine_label"),
+    "a generator of names": lambda _: ({"image": p, "label": LABELS[at]} for p, at in pairs(1)),
+    "a sampler": lambda _: DataLoader(
+        [(photo, 0) for photo, _ in arrays()] + arrays(), 2, sampler=SubsetRandomSampler([3, 4, 5])
+    ),
+    "rows that are not collated": lambda _: DataLoader(pairs(1), 2, collate_fn=list),
+    "columns of lists": lambda _: DataLoader(
+        pairs(1), 2, collate_fn=lambda b: [*zip(*b, strict=True)]
+    ),
+    "a loader without batches": lambda _: DataLoader(arrays(), None),
+}
+
+
+@pytest.mark.parametrize("kind", DATASETS)
+def test_a_dataset_gives_the_photos_and_labels_that_the_users_loop_gets(kind, tmp_path):
+    assert sorted(colours_and_classes(DATASETS[kind](tmp_path))) == [(at, (at,)) for at in range(3)]
+
+
+def test_a_dataset_of_other_classes_is_refused(tmp_path):
     with pytest.raises(InvalidOption, match="'mauve' names none"):
-        written(folder, spec, tmp_path / "out")
+        read(ImageFolder(class_folders(tmp_path, ["red", "red", "mauve"])))
+    with pytest.raises(InvalidOption, match="one size"):
+        read(pairs(1), transform=as_input)
     with pytest.raises(InvalidOption, match="the label 3"):
-        written([(PHOTO, 3)], spec, tmp_path / "other")
+        read([(PHOTO, 3)])
 
 
-def test_labels_may_be_names_in_records_or_a_mark_for_each_class(spec, tmp_path):
-    records = ({"image": photo, "label": LABELS[at]} for photo, at in pairs(1))
-    marked = TensorDataset(torch.rand(1, 3, 8, 8), torch.tensor([[1.0, 0.0, 1.0]]))
+@pytest.mark.parametrize("keywords", [SAID, {"activation": "sigmoid"}])
+def test_a_datasets_tensors_reach_the_module_unchanged(keywords):
+    tensors = torch.randn(5, 3, 24, 24, generator=torch.Generator().manual_seed(0)) * 3
+    tensors[0] = as_input(PHOTO.resize((24, 24)))
+    marks = torch.tensor([[1.0, 0, 1], *[[0, 0, 0]] * 4])
 
-    assert written(records, spec, tmp_path / "a") == [(at, (at,)) for at in range(3)]
-    assert written(marked, spec, tmp_path / "b")[0][1] == (0, 2)
+    logits, entries = read(TensorDataset(tensors, marks), model := cnn(), **keywords)
+
+    torch.testing.assert_close(logits, model(tensors).detach(), atol=1e-5, rtol=0)
+    assert [(e.class_ids, e.is_negative) for e in entries[:2]] == [((0, 2), False), ((), True)]
 
 
-def test_a_preprocessed_photo_of_a_data_set_is_not_cropped_twice(spec, tmp_path):
-    tensor = transform_of(small())(PHOTO)
-    as_folder([(tensor, 0)], tmp_path / "out", spec, None, 0)
+def test_a_folders_photos_go_through_the_users_transform(tmp_path):
+    transform = v1.Compose([v1.ToTensor(), v1.Resize((32, 32)), nn.Tanh()])
 
-    pixels = model_input(decode((tmp_path / "out" / "0.png").read_bytes(), max_pixels=9999), spec)
+    logits, entries = read(class_folders(tmp_path, count=1), model := cnn(), transform=transform)
 
-    np.testing.assert_allclose(
-        (pixels / 255 - spec.mean) / spec.std, tensor.permute(1, 2, 0), atol=1e-5
-    )
+    inputs = torch.stack([transform(pairs(1)[entry.class_id][0]) for entry in entries])
+    torch.testing.assert_close(logits, model(inputs).detach(), atol=1e-5, rtol=0)

@@ -326,7 +326,7 @@ def first(model, kind):
 
 CHANGES = {
     "all weights": lambda m: [p.data.mul_(1.1) for p in m.parameters()],
-    "one of attention": lambda m: [p for p in m.parameters() if p.ndim == 2][0].data[0, 1].add_(9),
+    "one of attention": lambda m: next(p for p in m.parameters() if p.ndim == 2).data[0, 1].add_(9),
     "an epsilon": lambda m: setattr(first(m, nn.LayerNorm), "eps", 3.0),
     "a hook": lambda m: first(m, nn.Conv2d).register_forward_hook(lambda _, __, out: -out),
     "a forward": lambda m: setattr(first(m, nn.LayerNorm), "forward", torch.sin),

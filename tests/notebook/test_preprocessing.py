@@ -142,7 +142,9 @@ def test_a_transform_is_run_as_it_is_and_the_maps_lie_on_the_photo(name):
     expected = transform(given)
     expected = torch.as_tensor(expected["pixel_values"][0]) if name == "transformers" else expected
 
-    answer = tokencx.explain(model, photo, transform=transform, target="red", method="grad_cam", **KNOWN)
+    answer = tokencx.explain(
+        model, photo, transform=transform, target="red", method="grad_cam", **KNOWN
+    )
 
     assert torch.equal(seen[-1][0], expected)
     assert answer.view == pytest.approx(view, abs=1)

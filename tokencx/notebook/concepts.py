@@ -1,6 +1,7 @@
 """What an `Explainer` knows of concepts: its bank, their names, and the concepts it has tested."""
 
 import copy
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -11,9 +12,14 @@ from tokencx_bank_store.memory import ConceptBank, MemoryBank
 from tokencx_bank_store.saved import SavedConcept, SavedConcepts
 from tokencx_bank_store.suggestions import MemorySuggestions, Suggestions
 from tokencx_core.catalog import ModelSpec
+from tokencx_core.classes import EVERY_CLASS
 from tokencx_core.errors import InvalidBank, InvalidOption, option
 from tokencx_core.schemas.answer import Naming
 from tokencx_core.tasks import BankRef
+from tokencx_worker.engine.tuned.checked import seeded_pixels
+from tokencx_worker.explainer.layers import Layers
+from tokencx_worker.models.in_memory.saving import is_close
+from tokencx_worker.models.loaded import LoadedModel
 
 
 @dataclass
@@ -49,6 +55,12 @@ class NamedBank:
             if own_class == class_id:
                 found[concept] = found.get(concept, Naming())._replace(name=name)
         return found
+
+    def names_of(self, class_id: int) -> dict[int, str]:
+        """Return the names that the user has given to a class's concepts."""
+        bank, own = self.bank, EVERY_CLASS.class_id if self.bank.for_all else class_id
+        found = self.naming(bank.model, BankRef(bank.name, bank.sha256, bank.rank, bank.block), own)
+        return {concept: naming.name for concept, naming in found.items() if naming.name}
 
     def save(self, store: BankStore, spec: ModelSpec, fingerprint: str, block: int) -> Bank:
         """Store the bank as the active one of a model that has the same activations at `block`."""
@@ -106,5 +118,38 @@ class TestedConcepts:
             f"{option('save', True)}."
         )
 
-    def save(self, model: str, concept: SavedConcept) -> None:
+    def keep(self, concept: SavedConcept) -> None:
         self.kept[concept.info.name.casefold()] = concept
+
+    def save(self, model: LoadedModel, stored: LoadedModel, concepts: SavedConcepts) -> None:
+        """Store the kept concepts for the stored form of `model`, whose layers have other names."""
+        for concept in self.kept.values():
+            info = concept.info
+            layers = (
+                _same_layers(model, stored, info.layers)
+                if info.fingerprint == model.fingerprint
+                else None
+            )
+            if layers is None:
+                warnings.warn(
+                    f"The concept {info.name!r} was tested on other weights or layers than the "
+                    f"stored model has; test it again on tokencx.Explainer({stored.spec.name!r}).",
+                    stacklevel=2,
+                )
+                continue
+            moved = info.model_copy(update={"layers": layers, "fingerprint": stored.fingerprint})
+            weights = dict(zip(layers, map(concept.weights.__getitem__, info.layers), strict=True))
+            concepts.save(stored.spec.name, SavedConcept(moved, weights))
+
+
+def _same_layers(model: LoadedModel, stored: LoadedModel, names: list[str]) -> list[str] | None:
+    """Return the layers of `stored` that give the same maps as these layers of `model`."""
+    pixels, theirs = seeded_pixels(1, model.spec.size), Layers(stored.backbone, stored.spec)
+    cuts = stored.backbone.stages.anatomy.cuts if stored.backbone.stages else ()
+    offered = theirs.maps(pixels, [*theirs.choose(), *(cut.layer for cut in cuts)])
+    own = Layers(model.backbone, model.spec).maps(pixels, names)
+    found = [
+        next((name for name, maps in offered.items() if is_close(maps, own[each], 1e-2)), "")
+        for each in names
+    ]
+    return found if all(found) else None

@@ -32,7 +32,7 @@ from tokencx_core.classes import ClassInfo
 from tokencx_core.datasets import Dataset, Entry, InMemory, read_dataset
 from tokencx_core.errors import InvalidOption, TokencxError, option
 from tokencx_core.images import Photo
-from tokencx_worker.passes.reading import Decoded, PhotoReader
+from tokencx_worker.passes.reading import Decoded, PhotoReader, PreparedInput, RoundedPixels
 
 _LABEL_KEYS = "label", "labels", "target"
 _IN_MEMORY_BYTES = 2**30  # of a loader's images; the rest waits in a temporary file
@@ -44,46 +44,48 @@ class _Row(NamedTuple):
     rest: Any
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
+class _Input(InMemory):
+    """A dataset's tensor that is the model's input, and the normalization that draws it."""
+
+    levels: Levels
+
+
+@dataclass(frozen=True, kw_only=True)
 class PreprocessingReader(PhotoReader):
-    """Reads photos through the user's preprocessing, and passes a dataset's tensors on unchanged.
+    """Reads photos through the user's preprocessing, and passes tensors on unchanged."""
 
-    Attributes:
-        inputs_at: The normalization of the tensors in memory, or None if they are photos.
-        is_8_bit: Every input is exactly an 8-bit image, and is passed as one.
-    """
+    preprocessor: Preprocessor
 
-    preprocessor: Any = None
-    inputs_at: Levels | None = None
-    is_8_bit: bool = True
-
-    def photo(self, entry: Entry, at_least: int) -> Photo:
-        image = self._image(entry)
-        if (tensor := self._input(image)) is not None and self.inputs_at:
-            return from_input(tensor, self.inputs_at).photo
-        photo: Photo = self.preprocessor.photo(image, at_least)
-        return photo
+    def photo(self, entry: Entry, at_least: int, bit_depth: int | None = None) -> Photo:
+        if isinstance(entry.source, _Input):
+            return self.prepare(entry).photo
+        return self.preprocessor.photo(_image_of(entry), at_least)
 
     def prepare(self, entry: Entry) -> Prepared:
-        image = self._image(entry)
-        if (tensor := self._input(image)) is not None and self.inputs_at:
-            return from_input(tensor, self.inputs_at)
-        prepared: Prepared = self.preprocessor.from_photo(image)
-        return prepared
+        image = _image_of(entry)
+        tensor = self.preprocessor.tensor_of(image)
+        if isinstance(entry.source, _Input) and tensor is not None:
+            return from_input(tensor, entry.source.levels)
+        return self.preprocessor.from_photo(image)
 
     def read(self, entry: Entry, spec: ModelSpec) -> Decoded:
-        prepared = self.prepare(entry)
+        if isinstance(entry.source, PreparedInput):
+            return super().read(entry, spec)
+        prepared, levels = self.prepare(entry), (spec.mean, spec.std)
         found = prepared.input
-        if found.dtype != np.uint8 and self.is_8_bit:
-            found = rounded_pixels(prepared.tensor, (spec.mean, spec.std))
+        if prepared.tensor.shape[1:] != spec.size:
+            raise InvalidOption(f"Its input is not of the size {spec.size}, as the others are.")
+        if found.dtype != np.uint8:
+            found = rounded_pixels(prepared.tensor, levels)
+            if not is_on_levels(prepared.tensor, levels):
+                found = rounded = found.view(RoundedPixels)
+                rounded.exact, rounded.levels = prepared.input, levels
         return Decoded(entry, found, (prepared.photo.width, prepared.photo.height))
 
-    def _image(self, entry: Entry) -> Any:
-        return entry.source.load() if isinstance(entry.source, InMemory) else entry.read()
 
-    def _input(self, image: Any) -> Tensor | None:
-        tensor: Tensor | None = self.preprocessor.tensor_of(image)
-        return tensor
+def _image_of(entry: Entry) -> Any:
+    return entry.source.load() if isinstance(entry.source, InMemory) else entry.read()
 
 
 class Photos:
@@ -108,12 +110,11 @@ class Photos:
         self._source, self._name, self._preprocessor = source, name, preprocessor
         self._folders, self._rows = _folders(source), list[_Row]()
         self.notes: list[str] = []  # for the result's warnings
-        transform, levels = preprocessor.transform, preprocessor.levels
-        is_8_bit = not transform or bool(levels and is_on_levels(transform.example, levels))
-        self.reader = PreprocessingReader(preprocessor=preprocessor, is_8_bit=is_8_bit)
+        self.reader = PreprocessingReader(preprocessor=preprocessor)
+        self._levels: Levels | None = None  # of tensors that are the model's inputs
         if not self._folders:
             self._iterate(most, seed)
-        if transform and not self.reader.inputs_at and not transform.has_one_size:
+        if (transform := preprocessor.transform) and not (self._levels or transform.has_one_size):
             raise InvalidOption(f"{option('transform')} must give all photos one size; add a crop.")
 
     def example(self) -> Prepared:
@@ -145,7 +146,8 @@ class Photos:
         labels = _Labels(self._source, spec, self._rows[0].rest) if spec else None
         entries = []
         for index, load, rest in self._rows:
-            source = InMemory(f"{self._name}[{index}]", load, partial(self._digest, load))
+            fields = f"{self._name}[{index}]", load, partial(self._digest, load)
+            source = _Input(*fields, self._levels) if self._levels else InMemory(*fields)
             entries.append(entry := Entry(source, source.location))
             if labels:
                 labels.assign(entry, rest)
@@ -158,14 +160,13 @@ class Photos:
                 "a loader of images or of pairs of an image and its label."
             )
         spool, known = _Spool(), self._preprocessor.levels
-        whites, shapes, levels, is_8_bit = set(), set(), known, True
+        whites, shapes, levels = set(), set(), known
         for index, item, load in _each(self._source, most, seed):
             if (tensor := self._preprocessor.tensor_of(item.image)) is not None:
                 whites.add(white_of(tensor))
                 shapes.add(tuple(tensor.shape))
                 if known is None and not (levels and is_on_levels(tensor, levels)):
-                    levels, is_8_bit = _widened(levels, tensor), is_8_bit and levels is None
-                is_8_bit = is_8_bit and levels is not None and is_on_levels(tensor, levels)
+                    levels = _widened(levels, tensor)
             if load is None:
                 own = self._preprocessor.photo(item.image, None).image if tensor is None else tensor
                 load = spool.keep(np.asarray(own))
@@ -176,9 +177,7 @@ class Photos:
         if whites and self._preprocessor.are_inputs(whites):
             if len(shapes) > 1:
                 raise InvalidOption(f"The tensors of {self._name} differ in size; add a crop.")
-            self.reader = PreprocessingReader(
-                preprocessor=self._preprocessor, inputs_at=levels, is_8_bit=is_8_bit
-            )
+            self._levels = levels
 
     def _digest(self, load: Callable[[], Any]) -> str:
         tensor = self._preprocessor.tensor_of(image := load())

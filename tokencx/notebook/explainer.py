@@ -10,9 +10,12 @@ from tokencx.notebook.keywords import ModelKeywords, Resample, forwarding, split
 from tokencx_core.catalog import Activation, ModelSpec
 from tokencx_core.errors import TokencxError, UnsupportedModel
 from tokencx_core.schemas.build import BuildOptions
+from tokencx_core.schemas.concept_test import ConceptTestOptions
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from tokencx.notebook.reports import ConceptTestReport
 
 AnyPath = str | PathLike[str]
 Labels = Sequence[str] | Mapping[Any, Any] | AnyPath
@@ -151,6 +154,36 @@ class Explainer:
             words: Offer these names too, such as "a scratch".
         """
         return self._session.suggest_names(words)
+
+    @taking(ConceptTestOptions)
+    def test_concept(
+        self,
+        photos: Any,
+        target: str | int,
+        concepts: Mapping[str, Any] | None = None,
+        *,
+        random: Any,
+        out: AnyPath | None = None,
+        **options: Any,
+    ) -> "ConceptTestReport":
+        """Test whether a class relies on concepts that you define by examples.
+
+        The result has the fields of `results.json`, and shows its report in a notebook.
+
+        Args:
+            photos: Photos of the class, as a folder, a dataset, a loader or a list of images.
+            target: The class, by label or index.
+            concepts: For each concept's name, at least 10 examples, in any form of `photos`.
+            random: At least 20 varied photos without the concepts.
+            out: Also write the report into this folder.
+        """
+        # The photos are passed apart from the options, which can hold only paths.
+        target = target if isinstance(target, str) else int(target)
+        asked = ConceptTestOptions.parse(options | {"target": target, "random": "."})
+        report = self._session.test_concept(photos, concepts or {}, random, asked)
+        if out is not None:
+            report.write(out)
+        return report
 
     def save(self, name: str | None = None, home: AnyPath | None = None) -> Path:
         """Store the model with its bank and names, and return the model's folder.

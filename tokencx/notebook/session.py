@@ -1,6 +1,6 @@
 """What `Explainer` does. It is kept apart so that `tokencx.Explainer` imports no torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -20,20 +20,22 @@ from tokencx.notebook.inputs import is_batch, items_of
 from tokencx.notebook.keywords import ModelKeywords
 from tokencx.notebook.models import LiveModule, StoredModel, warn, working
 from tokencx.notebook.preprocessing import Prepared, Preprocessor
+from tokencx.notebook.reports import ConceptTestReport
 from tokencx_bank_store import BankStore
 from tokencx_bank_store.names import clean_name
-from tokencx_bank_store.saved import SavedConcepts
+from tokencx_bank_store.saved import SavedConcepts, concept_names
 from tokencx_bank_store.suggestions import MemorySuggestions, Suggestions
 from tokencx_core.catalog import BUILT_IN, ModelSpec, View, model_folder
 from tokencx_core.errors import InvalidOption, option, spell
 from tokencx_core.models import check_name, storing
 from tokencx_core.preparing import named_by_option
 from tokencx_core.schemas.build import BuildOptions
+from tokencx_core.schemas.concept_test import ConceptTestOptions
 from tokencx_core.schemas.options import ModelOptions
 from tokencx_core.selection import NO_BANK
 from tokencx_core.settings import load_settings
 from tokencx_worker.models.in_memory import Function, PlacedSpec
-from tokencx_worker.models.loaded import LoadedModel
+from tokencx_worker.models.loaded import LoadedModel, load_model
 from tokencx_worker.models.loading import WEIGHTS_FILE, save_weights
 from tokencx_worker.passes.progress import Event, Notice, OnProgress
 
@@ -113,18 +115,51 @@ class Session:
             for concept, guess in guesses.items()
         }
 
+    def test_concept(
+        self, source: Any, concepts: Mapping[str, Any], random: Any, options: ConceptTestOptions
+    ) -> ConceptTestReport:
+        from tokencx_worker.features.concept_test.photos import ConceptTestPhotos
+        from tokencx_worker.features.concept_test.run import run
+
+        examples = (
+            dict(zip(concept_names(concepts), concepts.values(), strict=True))
+            if concepts or not options.bank_concepts
+            else {}
+        )
+        with self.running(source) as (model, photos, progress):
+            preprocessor, named = photos.reader.preprocessor, self.usable_bank(model, options.bank)
+            given = ConceptTestPhotos(
+                photos.dataset(None),
+                {n: Photos(own, preprocessor, n).dataset(None) for n, own in examples.items()},
+                Photos(random, preprocessor, "random").dataset(None),
+            )
+            with named_by_option():
+                class_id = model.spec.classes.resolve(options.target).class_id
+            bank, names = (named.bank, named.names_of(class_id)) if named else (None, None)
+            tested = run(model, given, options, progress, bank=bank, bank_names=names)
+        for findings, detector in zip(tested.results.concepts, tested.detectors, strict=True):
+            findings.saved = options.save
+            if options.save:
+                self.tested.keep(detector)
+        return ConceptTestReport.of(tested.results, tested.page(), tested.write)
+
+    def usable_bank(self, model: LoadedModel, name: str | None) -> NamedBank | None:
+        """Return the bank of that name, or the one that answers. Raise if it no longer fits."""
+        named = self._bank(model, name)
+        if named and not self._fits(named, model):
+            raise InvalidOption(f"{_changed(self.source.name)} Call `fit` again.")
+        return named
+
     def save(self, name: str | None, home: Any) -> Path:
-        source, store = self.source, BankStore(load_settings(home=home or self.home).home)
+        settings = load_settings(home=home or self.home, device="cpu")
+        source, store = self.source, BankStore(settings.home)
         is_stored = isinstance(source, StoredModel) and source.home == store.home
         if name is None and not is_stored:
             raise InvalidOption("Give the model a name to be saved under.")
         with working(source.name):
             model, preprocessor = self.current()
             model = source.identified(model)
-            named = self._bank(model, None)
-            if named and not self._fits(named, model):
-                raise InvalidOption(f"{_changed(source.name)} Call `fit` again before `save`.")
-            spec = model.spec
+            named, spec = self.usable_bank(model, None), model.spec
             if not (is_stored and name in (None, source.name)):
                 assert name is not None
                 check_name(store.home, name)
@@ -134,6 +169,8 @@ class Session:
             if named:
                 block = named.bank.block + spec.block - model.spec.block
                 named.save(store, spec, spec.fingerprint or model.fingerprint, block)
+            if self.tested.kept:
+                self.tested.save(model, load_model(settings, spec), SavedConcepts(store.home))
         return model_folder(store.home, spec.name)
 
     @contextmanager

@@ -186,7 +186,9 @@ class Transform:
                 return self._view_by_square(size, (x0 + x1) / 2, (y0 + y1) / 2, side) or rough
         raise _unplaced()
 
-    def _view_by_square(self, size: tuple[int, int], x: float, y: float, side: float) -> View | None:
+    def _view_by_square(
+        self, size: tuple[int, int], x: float, y: float, side: float
+    ) -> View | None:
         """Measure the view by where a square lands. None if the input does not show all of it."""
         side, outputs = max(round(side), 1), []
         left, top = round(x - side / 2), round(y - side / 2)

@@ -128,10 +128,11 @@ class TokenCx:
             assert concepts is not None
             if concepts.bank is None:
                 owner = f"The bank {bank.name!r}" if bank else f"{spec.name} has no bank, so it"
+                build = per_front_end(cli="tokencx banks build", python="Explainer.fit")
                 yield (
                     f"{owner} has no basis for {class_name(spec, class_id)}. Its concepts were "
                     "fitted to this image alone: they have no exemplars and do not compare across "
-                    "images. `tokencx banks build` makes a bank."
+                    f"images. `{build}` makes a bank."
                 )
             if not concepts.scores.any():
                 name = class_name(spec, class_id)
@@ -216,12 +217,15 @@ class Place:
             )
         for class_id, _, concepts in maps:
             if concepts and concepts.bank is None:
+                build = per_front_end(
+                    cli="tokencx banks build --kind place --scope all",
+                    python="Explainer.fit(photos, kind='place', scope='all')",
+                )
                 yield (
                     f"The bank {bank.name!r} has no basis for "
                     f"{class_name(self._model.spec, class_id)}. Its concepts were fitted to this "
                     "image alone: they are not tied to the class, have no exemplars and do not "
-                    "compare across images. `tokencx banks build --kind place --scope all` makes "
-                    "a bank for all photos."
+                    f"compare across images. `{build}` makes a bank for all photos."
                 )
 
     def _forward(self, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -109,6 +109,8 @@ class Layers:
             prefix = getattr(self._network, "num_prefix_tokens", 0)
             return torch.unflatten(output[:, prefix:], 1, self._spec.grid)
         channels_last = getattr(self._network, "output_fmt", None) == "NHWC"
+        if layout := layout_of((1, *output.shape[1:]), self._spec.size, channels_last):
+            channels_last = layout.order == "channels_last"
         return output if channels_last else output.permute(0, 2, 3, 1)
 
     @torch.no_grad()

@@ -136,7 +136,17 @@ def stacked(inputs: Inputs) -> Tensor:
     """Return a batch of inputs as one tensor."""
     if isinstance(inputs, Tensor):
         return inputs
-    return torch.from_numpy(inputs if isinstance(inputs, np.ndarray) else np.stack(inputs))
+    if isinstance(inputs, np.ndarray):
+        return torch.from_numpy(inputs)
+    exact = [getattr(each, "exact", None) for each in inputs]
+    if all(each is None for each in exact):
+        return torch.from_numpy(np.stack([*map(np.asarray, inputs)]))
+    mean, std = np.float32(next(each.levels for each in inputs if hasattr(each, "levels")))
+    floats = [
+        ((pixels / np.float32(255) - mean) / std).transpose(2, 0, 1) if own is None else own
+        for pixels, own in zip(inputs, exact, strict=True)
+    ]
+    return torch.from_numpy(np.stack([*map(np.asarray, floats)]))
 
 
 def load_model(

@@ -30,6 +30,16 @@ class PreparedInput(InMemory):
     """An image in memory whose `load` returns an `Input`, which is not preprocessed again."""
 
 
+class RoundedPixels(np.ndarray[Any, Any]):
+    """The nearest uint8 pixels to a float input, for drawing and editing.
+
+    The network gets `exact`, the input itself. An array that is made from this one has none.
+    """
+
+    exact: Input | None = None
+    levels: tuple[Sequence[float], Sequence[float]]  # the mean and the std
+
+
 class Decoded(NamedTuple):
     """A photo that is ready for the model."""
 

@@ -55,7 +55,7 @@ def converted_like(
         spec = _at_same_block(spec, network, images.cpu(), tokens, tolerance)
     if spec.sides:
         give_both_sides(network, spec.sides)
-    if live.has_head and not _close(
+    if live.has_head and not is_close(
         network(images.cpu()), model.backbone.logits(images), tolerance
     ):
         raise UnsupportedModel(
@@ -75,7 +75,7 @@ def _at_same_block(
         split = SplitStages(network, spec.mean, spec.std, find_cuts(network, spec.size), 0, 1)
     blocks = range(1, split.depth + (not spec.plain_vit))
     for block in sorted(blocks, key=lambda at: abs(at - spec.block)):
-        if _close(split.trunk(images, block), tokens, tolerance):
+        if is_close(split.trunk(images, block), tokens, tolerance):
             if spec.plain_vit:
                 return spec.model_copy(update={"block": block})
             return with_stage(spec, network, block)[0]
@@ -85,7 +85,8 @@ def _at_same_block(
     )
 
 
-def _close(ours: Tensor, expected: Tensor, tolerance: float) -> bool:
+def is_close(ours: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Whether two tensors have one shape, and differ by at most this part of their norm."""
     expected = expected.cpu()
     return ours.shape == expected.shape and bool(
         (ours - expected).norm() <= tolerance * expected.norm()

@@ -1,0 +1,36 @@
+"""The results of long tasks, which show their HTML reports in a notebook."""
+
+import html
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, PrivateAttr
+
+from tokencx_worker.features.concept_test.statistics.results import Results
+
+
+class _Shown(BaseModel):
+    _page: str = PrivateAttr("")
+    _write: Callable[[Path], object] | None = PrivateAttr(None)
+
+    @classmethod
+    def of(cls, result: BaseModel, page: str, write: Callable[[Path], object]) -> Self:
+        shown = cls.model_construct(result.model_fields_set, **dict(result))
+        shown._page, shown._write = page, write
+        return shown
+
+    def write(self, folder: str | PathLike[str]) -> None:
+        """Write the report and its data into a folder. No file of another origin is replaced."""
+        assert self._write
+        self._write(Path(folder).expanduser())
+
+    def _repr_html_(self) -> str:
+        """A frame keeps the report's styles and the notebook's apart."""
+        frame = 'sandbox="allow-scripts" style="width:100%;height:48rem;border:0;resize:vertical"'
+        return f'<iframe title="Report" {frame} srcdoc="{html.escape(self._page)}"></iframe>'
+
+
+class ConceptTestReport(_Shown, Results):
+    """What a concept test found."""
