@@ -52,6 +52,6 @@ def attribute_task(
 
 
 def _scaled(saliency: Tensor) -> Tensor:
-    """From 0 to 1, with evidence against the class at 0. A raw map may be far under 1e-8."""
+    """Scale a map of any magnitude from 0 to 1, with evidence against the class at 0."""
     positive = saliency.relu()
     return minmax(positive.flatten() / (float(positive.max()) or 1)).view_as(saliency)

@@ -47,14 +47,14 @@ class BatchExplainer:
         self.last_progress = 0.0  # by `time.monotonic`: tells a slow method from a stuck one
 
     def awaited_while(self, condition: Callable[[], bool]) -> "BatchExplainer":
-        """The same models, for tasks that came another way."""
+        """Return a copy whose slow tasks stop once `condition` turns false."""
         other = copy.copy(self)
         other._is_awaited = lambda _: condition()
         other._serve_quick_tasks = lambda: None  # a job gives way through the device's lock
         return other
 
     def run(self, tasks: Sequence[Task]) -> list[TaskResult]:
-        """One result for each task, in order. A task that fails, fails alone."""
+        """Return one result for each task, in order. A task's error does not affect the others."""
         groups: dict[object, list[int]] = defaultdict(list)
         for index, task in enumerate(tasks):
             alike = task.model, task.digest, task.bank, len(task.targets) or task.top_k

@@ -34,7 +34,7 @@ class Layers:
         self._network: Any = backbone.network
 
     def choose(self) -> list[str]:
-        """Up to nine blocks, by their names in timm."""
+        """Return the module names of up to nine blocks, evenly spaced."""
         if vit := self._backbone.vit:
             # The last block's patches get no gradient from a head that reads the class token.
             names = [f"blocks.{at}" for at in range(max(vit.depth // 4 - 1, 0), vit.depth - 1)]
@@ -47,7 +47,7 @@ class Layers:
 
     @torch.no_grad()
     def maps(self, pixels: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
-        """pixels: uint8 [images, height, width, 3]. The layers above the last are not run."""
+        """Return each named layer's map. The layers after the last of them are not run."""
         found: dict[str, Tensor] = {}
 
         def keep(name: str, output: Tensor) -> None:
@@ -61,7 +61,7 @@ class Layers:
 
     @torch.no_grad()
     def activations(self, pixels: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
-        """Each is [images, channels]. The logits come with them, as `LOGITS`."""
+        """Return each layer's mean activation, [images, channels], and the logits as `LOGITS`."""
         found: dict[str, Tensor] = {}
 
         def keep(name: str, output: Tensor) -> None:
@@ -72,7 +72,7 @@ class Layers:
 
     @torch.enable_grad()
     def gradients(self, pixels: Tensor, names: Sequence[str], target: int) -> dict[str, Tensor]:
-        """Of the target's logit. Each is [images, channels]. The logits come with them too."""
+        """Return the target logit's gradient at each layer, [images, channels], and the logits."""
         shifts: dict[str, Tensor] = {}
 
         def shift(name: str, output: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ class Layers:
         return logits
 
     def _cells(self, output: Tensor) -> Tensor:
-        """A view of a layer's output, without the class and register tokens."""
+        """Return a view of a layer's output, without the class and register tokens."""
         if output.ndim == 3:
             if self._backbone.stages and (
                 layout := layout_of((1, *output.shape[1:]), self._spec.size, channels_last=True)
@@ -115,7 +115,7 @@ class Layers:
 
     @torch.no_grad()
     def _late_blocks(self) -> list[str]:
-        """The blocks of the last two resolutions, or the last nine if those are fewer."""
+        """Return the blocks of the last two resolutions, or the last nine if those are fewer."""
         calls: list[tuple[str, int]] = []
 
         def note(name: str, output: Any) -> None:
@@ -142,7 +142,7 @@ class Layers:
 
 
 def _stages(network: Any) -> list[str]:
-    """The modules that timm lists as feature maps, less the stem where there are enough others."""
+    """Return the modules that timm lists as feature maps, without the stem if there are others."""
     modules = dict(network.named_modules())
     listed = getattr(network, "feature_info", [])
     stages = [info for info in getattr(listed, "info", listed) if info["module"] in modules]

@@ -31,7 +31,7 @@ def map_saved_concepts(
 
 
 def cell_values(maps: Mapping[str, Tensor], weights: Mapping[str, Tensor], bias: float) -> Tensor:
-    """Layers' maps -> [images, rows, columns] on the finest grid, on the host."""
+    """Return a concept's log-odds, [images, rows, columns], on the finest of its layers' grids."""
     parts = [(maps[layer] @ row.to(maps[layer].device)).cpu() for layer, row in weights.items()]
     _, rows, columns = max(part.shape for part in parts)
     return torch.stack([upsample(part, (rows, columns)) for part in parts]).sum(dim=0) + bias

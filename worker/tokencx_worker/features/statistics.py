@@ -24,7 +24,7 @@ class Estimate:
 
 
 def bootstrap(count: int, statistic: Callable[[NDArray[np.int64]], Numbers]) -> Estimate:
-    """A percentile interval at 95 %, from photos that are drawn again.
+    """Return a statistic with its 95 % percentile bootstrap interval over photos.
 
     `statistic` maps [draws, count] places of photos to [draws].
     """
@@ -50,7 +50,7 @@ def average(scores: ByPhoto, *, median: bool) -> Estimate:
 
 
 def difference(first: ByPhoto, second: ByPhoto, *, median: bool) -> Estimate | None:
-    """First minus second, paired: over the photos that both have, drawn together."""
+    """Return first minus second, with a paired interval over the photos that both have."""
     if not (photos := sorted(first.keys() & second.keys())):
         return None
     a, b = (np.array([scores[photo] for photo in photos]) for scores in (first, second))
@@ -63,7 +63,7 @@ def _middle(values: Numbers, median: bool) -> Numbers:
 
 
 def welch(first: ArrayLike, second: ArrayLike) -> float:
-    """The two-sided p-value. It is 1 where a side has under two values, or all are the same."""
+    """Return Welch's two-sided p-value, or 1 where the test is undefined."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # about constant sides
         p = float(stats.ttest_ind(first, second, equal_var=False).pvalue)
     is_constant = np.ptp(np.append(first, second)) == 0
@@ -71,7 +71,7 @@ def welch(first: ArrayLike, second: ArrayLike) -> float:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted p-values, in the order given."""
+    """Return the p-values after Holm's correction, in the order given."""
     order = np.argsort(p_values)
     scaled = np.asarray(p_values, np.float64)[order] * np.arange(len(order), 0, -1)
     adjusted = np.empty(len(order))
@@ -80,7 +80,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def pearson(first: ArrayLike, second: ArrayLike) -> float:
-    """NaN if either is constant."""
+    """Return Pearson's r, or NaN if either side is constant."""
     pair = np.array([first, second], np.float64)
     return float(np.asarray(np.corrcoef(pair))[0, 1]) if np.ptp(pair, axis=1).all() else np.nan
 
@@ -90,14 +90,14 @@ def spearman(first: ArrayLike, second: ArrayLike) -> float:
 
 
 def cliffs_delta(first: ArrayLike, second: ArrayLike) -> Numbers:
-    """(#{a > b} - #{a < b}) / (Na Nb), over all pairs along the last axis. From -1 to 1."""
+    """Return Cliff's delta, (#{a > b} - #{a < b}) / (Na Nb), along the last axis."""
     pairs = np.shape(first)[-1] * np.shape(second)[-1]
     wins = stats.mannwhitneyu(first, second, axis=-1, method="asymptotic").statistic
     return np.asarray((2 * wins - pairs) / pairs)
 
 
 def gini(values: Tensor) -> float:
-    """The Gini index along the last axis, averaged. All zeros count as 0."""
+    """Return the mean Gini index along the last axis. A row of zeros counts as 0."""
     ordered, count = values.double().sort().values, values.shape[-1]
     weights = 2 * torch.arange(1, count + 1).to(ordered) - count - 1
     return float((ordered @ weights / (count * ordered.sum(dim=-1)).clamp_min(1e-300)).mean())

@@ -1,4 +1,4 @@
-"""What long work tells its caller on the way. A command draws it, and a job stores it."""
+"""The events by which a long task reports its progress. Commands print them, jobs store them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,10 +12,10 @@ _MOST_NAMED = 10  # skipped photos in the warnings of one result
 
 @dataclass(frozen=True)
 class Progress:
-    label: str  # of the class or the step in hand; it may be empty
-    done: int  # in a build, with what an earlier run finished
+    label: str  # the current class or step; it may be empty
+    done: int  # in a build, this includes what an earlier run finished
     total: int
-    unit: str = "photos"  # a new one starts a new count
+    unit: str = "photos"  # a change of unit starts a new count
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Skipped:
 
 @dataclass(frozen=True)
 class LeftOut(Skipped):
-    """A whole class. It does not count as a photo."""
+    """A whole class that was left out. It does not count as a skipped photo."""
 
     label: str = ""
 

@@ -30,7 +30,7 @@ def add_outlines(
     outcome: Outcome,
     between_passes: Callable[[], None],
 ) -> Outcome:
-    """Hold the device's lock. A bank for all photos speaks of no object, and gets none."""
+    """Add an outline to each explanation. A bank for all photos shows no object, and gets none."""
     method, photo = task.refine, task.photo
     if method is None or photo is None or outcome.explanations[0].logit is None:
         return outcome

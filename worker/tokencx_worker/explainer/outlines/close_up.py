@@ -19,7 +19,7 @@ _WIDER, _LEAST_SIDE = 2, 0.35  # the close-up, in sides of the core and of the v
 
 
 def narrowed(odds: Tensor, evidence: Tensor, colours: Tensor) -> Tensor:
-    """The log-odds as they are, or those of the core alone. The maps are [height, width]."""
+    """Return the log-odds, redrawn around the core if it stands out. Maps are [height, width]."""
     above = evidence - _CORE * evidence.max()
     core = tidied(above, above.relu(), largest_hole=0) > 0
     rest = (odds > 0) & ~core

@@ -14,14 +14,14 @@ _HOLE = 0.1  # of the object's area. A larger one is a gap, as in a ring or betw
 def weighed_pieces(
     odds: Tensor, evidence: Tensor
 ) -> tuple[NDArray[np.int32], NDArray[np.floating]]:
-    """Each pixel's piece, or 0, and by that number the evidence in each. Both maps are [h, w]."""
+    """Return each pixel's connected component, or 0 outside, and the evidence in each component."""
     labels, count = ndimage.label(odds.numpy() > 0)
     inside = labels > 0
     return labels, np.bincount(labels[inside], evidence.numpy()[inside], count + 1).astype(float)
 
 
 def tidied(odds: Tensor, evidence: Tensor, largest_hole: float = _HOLE) -> Tensor:
-    """Without the pieces that hold little evidence, and without small holes."""
+    """Remove the components that hold little evidence, and fill small holes."""
     labels, weights = weighed_pieces(odds, evidence)
     is_kept = weights >= _STRAY * weights.max()
     is_kept[0] = False

@@ -22,7 +22,7 @@ _TRUSTED, _ADDED, _LIKELY = 0.5, 0.1, 0.7
 
 
 def by_prompt(sam: Sam, photo: Pixels, prompt: Prompt) -> Tensor:
-    """An annotator knows better than the evidence. Log-odds [height, width]."""
+    """Return the log-odds, [height, width], of SAM's best mask for an annotator's clicks or box."""
     found = sam.candidates(sam.embed(photo), [prompt])
     odds = _on_photo(found.odds[found.quality.argmax()], photo)
     return tidied(odds, torch.ones_like(odds), _HOLE)
@@ -58,7 +58,7 @@ def _prompted_with(sam: Sam, photo: Pixels, rough: Tensor, evidence: Tensor) -> 
 
 
 def _prompts(piece: NDArray[np.bool_], evidence: NDArray[np.float32]) -> list[Prompt]:
-    """The peaks lie well inside the piece, and far from each other."""
+    """Return SAM's prompts for one component: peaks that lie well inside it and far apart."""
     depth = ndimage.distance_transform_edt(np.pad(piece, 1))[1:-1, 1:-1]
     worth = (evidence + 0.1) * np.minimum(depth / depth.max(), 0.5)
     (rows, columns), apart = np.indices(piece.shape), np.full(piece.shape, 2.0 * _SIDE)
@@ -73,7 +73,7 @@ def _prompts(piece: NDArray[np.bool_], evidence: NDArray[np.float32]) -> list[Pr
 
 
 def _fitting(found: Candidates, chance: Tensor, evidence: Tensor) -> list[int]:
-    """The best mask, and those that complete it."""
+    """Return the indices of the best mask and of those that complete it."""
     odds = resized(found.odds, (_SIDE, _SIDE)).flatten(1)
     masks, chance, energy = (odds > 0).float(), chance.flatten(), evidence.flatten().square()
     shared = masks @ chance

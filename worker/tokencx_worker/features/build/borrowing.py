@@ -37,7 +37,7 @@ class Loan(NamedTuple):
 
 
 def sketch(evidence: Tensor) -> Tensor:
-    """[photos, patches, channels] -> [directions, channels]."""
+    """Summarize a class's evidence, [photos, patches, channels], as [directions, channels]."""
     rows = evidence.flatten(0, 1)
     rows = rows[(lengths := rows.norm(dim=1)) >= lengths.median()]  # the rest weigh next to nothing
     tables = prepare(factorise_each(rows[None], _SKETCH_RANK, _SKETCH_EPOCHS), _EXCLUSIVITY)
@@ -63,7 +63,7 @@ class Lending:
         return bool(kept)
 
     def is_waiting(self, class_id: int) -> bool:
-        """Whether the class's evidence is here, to be fitted later."""
+        """Return whether the class's evidence is stored here, to be fitted later."""
         try:
             with safe_open(self._file(class_id), "pt") as file:
                 return "evidence" in file.keys()  # noqa: SIM118
@@ -102,6 +102,6 @@ class Lending:
 
 
 def _likeness(own: Tensor, centred: Tensor, others: Tensor) -> Tensor:
-    """For each class: how well its best direction correlates with each of ours, on average."""
+    """Return for each class the mean correlation of our directions with its closest ones."""
     best = (others @ centred.T).amax(dim=1)
     return best @ normalize(own.square().sum(dim=1), p=1, dim=0)

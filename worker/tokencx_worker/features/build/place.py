@@ -44,7 +44,7 @@ def targets_of(split: Split, tokens: Tokens, class_id: int) -> Tensor:
 
 
 def importance_of(logits: Dimmed, targets: Tensor, rank: int, seed: int) -> Tensor:
-    """Total Sobol indices over the photos that `targets` has classes for."""
+    """Return the concepts' total Sobol indices, over the photos that `targets` has classes for."""
     points = Halton(2 * rank, seed=seed).random(len(targets) * _DESIGN_ROWS)
     designs = torch.from_numpy(points).float().view(len(targets), -1, 2, rank).transpose(1, 2)
     return total_sobol(lambda photo, scales: logits(photo, scales)[:, int(targets[photo])], designs)
@@ -74,7 +74,7 @@ class PlaceFitter:
     def fit(
         self, class_id: int, rows: Tensor, photos: Sequence[Sized], stage: Callable[[str], None]
     ) -> FittedClass:
-        """rows: [photos, tokens, channels]. Exemplars come from single patches, as maps do."""
+        """Fit one class to its [photos, tokens, channels]. Exemplars use unpooled patches."""
         split, rows = self._split, rows.to(self._split.vit.device)
         stage("fitting")
         tokens = split.pool(rows)

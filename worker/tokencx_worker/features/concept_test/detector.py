@@ -21,7 +21,7 @@ class Detector:
 
     @classmethod
     def of(cls, layers: Sequence[str], studied: StudiedConcept, random: Split) -> "Detector":
-        """Each layer counts by how well it separates, as in a diagonal discriminant."""
+        """Weight each layer by how well it separates, as a diagonal discriminant does."""
 
         def along(photos: LayerReadings) -> Tensor:
             pairs = zip(photos.rows, studied.directions, strict=True)
@@ -41,7 +41,7 @@ class Detector:
 
 
 def heat_range(examples: Tensor, random: Tensor) -> tuple[float, float]:
-    """From cells' values in both kinds of photo.
+    """Return the log-odds at which the heatmap starts and is full, from both sets' cell values.
 
     A mark fills few cells and a texture all, so the photos' means say little about a cell. The
     heatmap starts above nine in ten random cells, and is full at the examples' typical cell among

@@ -124,7 +124,7 @@ def take(
 
 
 def _find_copy(photo: _Signature, others: Mapping[Entry, _Signature]) -> Entry | None:
-    """No part may differ, so a photo and its copy with a small mark are two pictures."""
+    """Return a photo that shows the same picture. A copy with a small mark counts as different."""
     tolerance = 0.15 * photo.thumbnail.std(axis=(0, 1)).mean()  # flat pictures are all alike
     for entry, other in others.items():
         gap = np.abs(photo.thumbnail - other.thumbnail)

@@ -90,7 +90,7 @@ class Case:
     def probe(
         self, key: object = None, image: Tensor | None = None, mapper: ContenderMapper | None = None
     ) -> Probe:
-        """The photo's probe, or under a key of its own that of a changed image or network."""
+        """Return the photo's probe, or under another `key` that of a changed image or network."""
         if key not in self._probes:
             self._probes[key] = Probe(
                 (mapper or self.mapper).backbone,
@@ -101,7 +101,7 @@ class Case:
         return self._probes[key]
 
     def saliency(self, contender: Contender) -> Tensor:
-        """[height, width]. Raises `NoScore` for a map that ranks no pixel over another."""
+        """Return the map at [height, width], or raise `NoScore` if it is flat or not finite."""
         if contender.label not in self._maps:
             try:
                 kept = np.load(self._file(contender) or "", allow_pickle=False)
@@ -116,7 +116,7 @@ class Case:
         return self.at_full_size(found)
 
     def time(self, contender: Contender) -> tuple[float, float]:
-        """The wall and CPU seconds of one map that shares no pass with another."""
+        """Return the wall and CPU seconds of one map, computed without any shared pass."""
         probe = self.probe(key="timed")
         del self._probes["timed"]
         if probe.image.is_cuda:

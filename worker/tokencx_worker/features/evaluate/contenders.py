@@ -44,7 +44,7 @@ class Contender:
 def choose_contenders(
     names: Sequence[str], spec: ModelSpec, find_bank: FindBank
 ) -> list[Contender]:
-    """With no name, the one-pass methods that fit. The baselines always come last."""
+    """Return the named methods, or else the one-pass methods that fit, and then the baselines."""
     quick = [m.name for m in METHODS.values() if m.samples is None and m.fits(spec)]
     names = [each for name in names or quick for each in (METHODS if name == "all" else [name])]
     chosen = [_contender(name, spec, find_bank) for name in names if name not in BASELINES]
@@ -89,7 +89,7 @@ class ContenderMapper:
         self.curve_logits = (model.fast_network or model.backbone).logits
 
     def map(self, contender: Contender, probe: Probe) -> Tensor:
-        """[rows, columns], on the host."""
+        """Return the contender's saliency map, [rows, columns], on the host."""
         size = self.spec.size
         if contender.method == "random":
             # As smooth as the others: noise at single pixels wins deletion by itself.

@@ -7,12 +7,12 @@ from torch import Tensor
 
 
 def pointing(saliency: Tensor, inside: Tensor) -> float:
-    """1 if the highest pixel is inside."""
+    """Return 1 if the map's highest pixel is inside the mask, and otherwise 0."""
     return float(inside.flatten()[saliency.argmax()])
 
 
 def energy(saliency: Tensor, inside: Tensor) -> float:
-    """The share of |map| that is inside."""
+    """Return the share of the map's absolute values that lies inside the mask."""
     sizes = saliency.double().abs()
     return float(sizes[inside].sum() / sizes.sum())
 
@@ -25,7 +25,7 @@ def tight_box(inside: Tensor) -> Tensor:
 
 
 def top_pixels(saliency: Tensor, steps: int) -> Iterator[Tensor]:
-    """Masks of the highest 1/steps, 2/steps, ... of the pixels, short of all of them."""
+    """Yield masks of the highest 1/steps, 2/steps, ... of the pixels, except the full mask."""
     places = saliency.flatten().argsort(descending=True, stable=True).argsort().view_as(saliency)
     for step in range(1, steps):
         yield places < round(step * saliency.numel() / steps)
@@ -36,5 +36,5 @@ def area(curve: list[float]) -> float:
 
 
 def without(image: Tensor, features: Tensor) -> Tensor:
-    """The image with the values at these flat places set to its minimum."""
+    """Return the image with the values at these flat indices set to its minimum."""
     return image.flatten().index_fill(0, features.to(image.device), image.min()).view_as(image)

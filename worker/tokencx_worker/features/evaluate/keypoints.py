@@ -15,7 +15,7 @@ PAIRS = "parts_and_concepts"  # a photo's keypoints, each with the concept that 
 
 
 def nmi(counts: Numbers) -> Numbers:
-    """[..., parts, concepts] -> their mutual information over the mean of their entropies."""
+    """Return the normalized mutual information of counts of [..., parts, concepts]."""
     joint = counts / counts.sum(axis=(-2, -1), keepdims=True).clip(1)
     apart = entr(joint.sum(axis=-1)).sum(axis=-1) + entr(joint.sum(axis=-2)).sum(axis=-1)
     found: Numbers = 2 * (apart - entr(joint).sum(axis=(-2, -1))) / apart.clip(1e-12)
@@ -49,7 +49,7 @@ def mean_nmi(scores: Iterable[Score]) -> Estimate | None:
 
 
 def _counts(photos: list[list[tuple[str, int]]]) -> Numbers:
-    """[photos, parts, concepts]."""
+    """Count the keypoints: [photos, parts, concepts]."""
     triples = [(at, part, concept) for at, pairs in enumerate(photos) for part, concept in pairs]
     places = [np.unique(axis, return_inverse=True)[1] for axis in zip(*triples, strict=True)]
     counts = np.zeros([axis.max() + 1 for axis in places])

@@ -98,7 +98,7 @@ class Ledger:
         self._stamps[photo] = stamp
 
     def scores(self) -> list[Score]:
-        """Those of each photo as it was last seen, under the latest setups."""
+        """Return the scores of each photo's latest version, under the latest setups."""
         return [
             score
             for score in self._scores.values()

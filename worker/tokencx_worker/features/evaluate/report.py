@@ -113,7 +113,7 @@ def _page(results: dict[str, Any], ledger: Ledger) -> str:
 
 
 def _axis(results: dict[str, Any], ledger: Ledger) -> tuple[float, float]:
-    """The ends of the curves' upright axis."""
+    """Return the limits of the curves' vertical axis."""
     curves = [each for method in results["methods"].values() for each in method["curves"].values()]
     if ledger.setup.activation != "regression" or not curves:
         return 0, 1
@@ -136,7 +136,7 @@ def losses(results: dict[str, Any]) -> Iterator[str]:
 
 
 def _examples(results: dict[str, Any], ledger: Ledger) -> Iterator[dict[str, Any]]:
-    """The first photos of the sample, so none is picked for its looks."""
+    """Yield the first photos of the sample with their maps, so that none is cherry-picked."""
     labels = ledger.setup.labels
     classes = imagenet_classes() if labels is None else named_classes(labels)
     firsts = {score.photo: score for score in ledger.scores() if score.target is not None}

@@ -122,7 +122,7 @@ def rank_transfer(runs: Sequence[tuple[str, Mapping[str, ByMethod]]]) -> dict[st
 
 
 def _pair(first: ByMethod, second: ByMethod, median: bool) -> dict[str, Any] | None:
-    """All are ranked on the same photos. A method that has under half of them is left out."""
+    """Correlate two rankings on their shared photos, without methods that lack half of them."""
     shared = {m: first[m].keys() & second[m].keys() for m in first if m in second}
     shared = {m: photos for m, photos in shared.items() if photos and m not in BASELINES}
     most = max(map(len, shared.values()), default=0)

@@ -38,7 +38,7 @@ class RunContext:
 
 
 def seed_from(*parts: object) -> int:
-    """32 bits, since torch's host generator drops the others."""
+    """Return a seed of 32 bits, since torch's CPU generator ignores any higher ones."""
     return int(digest(*parts), 16) % 2**32
 
 

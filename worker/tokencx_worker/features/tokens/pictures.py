@@ -68,7 +68,7 @@ class Pictures:
             )
 
     def photo(self, path: Path) -> Image.Image:
-        """The part of it that the grid covers."""
+        """Return the part of a photo that the grid covers."""
         source = self.file.source
         if source and source.kind == "vit":
             spec = find_model(self.context.settings.home, source.model)
@@ -83,7 +83,7 @@ class Pictures:
         return photo.image.resize((columns * cell, rows * cell), Image.Resampling.BICUBIC)
 
     def image(self, image: int) -> Image.Image:
-        """The photo, or else the decoded grid."""
+        """Return an image's photo, or else its decoded grid."""
         if image not in self._shown:
             if len(self._shown) >= 256:
                 self._shown.clear()
@@ -95,11 +95,11 @@ class Pictures:
         return self._shown[image]
 
     def decoded(self, token: int) -> Image.Image | None:
-        """A small grid that holds nothing else."""
+        """Decode a small grid that is filled with this token, if there is a decoder."""
         return self.decoder.decode(torch.full((_TILE, _TILE), token)) if self.decoder else None
 
     def nearest(self, token: int, count: int) -> list[Place]:
-        """The patches nearest to the entry, one an image. An unused entry has its neighbour's."""
+        """Return each image's patch nearest to an entry, or to its neighbour if it is unused."""
         tokens, distances = self.file.tokens, self.file.distances
         if token not in self._used:
             apart = (self.file.codebook[self._used] - self.file.codebook[token]).norm(dim=1)
@@ -116,7 +116,7 @@ class Pictures:
         return list(firsts.values())
 
     def edited(self, image: int, grid: Tensor) -> Image.Image:
-        """`grid` decoded. With no decoder, the photo with a real patch over each changed cell."""
+        """Decode `grid`, or with no decoder paste a real patch over each of its changed cells."""
         if self.decoder:
             return self.decoder.decode(grid)
         picture = self.image(image).copy()
@@ -136,6 +136,6 @@ class Pictures:
 
 
 def masked(picture: Image.Image, cells: Tensor) -> Image.Image:
-    """With the cells black. cells: bool [rows, columns]."""
+    """Return the picture with the cells of a bool [rows, columns] mask painted black."""
     mask = Image.fromarray(cells.numpy()).resize(picture.size, Image.Resampling.NEAREST)
     return Image.composite(Image.new("RGB", picture.size), picture, mask)

@@ -18,7 +18,7 @@ _MOST_STEPS = 50
 
 
 def fit_cavs(sides: Sequence[tuple[ByLayer, ByLayer]]) -> ByLayer:
-    """One run for each pair of sides: the concept, then the other. All pairs have one size."""
+    """Fit one CAV for each pair of concept photos and other photos. All pairs have one size."""
     concept, other = (zip(*side, strict=True) for side in zip(*sides, strict=True))
     return [_normals(torch.stack(a), torch.stack(b)) for a, b in zip(concept, other, strict=True)]
 
@@ -50,13 +50,13 @@ def _normals(concept: Tensor, other: Tensor) -> Tensor:
 
 
 def tcav_scores(gradients: ByLayer, directions: ByLayer) -> Tensor:
-    """The share of photos whose logit rises along each direction: [layers, runs]."""
+    """Return the share of photos whose logit rises along each direction: [layers, runs]."""
     rises = [slopes @ along.T > 0 for slopes, along in zip(gradients, directions, strict=True)]
     return torch.stack(rises).double().mean(dim=1)
 
 
 def cosines(activations: ByLayer, centres: ByLayer, directions: ByLayer) -> Tensor:
-    """cos(h - centre, direction): [layers, runs, photos]."""
+    """Return cos(h - centre, direction) for each photo: [layers, runs, photos]."""
     return torch.stack(
         [
             normalize(along, dim=1) @ normalize(rows - centre, dim=1).T
@@ -66,7 +66,7 @@ def cosines(activations: ByLayer, centres: ByLayer, directions: ByLayer) -> Tens
 
 
 def auc(concept: Tensor, other: Tensor) -> Tensor:
-    """The chance that a concept photo ranks above another, along the last axis. Ties count half."""
+    """Return the chance that a concept photo ranks above another photo. Ties count as half."""
     count = concept.shape[-1]
     ranks = torch.from_numpy(rankdata(torch.cat([concept, other], dim=-1).numpy(), axis=-1))
     return (ranks[..., :count].double().mean(dim=-1) - (count + 1) / 2) / other.shape[-1]

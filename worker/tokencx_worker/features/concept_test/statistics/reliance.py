@@ -38,7 +38,7 @@ class Reliance:
 
 
 def class_gap(images: LayerReadings, random: LayerReadings) -> float:
-    """At least the random photos' own scatter, in case the class does not stand out."""
+    """Return how far the class's logit exceeds that of random photos, but at least their spread."""
     gap = images.logit.mean() - random.logit.mean()
     return max(float(gap), float(random.logit.std()), 1e-12)
 
@@ -46,7 +46,7 @@ def class_gap(images: LayerReadings, random: LayerReadings) -> float:
 def weigh(
     images: LayerReadings, concepts: list[LayerReadings], random: LayerReadings, seed: int
 ) -> list[Reliance]:
-    """`images.rows` are gradients. The p-values are corrected for all that are tested here."""
+    """Test each concept's effects, with p-values corrected together. `images` holds gradients."""
     gap, lifts, slopes, by_layer = class_gap(images, random), [], [], []
     for concept in concepts:
         lift, p = _lift(concept.logit, random.logit, seed)

@@ -61,13 +61,13 @@ class _Way:
 def set_aside(
     random: LayerReadings, concepts: Mapping[str, LayerReadings]
 ) -> tuple[LayerReadings, LayerReadings]:
-    """The random concept, as large as the largest real one if there is room, and the rest."""
+    """Split the random photos into a control concept, the size of the largest one, and the rest."""
     kept = len(random) - min(max(map(len, concepts.values())), len(random) // 4)
     return random[kept:], random[:kept]
 
 
 def random_sets(photos: LayerReadings, seed: int) -> list[LayerReadings]:
-    """One for each run, all different. They overlap only if there are under 20 photos for each."""
+    """Return a different set for each run. They overlap only with under 20 photos a run."""
     size = min(max(len(photos) // RUNS, 20), len(photos) // 2)
     generator = torch.Generator().manual_seed(seed)
     sets: dict[frozenset[int], Tensor] = {}
@@ -137,13 +137,13 @@ def study(
 
 
 def plain_mean(cavs: ByLayer) -> ByLayer:
-    """Over the layers of one width, which share a residual stream: in a ViT, over all."""
+    """Average the directions over the layers of equal width, which share a residual stream."""
     alike = ([other for other in cavs if other.shape == layer.shape] for layer in cavs)
     return [normalize(torch.stack(group).mean(dim=0), dim=1) for group in alike]
 
 
 def spread(scores: Tensor) -> dict[str, float]:
-    """scores: [layers]. CV is the standard deviation over the mean, and RR the range over it."""
+    """Summarize the layers' scores. CV is their deviation over the mean, and RR their range."""
     mean, std = float(scores.mean()), float(scores.std(correction=0))
     span = float(scores.max() - scores.min())
     return {"mean": mean, "std": std, "cv": mean and std / mean, "rr": mean and span / mean}

@@ -21,7 +21,7 @@ def verdict(name: str, label: str, reliance: Reliance) -> str:
 
 
 def notes(concept: Concept) -> Iterator[str]:
-    """One for each figure that a reader could take to contradict the verdict."""
+    """Yield a note for each figure that a reader could take to contradict the verdict."""
     tcav = concept.tcav.mean
     if not concept.significant:
         if max(tcav, 1 - tcav) >= _ONE_SIDED:

@@ -78,7 +78,7 @@ def place_report(found: PlaceLedger) -> Report:
 
 
 def summarise(found: PlaceLedger) -> dict[str, Any]:
-    """A seed's score is its mean over the classes. Gram is tested against each other method."""
+    """Average over the classes for each seed, and test Gram against each other method."""
     scores: dict[str, dict[str, ByTrial]] = defaultdict(lambda: defaultdict(dict))
     for record in found.records:
         for name, value in record.values.items():
@@ -111,7 +111,7 @@ def summarise(found: PlaceLedger) -> dict[str, Any]:
 
 
 def _by_seed(values: ByTrial) -> list[float]:
-    """A seed that a stopped run left without some classes would not compare with the others."""
+    """Return each seed's mean over the classes, and leave out seeds that lack a class."""
     classes, seeds = (
         (sorted(set(side)) for side in zip(*values, strict=True)) if values else ((), ())
     )

@@ -102,7 +102,7 @@ class Trial:
         return fit_plain(tokens, self._rank, self._seed + fold), time.process_time() - started
 
     def _fit(self, method: str, fold: int) -> Fitted:
-        """The objectives share their start, and each is charged for it."""
+        """Fit one method. The objectives share their initial fit, whose time counts for each."""
         if method.endswith("sae"):
             groups, started = self._training(fold).groups, time.process_time()
             model = train_autoencoder(groups, self._rank, self._seed + fold, gated=method != "sae")

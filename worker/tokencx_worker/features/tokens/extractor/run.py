@@ -37,13 +37,13 @@ class TrainingPlan(BaseModel):
 
     @classmethod
     def of(cls, **flags: Any) -> "TrainingPlan":
-        """A flag that is None takes its size's default."""
+        """Return a plan in which each flag that is None has the default of the chosen size."""
         published = {"epochs": 80, "batch": 512, "rate": 1e-3}
         given = {name: value for name, value in flags.items() if value is not None}
         return cls(**(published | given if given.get("size") == "published" else given))
 
     def rate_in(self, epoch: int) -> float:
-        """The published steps would leave a short run five epochs to learn in."""
+        """Return an epoch's learning rate: the paper's steps, or a cosine for short runs."""
         if self.size == "published":
             return self.rate / 10.0 ** (4 * epoch // self.epochs)
         return self.rate * (1 + math.cos(math.pi * epoch / self.epochs)) / 2
@@ -79,7 +79,7 @@ class ExtractorRun:
     def fresh(
         cls, context: RunContext, folder: Path, file: TokenFile, record: TrainingRecord
     ) -> "ExtractorRun":
-        """With the weights that training starts from."""
+        """Return a run with the seeded weights that training starts from."""
         shape, plan = Shape(file.codebook.shape[1], file.grid, len(file.concepts)), record.plan
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(plan.seed)
@@ -141,7 +141,7 @@ class ExtractorRun:
 
     @torch.no_grad()
     def logits(self, grids: Tensor) -> Tensor:
-        """[images, concepts], on the host."""
+        """Return the extractor's outputs, [images, concepts], on the host."""
         return torch.cat([self.network(self.embed(part)).cpu() for part in grids.split(32)])
 
 

@@ -63,7 +63,7 @@ class _Encoding:
         return encoder.pixels(self.context.photo(entry, encoder.side, encoder.bit_depth))
 
     def readable(self, groups: dict[int, list[Entry]], most: int | None) -> list[_Item]:
-        """Up to `most` of each label. The next photo takes the place of an unreadable one."""
+        """Return up to `most` photos of each label. The next photo replaces an unreadable one."""
         items: list[_Item] = []
         total = sum(len(entries[:most]) for entries in groups.values())
         announce(self.dataset, self.log)
@@ -108,7 +108,7 @@ class _Encoding:
         measure: Callable[[int, Tensor, Tensor], Tensors] = lambda at, features, grid: {},
         split: Tensor | None = None,
     ) -> tuple[TokenFile, list[Tensors]]:
-        """`measure` gets each photo's number, features and grid, and is kept with the grid."""
+        """Encode the photos. What `measure` returns for each one is cached with its grid."""
 
         def encode(at: int) -> Tensors:
             features = self.features(items[at])
@@ -146,7 +146,7 @@ def from_vit(
     per_class: int | None = None,
     seed: int = 0,
 ) -> TokenFile:
-    """The codebook is fitted to training photos alone, and its cost measured on the test photos."""
+    """Encode photos with a k-means codebook that is fitted to the training photos' tokens."""
     dataset, groups = _concepts(folder)
     with _resumable(out) as cache:
         vit = Vit(context, model, block)
@@ -229,7 +229,7 @@ def from_vq(
 
 
 def encode_like(context: RunContext, folder: Path, out: Path, like: Path) -> TokenFile:
-    """Every photo under `folder`, with no concept, in the codebook of another token file."""
+    """Encode unlabelled photos with the codebook of another token file."""
     known, dataset = read_tokens(like), list_photos(folder)
     with _resumable(out) as cache:
         job = _Encoding(
@@ -262,7 +262,7 @@ def encoder_of(context: RunContext, file: TokenFile) -> Encoder:
 
 
 def quantise(encoder: Encoder, features: Tensor, codebook: Tensor) -> tuple[Tensor, Tensor]:
-    """Each patch's nearest entry, and its distance: two of [rows, columns]."""
+    """Return each patch's nearest entry and its distance, both as [rows, columns]."""
     distances, nearest = torch.cdist(features[encoder.prefix :].cpu(), codebook).min(dim=1)
     return nearest.view(encoder.grid), distances.view(encoder.grid)
 

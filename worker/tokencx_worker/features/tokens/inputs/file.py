@@ -82,7 +82,7 @@ class TokenFile:
         return self.photos[image] if self.photos else f"image {image}"
 
     def concept(self, name: str) -> int:
-        """By name alone: a number is a name here, and never a place in the list."""
+        """Find a concept by name. A number counts as a name too, and never as an index."""
         if (text := tidy(name)) in self.concepts:
             return self.concepts.index(text)
         if not re.fullmatch(r"[+-]?[0-9]*", text):
@@ -93,7 +93,7 @@ class TokenFile:
         raise UnknownClass(f"There is no concept {text[:80]!r}; use one of {listed}{more}.")
 
     def image(self, name: str) -> int:
-        """By its name in `photos`, or by its number."""
+        """Find an image by its name in `photos`, or by its index."""
         if name in self.photos:
             return self.photos.index(name)
         if re.fullmatch(r"[0-9]{1,18}", name) and int(name) < len(self.tokens):
@@ -102,20 +102,20 @@ class TokenFile:
         raise NotFound(f"There is no image {name!r}; use 0 to {len(self.tokens) - 1}{named}.")
 
     def images(self, *parts: int, concept: int | None = None) -> Tensor:
-        """The numbers of the images that lie in one of `parts`."""
+        """Return the indices of the images that lie in one of `parts`."""
         assert self.split is not None
         wanted = self.labels != NO_CONCEPT if concept is None else self.labels == concept
         return (wanted & torch.isin(self.split, torch.tensor(parts))).nonzero()[:, 0]
 
     def only(self, concepts: Sequence[int]) -> "TokenFile":
-        """The other concepts' images stay, without a label, so that no image's number changes."""
+        """Keep these concepts. Other images lose their label but stay, so that no index changes."""
         labels = torch.full_like(self.labels, NO_CONCEPT)
         for new, old in enumerate(concepts):
             labels[self.labels == old] = new
         return replace(self, labels=labels, concepts=tuple(self.concepts[at] for at in concepts))
 
     def has_codebook(self, other: Tensor) -> bool:
-        """Allows for one of the two having been saved with fewer bits."""
+        """Return whether two codebooks are equal, up to the rounding of a lower precision."""
         if other.shape != self.codebook.shape:
             return False
         return bool((other.cpu() - self.codebook).norm() <= 0.01 * self.codebook.norm())
@@ -157,7 +157,7 @@ def digest_of(*tensors: Tensor, text: str = "") -> str:
 
 
 def split_of(labels: Tensor, identities: Sequence[Hashable], seed: int) -> Tensor:
-    """70, 10 and 20 % of each concept. Copies of an image stay together, or they would leak."""
+    """Split each concept 70/10/20. Copies of an image stay together, so that none leaks."""
     split = torch.full_like(labels, TRAIN)
     parts: dict[Hashable, int] = {}
     for concept in labels[labels != NO_CONCEPT].unique().tolist():
@@ -298,7 +298,7 @@ def _as_grids(tokens: Tensor, grid: str | None) -> Tensor:
 
 
 def _literal(text: str) -> object:
-    """JSON, or what Python's `str` makes of a list or a dict, or else the text itself."""
+    """Parse JSON or a Python literal. Any other text is returned as it is."""
     text = text.lstrip("\ufeff").strip()
     with suppress(ValueError, RecursionError):
         return json.loads(text)
@@ -309,7 +309,7 @@ def _literal(text: str) -> object:
 
 
 def _names(metadata: dict[str, str], key: str, needed: int) -> dict[int, str]:
-    """From a list, a mapping in either direction, lines, or one line with commas."""
+    """Read names from a list, a mapping in either direction, lines, or a comma-separated line."""
     found = _literal(metadata.get(key, ""))
     if isinstance(found, str) and not re.search(r"^\s*[\[{]", found, re.MULTILINE):
         lines = [line for line in found.splitlines() if line.strip()]

@@ -33,17 +33,17 @@ class Vit:
         return model_input(photo, self.spec)
 
     def features(self, pixels: Pixels) -> Tensor:
-        """[prefix + positions, channels]."""
+        """Return one photo's tokens: [prefix + positions, channels]."""
         return ModelExplainer(self._model).tokens([pixels], self.block)[0]
 
     @torch.no_grad()
     def predictions(self, tokens: Tensor) -> Tensor:
-        """[images, prefix + positions, channels] -> [images], by the later blocks and the head."""
+        """Return the predicted class of each image, from [images, prefix + positions, channels]."""
         return self._vit.tail(tokens.to(self._vit.device), self.block)[0].argmax(dim=1)
 
 
 def k_means(patches: Tensor, entries: int, seed: int) -> Tensor:
-    """[patches, channels] -> [entries, channels]."""
+    """Return the cluster centres of [patches, channels], as [entries, channels]."""
     from sklearn.cluster import MiniBatchKMeans
 
     # Started at random patches: k-means++ takes longer than the whole fit.

@@ -50,7 +50,7 @@ class Vq:
 
     @torch.no_grad()
     def features(self, pixels: Pixels) -> Tensor:
-        """[positions, channels]."""
+        """Return one photo's latent vectors: [positions, channels]."""
         image = torch.from_numpy(pixels).to(self._device).permute(2, 0, 1)[None] / 255
         latents: Tensor = self._network.encode(image * (1 - self._low) + self._low).latents
         return latents[0].flatten(1).T

@@ -60,7 +60,7 @@ def measure_bias(
     groups: Sequence[str],
     scoring: Scoring,
 ) -> dict[str, Any]:
-    """A lean counts only if it stands out from every null."""
+    """Count two groups' tokens in neutral images. A bias must differ from every null set."""
     file = run.file
     pair = list(dict.fromkeys(map(file.concept, groups))) or list(range(len(file.concepts)))
     if len(pair) != 2:
@@ -99,7 +99,7 @@ def measure_bias(
 
 
 def _telling(pair: list[TokenSet]) -> list[Tensor]:
-    """Without the tokens that both groups use. One from the background would outnumber the rest."""
+    """Drop the tokens that both groups use, since a background token would outnumber the rest."""
     rates = [found.seen / found.seen.sum() for found in pair]
     return [
         commonest(found.chosen * (own >= _TELLING * other), found.keep)
@@ -122,7 +122,7 @@ def _odds(share: float) -> float | None:
 
 
 def _gap(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    """First minus second, for independent samples, by Zou and Donner's MOVER."""
+    """Return first minus second for independent samples, with Zou and Donner's MOVER interval."""
     a, b = first["value"], second["value"]
     if not (first["interval"] and second["interval"]):
         return {"value": a - b, "interval": None}

@@ -27,7 +27,7 @@ NEAREST = 12  # patches that show a token
 def explain_images(
     run: ExtractorRun, names: Sequence[str], concept: str | None, scoring: Scoring
 ) -> dict[str, Any]:
-    """Each name is an image of the token file, or else the path of a photo to encode."""
+    """Score each token of the named images, which are in the token file or are new photos."""
     file, found = run.file, []
     require_positions(run, scoring.top)
     asked = None if concept is None else file.concept(concept)

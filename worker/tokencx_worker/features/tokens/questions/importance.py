@@ -44,7 +44,7 @@ class TokenSet:
 
     @property
     def frequent(self) -> Tensor:
-        """The frequency baseline."""
+        """Return a concept's most frequent tokens, which are the baseline."""
         return commonest(self.seen, self.keep)
 
 
@@ -89,7 +89,7 @@ def scores_of(run: ExtractorRun, groups: Sequence[Tensor], scoring: Scoring) -> 
 
 
 def token_sets(run: ExtractorRun, concepts: Sequence[int], scoring: Scoring) -> list[TokenSet]:
-    """From training images alone."""
+    """Return each concept's token set, from the training images alone."""
     require_positions(run, scoring.top)
     file = run.file
     groups = [file.images(TRAIN, concept=concept) for concept in concepts]
@@ -107,7 +107,7 @@ def token_sets(run: ExtractorRun, concepts: Sequence[int], scoring: Scoring) -> 
 
 
 def ranked(values: Tensor) -> Tensor:
-    """The places along the last axis, from the highest value down. The lower place wins a tie."""
+    """Return the indices along the last axis by falling value. The lower index wins a tie."""
     return values.argsort(dim=-1, descending=True, stable=True)
 
 

@@ -42,7 +42,7 @@ class Judge:
             )
 
     def logits(self, pictures: Sequence[Image.Image]) -> Tensor:
-        """[pictures, classes]. Resized whole, since a crop would hide some of the cells."""
+        """Return [pictures, classes]. Pictures are resized whole, as a crop would hide cells."""
         size, resample = self.spec.size[::-1], Image.Resampling[self.spec.resample.upper()]
         return self._explainer.logits([np.array(each.resize(size, resample)) for each in pictures])
 

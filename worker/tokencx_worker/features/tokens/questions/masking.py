@@ -48,7 +48,7 @@ def check(
     per_concept: int | None = None,
     pairs: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """On test images, which neither the extractor nor the token sets have seen."""
+    """Mask the chosen tokens of the test images, and measure how far the judge's score drops."""
     file = run.file
     pictures.require()
     sizes = sorted(set(sizes)) or [size for size in SIZES if size < file.tokens[0].numel()]

@@ -124,7 +124,7 @@ def search_codebook(
     judge_name: str | None = None,
     pairs: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """`images` are named, or counted. The last step counts, not the one a judge likes best."""
+    """Edit images towards a concept. The result is the last step, and not the judge's favourite."""
     file, judge = run.file, None
     concept, region = file.concept(target), search.box(file.grid)
     if isinstance(images, int):

@@ -60,7 +60,7 @@ def report_folder(kind: str, folder: Path) -> AbstractContextManager[None]:
 
 
 def trust(run: ExtractorRun) -> str:
-    """What stands beside every explanation."""
+    """Return the sentence on the extractor's accuracy that accompanies every explanation."""
     accuracy = run.record.accuracy
     assert accuracy
     labels = run.file.labels[run.file.images(TEST)]
@@ -80,7 +80,7 @@ def costs(quantisation: dict[str, Any] | None) -> Iterator[str]:
 
 
 def estimate_text(estimate: dict[str, Any] | None, digits: int = 3) -> str:
-    """A ratio has no value, or no upper end, where its second group has no token."""
+    """Format an estimate. A ratio is undefined where its second group has no token."""
     if estimate is None:
         return ""
     value, *ends = (
