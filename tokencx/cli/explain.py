@@ -100,7 +100,7 @@ def explain(
         list[str] | None,
         typer.Option(
             "--classes",
-            help="Of the explained classes, draw regions only for this one. You may repeat it.",
+            help="Draw regions only for this one of the explained classes. You may repeat it.",
             show_default="all but those such as good, normal or no defect",
         ),
     ] = None,

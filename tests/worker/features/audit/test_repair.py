@@ -197,7 +197,7 @@ def test_a_cnn_is_repaired_too(photos, tmp_path):
         ("", "marked:99", "", "has no concept 99"),
         ("", "zebra:0", "", "zebra"),
         ("", None, "--name=../x", "cannot name a model"),
-        ("", None, "--name=planted-vit", "already"),
+        ("", None, "--name=planted-vit", "stays as it is"),
         ("", None, "--bank=none", "has no bank"),
         ("", None, "--weights=w.pt", ".safetensors"),
         ("", None, "--counterfactuals={photos}/new", "among the photos"),
