@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_input
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from tokencx_worker.engine.networks.matmul import has_onednn
@@ -37,8 +38,9 @@ def packed_stages(split: SplitStages) -> SplitStages | None:
     expected, norms = _logits_and_norms(packed, image)
     cuts = {packed.network.get_submodule(cut.layer) for cut in split.anatomy.cuts}
     for layer in filter(_can_pack, packed.network.modules()):
-        if norm := None if layer in cuts else norms.get(layer):
-            norm.forward = _identity  # type: ignore[method-assign]
+        norm: Any = None if layer in cuts else norms.get(layer)
+        if norm is not None:
+            norm.forward = _identity
         layer.forward = _PackedConvolution(layer, norm)
     # This fails if anything but its batch norm also reads a convolution's output.
     agrees = (packed.logits(image) - expected).norm() <= _MAX_ERROR * expected.norm()
@@ -108,7 +110,7 @@ class _PackedConvolution:
         if self._keeps_size:
             return _convolve(gradient, self._backward_weight, None, self._geometry)
         padding, stride, dilation, _ = self._geometry
-        found: Tensor = nn.grad.conv2d_input(
+        found: Tensor = conv2d_input(
             shape, self._backward_weight, gradient, stride, padding, dilation
         )
         return found

@@ -30,7 +30,10 @@ from tokencx_worker.passes.checks import finite
 from tokencx_worker.passes.progress import LeftOut, OnProgress, Progress, RunLog, ignore
 from tokencx_worker.passes.reading import announce
 
-FITTERS = {"token_cx": TokenCxFitter, "place": PlaceFitter}
+FITTERS: dict[str, Callable[[LoadedModel, Sequence[ClassPhotos], BuildOptions], Fitter]] = {
+    "token_cx": TokenCxFitter,
+    "place": PlaceFitter,
+}
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ def run(
     if groups is None:
         groups = class_groups(photos, spec, options.scope if options.kind == "place" else "classes")
     announce(photos, log)
-    fitter: Fitter = FITTERS[options.kind](model, groups, options)
+    fitter = FITTERS[options.kind](model, groups, options)
     config = BankConfig(
         format_version=fitter.format_version,
         model=spec.name,

@@ -43,7 +43,11 @@ class Report:
     def write(self, folder: Path) -> None:
         """Write the files into `folder`, where they replace only an earlier evaluation's."""
         stored = json.dumps(self.results, indent=2, allow_nan=False)
-        files = {"results.json": stored, **self.tables, "report.html": self.page}
+        files: dict[str, str | bytes] = {
+            "results.json": stored,
+            **self.tables,
+            "report.html": self.page,
+        }
         with output_folder(folder, "evaluate", files):
             write_files(folder, files)
 
