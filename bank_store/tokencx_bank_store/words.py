@@ -31,6 +31,7 @@ class Vocabulary:
     general: list[Word]  # what an everyday photo of any class may show, and the added words
     added: list[Word]  # the user's
     other_domains: list[str]  # kinds of image to which none of the built-in words applies
+    scenes: dict[str, str]  # for whole photos: each word, with the text that describes it
 
     def describe(self, text: str) -> tuple[str, ...]:
         """Return all descriptions of a general word. Alone, "a watermark" would find water."""
@@ -63,7 +64,8 @@ def read_vocabulary(added: Iterable[str] = ()) -> Vocabulary:
     }
     ours = [_word(line, kind) for kind, lines in tables["general"].items() for line in lines]
     by_name = {fold(word.name): word for word in ours + theirs}
-    return Vocabulary(objects, list(by_name.values()), theirs, tables["other_domains"])
+    scenes = {name: text.format(name) for text, own in tables["scenes"].items() for name in own}
+    return Vocabulary(objects, list(by_name.values()), theirs, tables["other_domains"], scenes)
 
 
 def coarser_words() -> dict[str, str]:

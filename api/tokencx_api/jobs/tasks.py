@@ -10,7 +10,6 @@ from typing import Any
 from tokencx_api.jobs.intake import admitting, staging
 from tokencx_api.service import Service
 from tokencx_bank_store import BankStore
-from tokencx_bank_store.choosing import bank_for_audit
 from tokencx_bank_store.concept_refs import picked_for_repair, picked_in
 from tokencx_bank_store.job_inputs import checksums
 from tokencx_bank_store.saved import concept_names
@@ -159,8 +158,8 @@ def _no_check(store: BankStore, spec: ModelSpec, options: TaskOptions) -> dict[s
 
 
 def _audit(store: BankStore, spec: ModelSpec, options: AuditOptions) -> dict[str, Any]:
-    bank = bank_for_audit(store, spec, options)
-    return {"bank": bank and bank.name, "new_bank": bank is None}
+    options.check_model(spec)
+    return {"bank": options.bank and store.open(spec, options.bank).name}
 
 
 def _repair(store: BankStore, spec: ModelSpec, options: RepairOptions) -> dict[str, Any]:

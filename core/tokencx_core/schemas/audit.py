@@ -6,11 +6,14 @@ still read: it gets the status that its suspects justify, which is never `clear`
 
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from tokencx_core.schemas.task import Seed, TaskOptions
+from tokencx_core.catalog import ModelSpec
+from tokencx_core.errors import InvalidOption, option
+from tokencx_core.methods import require_concepts
+from tokencx_core.schemas.task import Flag, Seed, TaskOptions
 
 Strength = Literal["strong", "possible", "weak"]
 Status = Literal["shortcut", "possible", "clear", "inconclusive"]
@@ -31,20 +34,35 @@ class AuditOptions(TaskOptions):
         description="These boxes, in CSV, Pascal VOC or COCO, say where the audited photos' "
         "objects are.",
     )
+    groups: Path | None = Field(
+        None,
+        description="This table has a row for each photo, with columns such as its site, device "
+        "or patient. The audit gives the accuracy by each, as for the label table's own columns.",
+    )
+    split_by: Annotated[str | None, Flag(metavar="COLUMN")] = Field(
+        None,
+        description="Keep photos with the same value in this column, such as one patient's, in "
+        "one fold. Near-duplicates always stay in one fold.",
+    )
+    training: bool | None = Field(
+        None,
+        description="Say whether the model was trained on these photos. If so, it is judged by "
+        "cross-fitted predictions. The default follows a probe's own record, or the splits' names.",
+    )
+    positive: Annotated[str | None, Flag(metavar="LABEL")] = Field(
+        None,
+        description="Of two classes, this one counts as positive for sensitivity and specificity.",
+    )
     bank: str | None = Field(
         None,
-        description="Use this bank instead of the model's active one. If the model has none, one "
-        "is built from the photos.",
+        description="Examine this bank's concepts. By default a bank is fitted to these photos, "
+        "since a bank only knows what its own photos showed.",
     )
-    new_bank: bool = Field(
-        False,
-        description="Build a bank from these photos even if the model has one. A bank only knows "
-        "what its own photos showed.",
-    )
+    new_bank: bool = Field(False, description="Fit a bank to these photos, as is the default.")
     suggest_names: bool = Field(
         True,
-        description="Suggest names for a new bank's concepts, if the extra `siglip` is installed. "
-        "The first time, that downloads 0.8 GB.",
+        description="Suggest names for the suspects and slices, if the extra `siglip` is "
+        "installed. The first time, that downloads 0.8 GB.",
     )
     per_class: int | None = Field(
         None,
@@ -52,6 +70,23 @@ class AuditOptions(TaskOptions):
         description="Take at most this many photos from a class of each set. The default is all.",
     )
     seed: Seed = 0
+
+    def check_model(self, spec: ModelSpec) -> None:
+        """Raise unless this model can be audited with these options."""
+        require_concepts(spec)
+        if not spec.has_head:
+            raise InvalidOption(
+                f"An audit needs predictions, and {spec.name} has no head; give it one with "
+                "`tokencx models probe`."
+            )
+        if spec.activation == "regression" or len(spec.classes) < 2:
+            raise InvalidOption(
+                f"{spec.name} does not choose among classes, so it cannot be audited."
+            )
+        if self.new_bank and self.bank is not None:
+            raise InvalidOption(f"Give {option('bank')} or {option('new_bank')}, and not both.")
+        if self.positive is not None:
+            spec.classes.resolve(self.positive)
 
 
 class _Part(BaseModel):
@@ -112,6 +147,9 @@ class AuditedPhoto(_Part):
     sides: list[int] = Field(default=[], description="For each slice, its side there: 0 or 1.")
     against_slices: list[int] = Field(
         default=[], description="The indices in `slices` of those that it goes against."
+    )
+    duplicate_group: int | None = Field(
+        default=None, description="The index of its group in `data.near_duplicates`."
     )
     label_doubt: float | None = Field(
         default=None, description="From 0 to 1. The higher, the likelier that its label is wrong."

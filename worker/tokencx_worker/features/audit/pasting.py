@@ -2,19 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
-from torch import Tensor
 
-from tokencx_bank_store import Bank
-from tokencx_core.tasks import Pixels
-from tokencx_worker.engine.concepts.bases import load_tables
-from tokencx_worker.engine.solvers.nnls import Tables, solve
-from tokencx_worker.models.loaded import LoadedModel
+from tokencx_worker.passes.reading import Input
 
+Editable = NDArray[Any]  # a model's input as [height, width, channels], of uint8 or of floats
 Mask = NDArray[np.bool_]
 
 _CORE = 0.5  # of the peak: a piece of the map counts if it reaches this
@@ -25,23 +22,17 @@ _AROUND = np.ones((3, 3), bool)
 
 @dataclass(frozen=True, eq=False)
 class Cutout:
-    pixels: Pixels  # the whole photo that it comes from, at the model's input size
+    pixels: Editable  # the whole photo that it comes from, at the model's input size
     patches: Mask  # [rows, columns]
 
 
-def activations(evidence: Tensor, bank: Bank, classes: Sequence[int]) -> Tensor:
-    """evidence: [photos, patches, channels], each for its class -> [photos, rank, patches]."""
-    tables = Tables(*(part.to(evidence.device) for part in load_tables(bank, classes)))
-    return solve(evidence, tables).cpu()
+def as_editable(image: Input) -> Editable:
+    return image if image.dtype == np.uint8 else image.transpose(1, 2, 0)
 
 
-def concept_maps(
-    model: LoadedModel, bank: Bank, class_id: int, photos: Sequence[Pixels]
-) -> NDArray[np.float32]:
-    """The class's concepts in one batch of photos: [photos, rank, rows, columns]."""
-    classes = [class_id] * len(photos)
-    evidence = model.evidence(photos, classes, bank.block, bank.recipe).evidence[:, 0]
-    return np.asarray(activations(evidence, bank, classes).unflatten(2, model.spec.grid))
+def as_input(image: Editable) -> Input:
+    """Return an image in the layout that the model takes: floats have their channels first."""
+    return image if image.dtype == np.uint8 else np.ascontiguousarray(image.transpose(2, 0, 1))
 
 
 def patches_of(maps: NDArray[np.float32], concepts: Sequence[int]) -> Mask:
@@ -63,26 +54,24 @@ def widened(patches: Mask) -> Mask:
     return np.asarray(ndimage.binary_dilation(patches, _AROUND))
 
 
-def cut_out(pixels: Pixels, maps: NDArray[np.float32], concepts: Sequence[int]) -> Cutout:
-    return Cutout(pixels, widened(patches_of(maps, concepts)))
-
-
-def in_pixels(patches: Mask, photo: Pixels) -> Mask:
+def in_pixels(patches: Mask, photo: Editable) -> Mask:
     """[rows, columns] -> [height, width]."""
     return np.asarray(Image.fromarray(patches).resize(photo.shape[1::-1], Image.Resampling.NEAREST))
 
 
-def paste(cutout: Cutout, host: Pixels) -> Pixels:
-    """At the place that it had in its own photo."""
+def paste(cutout: Cutout, host: Editable) -> Editable:
+    """Return the host with the cutout pasted at the place that it had in its own photo."""
     return np.where(in_pixels(cutout.patches, host)[..., None], cutout.pixels, host)
 
 
-def erase(cutout: Cutout) -> Pixels:
-    """Its own photo, with the colours around it spread over it. A flat grey would be a new mark."""
+def erase(cutout: Cutout) -> Editable:
+    """Paint the cutout over with the colours around it, since a flat grey would be a new mark."""
     hole = in_pixels(cutout.patches, cutout.pixels)
     if hole.all() or not hole.any():
-        return np.where(hole[..., None], np.uint8(128), cutout.pixels)
+        return np.where(hole[..., None], cutout.pixels.mean(), cutout.pixels).astype(
+            cutout.pixels.dtype
+        )
     nearest = ndimage.distance_transform_edt(hole, return_distances=False, return_indices=True)
-    blur = len(hole) / 40
-    spread = ndimage.gaussian_filter(cutout.pixels[tuple(nearest)], (blur, blur, 0))
+    blur = max(len(hole) // 12, 1)
+    spread = ndimage.uniform_filter(cutout.pixels[tuple(nearest)], (blur, blur, 0))
     return np.where(hole[..., None], spread, cutout.pixels)

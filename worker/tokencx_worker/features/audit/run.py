@@ -1,205 +1,360 @@
-"""A whole audit, from photos to a folder with its report."""
+"""A whole audit, from a model and photos to its findings. It knows no settings and no home."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence, Set
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from pathlib import Path
+from functools import cache as remembered
 
-from tokencx_bank_store import Bank, BankStore, ConceptNames
-from tokencx_bank_store.choosing import bank_for_audit
-from tokencx_bank_store.suggestions import Suggestions
-from tokencx_core.catalog import ModelSpec, find_model
-from tokencx_core.datasets import Dataset, Entry, Sources, read_dataset
-from tokencx_core.errors import InvalidOption
-from tokencx_core.roots import Roots
-from tokencx_core.schemas.audit import PICTURE_NAME, PICTURES, Against, Audit, AuditOptions
-from tokencx_core.settings import Settings
+import numpy as np
+
+from tokencx_bank_store.memory import ConceptBank
+from tokencx_bank_store.suggestions import Suggested
+from tokencx_core.datasets import Dataset, Entry, shuffled
+from tokencx_core.datasets.splits import split_of
+from tokencx_core.errors import InvalidOption, spell
+from tokencx_core.schemas.audit import (
+    Against,
+    Audit,
+    AuditOptions,
+    DataChecks,
+    DoubtfulLabel,
+    Rate,
+)
 from tokencx_core.text import printable
-from tokencx_worker.features.audit import sentences
-from tokencx_worker.features.audit.bank import bank_from
+from tokencx_worker.features.audit import partitions, sentences
+from tokencx_worker.features.audit.bank import MIN_PHOTOS, BankMaps, fit_bank
 from tokencx_worker.features.audit.changes import changes
-from tokencx_worker.features.audit.concept_groups import LEAST_PHOTOS
-from tokencx_worker.features.audit.describing import Describer
-from tokencx_worker.features.audit.passes import Passes
-from tokencx_worker.features.audit.report import write_report
+from tokencx_worker.features.audit.concept_groups import ConceptGroup
+from tokencx_worker.features.audit.data_checks import doubtful_labels, find_leaks
+from tokencx_worker.features.audit.interventions import hide_middle
+from tokencx_worker.features.audit.metadata import Groupings, column_accuracies, groupings
+from tokencx_worker.features.audit.naming import KnownNames, Namer
+from tokencx_worker.features.audit.pictures import Album
+from tokencx_worker.features.audit.predictions import NO_LABEL, Predictions, held_out_predictions
+from tokencx_worker.features.audit.properties import file_format
+from tokencx_worker.features.audit.records import PhotoRecords, SuspectRecords
+from tokencx_worker.features.audit.report import AuditResult
+from tokencx_worker.features.audit.signs import strength
+from tokencx_worker.features.audit.slice_records import slice_record
+from tokencx_worker.features.audit.slices import FoundSlice, find_slices, testable_rows
 from tokencx_worker.features.audit.stages import Stage
-from tokencx_worker.features.audit.subjects import Subject, chosen, doubts, named, subjects_of
-from tokencx_worker.features.audit.survey import Survey, survey
-from tokencx_worker.features.audit.suspects import find_leads
-from tokencx_worker.models.loaded import LoadedModel, load_model
-from tokencx_worker.passes.progress import Event, OnProgress, Skipped, ignore
-from tokencx_worker.passes.reading import Reader, announce
-from tokencx_worker.passes.resuming import TensorCache, alone_in
-from tokencx_worker.reports.frame import write_files
+from tokencx_worker.features.audit.survey import PhotoLost, Survey, survey
+from tokencx_worker.features.audit.suspects import find_suspects
+from tokencx_worker.features.audit.verdict import Coverage, conclusion
+from tokencx_worker.features.name.siglip import Siglip
+from tokencx_worker.models.loaded import LoadedModel
+from tokencx_worker.passes.cache import PassCache
+from tokencx_worker.passes.progress import OnProgress, RunLog, Skipped, ignore
+from tokencx_worker.passes.reading import announce
+from tokencx_worker.validation.duplicates import Indices, members, near_duplicate_groups
+from tokencx_worker.validation.folds import check_split_by, holdout_groups
+from tokencx_worker.validation.rates import rate
+
+_PICTURED_LABELS, _PICTURED_DUPLICATES = 12, 4
 
 
 @dataclass(frozen=True)
-class AuditPlan:
-    photos: Sources
-    out: Path
-    against: Sources | None = None
-    boxes: Path | None = None  # of `photos`
-    options: AuditOptions = field(default_factory=AuditOptions)
-    roots: Roots = None
-    on_listing: Callable[[Sequence[Entry]], None] = lambda entries: None  # in the order of `index`
+class Resources:
+    """What a caller with a home can add to an audit.
+
+    Attributes:
+        cache: It keeps the passes through the model, so that a stopped audit resumes.
+        trained_on: For a probe, its `probing.training_photos`.
+        names_of: Returns the names that a bank's concepts already have.
+        load_siglip: Loads the model that suggests names. Without it, none are suggested.
+        repair_command: The command to offer for repairing a finding.
+        on_listing: Is given the chosen photos before any is read, in the order of their `index`.
+    """
+
+    cache: PassCache = field(default_factory=PassCache)
+    trained_on: Set[str] | None = None
+    names_of: Callable[[ConceptBank], KnownNames] = lambda bank: KnownNames()
+    load_siglip: Callable[[], Siglip] | None = None
+    repair_command: str | None = None
+    on_listing: Callable[[Sequence[Entry]], None] = lambda entries: None
 
 
-def run_audit(
-    settings: Settings,
-    model: str | LoadedModel,
-    plan: AuditPlan,
-    on_progress: OnProgress = ignore,
-) -> Audit:
-    """Writes the audit's files to `plan.out`. Run again, it repeats no pass through the model."""
-    spec = find_model(settings.home, model) if isinstance(model, str) else model.spec
-    options = plan.options
-    bank = bank_for_audit(BankStore(settings.home), spec, options)
-    if plan.out.exists() and not plan.out.is_dir():
-        raise InvalidOption(f"{plan.out} is a file; name a folder for the report.")
-    datasets = _read(plan, spec)
-    first, *second = (chosen(dataset, options.per_class, options.seed) for dataset in datasets)
-    against = second[0] if second else []
-    plan.on_listing([*first, *against])
-    skipped: dict[Path, str] = {}
+def run(
+    model: LoadedModel,
+    photos: Dataset,
+    options: AuditOptions,
+    progress: OnProgress = ignore,
+    *,
+    against: Dataset | None = None,
+    bank: ConceptBank | None = None,
+    resources: Resources | None = None,
+) -> AuditResult:
+    """Find the shortcuts that a model relies on, and the faults of its data.
 
-    def noting(event: Event) -> None:
-        """A bad photo is met by several stages, and reported once."""
-        if isinstance(event, Skipped):
-            if event.path in skipped:
-                return
-            skipped[event.path] = event.reason
-        on_progress(event)
-
+    Args:
+        model: A classifier with a feature map.
+        photos: The photos, read with the model's classes, and with any boxes and groups.
+        options: The options. Those that name a file or a bank are left to the caller.
+        progress: Receives the progress, the notes and the skipped photos.
+        against: A second set, to compare the first with.
+        bank: The bank whose concepts are examined. By default one is fitted to the photos.
+        resources: A cache, names and the like.
+    """
+    options.check_model(model.spec)
+    check_split_by(photos, options.split_by)
+    if bank is not None:
+        _check_bank(model, bank)
+    log, resources = RunLog(progress), resources or Resources()
+    datasets, block = [photos, *filter(None, [against])], (bank or model.spec).block
     for dataset in datasets:
-        announce(dataset, noting)
-    with alone_in(plan.out):
-        if isinstance(model, str):
-            model = load_model(settings, spec, may_be_fast=True)
-        passes = passes_of(settings, model)
-        reader, bad_boxes = Reader(settings, spec, model.batch, plan.roots), list[str]()
-        subjects = subjects_of(reader, first, against, bad_boxes.append)
-        stage = Stage(noting)
-        if bank is None:
-            building, stage = stage.split(1, 1)
-            building = building.called("Building a bank")
-            bank = bank_from(settings, passes, datasets[0], subjects, options, plan.roots, building)
-
-        def warnings() -> Iterator[str]:
-            for dataset in datasets:
-                yield from doubts(dataset)
-            if bad_boxes:
-                yield f"The boxes of {len(bad_boxes)} photos were not used, as in {bad_boxes[0]}"
-            if skipped:
-                path, reason = next(iter(skipped.items()))
-                yield f"Skipped {len(skipped)}, such as {path.name}: {reason}"
-
-        sources, notes = [*map(named, datasets)], (warnings(), datasets[0].sources)
-        return audit_subjects(
-            settings, passes, bank, subjects, plan.out, sources, options.seed, stage, *notes
+        announce(dataset, log)
+    first, *others = (_chosen(dataset, options.per_class, options.seed) for dataset in datasets)
+    second, lost = others[0] if others else [], set[Entry]()
+    resources.on_listing([*first, *second])
+    whole = Stage.whole(log)
+    while True:
+        surveying, rest = whole.split(len(first) + len(second), len(first) / 2 + 400)
+        report = surveying.called("Running the model").relay
+        surveyed = survey(
+            model, first, resources.cache, report, against=second, block=block, skip=lost
         )
+        for is_against, dataset in enumerate(datasets):
+            if not any(photo.is_against == is_against for photo in surveyed.photos):
+                raise dataset.refusal(f"{dataset} has no usable photo; add some.")
+        try:
+            return _analyse(surveyed, datasets, options, bank, resources, log, rest)
+        except PhotoLost as error:  # start again without it; the passes so far are in the cache
+            log(Skipped(error.entry.path, error.reason))
+            lost.add(error.entry)
 
 
-def passes_of(settings: Settings, model: LoadedModel) -> Passes:
-    """They are kept in the home for as long as a job's results are."""
-    cache = TensorCache(settings.home / "cache" / "audits")
-    cache.expire(settings.job_retention)
-    return Passes(model, cache)
+def is_test_set(dataset: Dataset) -> bool:
+    """Return whether the dataset's own names say that it is for validation or testing alone."""
+    return all(_is_training(dataset, entry) is False for entry in dataset.entries)
 
 
-def audit_subjects(
-    settings: Settings,
-    passes: Passes,
-    bank: Bank,
-    subjects: Sequence[Subject],
-    out: Path,
-    sources: Sequence[str],
-    seed: int,
+def _analyse(
+    surveyed: Survey,
+    datasets: Sequence[Dataset],
+    options: AuditOptions,
+    named_bank: ConceptBank | None,
+    resources: Resources,
+    log: RunLog,
     stage: Stage,
-    warnings: Iterator[str] | None = None,
-    inputs: Sequence[Path] = (),
-) -> Audit:
-    """`sources` name the audited set, and the other if there is one. `warnings` is read last."""
-    model = passes.model
-    model.check_bank(bank)
-    sources = [*map(printable, sources)]
-    looking, leading, erring = stage.split(len(subjects), len(subjects) / 2 + 100, 50)
-    surveyed = survey(passes, bank, subjects, looking.called("Explaining the photos"))
-    for is_against, source in enumerate(sources):
-        if not any(photo.subject.is_against == is_against for photo in surveyed.photos):
-            raise InvalidOption(f"{source} has no usable photo; add some.")
-    suggested = Suggestions(settings.home, bank.model, bank).names()
-    leads = find_leads(surveyed, suggested, seed, leading)
+) -> AuditResult:
+    photos, model, seed = surveyed.photos, surveyed.model, options.seed
+    slicing, fitting, suspecting, describing = stage.split(1, 3, 4, 2)
+    sources = [printable(_source_name(dataset)) for dataset in datasets]
+    album = Album(surveyed)
+    namer = Namer(surveyed, resources.load_siglip if options.suggest_names else None, log)
 
-    kept: set[str] = set()
+    slicing.called("Looking for slices").reach(0)
+    duplicates = near_duplicate_groups(surveyed.layouts, surveyed.features)
+    together = holdout_groups([photo.entry for photo in photos], duplicates, options.split_by)
+    is_training = {
+        photo.entry: _is_training(datasets[photo.is_against], photo.entry)
+        if options.training is None or photo.is_against
+        else options.training
+        for photo in photos
+    }
+    trained_on = None if options.training is False else resources.trained_on
+    predictions = held_out_predictions(surveyed, together, is_training, trained_on, seed)
+    is_audited = np.array([not photo.is_against for photo in photos])
+    labelled = np.flatnonzero(is_audited & (predictions.label != NO_LABEL))
+    columns, sliced = groupings(photos, datasets[0].columns), testable_rows(predictions, is_audited)
+    slices = _slices(surveyed, predictions, sliced, columns) if len(sliced) else []
 
-    def keep(name: str, picture: bytes) -> str:
-        write_files(out / PICTURES, {name: picture})
-        kept.add(name)
-        return f"{PICTURES}/{name}"
+    bank = named_bank or fit_bank(surveyed, seed, fitting.called("Fitting concepts"))
+    maps, names = bank and BankMaps(surveyed, bank), bank and resources.names_of(bank)
+    names, candidates, blind = names or KnownNames(), [], [*surveyed.explained_for]
+    if maps:
+        known = names.suggested
 
-    describer = Describer(surveyed, leads, ConceptNames(settings.home), keep)
-    stages = erring.called("Weighing the errors").split(*[1] * len(sources))
-    audited, *others = (
-        describer.photos(source, stages[at], is_against=bool(at))
-        for at, source in enumerate(sources)
-    )
-    against = None
-    if others:
-        changed = changes(surveyed, {lead.thing: lead.shown for lead in leads})
-        described = [describer.change(place, one) for place, one in enumerate(changed)]
-        against = Against(**dict(others[0]), changes=described)
-    suspects = describer.suspects()
+        def suggest(groups: Sequence[ConceptGroup]) -> Suggested:
+            unnamed = [group for group in groups if group.class_id not in known and not named_bank]
+            return known | namer.concepts(maps, unnamed)
+
+        candidates, suggested = find_suspects(maps, suggest, seed, suspecting)
+        names = replace(names, suggested=suggested)
+        blind = maps.blind_classes() if named_bank else []
+
+    describing.called("Writing the report").reach(0)
+    suspects = SuspectRecords(maps, candidates, names, album)
+    classes, copies = model.spec.classes, members(duplicates)
+    positive = None if options.positive is None else classes.resolve(options.positive).class_id
+    sets = PhotoRecords(surveyed, predictions, suspects, slices, copies, positive)
+    compared = None
+    if len(datasets) > 1:
+        changed = changes(surveyed, {one.group: one.shown for one in candidates})
+        described = [suspects.change(at, one) for at, one in enumerate(changed)]
+        compared = Against(**dict(sets.of_set(sources[1], is_against=True)), changes=described)
+    is_explained = np.zeros(len(photos), bool)  # by a finding, and so not by a wrong label
+    for one in slices:
+        is_explained[one.against] |= one.strength == "strong"
+    for candidate in candidates:
+        if strength(candidate.signs) == "strong":
+            own = candidate.group.class_id
+            is_explained |= [(p in candidate.shown) != (own in p.classes) for p in photos]
+    doubtful = doubtful_labels(predictions, is_audited & ~is_explained)
+    splits = [sources[1] if p.is_against else p.entry.split or sources[0] for p in photos]
+    blind_labels = [surveyed.labels[at] for at in blind]
+    warnings = [*log.warnings, *_limits(surveyed, predictions, sources, blind_labels)]
     audit = Audit(
-        **dict(audited),
-        inputs=[printable(str(path)) for path in inputs],
+        **dict(sets.of_set(sources[0], is_against=False)),
+        status="inconclusive",
+        verdict="",
+        inputs=[printable(str(path)) for path in datasets[0].sources],
         model=model.spec.name,
         fingerprint=model.fingerprint,
         precision=model.precision,
-        bank=bank.name,
-        bank_sha256=bank.sha256,
+        bank=bank.name if bank else "",
+        bank_sha256=bank.sha256 if bank else "",
         seed=seed,
         created_at=datetime.now(UTC).replace(microsecond=0),
-        verdict=sentences.verdict(audited, against, suspects),
-        warnings=[*map(printable, (*(warnings or ()), *_limits(surveyed, sources)))],
-        suspects=suspects,
-        against=against,
+        warnings=[printable(spell(warning, "cli")) for warning in warnings],
+        suspects=suspects.suspects(columns),
+        slices=[slice_record(one, album, namer, columns) for one in slices],
+        columns=column_accuracies(columns, labelled, predictions, surveyed.labels),
+        data=_data_checks(album, predictions, copies, doubtful, splits, options),
+        split_by=options.split_by,
+        against=compared,
     )
-    write_report(audit, out)
-    for stale in (out / PICTURES).glob("*"):
-        if re.fullmatch(PICTURE_NAME, stale.name) and stale.name not in kept:
-            stale.unlink()
-    stage.reach(1)
-    return audit
+    coverage = Coverage(predictions, labelled, sliced, blind_labels, len(candidates))
+    audit = audit.model_copy(update=conclusion(audit, coverage, resources.repair_command))
+    describing.reach(1)
+    return AuditResult(audit, album.pictures, bank, names.suggested)
 
 
-def _read(plan: AuditPlan, spec: ModelSpec) -> list[Dataset]:
-    datasets = [read_dataset(plan.photos, spec.classes, plan.roots, boxes=plan.boxes)]
-    if plan.against is not None:
-        datasets.append(read_dataset(plan.against, spec.classes, plan.roots))
-    return datasets
+def _slices(
+    surveyed: Survey, predictions: Predictions, rows: Indices, columns: Groupings
+) -> list[FoundSlice]:
+    classes, photos = predictions.label[rows], surveyed.photos
+
+    def candidates() -> Iterator[partitions.Partition]:
+        yield from partitions.clusterings(surveyed.appearance, rows, classes, is_low_level=False)
+        yield from partitions.clusterings(surveyed.statistics, rows, classes, is_low_level=True)
+        yield from partitions.property_partitions(surveyed.properties, rows, classes)
+        formats = [file_format(photo.name) for photo in photos]
+        yield from partitions.category_partitions("property", "file format", formats, rows)
+        for name, cells in columns.items():
+            yield from partitions.category_partitions("column", name, cells, rows)
+        yield from partitions.surroundings_partitions(
+            surveyed.surroundings, rows, classes, predictions.folds, surveyed.labels
+        )
+
+    @remembered
+    def without_middle() -> dict[int, list[int]]:
+        by_class = {at: rows[classes == at] for at in np.unique(classes).tolist()}
+        return hide_middle(
+            surveyed, {at: [photos[row] for row in own] for at, own in by_class.items()}
+        )
+
+    def kept(class_id: int) -> tuple[Rate, Rate]:
+        given = without_middle()
+        own = rate(best == class_id for best in given[class_id])
+        others = rate(best == class_id for at in given if at != class_id for best in given[at])
+        assert own and others
+        return own, others
+
+    return find_slices(candidates(), predictions, rows, surveyed.statistics, kept)
 
 
-def _limits(surveyed: Survey, sources: Sequence[str]) -> Iterator[str]:
-    """What the audit could not see, which a quiet verdict must not hide."""
-    spec, bank = surveyed.passes.model.spec, surveyed.bank
+def _data_checks(
+    album: Album,
+    predictions: Predictions,
+    duplicates: Sequence[Indices],
+    doubtful: Indices,
+    splits: Sequence[str],
+    options: AuditOptions,
+) -> DataChecks:
+    photos, labels = album.survey.photos, album.survey.labels
+    return DataChecks(
+        near_duplicates=[[photos[row].name for row in rows] for rows in duplicates],
+        duplicate_examples=[
+            [album.example(photos[row], predictions) for row in rows[:_PICTURED_DUPLICATES]]
+            for rows in duplicates[:_PICTURED_DUPLICATES]
+        ],
+        leaks=find_leaks(photos, splits, duplicates, options.split_by),
+        doubtful_labels=[
+            DoubtfulLabel(
+                path=photos[row].name,
+                label=labels[predictions.label[row]],
+                suggested=labels[predictions.rival[row]],
+                doubt=float(predictions.doubt[row]),
+                picture=album.photo(photos[row]) if at < _PICTURED_LABELS else None,
+            )
+            for at, row in enumerate(doubtful)
+        ],
+    )
+
+
+def _limits(
+    surveyed: Survey, predictions: Predictions, sources: Sequence[str], blind: Sequence[str]
+) -> Iterator[str]:
+    """Yield what the audit could not see or had to assume."""
     for is_against, source in enumerate(sources):
-        own = [photo.subject for photo in surveyed.photos if photo.subject.is_against == is_against]
-        if bare := sum(not subject.class_ids for subject in own):
+        own = [photo.entry for photo in surveyed.photos if photo.is_against == is_against]
+        if bare := sum(not entry.class_ids and not entry.is_negative for entry in own):
             yield (
                 f"{bare} of the {len(own)} photos of {source} have no label. Each counts for its "
                 "predicted class, so their errors cannot be seen."
             )
-    if lacking := [at for at in surveyed.by_class if bank.basis(at) is None]:
+    if surveyed.model.spec.multi_label:
         yield (
-            f"The bank {bank.name!r} lacks {len(lacking)} of these photos' classes, such as "
-            f"{spec.classes[lacking[0]].label}, so they have no suspects; ask for a new bank."
+            "A photo counts as right only if the model gives it exactly its labels. Slices and "
+            "groups cover the photos with one label, and judge the class with the highest score."
+        )
+    elif several := sum(len(photo.class_ids) > 1 for photo in surveyed.photos):
+        yield (
+            f"{several} photos are left out of the accuracy, since they have several labels and "
+            "the model gives one."
+        )
+    if predictions.is_guess:
+        yield (
+            "The model is right on nearly every photo, so these were taken for its training "
+            "photos. Give the option “training” to say whether they are."
+        )
+    if blind:
+        yield (
+            f"The bank cannot see the concepts of {sentences.listed(blind)} in these photos, so "
+            "their suspects may be missed."
         )
     explained = surveyed.explained_for
-    if small := [at for at in surveyed.by_class if len(explained.get(at, ())) < LEAST_PHOTOS]:
+    if small := [at for at in surveyed.by_class if len(explained.get(at, ())) < MIN_PHOTOS]:
         yield (
-            f"A class needs {LEAST_PHOTOS} photos to show what recurs. Those with fewer: "
-            f"{len(small)}, such as {spec.classes[small[0]].label}."
+            f"A class needs {MIN_PHOTOS} photos to show what recurs. {len(small)} have fewer, such "
+            f"as {surveyed.labels[small[0]]}."
         )
-    if spec.multi_label:
-        yield "A photo counts as right if the class with the highest score is one of its labels."
+
+
+def _check_bank(model: LoadedModel, bank: ConceptBank) -> None:
+    if bank.kind == "place":
+        raise InvalidOption(
+            f"The bank {bank.name!r} is a PLACE bank, which explains no class; name another, or "
+            "leave it out."
+        )
+    model.check_bank(bank)
+
+
+def _chosen(dataset: Dataset, per_class: int | None, seed: int) -> list[Entry]:
+    """Return the photos to audit, in the dataset's order. Unlabelled ones count as one class."""
+    if per_class is None:
+        return dataset.entries
+    counts, kept = Counter[int | None](), set()
+    for entry in shuffled(dataset.entries, seed):
+        counts[entry.class_id] += 1
+        if counts[entry.class_id] <= per_class:
+            kept.add(entry)
+    return [entry for entry in dataset.entries if entry in kept]
+
+
+def _is_training(dataset: Dataset, entry: Entry) -> bool | None:
+    """Return what the photo's split, or else the name of its source, says. None says nothing."""
+    split = entry.split
+    if split is None and len(dataset.sources) == 1:
+        split = _split_of_source(dataset.sources[0].absolute().stem)
+    return None if split in (None, "other") else split == "train"
+
+
+_split_of_source = remembered(split_of)
+
+
+def _source_name(dataset: Dataset) -> str:
+    first, *rest = dataset.sources
+    return f"{first} and {len(rest)} more" if len(rest) > 1 else str(dataset)

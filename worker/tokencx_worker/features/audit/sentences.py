@@ -1,23 +1,76 @@
-"""An audit's findings in plain words."""
+"""An audit's suspects, slices and changes in plain words."""
 
 from collections.abc import Iterator, Sequence
 
-from tokencx_core.schemas.audit import Accuracies, Photos, Shift, Signs, Suspect, Thing
-from tokencx_worker.validation.rates import in_words
+from tokencx_core.schemas.audit import (
+    Accuracies,
+    ColumnMatch,
+    Pull,
+    Rate,
+    Shift,
+    Side,
+    Signs,
+    Suspect,
+    Thing,
+)
+from tokencx_worker.features.audit.slices import FoundSlice
+from tokencx_worker.validation.rates import in_words, percent, rate
 
-_WORTH_SAYING = 0.5
-_WORTH_SAYING_OF_RELIANCE = 0.2
+_WORTH_SAYING, _WORTH_SAYING_OF_RELIANCE = 0.5, 0.2
+_MAX_LISTED = 4
+
+_LIMITS = {
+    "fails_against": "Look at both kinds. If they differ in nothing but the class itself, the "
+    "photos that go against them have wrong labels instead.",
+    "small_gap": "The model is often right against it, so it relies on this only in part.",
+    "gradual": "The two kinds blend into each other. They may be a shortcut, or only the easy and "
+    "the hard photos of each class, and these photos cannot tell which.",
+    "maybe_labels": "The two kinds may be the classes themselves. The photos that go against them "
+    "would then have wrong labels, so look at those first.",
+    "maybe_held_out": "This holds for a head that was fitted again to these photos. The model "
+    "itself is right on nearly all of them, which may only mean that it was trained on them.",
+    "untested": "Too few photos clearly go against it to tell whether the model would be right on "
+    "such photos.",
+    "memorized": "The photos that go against it are training photos, which the model may know by "
+    "heart. Only held-out photos can tell whether it relies on this.",
+    "holds": "It follows the classes, but these photos do not show that the model relies on it.",
+}
+
+
+def listed(words: Sequence[str]) -> str:
+    """Return "a, b and c", with a count in place of the end of a long list."""
+    if len(words) > _MAX_LISTED:
+        words = [*words[: _MAX_LISTED - 1], f"{len(words) - _MAX_LISTED + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def sentence_case(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def title(thing: Thing) -> str:
-    numbers = ", ".join(map(str, thing.concepts))
-    concepts = f"concept{'s' * (len(thing.concepts) > 1)} {numbers} of {thing.label}"
-    if thing.name:
-        return f"“{thing.name}” ({concepts})"
-    return f"{concepts} (perhaps “{thing.suggested_name}”)" if thing.suggested_name else concepts
+    """Return what to call a concept group. A suggested name is too unsure to stand in a title."""
+    concepts = f"{_numbered(thing.concepts)} of {thing.label}"
+    return f"“{thing.name}” ({concepts})" if thing.name else concepts
 
 
-def reasons(signs: Signs, label: str) -> Iterator[str]:
+def cause(pull: Pull) -> str:
+    notes = [pull.name, pull.suspect is not None and f"suspect {pull.suspect + 1}"]
+    called = " ".join([_numbered(pull.concepts), *(f"({note})" for note in notes if note)])
+    weight = "" if pull.contribution is None else f", {pull.contribution:+.1f} logits"
+    return f"{called}: {percent(pull.share)}{weight}"
+
+
+def goes_with(match: ColumnMatch | None, subject: str) -> list[str]:
+    if match is None:
+        return []
+    return [
+        f"{subject} goes with the value “{match.value}” of the column “{match.column}” "
+        f"(Cramér's V {match.association:.2f})."
+    ]
+
+
+def suspect_reasons(signs: Signs, label: str) -> Iterator[str]:
     for value, sentence in (
         (signs.off_object, "It lies mostly outside the object's boxes."),
         (signs.copies, "Its crops are near copies of each other."),
@@ -28,26 +81,27 @@ def reasons(signs: Signs, label: str) -> Iterator[str]:
         if (value or 0) >= _WORTH_SAYING:
             yield sentence
     for value, sentence in (
-        (signs.flips, f"Pasted on other classes' photos, it turns {{}} % of them into {label}."),
-        (
-            signs.lift,
-            f"Pasted on other classes' photos, it moves them {{}} % of the way to {label}.",
-        ),
+        (signs.flips, f"Pasted on photos that lack it, it turns {{}} of them into {label}."),
+        (signs.lift, f"Pasted on photos that lack it, it moves them {{}} of the way to {label}."),
         (signs.without_object, "With the object's boxes hidden, the model often keeps the class."),
-        (signs.loss, "Painting it over costs at least {} points of accuracy."),
-        (signs.errors, "Errors gather where it is present or absent, by at least {} points."),
-        (signs.share, "Where it shows, it holds {} % of the class's evidence."),
+        (signs.loss, "Painting it over makes at least {} of the class's photos wrong."),
+        (signs.recovery, "Painting it over on other classes' photos puts at least {} right."),
+        (signs.errors, f"It decides whether at least {{}} of the photos are taken for {label}."),
+        (signs.share, "Where it shows, it holds {} of the class's evidence."),
     ):
         if value and value >= _WORTH_SAYING_OF_RELIANCE:
-            yield sentence.replace("{}", str(round(100 * value)), 1)
+            yield sentence.replace("{}", percent(value), 1)
 
 
-def findings(accuracy: Accuracies, label: str, *, is_labelled: bool) -> Iterator[str]:
+def suspect_findings(accuracy: Accuracies, label: str, *, is_labelled: bool) -> Iterator[str]:
     right = "is right on" if is_labelled else "keeps its prediction for"
     if accuracy.with_it:
         yield f"With it, the model is right on {in_words(accuracy.with_it)} of {label}'s photos."
-    if accuracy.without_it:
+    if accuracy.without_it and accuracy.with_it:
         yield f"Without it, the model is right on {in_words(accuracy.without_it)} of them."
+    elif accuracy.without_it:
+        found = in_words(accuracy.without_it)
+        yield f"No photo of {label} shows it, and the model is right on {found} of them."
     elif accuracy.with_it:
         yield f"Every photo of {label} shows it, so none tells how the model does without it."
     if accuracy.erased:
@@ -55,41 +109,118 @@ def findings(accuracy: Accuracies, label: str, *, is_labelled: bool) -> Iterator
     if accuracy.others_with_it:
         found = in_words(accuracy.others_with_it)
         yield f"Where another class's photo shows it, the model is right on {found}."
+    if accuracy.others_erased:
+        yield f"Painted over there, the model is right on {in_words(accuracy.others_erased)}."
     if accuracy.pasted and accuracy.before_pasting:
         before = f", against {in_words(accuracy.before_pasting)} before" * is_labelled
         found = in_words(accuracy.pasted)
         yield f"With it pasted on other classes' photos, the model {right} {found}{before}."
-    elif accuracy.erased:
-        yield "It was not pasted, since other classes have too few photos without it."
+
+
+def suspect_summary(suspect: Suspect) -> str:
+    """Return the suspect and its most telling figure."""
+    accuracy, signs = suspect.accuracy, suspect.signs
+    said = f"{sentence_case(title(suspect))} seems to be no part of the object."
+    if (others := accuracy.others_with_it) and others.photos >= 5 and others.value < 0.5:
+        found = f"{percent(others.value)} ({others.count} of {others.photos})"
+        return f"{said} Where another class's photo shows it, the model is right on {found}."
+    if (signs.flips or 0) >= _WORTH_SAYING_OF_RELIANCE:
+        flipped = percent(signs.flips or 0)
+        return f"{said} Pasted on photos that lack it, it turns {flipped} into {suspect.label}."
+    return " ".join([said, *suspect.reasons[-1:]])
+
+
+def slice_title(found: FoundSlice, sides: Sequence[Side]) -> str:
+    partition = found.partition
+    if partition.source == "appearance":
+        return "two kinds of photo"
+    if partition.source == "surroundings":
+        return f"the {sides[0].name}"
+    return (
+        f"the {partition.name}"
+        if partition.source == "property"
+        else f"the column “{partition.name}”"
+    )
+
+
+def slice_summary(found: FoundSlice, sides: Sequence[Side], labels: Sequence[str]) -> str:
+    """Return the two kinds, how they follow the classes, and the accuracy against them."""
+    partition, first = found.partition, sides[0]
+    if partition.source == "surroundings":
+        said = [f"The photos of {first.classes[0]} have their own kind of surroundings."]
+    elif partition.source == "appearance":
+        said = ["Your photos fall into two kinds."]
     else:
-        yield "It was not pasted, since others rank before it."
+        said = [f"Your photos fall into two kinds by {slice_title(found, sides)}."]
+    shares = {
+        at: found.is_first[found.classes == at].mean() for at in sorted({*found.classes.tolist()})
+    }
+    most, least = max(shares, key=shares.__getitem__), min(shares, key=shares.__getitem__)
+    kind = {"appearance": "of {}", "surroundings": "in the {}"}.get(partition.source, "“{}”")
+    rest = "the other classes" if len(shares) > 2 else labels[least]
+    others = percent(found.is_first[found.classes != most].mean())
+    said.append(
+        f"{percent(shares[most])} of {labels[most]} is {kind.format(first.name)}, and {others} "
+        f"of {rest}."
+    )
+    against, with_it = (rate(found.is_right[found.is_against == side]) for side in (True, False))
+    if (
+        found.association < 0.3
+        or found.goes_first[most] == found.goes_first[least]
+        or found.goes_first[least]
+    ):
+        said.append(f"The model takes “{first.name}” for a sign of {listed(first.classes)}.")
+    if against and with_it:
+        said.append(
+            f"Where a photo's kind and class disagree, the model is right on {_counted(against)}, "
+            f"and elsewhere on {percent(with_it.value)}."
+        )
+    elif against:
+        said.append(
+            f"Every photo goes against that, and the model is right on {_counted(against)}."
+        )
+    else:
+        said.append("No photo goes against that.")
+    return " ".join(said)
+
+
+def side(one: Side) -> str:
+    """Return a side's size, its classes and the words that describe it."""
+    said = f"{sentence_case(one.name)}: {one.photos} photos"
+    said += f", which the model tends to call {listed(one.classes)}." if one.classes else "."
+    if one.description:
+        said += f" They are {one.description}."
+    if one.suggested_name:
+        said += f" A model-labelled guess at them is “{one.suggested_name}”."
+    return said
+
+
+def slice_findings(found: FoundSlice, sides: Sequence[Side]) -> Iterator[str]:
+    if found.without_middle:
+        own, others = found.without_middle
+        label = sides[0].classes[0]
+        yield (
+            f"With the middle of the photo painted over, the model still gives {label} to "
+            f"{_counted(own)} of its photos, and to {percent(others.value)} of other classes'."
+        )
+    if found.partition.source == "surroundings" and found.reason == "gradual":
+        yield "If the outer part of these photos shows the object itself, this is no shortcut."
+    else:
+        yield _LIMITS[found.reason]
 
 
 def change_summary(thing: Thing, kind: str, shifts: Sequence[Shift]) -> str:
-    what = {"appeared": "appeared", "vanished": "vanished", "changed_class": "changed class"}[kind]
     steps = "; ".join(
         f"in {shift.label}, from {shift.before.count} of {shift.before.photos} photos "
         f"to {shift.after.count} of {shift.after.photos}"
         for shift in shifts
     )
-    return f"{_sentence_case(title(thing))} {what}: {steps}."
+    return f"{sentence_case(title(thing))} {kind.replace('_', ' ')}: {steps}."
 
 
-def verdict(audited: Photos, against: Photos | None, suspects: Sequence[Suspect]) -> str:
-    said = []
-    if audited.accuracy:
-        said.append(f"The model is right on {in_words(audited.accuracy)}.")
-    if against and against.accuracy:
-        said.append(f"In {against.source}, it is right on {in_words(against.accuracy)}.")
-    top = suspects[0] if suspects else None
-    if top is None or top.strength == "weak":
-        said.append("Nothing stands out: no concept looks like a shortcut that the model leans on.")
-    elif top.strength == "strong":
-        said.append(f"The top suspect is {title(top)}, and the signs are strong.")
-    else:
-        said.append(f"No suspect is strong; the likeliest is {title(top)}.")
-    return " ".join(said)
+def _counted(found: Rate) -> str:
+    return f"{percent(found.value)} ({found.count} of {found.photos})"
 
 
-def _sentence_case(text: str) -> str:
-    return text[:1].upper() + text[1:]
+def _numbered(concepts: Sequence[int]) -> str:
+    return f"concept{'s' * (len(concepts) > 1)} {', '.join(map(str, concepts))}"

@@ -15,6 +15,19 @@ class Stage:
     start: float = 0  # as shares of the whole
     end: float = 1
 
+    @classmethod
+    def whole(cls, on_progress: OnProgress) -> "Stage":
+        """Return the stage of a whole task. Its count stands still while a step is repeated."""
+        most = 0
+
+        def report(event: Event) -> None:
+            nonlocal most
+            if isinstance(event, Progress):
+                event = replace(event, done=(most := max(most, event.done)))
+            on_progress(event)
+
+        return cls(report)
+
     def called(self, label: str) -> "Stage":
         return replace(self, label=label)
 

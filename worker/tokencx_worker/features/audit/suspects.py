@@ -1,100 +1,170 @@
-"""Every class's things, ranked by suspicion. The foremost are tried out on the model."""
+"""Suspects: local shortcuts. Each class's concept groups are ranked, and the first are tested."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.sparse.csgraph import connected_components
 
 from tokencx_bank_store.suggestions import Suggested
 from tokencx_core.schemas.audit import Accuracies, Signs
+from tokencx_worker.features.audit.bank import MIN_PHOTOS, BankMaps
 from tokencx_worker.features.audit.concept_groups import (
-    Thing,
-    find_things,
-    sightings,
-    sightings_among,
+    Clarities,
+    ConceptGroup,
+    clarities,
+    class_concepts,
+    showing,
 )
-from tokencx_worker.features.audit.interventions import try_out
-from tokencx_worker.features.audit.signs import measure, name_sign
-from tokencx_worker.features.audit.stages import Stage
-from tokencx_worker.features.audit.surroundings import Surroundings, find_surroundings
-from tokencx_worker.features.audit.survey import Survey, Surveyed
-from tokencx_worker.features.audit.suspicion import (
-    LEAST_SUSPICION,
+from tokencx_worker.features.audit.interventions import BoxTest, box_tests, paste_test
+from tokencx_worker.features.audit.signs import (
+    MIN_SUSPICION,
     POSSIBLE,
     foreignness,
+    measure,
+    name_sign,
     suspicion,
 )
+from tokencx_worker.features.audit.stages import Stage
+from tokencx_worker.features.audit.survey import Survey
 from tokencx_worker.validation.rates import rate
 
-_SURE_TRIALS, _LEAST_TRIALS, _MOST_TRIALS = 1, 8, 40
-_PHOTOS_A_TRIAL = 100  # a trial takes up to 60 passes, so trials add about half to a long audit
+_MIN_TESTS, _MAX_TESTS = 3, 40
+_PHOTOS_A_TEST = 100  # a test takes up to 48 passes, so tests add about half to a long audit
+_TOGETHER = 0.7  # the correlation, within classes, from which two groups are one artefact
+_NAMED_CLASSES = 10
+
+# Returns suggested names. It is given the concept groups that most need one.
+SuggestNames = Callable[[Sequence[ConceptGroup]], Suggested]
 
 
 @dataclass(frozen=True)
-class Lead:
-    thing: Thing
-    shown: Mapping[Surveyed, float]  # the photos that show it, the clearest first
+class Candidate:
+    """A concept group with the evidence against it."""
+
+    group: ConceptGroup
+    clarities: Clarities  # of all photos in which it was sought
     signs: Signs
     accuracy: Accuracies
+
+    @cached_property
+    def shown(self) -> Clarities:
+        """The photos that show it, the clearest first."""
+        return showing(self.clarities)
 
     @property
     def suspicion(self) -> float:
         return suspicion(self.signs)
 
 
-def find_leads(survey: Survey, suggested: Suggested, seed: int, stage: Stage) -> list[Lead]:
-    """One for each thing, by falling suspicion."""
-    count = min(max(len(survey.photos) // _PHOTOS_A_TRIAL, _LEAST_TRIALS), _MOST_TRIALS)
-    boxed = sum(bool(p.subject.entry and p.subject.entry.boxes) for p in survey.photos)
-    hiding, finding, trying = stage.split(boxed / 2, len(survey.photos) / 4, 40 * count)
-    classes = [at for at in survey.explained_for if survey.bank.basis(at) is not None]
-    around = find_surroundings(survey, classes, hiding.called("Hiding the boxes")) if boxed else {}
-    finding, measuring = finding.called("Finding what recurs").split(1, 2)
-    places: dict[Thing, list[Surveyed]] = {}
+def find_suspects(
+    maps: BankMaps, suggest: SuggestNames, seed: int, stage: Stage
+) -> tuple[list[Candidate], Suggested]:
+    """Return one candidate for each concept group, by falling suspicion, and suggested names."""
+    survey = maps.survey
+    count = min(max(len(survey.photos) // _PHOTOS_A_TEST, _MIN_TESTS), _MAX_TESTS)
+    boxed = sum(bool(photo.entry.boxes) for photo in survey.photos)
+    hiding, finding, naming, testing = stage.split(
+        boxed / 2, len(survey.photos) / 4, 50, 40 * count
+    )
+    boxes = box_tests(maps, hiding.called("Hiding the boxes")) if boxed else {}
+    candidates = _candidates(maps, boxes, finding.called("Finding what recurs"))
+
+    naming.called("Naming").reach(0)
+    candidates.sort(key=lambda one: -one.suspicion)
+    suggested = suggest([one.group for one in candidates[: max(count, _NAMED_CLASSES)]])
+    for at, one in enumerate(candidates):
+        name = name_sign(one.group, suggested.get(one.group.class_id, {}))
+        candidates[at] = replace(one, signs=one.signs.model_copy(update={"name": name}))
+    candidates.sort(key=lambda one: -one.suspicion)
+
+    # What is not foreign stays weak whatever a test shows.
+    worth_testing = [
+        at
+        for at, one in enumerate(candidates)
+        if foreignness(one.signs) >= (POSSIBLE if at else MIN_SUSPICION)
+    ][:count]
+    unsought = {
+        candidates[at].group: [p for p in survey.photos if p not in candidates[at].clarities]
+        for at in worth_testing
+    }
+    elsewhere = clarities(survey, unsought)
+    for done, at in enumerate(worth_testing, start=1):
+        one, group = candidates[at], candidates[at].group
+        one = replace(one, clarities=one.clarities | elsewhere[group])
+        kin = (other for other in candidates if other.group.class_id == group.class_id)
+        others = {other.group: other.shown for other in kin if other.group is not group}
+        test = paste_test(survey, group, one.shown, others, seed)
+        accuracy = _accuracies(survey, group, one.shown).model_copy(update=test.accuracy)
+        candidates[at] = replace(
+            one, signs=one.signs.model_copy(update=test.signs), accuracy=accuracy
+        )
+        testing.called("Pasting the suspects").reach(done / len(worth_testing))
+    return sorted(candidates, key=lambda one: -one.suspicion), suggested
+
+
+def _candidates(maps: BankMaps, boxes: Mapping[int, BoxTest], stage: Stage) -> list[Candidate]:
+    survey = maps.survey
+    classes = [at for at in maps.classes if len(survey.explained_for[at]) >= MIN_PHOTOS]
+    grouping, measuring = stage.split(1, 2)
+
+    def measured(groups: Sequence[ConceptGroup]) -> list[Candidate]:
+        near = {at: survey.near(at) for at in {group.class_id for group in groups}}
+        found = []
+        for group, own in clarities(survey, {g: near[g.class_id] for g in groups}).items():
+            shown = showing(own)
+            signs = measure(maps, group, shown, boxes.get(group.class_id))
+            found.append(Candidate(group, own, signs, _accuracies(survey, group, shown)))
+        return found
+
+    groups: list[ConceptGroup] = []
     for done, class_id in enumerate(classes, start=1):
-        things = find_things(survey, class_id, around.get(class_id))
-        places |= dict.fromkeys(things, survey.near(class_id))
-        finding.reach(done / len(classes))
-    leads = []
-    for thing, shown in sightings_among(survey, places).items():
-        name = name_sign(thing, suggested.get(thing.class_id, {}))
-        leads.append(_lead(survey, thing, shown, name, around.get(thing.class_id)))
-        measuring.reach(len(leads) / len(places))
-
-    leads.sort(key=lambda lead: -lead.suspicion)
-    # What is not foreign stays weak whatever a trial shows.
-    first = [lead for lead in leads[:_SURE_TRIALS] if foreignness(lead.signs) >= LEAST_SUSPICION]
-    foreign = [lead for lead in leads[_SURE_TRIALS:] if foreignness(lead.signs) >= POSSIBLE]
-    worth_trying = [*first, *foreign][:count]
-    everywhere = sightings(survey, [lead.thing for lead in worth_trying], survey.photos)
-    by_thing = {lead.thing: lead for lead in leads}
-    for done, (thing, shown) in enumerate(everywhere.items(), start=1):
-        lead = _lead(survey, thing, shown, by_thing[thing].signs.name, around.get(thing.class_id))
-        kin = (one for one in leads if one.thing.class_id == thing.class_id)
-        others = {one.thing: one.shown for one in kin if one.thing is not thing}
-        trial = try_out(survey, thing, shown, others, seed)
-        signs = lead.signs.model_copy(update=trial.signs)
-        accuracy = lead.accuracy.model_copy(update=trial.accuracy)
-        by_thing[thing] = replace(lead, signs=signs, accuracy=accuracy)
-        trying.called("Pasting the suspects").reach(done / len(everywhere))
-    return sorted(by_thing.values(), key=lambda lead: -lead.suspicion)
+        outside = boxes[class_id].shares_outside if class_id in boxes else None
+        groups += class_concepts(maps, class_id).groups(outside)
+        grouping.reach(done / len(classes))
+    by_class = defaultdict(list)
+    for one in measured(groups):
+        by_class[one.group.class_id].append(one)
+    candidates, joined = [], []
+    for done, (class_id, own) in enumerate(by_class.items(), start=1):
+        for parts in _artefacts(own):
+            concepts = [concept for part in parts for concept in part.group.concepts]
+            whole = class_concepts(maps, class_id).group(concepts) if parts[1:] else None
+            if whole and len(whole.examples) >= MIN_PHOTOS - 1:
+                joined.append(whole)
+            else:
+                candidates += parts
+        measuring.reach(done / len(by_class))
+    return candidates + measured(joined)
 
 
-def _lead(
-    survey: Survey,
-    thing: Thing,
-    shown: Mapping[Surveyed, float],
-    name: float | None,
-    around: Surroundings | None,
-) -> Lead:
-    labelled = [
-        photo for photo in survey.by_class.get(thing.class_id, []) if photo.subject.class_ids
-    ]
-    others = [p for p in shown if p.subject.class_ids and thing.class_id not in p.classes]
-    accuracy = Accuracies(
-        with_it=rate(photo.is_right for photo in labelled if photo in shown),
-        without_it=rate(photo.is_right for photo in labelled if photo not in shown),
+def _artefacts(candidates: Sequence[Candidate]) -> list[list[Candidate]]:
+    """Join one class's foreign groups that come and go together, as a vignette's corners do.
+
+    A logo and a background that both follow the class also come together. So they are compared
+    within each class.
+    """
+    values = np.array([[*one.clarities.values()] for one in candidates])
+    classes = np.array([photo.classes[0] for photo in candidates[0].clarities])
+    for class_id in np.unique(classes):
+        values[:, classes == class_id] -= values[:, classes == class_id].mean(axis=1, keepdims=True)
+    values /= np.linalg.norm(values, axis=1, keepdims=True) + 1e-9
+    is_foreign = np.array([foreignness(one.signs) >= POSSIBLE for one in candidates])
+    linked = (values @ values.T >= _TOGETHER) & is_foreign & is_foreign[:, None]
+    count, numbers = connected_components(linked, directed=False)
+    return [[candidates[at] for at in np.flatnonzero(numbers == number)] for number in range(count)]
+
+
+def _accuracies(survey: Survey, group: ConceptGroup, shown: Clarities) -> Accuracies:
+    own = [photo for photo in survey.by_class.get(group.class_id, []) if photo.class_ids]
+    others = [photo for photo in shown if photo.class_ids and group.class_id not in photo.classes]
+    return Accuracies(
+        with_it=rate(photo.is_right for photo in own if photo in shown),
+        without_it=rate(photo.is_right for photo in own if photo not in shown),
         others_with_it=rate(photo.is_right for photo in others),
         erased=None,
         before_pasting=None,
         pasted=None,
     )
-    return Lead(thing, shown, measure(survey, thing, shown, accuracy, name, around), accuracy)

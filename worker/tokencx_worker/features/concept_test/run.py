@@ -14,7 +14,6 @@ from tokencx_core.datasets import Entry
 from tokencx_core.errors import InvalidBank, InvalidOption
 from tokencx_core.schemas.concept_test import ConceptTestOptions
 from tokencx_worker.explainer.layers import Layers
-from tokencx_worker.features.audit.passes import Passes
 from tokencx_worker.features.concept_test.activations import LayerReadings, read_layers
 from tokencx_worker.features.concept_test.detector import Detector
 from tokencx_worker.features.concept_test.from_bank import with_pasted
@@ -73,7 +72,7 @@ def run(
     sample = sample_photos(model, photos, options.seed, log)
     if picked:
         log(Notice("Cutting the bank's concepts from the class's photos."))
-        sample = with_pasted(sample, picked, Passes(model, cache))
+        sample = with_pasted(sample, picked, model, cache)
     steps = Steps(log, sample.count + 2 * len(sample.concepts) + 2)
     layers = Layers(model.backbone, spec)
     names = layers.choose()

@@ -122,7 +122,7 @@ def _bundle_text_embeddings() -> None:
     with TemporaryDirectory() as home:
         siglip = Siglip(Settings(home=Path(home), precision="exact"))
         Chooser(siglip, read_vocabulary())
-        siglip.texts(ANY_TEXT)
+        siglip.texts([*ANY_TEXT, *read_vocabulary().scenes.values()])
         copyfile(Path(home) / FILE, BUNDLED / FILE)
 
 

@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 
 from tokencx_bank_store import Exemplar
 from tokencx_bank_store.suggestions import Embeddings, from_int8, to_int8
-from tokencx_worker.features.name.exemplar_views import ExemplarViews
+from tokencx_worker.features.name.exemplar_views import ExemplarView, ExemplarViews
 from tokencx_worker.features.name.siglip import Siglip
 
 EXEMPLARS = 7  # of each concept
@@ -23,13 +23,20 @@ def embed_class(views: ExemplarViews, siglip: Siglip, class_id: int) -> Embeddin
     """
     if not (shown := views.of(class_id, EXEMPLARS)):
         return None
+    return embed_exemplars(shown, siglip, views.bank.rank, views.spec.grid)
+
+
+def embed_exemplars(
+    shown: Sequence[ExemplarView], siglip: Siglip, rank: int, grid: tuple[int, int]
+) -> Embeddings:
+    """Return one class's embeddings from its exemplars, whose peaks are patches of `grid`."""
     wholes, places, exemplars = [], [], []
     for image, found in shown:
         whole, tokens = siglip.photo(image)
         wholes.append(whole)
-        places.append(_around(tokens, found, views.spec.grid))
+        places.append(_around(tokens, found, grid))
         exemplars += found
-    weights = torch.zeros(views.bank.rank, len(exemplars))
+    weights = torch.zeros(rank, len(exemplars))
     for at, exemplar in enumerate(exemplars):
         weights[exemplar.concept, at] = exemplar.activation**2
     concepts = normalize(weights @ siglip.places(torch.cat(places)), eps=1e-30)

@@ -4,7 +4,7 @@ Every class gets all three, so neither the thing nor the traces of the editing t
 """
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Literal, get_args
@@ -27,6 +27,7 @@ class Sightings:
 
     class_id: int
     patches: Mapping[Surveyed, Mask]  # by photo, of any class, the clearest first
+    image: Callable[[Surveyed], Pixels]  # reads a photo again
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +37,12 @@ class Case:
     donor: Surveyed  # what is pasted comes from these patches of this photo
     donor_patches: Mask
     pasted_class: int  # the class whose thing that is
+    image: Callable[[Surveyed], Pixels]
 
     def versions(self) -> list[Pixels]:
         """In the order of `VERSIONS`. A photo without the thing is painted over all the same."""
-        pixels = self.photo.subject.pixels()
-        cutout = Cutout(self.donor.subject.pixels(), self.donor_patches)
+        pixels = self.image(self.photo)
+        cutout = Cutout(self.image(self.donor), self.donor_patches)
         hole = self.donor_patches if self.own is None else self.own
         return [pixels, paste(cutout, pixels), erase(Cutout(pixels, hole))]
 
@@ -61,9 +63,9 @@ def cases(
     found = []
     for at, photo in enumerate(photos):
         thing, pool = things[at % len(things)], pools[at % len(things)]
-        draws = random.Random(photo_seed(seed, photo.subject.name))
+        draws = random.Random(photo_seed(seed, photo.name))
         donor = draws.choice([other for other in pool if other is not photo] or pool)
         shown = [one.patches[photo] for one in things if photo in one.patches]
         own = reduce(np.logical_or, shown) if shown else None
-        found.append(Case(photo, own, donor, thing.patches[donor], thing.class_id))
+        found.append(Case(photo, own, donor, thing.patches[donor], thing.class_id, thing.image))
     return found

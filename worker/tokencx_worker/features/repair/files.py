@@ -27,8 +27,7 @@ def write_report(repair: Repair, cases: Sequence[Case], folder: Path) -> None:
         for case in [case for case in cases if (case.own is not None) == has_it][:_SHOWN]
     ]
     pictures = [
-        {"name": case.photo.subject.name, "sources": [*map(_small, case.versions())]}
-        for case in shown
+        {"name": case.photo.name, "sources": [*map(_small, case.versions())]} for case in shown
     ]
     page = fill(Path(__file__).with_name("report.html"), repair=repair, pictures=pictures)
     write_files(folder, {"results.json": repair.model_dump_json(indent=2), "report.html": page})
@@ -41,7 +40,7 @@ def write_counterfactuals(spec: ModelSpec, cases: Sequence[Case], folder: Path) 
         names = [f"{at}-{name}" for at, name in enumerate(names)]
     rows = []
     for number, case in enumerate(cases):
-        subject, files = case.photo.subject, {}
+        subject, files = case.photo, {}
         own, stem = names[case.photo.classes[0]], _file_name(Path(subject.name).stem)
         labels = ";".join(spec.classes[at].label for at in case.photo.classes)
         for version, pixels in zip(VERSIONS, case.versions(), strict=True):

@@ -36,8 +36,8 @@ def set_aside(
     Copies of a photo stay on one side, and each of those groups keeps a photo to learn from.
     """
     strata: dict[tuple[int, bool], dict[str, list[Surveyed]]] = defaultdict(dict)
-    for photo in sorted(photos, key=lambda photo: photo_seed(seed, photo.subject.name)):
-        strata[photo.classes[0], photo in showing].setdefault(photo.key, []).append(photo)
+    for photo in sorted(photos, key=lambda photo: photo_seed(seed, photo.name)):
+        strata[photo.classes[0], photo in showing].setdefault(photo.digest, []).append(photo)
     held: list[Surveyed] = []
     owed = 0.5  # what rounding leaves over goes to the next group, so that small classes count
     for _, pictures in sorted(strata.items()):

@@ -26,10 +26,9 @@ from tokencx_core.roots import Roots
 from tokencx_core.schemas.repair import Removed, Repair, RepairOptions
 from tokencx_core.settings import Settings
 from tokencx_core.text import printable
-from tokencx_worker.features.audit.picked import picked_sightings
-from tokencx_worker.features.audit.run import passes_of
+from tokencx_worker.features.audit.bank import BankMaps
+from tokencx_worker.features.audit.concept_groups import locate
 from tokencx_worker.features.audit.stages import Stage
-from tokencx_worker.features.audit.subjects import subjects_of
 from tokencx_worker.features.audit.survey import survey
 from tokencx_worker.features.build.build import BuildPlan, build_from
 from tokencx_worker.features.repair.counterfactuals import Case, Sightings, cases
@@ -39,8 +38,9 @@ from tokencx_worker.features.repair.tokens import CaseTokens
 from tokencx_worker.features.repair.tuning import Lessons, tune
 from tokencx_worker.features.repair.weights import original_weights, store_model, with_tuned
 from tokencx_worker.models.loaded import LoadedModel, load_model
+from tokencx_worker.passes.cache import PassCache
 from tokencx_worker.passes.progress import Event, Notice, OnProgress, Progress, ignore
-from tokencx_worker.passes.reading import Reader, announce
+from tokencx_worker.passes.reading import announce
 from tokencx_worker.passes.resuming import digest
 
 
@@ -88,7 +88,7 @@ def run_repair(
     model.check_bank(bank)
     looking, editing, tuning, building = Stage(on_progress).split(2, 4, 2, 2)
     found = _cases(settings, model, bank, chosen, dataset, groups, plan, looking)
-    tokens = CaseTokens(model, passes_of(settings, model).cache)
+    tokens = CaseTokens(model, PassCache.in_home(settings))
     before = _logits(model, tokens, [*found.training, *found.held_out], editing)
     labels, count = labels_of(found.training, len(spec.classes)), len(found.training)
     if new is None:
@@ -128,7 +128,7 @@ def run_repair(
             for thing in found.things
         ],
         tuned_on=count,
-        held_out=[case.photo.subject.name for case in found.held_out],
+        held_out=[case.photo.name for case in found.held_out],
         summary=held_out.summary(),
         warnings=[*map(printable, warnings)],
         accuracy=held_out.accuracy(),
@@ -176,12 +176,16 @@ def _cases(
     plan: RepairPlan,
     stage: Stage,
 ) -> _Cases:
-    options, reader = plan.options, Reader(settings, model.spec, model.batch, plan.roots)
-    subjects = subjects_of(reader, *entries_for(dataset, groups, options))
-    stage = stage.called("Finding the concept")
-    surveyed = survey(passes_of(settings, model), bank, subjects, stage)
-    things = [Sightings(at, picked_sightings(surveyed, at, own)) for at, own in chosen.items()]
-    held = [photo for photo in surveyed.photos if photo.subject.is_against]
+    options, cache, stage = (
+        plan.options,
+        PassCache.in_home(settings),
+        stage.called("Finding the concept"),
+    )
+    own, apart_by_split = entries_for(dataset, groups, options)
+    surveyed = survey(model, own, cache, stage.relay, against=apart_by_split, block=bank.block)
+    maps = BankMaps(surveyed, bank)
+    things = [Sightings(at, locate(maps, at, own), surveyed.image) for at, own in chosen.items()]
+    held = [photo for photo in surveyed.photos if photo.is_against]
     if not held:
         showing = {photo for thing in things for photo in thing.patches}
         held = set_aside(surveyed.photos, showing, options.held_out, options.seed)

@@ -13,7 +13,8 @@ from tokencx_core.tasks import Pixels
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.features.repair.counterfactuals import Case
 from tokencx_worker.models.loaded import LoadedModel
-from tokencx_worker.passes.resuming import TensorCache, Tensors, digest
+from tokencx_worker.passes.cache import PassCache, Tensors
+from tokencx_worker.passes.resuming import digest
 
 _FORMAT_VERSION = 1
 
@@ -23,7 +24,7 @@ class CaseTokens:
     """They wait on disk, so that memory stays flat and a stopped repair goes on."""
 
     model: LoadedModel
-    cache: TensorCache
+    cache: PassCache
 
     @property
     def block(self) -> int:

@@ -111,12 +111,10 @@ def launch(kind: TaskKind, task: Launch, options: TaskOptions) -> Any:
 
 
 def audit(task: Launch, options: AuditOptions) -> Audit:
-    from tokencx_worker.features.audit.run import AuditPlan, run_audit
+    from tokencx_worker.features.audit.stored import AuditPlan, run_audit
 
     assert task.out
-    plan = AuditPlan(
-        task.photos, task.out, options.against, options.boxes, options, task.roots, task.list_photos
-    )
+    plan = AuditPlan(task.photos, task.out, options, task.roots, task.cache(), task.list_photos)
     return run_audit(task.settings, task.model, plan, task.progress)
 
 
