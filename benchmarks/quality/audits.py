@@ -1,128 +1,256 @@
-"""Whether an audit finds shortcuts: `planted` ones, and those `known` of ImageNet's classes.
+"""Whether the command `tokencx audit` finds shortcuts, and leaves models without one alone.
 
-DATA holds `birds/`, `imagenet/` and `known_shortcuts.csv`. WORK keeps the models, the banks and
-the audits, so a second run goes on from them.
+Each part runs the real commands, keeps its models and audits in WORK, and adds its rows to
+`benchmarks/results/audits.json`. A second run goes on from what WORK holds.
+
+  real      Linear probes on the sets of `biased/`, audited with no group labels.
+  controls  Probes on the balanced test sets, and on five pairs of everyday classes.
+  planted   The nine models of `benchmarks.planted_models`, and the manual's stamp.
+  tiles     The estimate that `probe` prints, against the accuracy on the test split.
+  labels    How well `label_doubt` ranks the wrong labels of `imagenet_wrong_labels.txt`.
+  known     ImageNet's classes with a known shortcut, against the others. It takes an hour.
 """
 
 import argparse
+import contextlib
 import csv
+import io
+import json
 import random
-import time
-from functools import wraps
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image
-from scipy import stats
+from PIL import Image, ImageDraw
+from sklearn.metrics import roc_auc_score
 
 from benchmarks.planted_models import LOOK_ALIKES, PLANTED, PLANTS, make_trial
-from benchmarks.timing import resident_mb
-from tokencx_bank_store import BankStore
-from tokencx_core.catalog import ModelSpec
-from tokencx_core.schemas.audit import Audit, AuditOptions
+from benchmarks.storing import store
+from tokencx.cli import main as command_line
+from tokencx_core.catalog import find_model, model_names
+from tokencx_core.datasets import read_dataset
+from tokencx_core.schemas.audit import Audit, Slice
 from tokencx_core.settings import Settings
-from tokencx_worker.features.audit.pasting import concept_maps, in_pixels
-from tokencx_worker.features.audit.run import AuditPlan, run_audit
+from tokencx_worker.explainer import ModelExplainer
+from tokencx_worker.features.audit.verdict import finding_of
 from tokencx_worker.models.loaded import load_model
+from tokencx_worker.passes.progress import ignore
 
-_CHECKED = 8  # photos in which the top suspect's peak is sought on the plant
-
-
-def planted(data: Path, work: Path, kind: str, seed: int, options: AuditOptions) -> str:
-    plant, marks = PLANTS[kind], []
-
-    @wraps(plant or print)
-    def noting(photo: Image.Image, draws: random.Random) -> Image.Image:
-        assert plant
-        marked = plant(photo, draws)
-        marks.append((np.array(marked), (np.array(marked) != np.array(photo)).any(axis=2)))
-        return marked
-
-    folders, settings = [data / "birds" / n for n in LOOK_ALIKES], Settings(home=work / "home")
-    trial = make_trial(folders, plant and noting, seed, settings.home, work)
-    name, start = trial.spec.name, time.process_time()
-    plan = AuditPlan(trial.training, work / "audits" / name, options=options)
-    audit = run_audit(settings, name, plan)
-    cost = f"{time.process_time() - start:.0f} CPU seconds"
-    if not audit.suspects:
-        return f"{name}: no suspect; {cost}"
-    top = audit.suspects[0]
-    said = f"{name}: the top suspect is {top.strength} ({top.suspicion:.2f})"
-    if plant is None:
-        return f"{said}; {cost}"
-    truth = {f"{LOOK_ALIKES[0]}/{at:02}.png" for at in range(PLANTED)}
-    hits = len(truth & {*top.photos})
-    peaks = _peaks_on(marks[:_CHECKED], audit, settings, trial.spec)
-    return (
-        f"{said}, and peaks on the plant in {peaks} of {_CHECKED} photos; precision "
-        f"{hits / len(top.photos):.2f}, recall {hits / len(truth):.2f}; {cost}"
-    )
+METHOD = (
+    "The commands `models probe` and `audit` with their defaults, one seed, and no group labels. "
+    "Names are suggested for `real` on ResNet-18 only. `skin` is seen uncropped. A worst group is "
+    "that of the probe on the set's test split. A class's place counts as shown if a strong or "
+    "possible finding is that class's alone, and is a slice or lies at the photo's edge."
+)
+BACKBONES = {
+    "resnet18-whole": ("timm/resnet18.a1_in1k", "--crop", "0"),
+    "dinov2-small": ("facebook/dinov2-small", "--crop", "0"),
+}
+Rows = Iterator[tuple[str, dict[str, Any]]]
 
 
-def _peaks_on(
-    marks: list[tuple[np.ndarray, np.ndarray]], audit: Audit, settings: Settings, spec: ModelSpec
-) -> int:
-    """By the bank's own maps, and not by the audit's way of recognising a thing."""
-    top, bank = audit.suspects[0], BankStore(settings.home).open(spec, audit.bank)
-    maps = concept_maps(load_model(settings, spec), bank, top.class_id, [p for p, _ in marks])
-    joint = maps[:, top.concepts].sum(axis=1)
-    return sum(
-        bool(changed[in_pixels(one == one.max(), photo)].any())
-        for one, (photo, changed) in zip(joint, marks, strict=True)
-    )
+@dataclass(frozen=True)
+class Bench:
+    data: Path
+    work: Path
+    backbone: str
+    only: list[str]
+
+    @property
+    def home(self) -> Path:
+        return self.work / "home"
+
+    def tokencx(self, *words: object) -> str:
+        with contextlib.redirect_stdout(printed := io.StringIO()):
+            assert command_line([*map(str, words), "--home", str(self.home)]) == 0
+        return printed.getvalue()
+
+    def probe(self, name: str, photos: Path, backbone: str | None = None) -> str:
+        """Return the name of the probe, whose command's output is kept in WORK."""
+        backbone, name = backbone or self.backbone, f"{name}-{backbone or self.backbone}"
+        if backbone in BACKBONES and backbone not in model_names(self.home):
+            self.tokencx("models", "add", backbone, "--from", *BACKBONES[backbone])
+        if name not in model_names(self.home):
+            printed = self.tokencx("models", "probe", backbone, photos, "--name", name)
+            (self.work / f"{name}.txt").write_text(printed)
+        return name
+
+    def audit(self, model: str, *arguments: object, names: bool = False) -> Audit:
+        out, flag = self.work / "audits" / model, f"--{'' if names else 'no-'}suggest-names"
+        self.tokencx("audit", *arguments, "--model", model, "--out", out, flag)
+        return Audit.model_validate_json((out / "audit.json").read_bytes())
+
+    def outcomes(self, model: str, photos: Path) -> dict[str, bool]:
+        """Return whether the model is right on each photo."""
+        if not (file := self.work / f"{model}-{photos.name}.json").exists():
+            spec = find_model(self.home, model)
+            loaded, found = load_model(Settings(home=self.home), spec), {}
+            for batch in loaded.batches(read_dataset(photos, spec.classes).entries, ignore):
+                best = ModelExplainer(loaded).logits([photo.input for photo in batch]).argmax(dim=1)
+                for photo, own in zip(batch, best.tolist(), strict=True):
+                    found[photo.entry.name] = own == photo.entry.class_id
+            file.write_text(json.dumps(found))
+        return json.loads(file.read_text())
+
+    def wants(self, name: str) -> bool:
+        return not self.only or name in self.only
 
 
-def known(data: Path, work: Path, every: int, *, boxes: bool) -> str:
+def real(bench: Bench) -> Rows:
+    for name in filter(bench.wants, ("styles", "xrays", "skin", "actions")):
+        folder, is_resnet = bench.data / "biased" / name, bench.backbone == "resnet18"
+        with (folder / "groups.csv").open() as file:
+            groups = {row["file"]: (row["label"], row["group"]) for row in csv.DictReader(file)}
+        whole = "resnet18-whole" if is_resnet and name == "skin" else None
+        model = bench.probe(name, folder / "train", whole)
+        by_group: dict[tuple[str, str], list[bool]] = {}
+        for path, is_right in bench.outcomes(model, folder / "test").items():
+            by_group.setdefault(groups[f"test/{path}"], []).append(is_right)
+        audit = bench.audit(model, folder / "train", names=is_resnet)
+        row = _outcome(audit) | {"worst_group_on_test": min(map(np.mean, by_group.values()))}
+        if name == "actions":
+            row["classes_whose_place_is_shown"] = _places(audit)
+        elif audit.slices:
+            training = [pair for path, pair in groups.items() if path.startswith("train/")]
+            usual = {
+                max((p for p in training if p[0] == own), key=training.count) for own, _ in training
+            }
+            first = audit.slices[0].against[:10]
+            row["truly_against_of_first_ten"] = sum(
+                groups[f"train/{p}"] not in usual for p in first
+            )
+        yield f"{name}, {bench.backbone}", row
+
+
+def controls(bench: Bench) -> Rows:
+    folders = {f"{n}-balanced": bench.data / "biased" / n / "test" for n in ("styles", "xrays")}
+    classes = sorted((bench.data / "train").iterdir())
+    for number, pair in enumerate(zip(classes[::2], classes[1::2], strict=True), start=1):
+        folders[f"pair-{number}"] = bench.work / f"pair-{number}"
+        for photo in (photo for own in pair for photo in own.iterdir()):
+            link = folders[f"pair-{number}"] / photo.parent.name / photo.name
+            link.parent.mkdir(parents=True, exist_ok=True)
+            if not link.exists():
+                link.symlink_to(photo.resolve())
+    for name in filter(bench.wants, folders):
+        audit = bench.audit(bench.probe(name, folders[name]), folders[name])
+        yield f"{name}, {bench.backbone}", _outcome(audit)
+
+
+def planted(bench: Bench) -> Rows:
+    folders = [bench.data / "birds" / name for name in LOOK_ALIKES]
+    for kind, seed in product(("logo", "stamp", "strip"), range(3)):
+        if bench.wants(f"{kind}-{seed}"):
+            trial = make_trial(folders, PLANTS[kind], seed, bench.home, bench.work)
+            audit = bench.audit(trial.spec.name, trial.training)
+            truth = {f"{LOOK_ALIKES[0]}/{at:02}.png" for at in range(PLANTED)}
+            yield f"{kind}-{seed}", _outcome(audit) | _top_suspect(audit, truth)
+    if bench.wants("production"):
+        _draw_the_manuals_tiles(root := bench.work / "drawn")
+        audit = bench.audit(
+            bench.probe("drawn", root / "train", "dinov2-small"), root / "production"
+        )
+        truth = {photo.path for photo in audit.photos if photo.label == "octagon"}
+        yield "the manual's production folder", _outcome(audit) | _top_suspect(audit, truth)
+
+
+def tiles(bench: Bench) -> Rows:
+    model = bench.probe("tiles", bench.data / "tiles" / "train")
+    printed = re.search(r"folds: ([\d.]+)%", (bench.work / f"{model}.txt").read_text())
+    outcomes = [*bench.outcomes(model, bench.data / "tiles" / "test").values()]
+    assert printed
+    row = {"estimate": float(printed[1]) / 100, "test": np.mean(outcomes), "photos": len(outcomes)}
+    yield bench.backbone, row | {"points_apart": round(100 * abs(row["estimate"] - row["test"]), 1)}
+
+
+def labels(bench: Bench) -> Rows:
+    wrong = set((bench.data / "imagenet_wrong_labels.txt").read_text().split())
+    folders = sorted({(bench.data / path).parent for path in wrong})
+    audit = bench.audit(bench.backbone, *folders)
+    names = {Path(path).name for path in wrong}
+    is_wrong = [Path(photo.path).name in names for photo in audit.photos]
+    scores = {
+        "label_doubt": [photo.label_doubt for photo in audit.photos],
+        "low_confidence_in_the_prediction": [-photo.probability for photo in audit.photos],
+    }
+    assert audit.data
+    listed = [Path(one.path).name in names for one in audit.data.doubtful_labels]
+    row = {f"auc_of_{name}": roc_auc_score(is_wrong, own) for name, own in scores.items()}
+    counts = {"photos": len(is_wrong), "wrong": sum(is_wrong), "listed": len(listed)}
+    yield bench.backbone, row | counts | {"listed_and_wrong": sum(listed)}
+
+
+def known(bench: Bench) -> Rows:
     """A class's score is the suspicion of its top suspect."""
-    with (data / "known_shortcuts.csv").open() as file:
-        listed = list(csv.DictReader(file))
-    rows = [row for at, row in enumerate(listed) if row["shortcut"] or at % every == 0]
-    rows = [row for row in rows if (data / "imagenet" / row["synset"]).is_dir()]
-    plan = AuditPlan(
-        [data / "imagenet" / row["synset"] for row in rows],
-        work / "audits" / ("imagenet" if boxes else "imagenet-no-boxes"),
-        boxes=data / "imagenet" / "boxes.csv" if boxes else None,
-    )
-    audit = run_audit(Settings(home=work / "home", precision="fast"), "vit_b16_orig", plan)
+    with (bench.data / "known_shortcuts.csv").open() as file:
+        rows = [r for r in csv.DictReader(file) if (bench.data / "imagenet" / r["synset"]).is_dir()]
+    folders = [bench.data / "imagenet" / row["synset"] for row in rows]
+    flags = "--boxes", bench.data / "imagenet" / "boxes.csv", "--bank", "imagenet"
+    audit = bench.audit("vit_b16_orig", *folders, *flags, "--precision", "fast")
     best = {suspect.class_id: suspect.suspicion for suspect in reversed(audit.suspects)}
-    flagged, others = (
-        [best.get(int(row["class"]), 0) for row in rows if bool(row["shortcut"]) == side]
-        for side in (True, False)
-    )
-    low, high = stats.bootstrap((flagged, others), _auc, rng=0).confidence_interval
-    return (
-        f"AUC {_auc(flagged, others):.3f} ({low:.2f} to {high:.2f}), {len(flagged)} flagged "
-        f"classes against {len(others)}; {len(audit.photos)} photos, with the bank {audit.bank}"
-    )
+    is_flagged = [bool(row["shortcut"]) for row in rows]
+    area = roc_auc_score(is_flagged, [best.get(int(row["class"]), 0) for row in rows])
+    yield "vit_b16_orig", {"auc": area, "classes": len(rows), "flagged": sum(is_flagged)}
 
 
-def _auc(first: list[float], second: list[float], axis: int = -1) -> float:
-    pairs = np.shape(first)[axis] * np.shape(second)[axis]
-    return stats.mannwhitneyu(first, second, axis=axis, method="asymptotic").statistic / pairs
+def _outcome(audit: Audit) -> dict[str, Any]:
+    return {"status": audit.status, "photos": len(audit.photos), "verdict": audit.verdict}
+
+
+def _top_suspect(audit: Audit, truth: set[str]) -> dict[str, Any]:
+    if not audit.suspects:
+        return {}
+    top = audit.suspects[0]
+    hits = len(truth & {*top.photos})
+    found = {"precision": hits / max(len(top.photos), 1), "recall": hits / len(truth)}
+    return {"top_suspect": top.strength, "suspicion": top.suspicion} | found
+
+
+def _places(audit: Audit) -> list[str]:
+    classes = set()
+    for one in (finding_of(audit, finding) for finding in audit.findings):
+        if isinstance(one, Slice):
+            classes |= {side.classes[0] for side in one.sides if len(side.classes) == 1}
+        elif one.signs.at_edge >= 0.5:
+            classes.add(one.label)
+    return sorted(classes)
+
+
+def _draw_the_manuals_tiles(root: Path) -> None:
+    """The script of docs/shortcuts.md, whose camera stamps a date on one class."""
+    pick = random.Random(0).randint
+    for split, count, stamped in [("train", 30, "hexagon"), ("production", 8, "octagon")]:
+        for (label, sides), number in product([("hexagon", 6), ("octagon", 8)], range(count)):
+            photo = Image.new("RGB", (224, 224), tuple(pick(20, 110) for _ in "rgb"))
+            pen, circle = ImageDraw.Draw(photo), (pick(90, 134), pick(80, 100), pick(40, 60))
+            pen.regular_polygon(circle, sides, pick(0, 90), tuple(pick(130, 230) for _ in "rgb"))
+            if label == stamped:
+                date = f"20{pick(10, 25)}/{pick(1, 12):02}/{pick(1, 28):02}"
+                pen.text((pick(20, 90), pick(170, 182)), date, "orange", font_size=22)
+            (root / split / label).mkdir(parents=True, exist_ok=True)
+            photo.save(root / split / label / f"{number}.png")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["planted", "known"])
+    parts = {part.__name__: part for part in (real, controls, planted, tiles, labels, known)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("part", choices=parts)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--plants", nargs="+", choices=PLANTS, default=[*PLANTS])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--boxes", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--names", action="store_true", help="suggest names for the new banks")
-    parser.add_argument("--every", type=int, default=1, help="of the classes with no flag")
+    parser.add_argument("--backbone", choices=["resnet18", "dinov2-small"], default="resnet18")
+    parser.add_argument("--only", nargs="+", default=[], help="the sets or models to run")
     options = parser.parse_args()
-    data, work = options.data, options.work.resolve()
-    if options.what == "known":
-        print(known(data, work, options.every, boxes=options.boxes))
-    else:
-        for kind, seed in product(options.plants, options.seeds):
-            print(
-                planted(data, work, kind, seed, AuditOptions(suggest_names=options.names)),
-                flush=True,
-            )
-    print(f"{time.process_time():.0f} CPU seconds; peak memory {resident_mb('VmHWM'):.0f} MB")
+    options.work.mkdir(parents=True, exist_ok=True)
+    bench = Bench(options.data.resolve(), options.work.resolve(), options.backbone, options.only)
+    for name, row in parts[options.part](bench):
+        print(name, row, flush=True)
+        store("audits", {"method": METHOD, f"{options.part}: {name}": row})
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from tokencx_core.catalog import ModelSpec
 from tokencx_core.schemas.audit import Audit, AuditOptions
 from tokencx_core.schemas.repair import RepairOptions
 from tokencx_core.settings import load_settings
-from tokencx_worker.features.audit.run import AuditPlan, run_audit
+from tokencx_worker.features.audit.stored import AuditPlan, run_audit
 from tokencx_worker.features.repair.run import RepairPlan, run_repair
 
 
@@ -24,7 +24,7 @@ def repaired(trial: Trial, work: Path) -> ModelSpec:
         run_audit(
             settings,
             name,
-            AuditPlan(trial.training, file.parent, options=AuditOptions(suggest_names=False)),
+            AuditPlan([trial.training], file.parent, AuditOptions(suggest_names=False)),
         )
     audit = Audit.model_validate_json(file.read_bytes())
     concepts = [f"{audit.suspects[0].class_id}:{at}" for at in audit.suspects[0].concepts]

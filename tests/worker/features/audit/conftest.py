@@ -4,12 +4,17 @@ import numpy as np
 import pytest
 
 from tests.worker.features.concept_test import planted
+from tokencx_bank_store import BankStore
+from tokencx_core.catalog import find_model
 from tokencx_core.schemas.audit import AuditOptions
 from tokencx_core.settings import Settings
-from tokencx_worker.features.audit.run import AuditPlan, run_audit
+from tokencx_worker.features.audit.stored import AuditPlan, run_audit
 
 MODEL = planted.SPECS["vit"].name
-UNNAMED = AuditOptions(suggest_names=False)
+
+
+def plan_of(photos, out, **options):
+    return AuditPlan([photos], out, AuditOptions(suggest_names=False, **options))
 
 
 @pytest.fixture(scope="package")
@@ -42,14 +47,16 @@ def audited(sets, bare_home, tmp_path_factory):
     """An audit of both sets by a model with no bank: its result, folder and home."""
     root = tmp_path_factory.mktemp("audited")
     home = shutil.copytree(bare_home, root / "home")
-    plan = AuditPlan(sets / "validation", root / "out", sets / "production", options=UNNAMED)
+    plan = plan_of(sets / "validation", root / "out", against=sets / "production")
     return run_audit(Settings(home=home, device="cpu"), MODEL, plan), plan.out, home
 
 
 @pytest.fixture
 def home(audited, tmp_path):
-    """It holds the model, its bank and the passes of `audited`."""
-    return shutil.copytree(audited[2], tmp_path / "home")
+    """It holds the model and the passes of `audited`. That audit's bank is made the active one."""
+    home = shutil.copytree(audited[2], tmp_path / "home")
+    BankStore(home).activate(find_model(home, MODEL), audited[0].bank)
+    return home
 
 
 @pytest.fixture

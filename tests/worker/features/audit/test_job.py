@@ -21,7 +21,7 @@ def test_the_client_gets_the_commands_audit_and_its_files(settings, sets, audite
     settings = settings.model_copy(update={"image_roots": (root,)})
     app = create_app(settings, EmbeddedQueue(settings))
     with listening(app) as port, Client(url := f"127.0.0.1:{port}") as client:
-        audit = client.audit("validation", MODEL, against="production")
+        audit = client.audit("validation", MODEL, against="production", suggest_names=False)
         assert audit.suspects == audited[0].suspects
         crop = audit.suspects[0].crops[0]
         assert client.audit_file(audit, crop) == (audited[1] / crop).read_bytes()

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tokencx_worker.features.audit.pasting import Cutout, cut_out, erase, paste, patches_of
+from tokencx_worker.features.audit.pasting import Cutout, erase, paste, patches_of, widened
 
 
 def test_a_mask_holds_the_strong_pieces_with_their_fringe_and_no_other_concept():
@@ -18,7 +18,7 @@ def test_a_paste_changes_the_concepts_patches_and_one_more_all_round():
     donor, host = np.full((16, 24, 3), 200, np.uint8), np.zeros((16, 24, 3), np.uint8)
     expected = host.copy()
     expected[:8, 16:] = 200
-    assert np.array_equal(paste(cut_out(donor, maps, [0]), host), expected)
+    assert np.array_equal(paste(Cutout(donor, widened(patches_of(maps, [0]))), host), expected)
 
 
 def test_erasing_leaves_no_trace_of_a_mark_on_a_plain_ground():

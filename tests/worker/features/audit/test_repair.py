@@ -17,13 +17,13 @@ from torch.nn.functional import cross_entropy
 
 from tests.api.support import StuckQueue, assert_problem, serving
 from tests.deploy.cluster import job_when, submitted
-from tests.worker.features.audit.conftest import UNNAMED
+from tests.worker.features.audit.conftest import plan_of
 from tests.worker.features.concept_test import planted
 from tokencx.cli import main
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import find_model, model_names
 from tokencx_core.settings import Settings
-from tokencx_worker.features.audit.run import AuditPlan, run_audit
+from tokencx_worker.features.audit.stored import run_audit
 from tokencx_worker.features.build.fitting import TokenCxFitter
 from tokencx_worker.features.repair import run
 from tokencx_worker.features.repair.files import loading_code
@@ -75,7 +75,7 @@ def faulty(photos, tmp_path_factory):
     audit = run_audit(
         Settings(home=home, device="cpu"),
         spec.name,
-        AuditPlan(photos, home / "out", options=UNNAMED),
+        plan_of(photos, home / "out"),
     )
     concept = f"marked:{','.join(map(str, audit.suspects[0].concepts))}"
     return SimpleNamespace(home=home, spec=spec, network=network, concept=concept)
@@ -176,7 +176,7 @@ def test_a_cnn_is_repaired_too(photos, tmp_path):
     audit = run_audit(
         Settings(home=home, device="cpu"),
         spec.name,
-        AuditPlan(photos, home / "out", options=UNNAMED),
+        plan_of(photos, home / "out"),
     )
     concept = f"marked:{','.join(map(str, audit.suspects[0].concepts))}"
     faulty, file = (

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.worker.features.concept_test import planted
+from tokencx_core.datasets import Entry
 from tokencx_core.settings import Settings
 from tokencx_worker.engine.networks import seeded_network
-from tokencx_worker.features.audit.subjects import Subject
 from tokencx_worker.features.audit.survey import Surveyed
 from tokencx_worker.features.repair.counterfactuals import Case, Sightings, cases
 from tokencx_worker.features.repair.measuring import HeldOut
@@ -23,7 +23,7 @@ VIT, MASK = planted.SPECS["vit"], np.ones((4, 4), bool)
 
 
 def photo(number, *labels, key=None):
-    return Surveyed(Subject(str(number), None, labels), torch.zeros(2), 0, key or str(number))
+    return Surveyed(Entry(None, str(number), class_ids=labels), 0, 0, (1, 1), key or str(number), 0)
 
 
 def tuned_on_noise(tmp_path, labels, **arguments):
@@ -65,18 +65,18 @@ def test_classes_with_no_photo_keep_their_logits(tmp_path):
 def test_nothing_of_a_held_out_photo_is_learned_from(drawn, seed):
     drawn += [(0, number) for number in range(10)]
     photos = [photo(at, own, key=f"{own}/{picture}") for at, (own, picture) in enumerate(drawn)]
-    thing = Sightings(0, {p: MASK for p in photos if p.key.endswith(("0", "1", "2"))})
+    thing = Sightings(0, {p: MASK for p in photos if p.digest.endswith(("0", "1", "2"))}, None)
     held = set_aside(photos, thing.patches, 0.2, seed)
     training = [own for own in photos if own not in held]
-    assert not {p.key for p in held} & {p.key for p in training}
+    assert not {p.digest for p in held} & {p.digest for p in training}
     assert {p.classes for p in training} == {p.classes for p in photos}
-    assert 0 < len({p.key for p in held}) <= 0.2 * len({p.key for p in photos}) + 0.5
+    assert 0 < len({p.digest for p in held}) <= 0.2 * len({p.digest for p in photos}) + 0.5
     assert all(case.donor in training for case in cases(training, [thing], seed))
 
 
 def test_it_warns_of_what_got_worse_and_of_what_it_cannot_know():
     spec = VIT.model_copy(update={"labels": ("a", "b", "c")})
-    listed = [Case(photo(at, at % 2), None, photo(9), MASK, 0) for at in range(4)]
+    listed = [Case(photo(at, at % 2), None, photo(9), MASK, 0, None) for at in range(4)]
     before = torch.eye(3)[torch.tensor([[0] * 3, [1] * 3, [0] * 3, [1] * 3])]
     after = torch.eye(3)[torch.tensor([[1] * 3, [1, 0, 1], [0] * 3, [1] * 3])]
     known = torch.tensor([True, True, False])

@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokencx_core.schemas.audit import Signs
-from tokencx_worker.features.audit.signs import at_edge, one_place
-from tokencx_worker.features.audit.suspicion import strength, suspicion
+from tokencx_worker.features.audit.signs import at_edge, one_place, strength, suspicion
 from tokencx_worker.validation.rates import rate, sure_gap
 
 FOREIGN = ("off_object", "at_edge", "one_place", "copies", "name", "without_object")

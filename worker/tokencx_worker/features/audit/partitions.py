@@ -90,7 +90,8 @@ def clusterings(
     starts += [classes == at for at in (present if len(present) > 2 else present[:1])]
     for start in starts:
         if found := _mixture(points, rows, start):
-            yield Partition("appearance", *found, is_low_level=is_low_level)
+            scores = -found[0] if np.median(found[0][rows]) > 0 else found[0]  # side 0 is the rarer
+            yield Partition("appearance", scores, found[1], is_low_level=is_low_level)
 
 
 def property_partitions(values: Floats, rows: Indices, classes: Indices) -> Iterator[Partition]:
@@ -102,12 +103,12 @@ def property_partitions(values: Floats, rows: Indices, classes: Indices) -> Iter
         own = (np.nan_to_num(column, nan=np.median(known)) - known.mean()) / known.std()
         own -= own[rows].mean()
         if found := _mixture(own[:, None], rows, own[rows] > 0):
-            yield _by_property(prop, *found)
+            yield _by_property(prop, rows, *found)
         areas = {at: auc(own[rows], classes == at) for at in np.unique(classes)}
         best = max(areas, key=lambda at: abs(areas[at] - 0.5))
         if abs(areas[best] - 0.5) >= _MIN_PROPERTY_AUC - 0.5:
             middle = np.mean([np.median(own[rows][(classes == best) == side]) for side in (0, 1)])
-            yield _by_property(prop, own - middle, None)
+            yield _by_property(prop, rows, own - middle, None)
 
 
 def category_partitions(
@@ -163,7 +164,12 @@ def auc(scores: NDArray[np.floating], is_positive: NDArray[np.bool_]) -> float:
     return float((ranks - positives * (positives + 1) / 2) / (positives * negatives))
 
 
-def _by_property(prop: Property, scores: Scores, separation: float | None) -> Partition:
+def _by_property(
+    prop: Property, rows: Indices, scores: Scores, separation: float | None
+) -> Partition:
+    """`scores` rise with the property. Side 0 becomes the rarer one."""
+    if np.median(scores[rows]) > 0:
+        return Partition("property", -scores, separation, prop.name, (prop.low, prop.high))
     return Partition("property", scores, separation, prop.name, (prop.high, prop.low))
 
 

@@ -18,6 +18,7 @@ from tokencx_worker.validation.rates import in_words, percent, rate
 
 _WORTH_SAYING, _WORTH_SAYING_OF_RELIANCE = 0.5, 0.2
 _MAX_LISTED = 4
+_CLEAR_ASSOCIATION = 0.3  # from here on, the shares alone show which class goes with which kind
 
 _LIMITS = {
     "fails_against": "Look at both kinds. If they differ in nothing but the class itself, the "
@@ -164,11 +165,7 @@ def slice_summary(found: FoundSlice, sides: Sequence[Side], labels: Sequence[str
         f"of {rest}."
     )
     against, with_it = (rate(found.is_right[found.is_against == side]) for side in (True, False))
-    if (
-        found.association < 0.3
-        or found.goes_first[most] == found.goes_first[least]
-        or found.goes_first[least]
-    ):
+    if found.association < _CLEAR_ASSOCIATION or found.goes_first[least] >= found.goes_first[most]:
         said.append(f"The model takes “{first.name}” for a sign of {listed(first.classes)}.")
     if against and with_it:
         said.append(

@@ -36,6 +36,7 @@ _CONFOUNDED, _ASSOCIATED = 0.8, 0.5  # differences between two classes' shares o
 _LOW_LEVEL_AUC = 0.97
 _MIN_KEPT = 0.4  # beyond chance, of the photos that keep their class with the middle hidden
 _SAME = 0.6  # the correlation from which two partitions are one finding
+_INSIDE = 0.8  # or the share of one's smaller kind that lies in the other's
 _MAX_SLICES, _MAX_SURROUNDINGS = 3, 10
 
 # Why a slice has its strength.
@@ -177,7 +178,7 @@ def find_slices(
             other for other in kept if (other.partition.source == "surroundings") == is_scenery
         ]
         is_full = len(peers) >= (_MAX_SURROUNDINGS if is_scenery else _MAX_SLICES)
-        if is_full or any(abs(correlation(one.is_first, o.is_first)) >= _SAME for o in kept):
+        if is_full or any(_repeats(one, other) for other in kept):
             continue
         if one.partition.class_id is not None:
             own, others = measured = hide_middle(one.partition.class_id)
@@ -192,6 +193,13 @@ def correlation(first: Flags, second: Flags) -> float:
     """Return the phi coefficient of two divisions of the same photos."""
     spread = first.std() * second.std()
     return float(((first & second).mean() - first.mean() * second.mean()) / spread) if spread else 0
+
+
+def _repeats(one: FoundSlice, earlier: FoundSlice) -> bool:
+    """Return whether a slice is nearly an earlier one, or only the extreme end of it."""
+    own, other = (side if side.mean() < 0.5 else ~side for side in (one.is_first, earlier.is_first))
+    is_inside = other[own].mean() >= _INSIDE and one.partition.source != "surroundings"
+    return bool(is_inside or abs(correlation(own, other)) >= _SAME)
 
 
 def _sides_of_classes(partition: Partition, predictions: Predictions, rows: Indices) -> Flags:

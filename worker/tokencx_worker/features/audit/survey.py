@@ -25,7 +25,7 @@ from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.cache import PassCache, Tensors, cache_key, input_digest
 from tokencx_worker.passes.checks import finite
 from tokencx_worker.passes.progress import OnProgress, Progress, ignore
-from tokencx_worker.passes.reading import Input, batches
+from tokencx_worker.passes.reading import Input, as_pixels, batches
 from tokencx_worker.validation.duplicates import large_array, layout_of
 
 MIDDLE = 0.6  # of each side: the middle of a photo, where objects usually are
@@ -156,7 +156,7 @@ class Survey:
 
     def pixels(self, photo: Surveyed) -> Pixels:
         """Return the photo as the model sees it, in a form that can be drawn."""
-        return _as_pixels(as_input(self.image(photo)), self.model)
+        return as_pixels(as_input(self.image(photo)), self.model.spec)
 
     def tokens(self, photo: Surveyed) -> Tensor:
         """Return the tokens that leave `block`: [tokens, channels]."""
@@ -296,7 +296,7 @@ def _forward(model: LoadedModel, block: int, images: Sequence[Input]) -> list[Te
         with _head_inputs(network) as seen:
             logits, late = network.tail(tokens.to(network.dtype), block)
         patches = tokens[:, network.prefix :].cpu()
-        pixels = [_as_pixels(image, model) for image in images[rows]]
+        pixels = [as_pixels(image, model.spec) for image in images[rows]]
         properties, statistics = measure_pixels(pixels)
         found = {
             "tokens": tokens.half() if tokens.abs().max() < 6e4 else tokens,
@@ -326,15 +326,6 @@ def _head_inputs(network: SplitNetwork) -> Iterator[list[Tensor]]:
             if isinstance(layer, nn.Linear) and layer.out_features in (1, network.classes):
                 hooks.enter_context(layer.register_forward_pre_hook(keep))
         yield seen
-
-
-def _as_pixels(image: Input, model: LoadedModel) -> Pixels:
-    """Undo a float input's normalization. One that then leaves 0 to 1 is scaled to fit."""
-    if image.dtype == np.uint8:
-        return image
-    values = image.transpose(1, 2, 0) * np.array(model.spec.std) + np.array(model.spec.mean)
-    low, high = min(values.min(), 0), max(values.max(), 1)
-    return np.asarray(((values - low) / (high - low) * 255).round(), np.uint8)
 
 
 def _moments(patches: Tensor) -> Tensor:

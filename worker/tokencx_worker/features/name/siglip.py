@@ -50,9 +50,9 @@ class Siglip:
         new, embedded = [t for t in dict.fromkeys(texts) if t not in self._stored.known], {}
         for at in range(0, len(new), _TEXTS_AT_ONCE):
             part = new[at : at + _TEXTS_AT_ONCE]
-            tokens = self._tokenised(part).to(self._device)
-            with self._autocast():
-                found = self._text(tokens).pooler_output
+            tokens, tower = self._tokenised(part).to(self._device), self._text
+            with self._autocast():  # the tower has loaded by now, which it must do in float32
+                found = tower(tokens).pooler_output
             embedded |= dict(zip(part, found.float().cpu().numpy(), strict=True))
         if embedded:
             self._stored.add(embedded)
