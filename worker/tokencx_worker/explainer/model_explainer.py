@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -154,7 +153,7 @@ class ModelExplainer:
                 for task in tasks
             ]
             versus = versus_of(tasks) if any(task.versus is not None for task in tasks) else None
-            found = self.maps(np.stack([t.pixels for t in tasks]), torch.tensor(targets), versus)
+            found = self.maps([task.pixels for task in tasks], torch.tensor(targets), versus)
             outcomes = [
                 outcome_of(task, spec, own, self._method.warnings(task, own.classes))
                 for task, own in zip(tasks, found, strict=True)
