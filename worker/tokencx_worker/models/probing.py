@@ -57,6 +57,7 @@ from tokencx_worker.validation.linear_heads import (
     fit_ridge,
 )
 
+KEY_LENGTH = 16
 _TRAINING_FILE = "training_photos.json"
 
 # Each photo's class index or value, or for a sigmoid [photos, classes] of true and false.
@@ -165,7 +166,7 @@ def probe_model(
 
 def photo_key(image: Input) -> str:
     """Return what identifies a photo in `training_photos`: a hash of the model's input."""
-    return input_digest(image)[:16]
+    return input_digest(image)[:KEY_LENGTH]
 
 
 def training_photos(home: Path, spec: ModelSpec) -> frozenset[str] | None:

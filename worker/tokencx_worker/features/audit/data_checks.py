@@ -5,13 +5,45 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokencx_core.schemas.audit import Leak
+from tokencx_core.schemas.audit import DataChecks, DoubtfulLabel, Leak
 from tokencx_core.text import printable
+from tokencx_worker.features.audit.pictures import Album
 from tokencx_worker.features.audit.predictions import NO_LABEL, Flags, Predictions
 from tokencx_worker.features.audit.survey import Surveyed
 from tokencx_worker.validation.duplicates import Indices
 
+_PICTURED_LABELS, _PICTURED_DUPLICATES = 12, 4
 _MIN_DOUBT = 0.85  # the other class's probability then leads the label's by 0.7
+
+
+def data_checks(
+    album: Album,
+    predictions: Predictions,
+    duplicates: Sequence[Indices],
+    doubtful: Indices,
+    splits: Sequence[str],
+    split_by: str | None,
+) -> DataChecks:
+    """Return the record of the near-duplicates, the leaks and the `doubtful_labels`."""
+    photos, labels = album.survey.photos, album.survey.labels
+    return DataChecks(
+        near_duplicates=[[photos[row].name for row in rows] for rows in duplicates],
+        duplicate_examples=[
+            [album.example(photos[row], predictions) for row in rows[:_PICTURED_DUPLICATES]]
+            for rows in duplicates[:_PICTURED_DUPLICATES]
+        ],
+        leaks=find_leaks(photos, splits, duplicates, split_by),
+        doubtful_labels=[
+            DoubtfulLabel(
+                path=photos[row].name,
+                label=labels[predictions.label[row]],
+                suggested=labels[predictions.rival[row]],
+                doubt=float(predictions.doubt[row]),
+                picture=album.photo(photos[row]) if at < _PICTURED_LABELS else None,
+            )
+            for at, row in enumerate(doubtful)
+        ],
+    )
 
 
 def find_leaks(

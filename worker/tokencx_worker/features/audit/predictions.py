@@ -4,17 +4,19 @@ A model has memorized its training photos, so its own predictions on them hide i
 those, a linear head on the model's last features is fitted again, without the photo's fold.
 """
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokencx_core.datasets import Entry
+from tokencx_core.datasets import Dataset, Entry
+from tokencx_core.datasets.splits import Split, split_of
 from tokencx_core.tasks import Floats
 from tokencx_worker.engine.networks.heads import scores
 from tokencx_worker.features.audit.survey import Survey
+from tokencx_worker.models.probing import KEY_LENGTH
 from tokencx_worker.validation.duplicates import Indices
 from tokencx_worker.validation.folds import FOLDS, assign_folds, can_be_held_out
 from tokencx_worker.validation.linear_heads import cross_fitted_logits
@@ -64,10 +66,18 @@ class Predictions:
         return self.is_training & ~(self.is_cross_fitted & self.is_head_only)
 
 
+def splits_of(dataset: Dataset, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Split | None]]:
+    """Yield each photo's split. Where the dataset gives none, its source's name may: `train/`."""
+    named = {own.absolute(): split_of(own.absolute().stem) for own in dataset.sources}
+    for entry in entries:
+        sources = named if len(named) == 1 else entry.path.absolute().parents
+        yield entry, entry.split or next(filter(None, map(named.get, sources)), None)
+
+
 def held_out_predictions(
     survey: Survey,
     groups: Indices,
-    is_training: Mapping[Entry, bool | None],
+    are_training: bool | None,
     trained_on: Set[str] | None,
     seed: int,
 ) -> Predictions:
@@ -76,9 +86,10 @@ def held_out_predictions(
     Args:
         survey: The photos and the model's own outputs.
         groups: For each photo, the group that it is held out with.
-        is_training: What the user or the dataset's splits say of each photo, or None.
+        are_training: Whether the user says that the model was trained on the audited photos. With
+            None, their splits decide.
         trained_on: For a probe, the `photo_key` of each photo that its head was fitted to. It
-            takes the place of `is_training`.
+            takes the place of the splits.
         seed: It decides the folds.
     """
     photos, activation = survey.photos, survey.model.spec.activation
@@ -88,15 +99,15 @@ def held_out_predictions(
     summaries = [_summary(survey.logits[rows], label[rows], activation) for rows in parts]
     own = [np.concatenate(column) for column in zip(*summaries, strict=True)]
     is_right, is_guess = own[0] == label, False
-    if trained_on is not None:
-        lengths = {len(key) for key in trained_on}
-        training = np.array([any(p.digest[:n] in trained_on for n in lengths) for p in photos])
+    is_audited = np.array([not photo.is_against for photo in photos])
+    is_recorded = trained_on is not None and are_training is None
+    if trained_on is not None and is_recorded:
+        training = np.array([photo.digest[:KEY_LENGTH] in trained_on for photo in photos])
+    elif are_training is not None:
+        training = is_audited & are_training
     else:
-        said = [is_training[photo.entry] for photo in photos]
-        training = np.array([each is True for each in said])
-        unknown = np.array(
-            [s is None and not p.is_against for s, p in zip(said, photos, strict=True)]
-        )
+        training = np.array([photo.entry.split == "train" for photo in photos])
+        unknown = is_audited & [photo.entry.split in (None, "other") for photo in photos]
         unknown &= label != NO_LABEL
         if is_guess := bool(unknown.any() and is_right[unknown].mean() >= _MEMORIZED):
             training |= unknown
@@ -115,7 +126,7 @@ def held_out_predictions(
             ):
                 column[rows[part]] = new
         # A model that does worse than that head has memorized nothing, and speaks for itself.
-        if trained_on is not None or is_right[rows].sum() > (fitted[0] == label)[rows].sum():
+        if is_recorded or is_right[rows].sum() > (fitted[0] == label)[rows].sum():
             own, is_cross_fitted[rows] = fitted, True
     predicted, rival, margin, doubt = own
     flags = training, is_cross_fitted, folds, is_guess, trained_on is not None

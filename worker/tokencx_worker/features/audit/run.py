@@ -1,57 +1,46 @@
 """A whole audit, from a model and photos to its findings. It knows no settings and no home."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import cache as remembered
 
 import numpy as np
 
 from tokencx_bank_store.memory import ConceptBank
 from tokencx_bank_store.suggestions import Suggested
 from tokencx_core.datasets import Dataset, Entry, shuffled
-from tokencx_core.datasets.splits import split_of
-from tokencx_core.errors import InvalidOption, spell
+from tokencx_core.errors import FrontEnd, InvalidOption, spell
 from tokencx_core.schemas.audit import (
     Against,
     Audit,
     AuditOptions,
-    DataChecks,
-    DoubtfulLabel,
-    Rate,
 )
 from tokencx_core.text import printable
-from tokencx_worker.features.audit import partitions, sentences
-from tokencx_worker.features.audit.bank import MIN_PHOTOS, BankMaps, fit_bank
+from tokencx_worker.features.audit.bank import BankMaps, fit_bank
 from tokencx_worker.features.audit.changes import changes
 from tokencx_worker.features.audit.concept_groups import ConceptGroup
-from tokencx_worker.features.audit.data_checks import doubtful_labels, find_leaks
-from tokencx_worker.features.audit.interventions import hide_middle
-from tokencx_worker.features.audit.metadata import Groupings, column_accuracies, groupings
+from tokencx_worker.features.audit.data_checks import data_checks, doubtful_labels
+from tokencx_worker.features.audit.metadata import column_accuracies, groupings
 from tokencx_worker.features.audit.naming import KnownNames, Namer
 from tokencx_worker.features.audit.pictures import Album
-from tokencx_worker.features.audit.predictions import NO_LABEL, Predictions, held_out_predictions
-from tokencx_worker.features.audit.properties import file_format
+from tokencx_worker.features.audit.predictions import NO_LABEL, held_out_predictions, splits_of
 from tokencx_worker.features.audit.records import PhotoRecords, SuspectRecords
 from tokencx_worker.features.audit.report import AuditResult
 from tokencx_worker.features.audit.signs import strength
 from tokencx_worker.features.audit.slice_records import slice_record
-from tokencx_worker.features.audit.slices import FoundSlice, find_slices, testable_rows
+from tokencx_worker.features.audit.slices import search_slices, testable_rows
 from tokencx_worker.features.audit.stages import Stage
 from tokencx_worker.features.audit.survey import PhotoLost, Survey, survey
 from tokencx_worker.features.audit.suspects import find_suspects
-from tokencx_worker.features.audit.verdict import Coverage, conclusion
+from tokencx_worker.features.audit.verdict import Coverage, conclusion, limits
 from tokencx_worker.features.name.siglip import Siglip
 from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.cache import PassCache
 from tokencx_worker.passes.progress import OnProgress, RunLog, Skipped, ignore
 from tokencx_worker.passes.reading import announce
-from tokencx_worker.validation.duplicates import Indices, members, near_duplicate_groups
+from tokencx_worker.validation.duplicates import members, near_duplicate_groups
 from tokencx_worker.validation.folds import check_split_by, holdout_groups
-from tokencx_worker.validation.rates import rate
-
-_PICTURED_LABELS, _PICTURED_DUPLICATES = 12, 4
 
 
 @dataclass(frozen=True)
@@ -64,6 +53,7 @@ class Resources:
         names_of: Returns the names that a bank's concepts already have.
         load_siglip: Loads the model that suggests names. Without it, none are suggested.
         repair_command: The command to offer for repairing a finding.
+        front_end: It decides how the warnings spell an option.
         on_listing: Is given the chosen photos before any is read, in the order of their `index`.
     """
 
@@ -72,6 +62,7 @@ class Resources:
     names_of: Callable[[ConceptBank], KnownNames] = lambda bank: KnownNames()
     load_siglip: Callable[[], Siglip] | None = None
     repair_command: str | None = None
+    front_end: FrontEnd = "python"
     on_listing: Callable[[Sequence[Entry]], None] = lambda entries: None
 
 
@@ -124,11 +115,6 @@ def run(
             lost.add(error.entry)
 
 
-def is_test_set(dataset: Dataset) -> bool:
-    """Return whether the dataset's own names say that it is for validation or testing alone."""
-    return all(_is_training(dataset, entry) is False for entry in dataset.entries)
-
-
 def _analyse(
     surveyed: Survey,
     datasets: Sequence[Dataset],
@@ -147,18 +133,13 @@ def _analyse(
     slicing.called("Looking for slices").reach(0)
     duplicates = near_duplicate_groups(surveyed.layouts, surveyed.features)
     together = holdout_groups([photo.entry for photo in photos], duplicates, options.split_by)
-    is_training = {
-        photo.entry: _is_training(datasets[photo.is_against], photo.entry)
-        if options.training is None or photo.is_against
-        else options.training
-        for photo in photos
-    }
-    trained_on = None if options.training is False else resources.trained_on
-    predictions = held_out_predictions(surveyed, together, is_training, trained_on, seed)
+    predictions = held_out_predictions(
+        surveyed, together, options.training, resources.trained_on, seed
+    )
     is_audited = np.array([not photo.is_against for photo in photos])
     labelled = np.flatnonzero(is_audited & (predictions.label != NO_LABEL))
     columns, sliced = groupings(photos, datasets[0].columns), testable_rows(predictions, is_audited)
-    slices = _slices(surveyed, predictions, sliced, columns) if len(sliced) else []
+    slices = search_slices(surveyed, predictions, sliced, columns) if len(sliced) else []
 
     bank = named_bank or fit_bank(surveyed, seed, fitting.called("Fitting concepts"))
     maps, names = bank and BankMaps(surveyed, bank), bank and resources.names_of(bank)
@@ -170,7 +151,9 @@ def _analyse(
             unnamed = [group for group in groups if group.class_id not in known and not named_bank]
             return known | namer.concepts(maps, unnamed)
 
-        candidates, suggested = find_suspects(maps, suggest, seed, suspecting)
+        candidates, suggested = find_suspects(
+            maps, predictions.predicted, suggest, seed, suspecting
+        )
         names = replace(names, suggested=suggested)
         blind = maps.blind_classes() if named_bank else []
 
@@ -194,7 +177,7 @@ def _analyse(
     doubtful = doubtful_labels(predictions, is_audited & ~is_explained)
     splits = [sources[1] if p.is_against else p.entry.split or sources[0] for p in photos]
     blind_labels = [surveyed.labels[at] for at in blind]
-    warnings = [*log.warnings, *_limits(surveyed, predictions, sources, blind_labels)]
+    warnings = [*log.warnings, *limits(surveyed, predictions, sources, blind_labels)]
     audit = Audit(
         **dict(sets.of_set(sources[0], is_against=False)),
         status="inconclusive",
@@ -207,11 +190,11 @@ def _analyse(
         bank_sha256=bank.sha256 if bank else "",
         seed=seed,
         created_at=datetime.now(UTC).replace(microsecond=0),
-        warnings=[printable(spell(warning, "cli")) for warning in warnings],
+        warnings=[printable(spell(warning, resources.front_end)) for warning in warnings],
         suspects=suspects.suspects(columns),
         slices=[slice_record(one, album, namer, columns) for one in slices],
         columns=column_accuracies(columns, labelled, predictions, surveyed.labels),
-        data=_data_checks(album, predictions, copies, doubtful, splits, options),
+        data=data_checks(album, predictions, copies, doubtful, splits, options.split_by),
         split_by=options.split_by,
         against=compared,
     )
@@ -219,108 +202,6 @@ def _analyse(
     audit = audit.model_copy(update=conclusion(audit, coverage, resources.repair_command))
     describing.reach(1)
     return AuditResult(audit, album.pictures, bank, names.suggested)
-
-
-def _slices(
-    surveyed: Survey, predictions: Predictions, rows: Indices, columns: Groupings
-) -> list[FoundSlice]:
-    classes, photos = predictions.label[rows], surveyed.photos
-
-    def candidates() -> Iterator[partitions.Partition]:
-        yield from partitions.clusterings(surveyed.appearance, rows, classes, is_low_level=False)
-        yield from partitions.clusterings(surveyed.statistics, rows, classes, is_low_level=True)
-        yield from partitions.property_partitions(surveyed.properties, rows, classes)
-        formats = [file_format(photo.name) for photo in photos]
-        yield from partitions.category_partitions("property", "file format", formats, rows)
-        for name, cells in columns.items():
-            yield from partitions.category_partitions("column", name, cells, rows)
-        yield from partitions.surroundings_partitions(
-            surveyed.surroundings, rows, classes, predictions.folds, surveyed.labels
-        )
-
-    @remembered
-    def without_middle() -> dict[int, list[int]]:
-        by_class = {at: rows[classes == at] for at in np.unique(classes).tolist()}
-        return hide_middle(
-            surveyed, {at: [photos[row] for row in own] for at, own in by_class.items()}
-        )
-
-    def kept(class_id: int) -> tuple[Rate, Rate]:
-        given = without_middle()
-        own = rate(best == class_id for best in given[class_id])
-        others = rate(best == class_id for at in given if at != class_id for best in given[at])
-        assert own and others
-        return own, others
-
-    return find_slices(candidates(), predictions, rows, surveyed.statistics, kept)
-
-
-def _data_checks(
-    album: Album,
-    predictions: Predictions,
-    duplicates: Sequence[Indices],
-    doubtful: Indices,
-    splits: Sequence[str],
-    options: AuditOptions,
-) -> DataChecks:
-    photos, labels = album.survey.photos, album.survey.labels
-    return DataChecks(
-        near_duplicates=[[photos[row].name for row in rows] for rows in duplicates],
-        duplicate_examples=[
-            [album.example(photos[row], predictions) for row in rows[:_PICTURED_DUPLICATES]]
-            for rows in duplicates[:_PICTURED_DUPLICATES]
-        ],
-        leaks=find_leaks(photos, splits, duplicates, options.split_by),
-        doubtful_labels=[
-            DoubtfulLabel(
-                path=photos[row].name,
-                label=labels[predictions.label[row]],
-                suggested=labels[predictions.rival[row]],
-                doubt=float(predictions.doubt[row]),
-                picture=album.photo(photos[row]) if at < _PICTURED_LABELS else None,
-            )
-            for at, row in enumerate(doubtful)
-        ],
-    )
-
-
-def _limits(
-    surveyed: Survey, predictions: Predictions, sources: Sequence[str], blind: Sequence[str]
-) -> Iterator[str]:
-    """Yield what the audit could not see or had to assume."""
-    for is_against, source in enumerate(sources):
-        own = [photo.entry for photo in surveyed.photos if photo.is_against == is_against]
-        if bare := sum(not entry.class_ids and not entry.is_negative for entry in own):
-            yield (
-                f"{bare} of the {len(own)} photos of {source} have no label. Each counts for its "
-                "predicted class, so their errors cannot be seen."
-            )
-    if surveyed.model.spec.multi_label:
-        yield (
-            "A photo counts as right only if the model gives it exactly its labels. Slices and "
-            "groups cover the photos with one label, and judge the class with the highest score."
-        )
-    elif several := sum(len(photo.class_ids) > 1 for photo in surveyed.photos):
-        yield (
-            f"{several} photos are left out of the accuracy, since they have several labels and "
-            "the model gives one."
-        )
-    if predictions.is_guess:
-        yield (
-            "The model is right on nearly every photo, so these were taken for its training "
-            "photos. Give the option “training” to say whether they are."
-        )
-    if blind:
-        yield (
-            f"The bank cannot see the concepts of {sentences.listed(blind)} in these photos, so "
-            "their suspects may be missed."
-        )
-    explained = surveyed.explained_for
-    if small := [at for at in surveyed.by_class if len(explained.get(at, ())) < MIN_PHOTOS]:
-        yield (
-            f"A class needs {MIN_PHOTOS} photos to show what recurs. {len(small)} have fewer, such "
-            f"as {surveyed.labels[small[0]]}."
-        )
 
 
 def _check_bank(model: LoadedModel, bank: ConceptBank) -> None:
@@ -334,25 +215,13 @@ def _check_bank(model: LoadedModel, bank: ConceptBank) -> None:
 
 def _chosen(dataset: Dataset, per_class: int | None, seed: int) -> list[Entry]:
     """Return the photos to audit, in the dataset's order. Unlabelled ones count as one class."""
-    if per_class is None:
-        return dataset.entries
-    counts, kept = Counter[int | None](), set()
-    for entry in shuffled(dataset.entries, seed):
+    counts, left_out = Counter[int | None](), set()
+    for entry in shuffled(dataset.entries, seed) if per_class else ():
         counts[entry.class_id] += 1
-        if counts[entry.class_id] <= per_class:
-            kept.add(entry)
-    return [entry for entry in dataset.entries if entry in kept]
-
-
-def _is_training(dataset: Dataset, entry: Entry) -> bool | None:
-    """Return what the photo's split, or else the name of its source, says. None says nothing."""
-    split = entry.split
-    if split is None and len(dataset.sources) == 1:
-        split = _split_of_source(dataset.sources[0].absolute().stem)
-    return None if split in (None, "other") else split == "train"
-
-
-_split_of_source = remembered(split_of)
+        if counts[entry.class_id] > (per_class or 0):
+            left_out.add(entry)
+    kept = (entry for entry in dataset.entries if entry not in left_out)
+    return [replace(entry, split=split) for entry, split in splits_of(dataset, kept)]
 
 
 def _source_name(dataset: Dataset) -> str:

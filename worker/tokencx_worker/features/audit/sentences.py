@@ -121,7 +121,7 @@ def suspect_findings(accuracy: Accuracies, label: str, *, is_labelled: bool) -> 
 def suspect_summary(suspect: Suspect) -> str:
     """Return the suspect and its most telling figure."""
     accuracy, signs = suspect.accuracy, suspect.signs
-    said = f"{sentence_case(title(suspect))} seems to be no part of the object."
+    said = f"The thing that is marked by {title(suspect)} seems to be no part of the object."
     if (others := accuracy.others_with_it) and others.photos >= 5 and others.value < 0.5:
         found = f"{percent(others.value)} ({others.count} of {others.photos})"
         return f"{said} Where another class's photo shows it, the model is right on {found}."
@@ -150,7 +150,8 @@ def slice_summary(found: FoundSlice, sides: Sequence[Side], labels: Sequence[str
     if partition.source == "surroundings":
         said = [f"The photos of {first.classes[0]} have their own kind of surroundings."]
     elif partition.source == "appearance":
-        said = ["Your photos fall into two kinds."]
+        how = f", and those of {first.name} are {first.description}" if first.description else ""
+        said = [f"Your photos fall into two kinds{how}."]
     else:
         said = [f"Your photos fall into two kinds by {slice_title(found, sides)}."]
     shares = {

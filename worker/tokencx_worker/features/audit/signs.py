@@ -19,6 +19,7 @@ from tokencx_worker.features.audit.bank import MIN_PHOTOS, BankMaps
 from tokencx_worker.features.audit.concept_groups import ConceptGroup
 from tokencx_worker.features.audit.interventions import BoxTest
 from tokencx_worker.features.audit.survey import Survey, Surveyed, distance_from_centre, evenly
+from tokencx_worker.validation.duplicates import Indices
 from tokencx_worker.validation.rates import rate, sure_gap
 
 MIN_SUSPICION, POSSIBLE, _STRONG = 0.1, 0.35, 0.6
@@ -63,7 +64,11 @@ def strength(signs: Signs) -> Strength:
 
 
 def measure(
-    maps: BankMaps, group: ConceptGroup, shown: Container[Surveyed], boxes: BoxTest | None
+    maps: BankMaps,
+    group: ConceptGroup,
+    shown: Container[Surveyed],
+    predicted: Indices,
+    boxes: BoxTest | None,
 ) -> Signs:
     """Return the signs that need no further pass through the model, and no name."""
     survey, photos = maps.survey, evenly(group.examples, _EXAMPLES)
@@ -77,7 +82,7 @@ def measure(
         one_place=one_place(masks),
         copies=_copies(survey, photos, masks),
         name=None,
-        errors=_errors(survey, group.class_id, shown),
+        errors=_errors(survey, group.class_id, shown, predicted),
         share=_between(float(share), 0, 1),
         lift=None,
         flips=None,
@@ -127,7 +132,9 @@ def _nearness(features: Tensor, masks: Tensor) -> float:
     return float(torch.stack(best)[~torch.eye(len(best), dtype=torch.bool)].median())
 
 
-def _errors(survey: Survey, class_id: int, shown: Container[Surveyed]) -> float | None:
+def _errors(
+    survey: Survey, class_id: int, shown: Container[Surveyed], predicted: Indices
+) -> float | None:
     """Return how much more often the class is given to photos that show the group, at least.
 
     That is compared among the class's own photos, and among other classes' photos. Where all of
@@ -138,7 +145,9 @@ def _errors(survey: Survey, class_id: int, shown: Container[Surveyed]) -> float 
     }
     for photo in survey.near(class_id):
         if photo.class_ids:
-            given[class_id in photo.class_ids, photo in shown].append(photo.predicted == class_id)
+            given[class_id in photo.class_ids, photo in shown].append(
+                predicted[photo.row] == class_id
+            )
     if len(given[False, False]) < MIN_PHOTOS:
         given[False, False] += given[True, False]
     gaps = (sure_gap(rate(given[own, True]), rate(given[own, False])) for own in (True, False))

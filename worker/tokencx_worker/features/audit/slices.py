@@ -10,18 +10,32 @@ one continuous cloud. Two sources or styles form two separate clusters, and a ph
 against them is as typical of its cluster as any other. Only that makes a slice strong.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Literal
 
 import numpy as np
 
 from tokencx_core.schemas.audit import Rate, Strength
 from tokencx_core.tasks import Floats
-from tokencx_worker.features.audit.partitions import Partition, Scores, auc, predictability
+from tokencx_worker.features.audit import interventions
+from tokencx_worker.features.audit.metadata import Groupings
+from tokencx_worker.features.audit.partitions import (
+    Partition,
+    Scores,
+    auc,
+    category_partitions,
+    clusterings,
+    predictability,
+    property_partitions,
+    surroundings_partitions,
+)
 from tokencx_worker.features.audit.predictions import Flags, Predictions
+from tokencx_worker.features.audit.properties import file_format
+from tokencx_worker.features.audit.survey import Survey
 from tokencx_worker.validation.duplicates import Indices
+from tokencx_worker.validation.rates import rate
 
 MIN_PER_CLASS = 10
 _MAX_CLASSES = 24
@@ -146,6 +160,41 @@ def testable_rows(predictions: Predictions, is_audited: Flags) -> Indices:
     largest = np.argsort(-counts, kind="stable")[:_MAX_CLASSES]
     chosen = classes[largest[counts[largest] >= MIN_PER_CLASS]]
     return np.flatnonzero(is_audited & np.isin(label, chosen if len(chosen) > 1 else []))
+
+
+def search_slices(
+    surveyed: Survey, predictions: Predictions, rows: Indices, columns: Groupings
+) -> list[FoundSlice]:
+    """Return the slices among the `testable_rows`, from every source of partitions."""
+    classes, photos = predictions.label[rows], surveyed.photos
+
+    def candidates() -> Iterator[Partition]:
+        yield from clusterings(surveyed.appearance, rows, classes, is_low_level=False)
+        yield from clusterings(surveyed.statistics, rows, classes, is_low_level=True)
+        yield from property_partitions(surveyed.properties, rows, classes)
+        formats = [file_format(photo.name) for photo in photos]
+        yield from category_partitions("property", "file format", formats, rows)
+        for name, cells in columns.items():
+            yield from category_partitions("column", name, cells, rows)
+        yield from surroundings_partitions(
+            surveyed.surroundings, rows, classes, predictions.folds, surveyed.labels
+        )
+
+    @cache
+    def without_middle() -> dict[int, list[int]]:
+        by_class = {at: rows[classes == at] for at in np.unique(classes).tolist()}
+        return interventions.hide_middle(
+            surveyed, {at: [photos[row] for row in own] for at, own in by_class.items()}
+        )
+
+    def kept(class_id: int) -> tuple[Rate, Rate]:
+        given = without_middle()
+        own = rate(best == class_id for best in given[class_id])
+        others = rate(best == class_id for at in given if at != class_id for best in given[at])
+        assert own and others
+        return own, others
+
+    return find_slices(candidates(), predictions, rows, surveyed.statistics, kept)
 
 
 def find_slices(

@@ -22,8 +22,9 @@ from tokencx_core.schemas.audit import Audit, AuditOptions
 from tokencx_core.settings import Settings
 from tokencx_core.writes import writing
 from tokencx_worker.features.audit.naming import KnownNames
+from tokencx_worker.features.audit.predictions import splits_of
 from tokencx_worker.features.audit.report import AuditResult
-from tokencx_worker.features.audit.run import Resources, is_test_set, run
+from tokencx_worker.features.audit.run import Resources, run
 from tokencx_worker.features.name.siglip import Siglip
 from tokencx_worker.models.loaded import load_model
 from tokencx_worker.models.pretrained import has_siglip
@@ -32,6 +33,8 @@ from tokencx_worker.passes.cache import PassCache
 from tokencx_worker.passes.progress import OnProgress, ignore
 from tokencx_worker.passes.resuming import alone_in
 from tokencx_worker.validation.folds import check_split_by
+
+_HELD_OUT = "valid", "test"
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ def run_audit(
         names_of,
         partial(Siglip, settings) if has_siglip() else None,
         _repair_command(home, spec, photos, plan),
+        "cli" if plan.roots is None else "http",
         plan.on_listing,
     )
     with alone_in(plan.out):
@@ -108,13 +112,9 @@ def _store_bank(home: Path, spec: ModelSpec, result: AuditResult) -> None:
 
 def _repair_command(home: Path, spec: ModelSpec, photos: Dataset, plan: AuditPlan) -> str | None:
     """Return the command that repairs the leading finding, or None if it would train on tests."""
-    sources = [own for own in plan.photos if split_of(own.absolute().stem) not in ("valid", "test")]
-    if (
-        plan.roots is not None
-        or plan.options.training is False
-        or is_test_set(photos)
-        or not sources
-    ):
+    sources = [own for own in plan.photos if split_of(own.absolute().stem) not in _HELD_OUT]
+    is_held_out = all(split in _HELD_OUT for _, split in splits_of(photos, photos.entries))
+    if plan.roots is not None or plan.options.training is False or is_held_out or not sources:
         return None
     taken, endings = set(model_names(home)), chain([""], (f"-{number}" for number in count(2)))
     names = (f"{spec.name[:54]}-fixed{ending}" for ending in endings)

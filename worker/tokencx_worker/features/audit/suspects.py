@@ -29,12 +29,13 @@ from tokencx_worker.features.audit.signs import (
 )
 from tokencx_worker.features.audit.stages import Stage
 from tokencx_worker.features.audit.survey import Survey
+from tokencx_worker.validation.duplicates import Indices
 from tokencx_worker.validation.rates import rate
 
 _MIN_TESTS, _MAX_TESTS = 3, 40
 _PHOTOS_A_TEST = 100  # a test takes up to 48 passes, so tests add about half to a long audit
 _TOGETHER = 0.7  # the correlation, within classes, from which two groups are one artefact
-_NAMED_CLASSES = 10
+_WORTH_NAMING = 0.2  # in suspicion, before the paste test
 
 # Returns suggested names. It is given the concept groups that most need one.
 SuggestNames = Callable[[Sequence[ConceptGroup]], Suggested]
@@ -60,9 +61,12 @@ class Candidate:
 
 
 def find_suspects(
-    maps: BankMaps, suggest: SuggestNames, seed: int, stage: Stage
+    maps: BankMaps, predicted: Indices, suggest: SuggestNames, seed: int, stage: Stage
 ) -> tuple[list[Candidate], Suggested]:
-    """Return one candidate for each concept group, by falling suspicion, and suggested names."""
+    """Return one candidate for each concept group, by falling suspicion, and suggested names.
+
+    `predicted` holds each photo's held-out prediction.
+    """
     survey = maps.survey
     count = min(max(len(survey.photos) // _PHOTOS_A_TEST, _MIN_TESTS), _MAX_TESTS)
     boxed = sum(bool(photo.entry.boxes) for photo in survey.photos)
@@ -70,11 +74,11 @@ def find_suspects(
         boxed / 2, len(survey.photos) / 4, 50, 40 * count
     )
     boxes = box_tests(maps, hiding.called("Hiding the boxes")) if boxed else {}
-    candidates = _candidates(maps, boxes, finding.called("Finding what recurs"))
+    candidates = _candidates(maps, predicted, boxes, finding.called("Finding what recurs"))
 
     naming.called("Naming").reach(0)
     candidates.sort(key=lambda one: -one.suspicion)
-    suggested = suggest([one.group for one in candidates[: max(count, _NAMED_CLASSES)]])
+    suggested = suggest([one.group for one in candidates[:count] if one.suspicion >= _WORTH_NAMING])
     for at, one in enumerate(candidates):
         name = name_sign(one.group, suggested.get(one.group.class_id, {}))
         candidates[at] = replace(one, signs=one.signs.model_copy(update={"name": name}))
@@ -97,7 +101,7 @@ def find_suspects(
         kin = (other for other in candidates if other.group.class_id == group.class_id)
         others = {other.group: other.shown for other in kin if other.group is not group}
         test = paste_test(survey, group, one.shown, others, seed)
-        accuracy = _accuracies(survey, group, one.shown).model_copy(update=test.accuracy)
+        accuracy = _accuracies(survey, group, one.shown, predicted).model_copy(update=test.accuracy)
         candidates[at] = replace(
             one, signs=one.signs.model_copy(update=test.signs), accuracy=accuracy
         )
@@ -105,7 +109,9 @@ def find_suspects(
     return sorted(candidates, key=lambda one: -one.suspicion), suggested
 
 
-def _candidates(maps: BankMaps, boxes: Mapping[int, BoxTest], stage: Stage) -> list[Candidate]:
+def _candidates(
+    maps: BankMaps, predicted: Indices, boxes: Mapping[int, BoxTest], stage: Stage
+) -> list[Candidate]:
     survey = maps.survey
     classes = [at for at in maps.classes if len(survey.explained_for[at]) >= MIN_PHOTOS]
     grouping, measuring = stage.split(1, 2)
@@ -115,8 +121,8 @@ def _candidates(maps: BankMaps, boxes: Mapping[int, BoxTest], stage: Stage) -> l
         found = []
         for group, own in clarities(survey, {g: near[g.class_id] for g in groups}).items():
             shown = showing(own)
-            signs = measure(maps, group, shown, boxes.get(group.class_id))
-            found.append(Candidate(group, own, signs, _accuracies(survey, group, shown)))
+            signs = measure(maps, group, shown, predicted, boxes.get(group.class_id))
+            found.append(Candidate(group, own, signs, _accuracies(survey, group, shown, predicted)))
         return found
 
     groups: list[ConceptGroup] = []
@@ -157,13 +163,17 @@ def _artefacts(candidates: Sequence[Candidate]) -> list[list[Candidate]]:
     return [[candidates[at] for at in np.flatnonzero(numbers == number)] for number in range(count)]
 
 
-def _accuracies(survey: Survey, group: ConceptGroup, shown: Clarities) -> Accuracies:
+def _accuracies(
+    survey: Survey, group: ConceptGroup, shown: Clarities, predicted: Indices
+) -> Accuracies:
     own = [photo for photo in survey.by_class.get(group.class_id, []) if photo.class_ids]
     others = [photo for photo in shown if photo.class_ids and group.class_id not in photo.classes]
     return Accuracies(
-        with_it=rate(photo.is_right for photo in own if photo in shown),
-        without_it=rate(photo.is_right for photo in own if photo not in shown),
-        others_with_it=rate(photo.is_right for photo in others),
+        with_it=rate(predicted[photo.row] in photo.class_ids for photo in own if photo in shown),
+        without_it=rate(
+            predicted[photo.row] in photo.class_ids for photo in own if photo not in shown
+        ),
+        others_with_it=rate(predicted[photo.row] in photo.class_ids for photo in others),
         erased=None,
         before_pasting=None,
         pasted=None,

@@ -7,20 +7,26 @@ from typing import Any
 
 import numpy as np
 
+from tokencx_core.errors import per_front_end
 from tokencx_core.schemas.audit import Audit, Finding, NextStep, Slice, Status, Suspect
 from tokencx_worker.features.audit import sentences
+from tokencx_worker.features.audit.bank import MIN_PHOTOS
 from tokencx_worker.features.audit.predictions import Predictions
 from tokencx_worker.features.audit.properties import PROPERTIES
 from tokencx_worker.features.audit.slices import MIN_PER_CLASS, correlation
+from tokencx_worker.features.audit.survey import Survey
 from tokencx_worker.validation.duplicates import Indices
 from tokencx_worker.validation.rates import in_words, percent, rate, sure_gap
 
-_MIN_PHOTOS = 10  # for any finding to count
+_MIN_FOR_FINDING = 10  # for any finding to count
 _MIN_FOR_CLEAR = 20  # photos in each of two classes
 _MAX_UNCHECKED = 0.5  # the share of photos in classes that were too small to search for slices
 _MAX_LEAKED = 0.1
 _SAME_PHOTOS, _PROVEN = 0.7, 0.5
 _WEAK_GROUP = 0.1  # in accuracy: how far a group must surely lie below all the rest
+_NOT_TRAINING = per_front_end(
+    cli="--no-training", python="training=False", http="'training': false"
+)
 
 
 @dataclass(frozen=True)
@@ -110,6 +116,45 @@ def accuracy_sentences(audit: Audit) -> Iterator[str]:
             )
 
 
+def limits(
+    surveyed: Survey, predictions: Predictions, sources: Sequence[str], blind: Sequence[str]
+) -> Iterator[str]:
+    """Yield what the audit could not see or had to assume."""
+    for is_against, source in enumerate(sources):
+        own = [photo.entry for photo in surveyed.photos if photo.is_against == is_against]
+        if bare := sum(not entry.class_ids and not entry.is_negative for entry in own):
+            yield (
+                f"{bare} of the {len(own)} photos of {source} have no label. Each counts for its "
+                "predicted class, so their errors cannot be seen."
+            )
+    if surveyed.model.spec.multi_label:
+        yield (
+            "A photo counts as right only if the model gives it exactly its labels. Slices and "
+            "groups cover the photos with one label, and judge the class with the highest score."
+        )
+    elif several := sum(len(photo.class_ids) > 1 for photo in surveyed.photos):
+        yield (
+            f"{several} photos are left out of the accuracy, since they have several labels and "
+            "the model gives one."
+        )
+    if predictions.is_guess:
+        yield (
+            "The model is right on nearly every photo, so these were taken for its training "
+            f"photos. If they are not, give {_NOT_TRAINING}."
+        )
+    if blind:
+        yield (
+            f"The bank cannot see the concepts of {sentences.listed(blind)} in these photos, so "
+            "their suspects may be missed."
+        )
+    explained = surveyed.explained_for
+    if small := [at for at in surveyed.by_class if len(explained.get(at, ())) < MIN_PHOTOS]:
+        yield (
+            f"A class needs {MIN_PHOTOS} photos to show what recurs. {len(small)} have fewer, such "
+            f"as {surveyed.labels[small[0]]}."
+        )
+
+
 def _summary(finding: Slice | Suspect) -> str:
     return finding.summary if isinstance(finding, Slice) else sentences.suspect_summary(finding)
 
@@ -140,7 +185,7 @@ def _ranked(audit: Audit) -> list[Finding]:
 
 def _no_basis(audit: Audit, coverage: Coverage) -> str | None:
     """Return why no finding at all can be trusted."""
-    if (count := len(audit.photos)) < _MIN_PHOTOS:
+    if (count := len(audit.photos)) < _MIN_FOR_FINDING:
         return f"It has only {count} photo{'s' * (count > 1)}, which is too few to tell."
     labels = {photo.label for photo in audit.photos if photo.label}
     if len(classes := labels or {photo.predicted for photo in audit.photos}) == 1:
