@@ -13,11 +13,14 @@ from tests.deploy.cluster import class_photos, job_when, submitted
 from tokencx.cli import main
 from tokencx_bank_store import BankStore, ConceptNames, Exemplar
 from tokencx_bank_store.suggestions import Suggestions
+from tokencx_bank_store.search import ANY_TEXT
+from tokencx_bank_store.words import read_vocabulary
 from tokencx_core.errors import InvalidOption, InvalidSetting
 from tokencx_core.jobs.store import Jobs
 from tokencx_core.settings import Settings
 from tokencx_worker.features.build.build import BuildPlan, build_bank
 from tokencx_worker.features.name import banks, siglip
+from tokencx_worker.features.name.choosing import Chooser
 from tokencx_worker.features.name.embedding import _around
 from tokencx_worker.features.name.exemplar_views import photos_under
 from tokencx_worker.passes.progress import Notice, Progress, ignore
@@ -107,6 +110,44 @@ def test_concepts_are_named_and_found_by_what_lies_at_their_peaks(home, bank, ph
     words.write_text("# ours\r\n\r\nartefact: credit | copyright 2011\r\n", encoding="utf-16")
     assert run(home, "name", "first", "--words", words) == 0
     assert suggested(home, bank)[0][TEXT].name == "credit"
+    assert run(home, "name") == 0  # which keeps those words
+    assert suggested(home, bank)[0][TEXT].name == "credit"
+    words.write_text("")
+    assert run(home, "name", "--words", words) == 0
+    assert suggested(home, bank)[0] == names
+
+
+def test_suggestions_from_a_table_or_from_unrecorded_words_stay(home, bank, photos):
+    store = Suggestions(home, "tiny", bank)
+    store.folder.mkdir(parents=True)
+    weld = {"name": "weld", "kind": "other", "confidence": 0.9}
+    first = {"format_version": 1, "labelled_by": siglip.REPOSITORY, "classes": {0: {CAT: weld}}}
+    (store.folder / "names.json").write_text(json.dumps(first))
+    (photos / "t.csv").write_text("class_id,concept,name\n1,2,cup\n")
+    assert run(home, "name", "--from", photos / "t.csv", "--labelled-by", "a test") == 0
+    assert run(home, "name", "--photos", photos) == 0
+    names = suggested(home, bank)
+    assert (names[0][CAT].name, names[0][TEXT].kind) == ("weld", "artefact")
+    assert {concept: each.name for concept, each in names[1].items()} == {2: "cup"}
+
+
+@pytest.mark.parametrize("folder", ["biased/skin/test", "biased/xrays/test", "tiles/test"])
+def test_images_that_the_vocabulary_does_not_cover_get_no_suggestion(data, home, tiny, folder):
+    paths = sorted((data / folder).glob("*/*"))[:4]
+    exemplars = [
+        Exemplar(k, 1, "", str(path.relative_to(data)), None, None, 6 * k, 1.0)
+        for k, path in enumerate(paths)
+    ]
+    bank = make_bank(home, tiny, "first", rank=4, exemplars=exemplars)
+    assert run(home, "name", "--photos", data) == 0
+    assert suggested(home, bank) == {} and Suggestions(home, "tiny", bank).embeddings()
+
+
+def test_the_built_in_words_need_no_text_model(tmp_path):
+    fresh = siglip.Siglip(Settings(home=tmp_path))
+    Chooser(fresh, read_vocabulary())
+    fresh.texts(ANY_TEXT)
+    assert "_text" not in vars(fresh), "run python -m tokencx_worker.features.name.choosing"
 
 
 def test_a_stopped_run_keeps_the_classes_that_it_has_seen(
