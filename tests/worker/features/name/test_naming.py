@@ -12,8 +12,8 @@ from tests.api.support import assert_problem, encode, explain, make_bank, servin
 from tests.deploy.cluster import class_photos, job_when, submitted
 from tokencx.cli import main
 from tokencx_bank_store import BankStore, ConceptNames, Exemplar
-from tokencx_bank_store.suggestions import Suggestions
 from tokencx_bank_store.search import ANY_TEXT
+from tokencx_bank_store.suggestions import Suggestions
 from tokencx_bank_store.words import read_vocabulary
 from tokencx_core.errors import InvalidOption, InvalidSetting
 from tokencx_core.jobs.store import Jobs

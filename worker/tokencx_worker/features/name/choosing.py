@@ -2,7 +2,7 @@
 
 Three choices follow each other: which kind of object the class is, whether a concept lies on that
 object or shows one of the general words, and which of the object's parts it is. A class that is
-none of the objects, such as a skin lesion or an X-ray, can get only words that the user has added.
+from another domain, such as skin lesions or X-rays, can get only words that the user has added.
 """
 
 from collections.abc import Sequence
@@ -46,20 +46,22 @@ class Chooser:
         own = concepts - concepts[is_seen].mean(dim=0)
         marked = concepts + _EMPHASIS * own
         words, is_covered = self._vocabulary.general, self._covers(photos)
+        offered = words
         if label is None:
-            words = [*words, *(Word((text,), "other") for _, text in self._objects)]
+            words = offered = [*words, *(Word((text,), "other") for _, text in self._objects)]
             chances = _shares(marked @ torch.cat([self._general, self._close_ups]).T)[:, :-1]
         else:
             text = _CLOSE.format(label.replace("_", " "))
             said = self._siglip.texts([text]) if self._siglip.can_read(text) else self._wholes[:0]
             at = self._object(said, photos)
-            is_covered = is_covered and at is not None
+            if at is None:  # only these mean the same on an object that the vocabulary lacks
+                offered = [w for w in offered if w.kind in ("artefact", "person")]
             rivals = torch.cat([self._domains if at is None else self._close_ups[at, None], said])
             general = _shares(marked @ self._general.T, (marked @ rivals.T).amax(dim=1))
             chances = general[:, :-1]
             if is_covered and at is not None:
                 parts, among_parts = self._parts(at, own)
-                words = [*words, *parts]
+                words = offered = [*words, *parts]
                 chances = torch.cat([chances, general[:, -1:] * among_parts], dim=1)
         best, places = (part.tolist() for part in chances.max(dim=1))
         return {
@@ -68,7 +70,7 @@ class Chooser:
             )
             for k, (chance, word) in enumerate(zip(best, (words[i] for i in places), strict=True))
             if chance >= _MIN_CONFIDENCE and is_seen[k]
-            if is_covered or word in self._vocabulary.added
+            if (is_covered and word in offered) or word in self._vocabulary.added
         }
 
     def _covers(self, photos: Tensor) -> bool:
