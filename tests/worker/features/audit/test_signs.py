@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tokencx_core.schemas.audit import Signs
 from tokencx_worker.features.audit.signs import at_edge, one_place, strength, suspicion
-from tokencx_worker.validation.rates import rate, sure_gap
+from tokencx_worker.validation.rates import in_words, percent, rate, sure_gap
 
 FOREIGN = ("off_object", "at_edge", "one_place", "copies", "name", "without_object")
 RELIANCE = ("errors", "share", "lift", "flips", "loss")
@@ -39,3 +39,7 @@ def test_a_suspect_must_be_both_foreign_and_leaned_on(values):
     assert suspicion(Signs(**values | dict.fromkeys(FOREIGN, 0))) == 0
     untried = dict.fromkeys(("errors", "lift", "flips", "loss", "without_object"))
     assert strength(Signs(**values | untried)) != "strong"
+
+
+def test_halves_are_rounded_up_as_the_page_rounds_them():
+    assert in_words(of(2, 16)).startswith("13 % (2 of 16") and percent(0.005) == "1 %"

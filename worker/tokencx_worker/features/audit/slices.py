@@ -245,7 +245,13 @@ def correlation(first: Flags, second: Flags) -> float:
 
 
 def _repeats(one: FoundSlice, earlier: FoundSlice) -> bool:
-    """Return whether a slice is nearly an earlier one, or only the extreme end of it."""
+    """Return whether a slice is nearly an earlier one, the extreme end of it, or its echo.
+
+    Whatever correlates a little with a strong slice shows a gap too, so a gradual one adds nothing.
+    """
+    is_gradual = one.reason == "gradual" and one.partition.source != "surroundings"
+    if is_gradual and earlier.strength == "strong":
+        return True
     own, other = (side if side.mean() < 0.5 else ~side for side in (one.is_first, earlier.is_first))
     is_inside = other[own].mean() >= _INSIDE and one.partition.source != "surroundings"
     return bool(is_inside or abs(correlation(own, other)) >= _SAME)
