@@ -2,14 +2,15 @@
 
 import numpy as np
 import pytest
+from scipy.stats import fisher_exact
 from scipy.stats.contingency import association
 from sklearn.metrics import roc_auc_score
 
 from tokencx_core.datasets import Entry
 from tokencx_worker.features.audit.metadata import best_match, groupings
-from tokencx_worker.features.audit.partitions import auc, clusterings
+from tokencx_worker.features.audit.partitions import Partition, auc, clusterings
 from tokencx_worker.features.audit.predictions import Predictions
-from tokencx_worker.features.audit.slices import find_slices
+from tokencx_worker.features.audit.slices import FoundSlice, find_slices
 from tokencx_worker.features.audit.survey import Surveyed
 
 PHOTOS = 300
@@ -73,6 +74,15 @@ def test_swapped_labels_are_no_strong_slice():
     margin = np.where(truth == label, sureness, -sureness)
     (found,) = slices_of(label, 2.5 * truth, truth.astype(int), is_low_level=False, margin=margin)
     assert (found.strength, found.reason) == ("possible", "maybe_labels")
+
+
+def test_the_p_value_of_one_class_is_fishers():
+    label, is_first = np.zeros(PHOTOS, int), ROWS >= 20
+    predicted = ((ROWS < 4) | (ROWS > 296)).astype(int)
+    held = Predictions(label, predicted, *[None] * 6)
+    found = FoundSlice(Partition("column", is_first - 0.5), held, ROWS, np.array([True]))
+    expected = fisher_exact([[4, 16], [3, 277]], alternative="greater").pvalue
+    assert found.p_value() == pytest.approx(expected)
 
 
 def test_the_auc_is_scikit_learns_also_with_ties():

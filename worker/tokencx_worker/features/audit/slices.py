@@ -16,6 +16,7 @@ from functools import cache, cached_property
 from typing import Literal
 
 import numpy as np
+from scipy import stats
 
 from tokencx_core.schemas.audit import Rate, Strength
 from tokencx_core.tasks import Floats
@@ -40,12 +41,13 @@ from tokencx_worker.validation.rates import rate
 MIN_PER_CLASS = 10
 _MAX_CLASSES = 24
 
-_SEPARATE, _NEARLY_SEPARATE = 4.5, 3.5  # see `Partition.separation`
-_MIN_TYPICALITY = 0.55
-_MIN_AGAINST = 5
-_LARGE_GAP, _NOTABLE_GAP, _SMALL_GAP = 0.3, 0.25, 0.15  # in accuracy
+_FAR_APART, _SEPARATE, _NEARLY_SEPARATE = 6, 4.5, 3.5  # see `Partition.separation`
+_HIGH_TYPICALITY, _MIN_TYPICALITY = 0.7, 0.55
+_MIN_AGAINST, _MIN_ERRORS = 5, 4
+_LARGE_GAP, _NOTABLE_GAP, _CLEAR_GAP, _SMALL_GAP = 0.3, 0.25, 0.2, 0.15  # in accuracy
 _SURE_GAP = 0.4  # the least gap that makes up for kinds that are only nearly separate
-_SIGNIFICANT = 3.0  # standard errors, since some dozens of partitions are tried
+_SIGNIFICANT, _MAX_P_VALUE = 3.0, 0.001  # strict, since some dozens of partitions are tried
+_MAX_WRONG_LABELS = 0.2  # the share of photos beyond which wrong labels are no likely cause
 _CONFOUNDED, _ASSOCIATED = 0.8, 0.5  # differences between two classes' shares of one kind
 _LOW_LEVEL_AUC = 0.97
 _MIN_KEPT = 0.4  # beyond chance, of the photos that keep their class with the middle hidden
@@ -151,6 +153,15 @@ class FoundSlice:
         variance = weights**2 @ (smoothed * (1 - smoothed) / (counts + 2 * added)).sum(axis=0)
         with_it, against_it = rights / counts
         return float(weights @ (with_it - against_it)), float(np.sqrt(variance))
+
+    def p_value(self) -> float:
+        """Return the chance of so many errors against it, by Fisher's test within each class."""
+        chances = np.ones(1)
+        for class_id in np.unique(self.classes):
+            is_own = self.classes == class_id
+            sizes = is_own.sum(), (is_own & ~self.is_right).sum(), (is_own & self.is_against).sum()
+            chances = np.convolve(chances, stats.hypergeom.pmf(range(min(sizes) + 1), *sizes))
+        return float(chances[(self.is_against & ~self.is_right).sum() :].sum())
 
 
 def testable_rows(predictions: Predictions, is_audited: Flags) -> Indices:
@@ -277,11 +288,14 @@ def _sides_of_classes(partition: Partition, predictions: Predictions, rows: Indi
 def _graded(one: FoundSlice, candidates: Sequence[FoundSlice], statistics: Floats) -> FoundSlice:
     partition, predictions = one.partition, one.predictions
     separation, (gap, error) = partition.separation or 0, one.gap()
-    fails = one.is_against.sum() >= _MIN_AGAINST and gap >= _SIGNIFICANT * error
-    if fails and _relative_typicality(one) >= _MIN_TYPICALITY:
-        is_separate = separation >= _SEPARATE
+    is_separate, typicality = separation >= _SEPARATE, _relative_typicality(one)
+    errors = int((one.is_against & ~one.is_right).sum())
+    # A few errors can be far beyond chance, if the model makes next to none with the slice.
+    fails = gap >= _SIGNIFICANT * error or (is_separate and one.p_value() <= _MAX_P_VALUE)
+    if fails and errors >= _MIN_ERRORS and typicality >= _MIN_TYPICALITY:
+        is_far_apart = separation >= _FAR_APART and typicality >= _HIGH_TYPICALITY
         is_extreme = separation >= _NEARLY_SEPARATE and gap - 1.96 * error >= _SURE_GAP
-        if (is_separate and gap >= _LARGE_GAP) or is_extreme:
+        if is_extreme or (is_separate and gap >= (_CLEAR_GAP if is_far_apart else _LARGE_GAP)):
             if predictions.is_guess and predictions.is_cross_fitted.any():
                 return replace(one, strength="possible", reason="maybe_held_out")
             if _could_be_wrong_labels(one, candidates):
@@ -313,7 +327,7 @@ def _graded(one: FoundSlice, candidates: Sequence[FoundSlice], statistics: Float
 def _relative_typicality(one: FoundSlice) -> float:
     """Return how typical of their kind the photos against it are, relative to the others."""
     capped = one.typicality.clip(0, 1)
-    if one.is_against.all():
+    if one.is_against.all() or not one.is_against.any():
         return 1.0
     return float(capped[one.is_against].mean() / capped[~one.is_against].mean())
 
@@ -324,6 +338,8 @@ def _could_be_wrong_labels(one: FoundSlice, candidates: Sequence[FoundSlice]) ->
     They are not if pixel statistics or metadata fall into the same two kinds. Nor are they if,
     within a kind, the model is less sure of its errors than of its right answers.
     """
+    if one.is_against.mean() > _MAX_WRONG_LABELS:
+        return False
     for other in candidates:
         is_separate = (
             other.partition.is_low_level and (other.partition.separation or 0) >= _SEPARATE
