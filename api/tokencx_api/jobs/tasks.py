@@ -24,7 +24,7 @@ from tokencx_core.models import check_name
 from tokencx_core.preparing import named_by_option
 from tokencx_core.recipes import check_kind
 from tokencx_core.roots import folder_under
-from tokencx_core.schemas.audit import AuditOptions
+from tokencx_core.schemas.audit import AuditOptions, check_bank_kind
 from tokencx_core.schemas.build import ExemplarsOptions, StoredBuildOptions
 from tokencx_core.schemas.concept_test import ConceptTestOptions
 from tokencx_core.schemas.naming import NamingOptions
@@ -159,7 +159,9 @@ def _no_check(store: BankStore, spec: ModelSpec, options: TaskOptions) -> dict[s
 
 def _audit(store: BankStore, spec: ModelSpec, options: AuditOptions) -> dict[str, Any]:
     options.check_model(spec)
-    return {"bank": options.bank and store.open(spec, options.bank).name}
+    if options.bank is not None:
+        check_bank_kind(options.bank, store.open(spec, options.bank).kind)
+    return {}
 
 
 def _repair(store: BankStore, spec: ModelSpec, options: RepairOptions) -> dict[str, Any]:

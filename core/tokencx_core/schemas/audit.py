@@ -89,6 +89,15 @@ class AuditOptions(TaskOptions):
             spec.classes.resolve(self.positive)
 
 
+def check_bank_kind(name: str, kind: str) -> None:
+    """Raise unless an audit can examine a bank of this kind."""
+    if kind == "place":
+        raise InvalidOption(
+            f"The bank {name!r} is a PLACE bank, which explains no class; name another, or leave "
+            "it out."
+        )
+
+
 class _Part(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 

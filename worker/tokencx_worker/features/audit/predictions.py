@@ -6,6 +6,7 @@ those, a linear head on the model's last features is fitted again, without the p
 
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -56,7 +57,7 @@ class Predictions:
     is_guess: bool = False
     is_head_only: bool = False
 
-    @property
+    @cached_property
     def is_right(self) -> Flags:
         return np.asarray(self.predicted == self.label)
 

@@ -10,11 +10,12 @@ import numpy as np
 from tokencx_bank_store.memory import ConceptBank
 from tokencx_bank_store.suggestions import Suggested
 from tokencx_core.datasets import Dataset, Entry, shuffled
-from tokencx_core.errors import FrontEnd, InvalidOption, spell
+from tokencx_core.errors import FrontEnd, spell
 from tokencx_core.schemas.audit import (
     Against,
     Audit,
     AuditOptions,
+    check_bank_kind,
 )
 from tokencx_core.text import printable
 from tokencx_worker.features.audit.bank import BankMaps, fit_bank
@@ -90,7 +91,8 @@ def run(
     options.check_model(model.spec)
     check_split_by(photos, options.split_by)
     if bank is not None:
-        _check_bank(model, bank)
+        check_bank_kind(bank.name, bank.kind)
+        model.check_bank(bank)
     log, resources = RunLog(progress), resources or Resources()
     datasets, block = [photos, *filter(None, [against])], (bank or model.spec).block
     for dataset in datasets:
@@ -202,15 +204,6 @@ def _analyse(
     audit = audit.model_copy(update=conclusion(audit, coverage, resources.repair_command))
     describing.reach(1)
     return AuditResult(audit, album.pictures, bank, names.suggested)
-
-
-def _check_bank(model: LoadedModel, bank: ConceptBank) -> None:
-    if bank.kind == "place":
-        raise InvalidOption(
-            f"The bank {bank.name!r} is a PLACE bank, which explains no class; name another, or "
-            "leave it out."
-        )
-    model.check_bank(bank)
 
 
 def _chosen(dataset: Dataset, per_class: int | None, seed: int) -> list[Entry]:

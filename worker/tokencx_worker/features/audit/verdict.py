@@ -164,11 +164,12 @@ def _ranked(audit: Audit) -> list[Finding]:
     unless pasting has proven that suspect to be the slice's cause."""
 
     def explains_a_slice(suspect: Suspect) -> bool:
+        if max(suspect.signs.flips or 0, suspect.signs.recovery or 0) < _PROVEN:
+            return False
         shown = set(suspect.photos)
         shows = np.array([photo.path in shown for photo in audit.photos])
         sides = np.array([photo.sides for photo in audit.photos], bool).T
-        is_same = any(abs(correlation(shows, own)) >= _SAME_PHOTOS for own in sides)
-        return is_same and max(suspect.signs.flips or 0, suspect.signs.recovery or 0) >= _PROVEN
+        return any(abs(correlation(shows, own)) >= _SAME_PHOTOS for own in sides)
 
     def rank(finding: Finding) -> tuple[bool, int]:
         one = finding_of(audit, finding)
@@ -203,8 +204,8 @@ def _unreliable(audit: Audit, coverage: Coverage) -> str | None:
         return f"It has only {len(audit.photos)} photos, which is too few to rule a shortcut out."
     if not (accuracy := rate(held.is_right[rows])):
         return None
-    classes = np.unique(held.label[rows])
-    balanced = np.mean([held.is_right[rows][held.label[rows] == at].mean() for at in classes])
+    classes, numbers = np.unique(held.label[rows], return_inverse=True)
+    balanced = np.mean(np.bincount(numbers, held.is_right[rows]) / np.bincount(numbers))
     error = (accuracy.interval[1] - accuracy.interval[0]) / 2
     if accuracy.value < 0.5 or balanced - error <= 1 / len(classes):
         how = "mostly wrong" if accuracy.value < 0.5 else "no better than guessing"
