@@ -23,8 +23,10 @@ router = APIRouter(tags=["audits"])
 
 @router.get("/jobs/{id}/audit", response_model=Audit)
 def get_audit(id: str, is_admin: IsAdmin, service: TheService, keeper: TheKeeper) -> Response:
-    """A finished audit's `audit.json`."""
-    return _file(keeper.jobs.get(id), AUDIT_FILE, service, is_admin)
+    """A finished audit's `audit.json`. One that an earlier release stored gets today's fields."""
+    stored = _file(keeper.jobs.get(id), AUDIT_FILE, service, is_admin)
+    current = Audit.model_validate_json(bytes(stored.body)).model_dump_json(indent=2)
+    return Response(current, media_type=stored.media_type)
 
 
 @router.get(

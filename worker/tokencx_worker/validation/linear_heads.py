@@ -124,7 +124,7 @@ def _standardization(features: Floats, used: Indices) -> tuple[NDArray[np.float6
     chunks = [*_chunks(used, features.shape[1])]
     mean = sum(features[rows].sum(axis=0, dtype=np.float64) for rows in chunks) / len(used)
     squares = sum(np.square(features[rows] - mean).sum() for rows in chunks)
-    return mean, max(float(np.sqrt(squares / (len(used) * features.shape[1]))), 1e-12)
+    return np.asarray(mean), max(float(np.sqrt(squares / (len(used) * features.shape[1]))), 1e-12)
 
 
 def _chunks(rows: Indices, width: int) -> Iterator[Indices]:

@@ -33,7 +33,7 @@ from tokencx_worker.features.audit.slice_records import slice_record
 from tokencx_worker.features.audit.slices import search_slices, testable_rows
 from tokencx_worker.features.audit.stages import Stage
 from tokencx_worker.features.audit.survey import PhotoLost, Survey, survey
-from tokencx_worker.features.audit.suspects import find_suspects
+from tokencx_worker.features.audit.suspects import Candidate, find_suspects
 from tokencx_worker.features.audit.verdict import Coverage, conclusion, limits
 from tokencx_worker.features.name.siglip import Siglip
 from tokencx_worker.models.loaded import LoadedModel
@@ -144,8 +144,9 @@ def _analyse(
     slices = search_slices(surveyed, predictions, sliced, columns) if len(sliced) else []
 
     bank = named_bank or fit_bank(surveyed, seed, fitting.called("Fitting concepts"))
-    maps, names = bank and BankMaps(surveyed, bank), bank and resources.names_of(bank)
-    names, candidates, blind = names or KnownNames(), [], [*surveyed.explained_for]
+    maps = BankMaps(surveyed, bank) if bank else None
+    names = resources.names_of(bank) if bank else KnownNames()
+    candidates, blind = list[Candidate](), [*surveyed.explained_for]
     if maps:
         known = names.suggested
 

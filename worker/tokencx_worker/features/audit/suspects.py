@@ -160,7 +160,10 @@ def _artefacts(candidates: Sequence[Candidate]) -> list[list[Candidate]]:
     is_foreign = np.array([foreignness(one.signs) >= POSSIBLE for one in candidates])
     linked = (values @ values.T >= _TOGETHER) & is_foreign & is_foreign[:, None]
     count, numbers = connected_components(linked, directed=False)
-    return [[candidates[at] for at in np.flatnonzero(numbers == number)] for number in range(count)]
+    return [
+        [candidates[at] for at in np.flatnonzero(numbers == number).tolist()]
+        for number in range(count)
+    ]
 
 
 def _accuracies(
