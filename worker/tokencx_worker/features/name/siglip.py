@@ -16,7 +16,7 @@ from tokencx_bank_store.text_embeddings import TextEmbeddings
 from tokencx_core.errors import DownloadFailed, InvalidOption
 from tokencx_core.settings import Settings
 from tokencx_worker.engine.networks.matmul import has_onednn
-from tokencx_worker.engine.tuned.int8 import Int8Linear, has_bfloat16
+from tokencx_worker.engine.tuned.int8 import Int8Linear
 from tokencx_worker.models.device import choose_device
 from tokencx_worker.models.pretrained import is_spelt_in_bytes, quiet_transformers, require_siglip
 
@@ -50,10 +50,8 @@ class Siglip:
         new, embedded = [t for t in dict.fromkeys(texts) if t not in self._stored.known], {}
         for at in range(0, len(new), _TEXTS_AT_ONCE):
             part = new[at : at + _TEXTS_AT_ONCE]
-            tokens, tower = self._tokenised(part).to(self._device), self._text
-            with self._autocast():  # the tower has loaded by now, which it must do in float32
-                found = tower(tokens).pooler_output
-            embedded |= dict(zip(part, found.float().cpu().numpy(), strict=True))
+            found = self._text(self._tokenised(part).to(self._device)).pooler_output
+            embedded |= dict(zip(part, found.cpu().numpy(), strict=True))
         if embedded:
             self._stored.add(embedded)
         return torch.from_numpy(np.stack([self._stored.known[text] for text in texts]))
@@ -64,11 +62,10 @@ class Siglip:
         config = self._vision.config
         square = image.resize((config.image_size,) * 2, Image.Resampling.BICUBIC)
         pixels = torch.from_numpy(np.array(square)).to(self._device).permute(2, 0, 1) / 127.5 - 1
-        with self._autocast():
-            found = self._vision(pixels[None])
+        found = self._vision(pixels[None])
         rows = config.image_size // config.patch_size
         tokens = found.last_hidden_state[0].unflatten(0, (rows, -1))
-        return normalize(found.pooler_output.float().cpu())[0], tokens.float().cpu()
+        return normalize(found.pooler_output.cpu())[0], tokens.cpu()
 
     @torch.inference_mode()
     def places(self, tokens: Tensor) -> Tensor:
@@ -81,9 +78,6 @@ class Siglip:
 
     def can_read(self, text: str) -> bool:
         return text in self._stored.known or not self._fault(text)
-
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast("cpu", enabled=self._is_fast and has_bfloat16())
 
     def _fault(self, text: str) -> str | None:
         pieces = self._tokenizer.tokenize(text)
@@ -115,13 +109,16 @@ class Siglip:
     def _load(self, tower: str) -> Any:
         with quiet_transformers() as transformers:
             model = getattr(transformers, tower).from_pretrained(
-                self._folder, dtype=torch.float32, use_safetensors=True, attn_implementation="eager"
+                self._folder, dtype=torch.float32, use_safetensors=True
             )
         model = model.to(self._device).eval()
         for name, layer in list(model.named_modules()):
             is_large = isinstance(layer, nn.Linear) and "encoder" in name
             if self._is_fast and is_large and has_onednn(layer.weight):
                 model.set_submodule(name, _Int8(layer))
+            elif self._is_fast and name.endswith("activation_fn") and "encoder" in name:
+                # On a CPU, SigLIP's tanh form takes a quarter of the pass. The two differ by 0.001.
+                model.set_submodule(name, nn.GELU())
         return model
 
 
@@ -131,7 +128,7 @@ class _Int8(nn.Module):
         self._multiply = Int8Linear(layer.requires_grad_(False))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self._multiply(tokens.flatten(0, 1).float()).view(*tokens.shape[:2], -1)
+        return self._multiply(tokens.flatten(0, 1)).view(*tokens.shape[:2], -1)
 
 
 def _fetched(own: Path) -> Path:
