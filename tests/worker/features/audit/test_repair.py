@@ -77,6 +77,7 @@ def faulty(photos, tmp_path_factory):
         spec.name,
         plan_of(photos, home / "out"),
     )
+    BankStore(home).activate(find_model(home, spec.name), audit.bank)
     concept = f"marked:{','.join(map(str, audit.suspects[0].concepts))}"
     return SimpleNamespace(home=home, spec=spec, network=network, concept=concept)
 
@@ -178,6 +179,7 @@ def test_a_cnn_is_repaired_too(photos, tmp_path):
         spec.name,
         plan_of(photos, home / "out"),
     )
+    BankStore(home).activate(find_model(home, spec.name), audit.bank)
     concept = f"marked:{','.join(map(str, audit.suspects[0].concepts))}"
     faulty, file = (
         SimpleNamespace(spec=spec, home=home, concept=concept),
