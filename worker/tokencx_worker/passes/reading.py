@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,8 +11,7 @@ from numpy.typing import NDArray
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.datasets import Dataset, Entry, InMemory
 from tokencx_core.errors import TokencxError
-from tokencx_core.images import Photo, model_input, read_photo
-from tokencx_core.roots import Roots
+from tokencx_core.images import Photo, model_input
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
 from tokencx_core.text import one_line
@@ -120,43 +118,3 @@ def batches(
     photos = islice(readable(entries, read, on_progress), most)
     while batch := list(islice(photos, size)):
         yield batch
-
-
-def load_photo(settings: Settings, path: Path, at_least: int, roots: Roots = None) -> Photo:
-    """Within the settings' limits, and only from under `roots` where there are any."""
-    limits = {"max_pixels": settings.max_pixels, "max_bytes": settings.max_image_bytes}
-    return read_photo(path, at_least=at_least, roots=roots, **limits)
-
-
-@dataclass(frozen=True)
-class Sample:
-    path: Path
-    rel_path: str
-    width: int
-    height: int
-
-
-@dataclass(frozen=True)
-class Reader:
-    settings: Settings
-    spec: ModelSpec
-    batch: int
-    roots: Roots = None
-
-    def photo(self, path: Path, at_least: int) -> Photo:
-        return load_photo(self.settings, path, at_least, self.roots)
-
-    def sample(self, entry: Entry) -> tuple[Sample, Pixels]:
-        photo = self.photo(entry.path, self.spec.photo_side)
-        return Sample(entry.path, entry.name, photo.width, photo.height), model_input(
-            photo, self.spec
-        )
-
-    def batches(
-        self, entries: Iterable[Entry], on_progress: OnProgress, most: int | None = None
-    ) -> Iterator[tuple[Sequence[Sample], Sequence[Pixels]]]:
-        """The first `most` readable photos, as many at a time as go through the network."""
-        photos = islice(readable(entries, self.sample, on_progress), most)
-        while part := list(islice(photos, self.batch)):
-            samples, pixels = zip(*part, strict=True)
-            yield samples, pixels
