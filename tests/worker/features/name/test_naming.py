@@ -26,6 +26,8 @@ from tokencx_worker.features.name.exemplar_views import photos_under
 from tokencx_worker.passes.progress import Notice, Progress, ignore
 from tokencx_worker.serving.jobs import launch
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = files("tokencx_api.web") / "static/samples"
 CAT, TEXT, COFFEE = range(3)
 PEAKS = {CAT: 6, TEXT: 22, COFFEE: 9}  # of 5 x 5 patches
