@@ -51,18 +51,24 @@ class Group(NamedTuple):
 
 
 def group_concepts(explanation: "Explanation") -> list[Group]:
-    """Return the groups of the concepts that are present, by falling value, the faint ones last."""
+    """Return the groups of the concepts that are present, by falling value.
+
+    A faint concept that is spread wide collects a large share, and holds so many patches that
+    hiding it costs much whatever lies there. So faint groups come last by share, and not first by
+    contribution if a clear one helps the class.
+    """
     members: dict[str | int, list[Concept]] = {}
     for concept in explanation.concepts:
         if concept.score > 0:
             word = concept.name or concept.shows
-            members.setdefault(_ARTICLE.sub("", fold(word)) if word else concept.id, []).append(
-                concept
-            )
+            key = _ARTICLE.sub("", fold(word)) if word else concept.id
+            members.setdefault(key, []).append(concept)
     top_score = max((concept.score for concept in explanation.concepts), default=0)
     has_contributions = explanation.joint_drop is not None
     groups = (_group(concepts, top_score, has_contributions) for concepts in members.values())
-    return sorted(groups, key=lambda group: (group.faint, -group.value))
+    ranked = sorted(groups, key=lambda group: (group.faint and not has_contributions, -group.value))
+    leader = next((group for group in ranked if not group.faint and group.value > 0), None)
+    return sorted(ranked, key=lambda group: group is not leader)
 
 
 def summarise(explanation: "Explanation") -> list[Words]:
@@ -140,11 +146,8 @@ def _by_contribution(groups: list[Group], explanation: "Explanation") -> list[Wo
     named = [group for group in helping[:2] if group.value >= _WORTH_MENTIONING * helping[0].value]
     while sum(group.value for group in named) <= half and named != helping[:_MAX_MENTIONED]:
         named = helping[: len(named) + 1]
-    # A faint concept holds many patches, so hiding it costs much whatever lies there. It keeps its
-    # place in the list if its figure earns one, but a clear concept goes first.
-    if all(group.faint for group in named):
-        named = [*[group for group in helping if not group.faint][:1], *named]
-    named.sort(key=lambda group: group.faint)
+    if groups[0] in helping:  # it is the largest, unless that one is faint
+        named = [groups[0], *(group for group in named if group is not groups[0])]
     lead = "mostly " if sum(group.value for group in named) > half else "many things, led by "
     despite = [Words(", despite "), *_listed(against, explanation)] if against else []
     return [Words(lead), *_listed(named, explanation), *despite]
@@ -153,9 +156,7 @@ def _by_contribution(groups: list[Group], explanation: "Explanation") -> list[Wo
 def _listed(groups: list[Group], figures_of: "Explanation | None") -> Iterator[Words]:
     for at, group in enumerate(groups):
         yield Words("" if at == 0 else " and " if at == len(groups) - 1 else ", ")
-        if group.title_from is None:
-            yield Words("the faint " * group.faint)
-        elif not _ARTICLE.match(group.title):
+        if group.title_from and not _ARTICLE.match(group.title):
             yield Words("the ")
         yield Words(group.title, group.concepts, suggested=group.title_from == "shows")
         if group.title_from is None and group.position:

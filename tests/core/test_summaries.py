@@ -105,8 +105,8 @@ def test_a_concept_with_no_word_is_given_by_its_number_and_position():
     ("values", "said"),
     [
         ((None, None), "the tail shows most strongly"),
-        ((3, 2), "mostly the tail (+2.0) and the faint concept 0 (+3.0)"),
-        ((3, 0.2), "mostly the tail (+0.2) and the faint concept 0 (+3.0)"),
+        ((3, 2), "mostly the tail (+2.0) and concept 0 (+3.0)"),
+        ((3, 0.2), "mostly the tail (+0.2) and concept 0 (+3.0)"),
     ],
 )
 def test_a_faint_concept_does_not_lead_however_large_its_share(values, said):

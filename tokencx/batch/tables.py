@@ -11,7 +11,7 @@ SCORE_COLUMNS = (  # new ones go last, so that the released columns keep their p
     *("path", "model", "method", "bank", *_CLASS, "explained_variance", *_CONCEPT),
     "peak_score",  # of a saved concept
     *("suggested_name", "contribution", "contribution_error", "joint_drop"),
-    *("versus_class_id", "versus_label", "summary"),
+    *("versus_class_id", "versus_label", "summary", "shows"),
 )
 
 
@@ -40,9 +40,10 @@ def score_rows(path: Path, answer: ExplainAnswer) -> Iterator[Sequence[object]]:
                 None,
                 *weight,
                 *end,
+                c.shows,
             ]
         if not found.concepts:
-            yield [*start, *[None] * (len(SCORE_COLUMNS) - len(start) - len(end)), *end]
+            yield [*start, *[None] * (len(SCORE_COLUMNS) - len(start) - len(end) - 1), *end, None]
     for saved in answer.saved_concepts:
         row = {
             "path": str(path),

@@ -51,12 +51,13 @@ def overview_layer(answer: ExplainAnswer, explanation: Explanation, size: Size) 
     """
     groups, seen = group_concepts(explanation), _seen(answer, size)
     mentioned = {words.concepts for words in summarise(explanation)}
+    groups = [group for group in groups if not group.faint or group.contribution is not None]
     largest = max((abs(group.value) for group in groups), default=0) or 1
+    least = _MIN_WEIGHT * largest
     shown = [
         group
         for at, group in enumerate(groups)
-        if group.concepts in mentioned
-        or (at < _MAX_GROUPS and not group.faint and abs(group.value) >= _MIN_WEIGHT * largest)
+        if group.concepts in mentioned or (at < _MAX_GROUPS and abs(group.value) >= least)
     ]
     strengths = [pictures.upsample(_strength(explanation, group), seen) for group in shown]
     owners = np.argmax(strengths, axis=0) if shown else None

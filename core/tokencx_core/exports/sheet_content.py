@@ -67,7 +67,7 @@ def notes(answer: ExplainAnswer, *, with_crops: bool) -> Iterator[str]:
     if with_crops:
         yield "The small pictures show the same concept in other photos."
     if any(g.title_from == "shows" for each in answer.explanations for g in group_concepts(each)):
-        yield f"{_MODEL_LABELLED} Model-labelled: what the region shows, judged by like concepts."
+        yield f"{_MODEL_LABELLED} Model-labelled: what the region shows, by a vote of concepts."
     if answer.predictions:
         likely = ", ".join(f"{p.label} {_percent(p.probability)}" for p in answer.predictions)
         yield f"Most likely: {likely}"
@@ -96,7 +96,7 @@ def _shown(
 ) -> list[Group]:
     """Return the groups that get a tile. Those in the sentence come first, for their figures."""
     most = most or (STRONGEST_CONCEPTS if is_for_all(explanation) else None)
-    ranked = sorted(groups, key=lambda g: (g.concepts not in mentioned, g.faint, -abs(g.value)))
+    ranked = sorted(groups, key=lambda g: (g.concepts not in mentioned, -abs(g.value)))
     return [group for group in groups if group in ranked[:most]]
 
 
