@@ -1,4 +1,4 @@
-"""Concepts on ResNet-50: their parts, their pointing and their cost. And the notebook's speed.
+"""Concepts on ResNet-50: their parts, their pointing and their cost.
 
 DATA holds `birds/<species>/` with `keypoints.csv`, and `train/` and `val/` with `boxes.csv`. A
 species' first 35 photos fit a head and a bank, and the rest are scored. WORK keeps what is made,
@@ -13,9 +13,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from PIL import Image
 
-import tokencx
 from benchmarks.timing import Call
 from tokencx.cli import main as command
 
@@ -90,28 +88,6 @@ def cost(data: Path, work: Path) -> None:
     )
 
 
-def notebook(data: Path, work: Path) -> None:
-    from pytorch_grad_cam import GradCAM
-    from timm.data import create_transform
-
-    from tokencx_core.catalog import BUILT_IN
-    from tokencx_worker.engine.networks import create_network
-    from tokencx_worker.models.loading import read_weights
-
-    spec = BUILT_IN["vit_b16_orig"]
-    model = create_network(spec.architecture).eval()
-    model.load_state_dict(read_weights(work / "home", spec))
-    image = create_transform(224, mean=spec.mean, std=spec.std)(Image.open(_photo(data)))
-    cam = GradCAM(model, [model.blocks[-1].norm1], lambda x: x[:, 1:].mT.unflatten(2, spec.grid))
-    _compare(
-        {
-            "tokencx.explain": lambda: tokencx.explain(model, image),
-            "pytorch-grad-cam": lambda: cam(image[None], targets=None),
-        },
-        rounds=7,
-    )
-
-
 def _photo(data: Path) -> Path:
     return min((data / "val").glob("*/*"))
 
@@ -130,7 +106,7 @@ def _compare(contenders: Mapping[str, Call], rounds: int) -> None:
 
 
 def main() -> None:
-    steps = {step.__name__: step for step in (parts, pointing, cost, notebook)}
+    steps = {step.__name__: step for step in (parts, pointing, cost)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)

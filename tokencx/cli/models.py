@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -69,9 +70,7 @@ def add(
     ] = None,
     architecture: Annotated[
         str | None,
-        _override(
-            "Load the weights into this timm model, which also gives its usual preprocessing."
-        ),
+        _override("Load the weights into this timm model."),
     ] = None,
     heads: Annotated[
         int | None,
@@ -112,6 +111,14 @@ def add(
     resample: Annotated[
         Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] | None,
         _override("Resize photos with this filter."),
+    ] = None,
+    choose_by: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PHOTOS",
+            help="Try the usual normalizations, crops and input sizes on these labelled photos, "
+            "and take the most accurate. What you give as a flag is kept.",
+        ),
     ] = None,
     bit_depth: Annotated[int | None, _override(_BIT_DEPTH, min=8, max=16)] = None,
     head_activation: Annotated[
@@ -159,6 +166,7 @@ def add(
     from tokencx_core.datasets.class_names import read_labels
     from tokencx_worker.models.adding import add_model
     from tokencx_worker.models.checkpoint import Choices
+    from tokencx_worker.passes.progress import ignore
 
     given = read_labels(labels) if labels else None
     choices = Choices(
@@ -180,7 +188,8 @@ def add(
         head_from=head_from,
         prompts=prompt or (),
     )
-    added = add_model(place, name, source, choices)
+    with reporting() if choose_by else nullcontext(ignore) as on_progress:
+        added = add_model(place, name, source, choices, choose_by, on_progress)
     spec = set_bit_depth(place, name, bit_depth) if bit_depth else added.spec
     typer.echo(f"Added {name}: {_shape(spec)}, {_head(spec)}.")
     typer.echo(f"Input: {_input(spec)}, {spec.resample}; mean {spec.mean}, std {spec.std}.")
@@ -299,6 +308,13 @@ def probe(
             show_default="sigmoid if a photo has several labels, else softmax",
         ),
     ] = None,
+    keep_crop: Annotated[
+        bool,
+        typer.Option(
+            "--keep-crop",
+            help="Keep the backbone's center crop. By default the new head sees the whole photo.",
+        ),
+    ] = False,
     device: Device = None,
     home: Home = None,
 ) -> None:
@@ -319,6 +335,7 @@ def probe(
             activation=activation,
             groups=groups,
             split_by=split_by,
+            keep_crop=keep_crop,
             on_progress=on_progress,
         )
     typer.echo(f"{done.spec.name} has {_head(done.spec)} now, from {done.photos} photos.")
@@ -386,7 +403,7 @@ def _triple(flag: str, text: str | None) -> tuple[float, float, float] | None:
     if not all(abs(value) <= 1 for value in (red, green, blue)):
         raise InvalidOption(
             f"--{flag} is {text!r}; give one or three numbers on the scale of 0 to 1, "
-            "as 0.485,0.456,0.406."
+            "as 0.485,0.456,0.406. Divide levels from 0 to 255 by 255."
         )
     return red, green, blue
 

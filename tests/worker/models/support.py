@@ -1,5 +1,7 @@
 """Small checkpoints, written by timm and transformers themselves."""
 
+from pathlib import Path
+
 import numpy as np
 import timm
 import torch
@@ -12,6 +14,7 @@ from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import seeded_network
 from tokencx_worker.models.loading import load_network
 
+LEVELS = "--mean", 0.5, "--std", 0.5
 SMALL = {"img_size": 32, "patch_size": 8, "embed_dim": 64, "depth": 3, "num_heads": 1}
 
 
@@ -51,6 +54,12 @@ def coloured(colour, seed):
 
 
 def add(home, source, *flags, name="own"):
+    """A local source whose files give no preprocessing gets a mean and a std."""
+    folder = Path(source) if Path(source).is_dir() else Path(source).parent
+    configs = [*folder.glob("*config.json"), *folder.glob("*/*config.json")]
+    is_stated = any("mean" in file.read_text() or "processor" in file.name for file in configs)
+    if Path(source).exists() and not is_stated and not {"--mean", "--choose-by"} & {*flags}:
+        flags = *LEVELS, *flags
     assert run(home, "add", name, "--from", source, *flags) == 0
     return served(home, name)
 

@@ -11,7 +11,6 @@ from torch import nn
 
 from tests.worker.models.families import STATE_DICTS, TRANSFORMERS
 from tests.worker.models.support import SMALL, images, seeded
-from tokencx_worker.models.checkpoint import Choices
 from tokencx_worker.models.loading import assemble
 from tokencx_worker.models.modules import convert_module
 
@@ -70,28 +69,6 @@ def test_a_last_sigmoid_shows_the_activation():
 
     assert model.spec.multi_label
     torch.testing.assert_close(logits(model), network(images(model.spec)))
-
-
-def test_labels_and_preprocessing_come_from_the_modules_source(tmp_path):
-    theirs = TRANSFORMERS["vit"]()
-    theirs.config.id2label = dict(enumerate("xyz"))
-    theirs.save_pretrained(tmp_path)
-    hf.ViTImageProcessorPil(size=32, image_mean=[0.2] * 3).save_pretrained(tmp_path)
-    loaded = hf.ViTForImageClassification.from_pretrained(tmp_path)
-    other = hf.ViTImageProcessorPil(size=32, image_mean=[0.3] * 3)
-    (network := vit()).pretrained_cfg |= {"mean": (0.4,) * 3, "label_names": list("abc")}
-
-    found = [
-        convert_module("own", loaded).spec,
-        convert_module("own", loaded, Choices(labels="uvw"), other).spec,
-        convert_module("own", network).spec,
-    ]
-
-    assert [("".join(spec.labels), spec.mean[0]) for spec in found] == [
-        ("xyz", 0.2),
-        ("uvw", 0.3),
-        ("abc", 0.4),
-    ]
 
 
 def test_a_forward_pass_that_the_weights_do_not_show_is_followed():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.errors import InvalidOption, UnsupportedModel
+from tokencx_core.errors import InvalidOption, UnsupportedModel, option
 from tokencx_core.models import with_activation
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.engine.networks import create_network, fingerprint
@@ -26,7 +26,7 @@ from tokencx_worker.models.importers.recordings import of_module, record
 from tokencx_worker.models.importers.state_dict import fill
 from tokencx_worker.models.labels import choose_labels
 from tokencx_worker.models.loading import assemble
-from tokencx_worker.models.preprocessing import centre_crop, from_transformers
+from tokencx_worker.models.preprocessing import centre_crop, from_transformers, inherits_crop
 from tokencx_worker.models.zero_shot import without_text
 
 
@@ -36,6 +36,8 @@ class ConvertedModel:
     weights: dict[str, Tensor]  # for `load_model`; they may share memory with the checkpoint's
     error: float | None  # against plain autograd; None for a model without concepts
     notes: tuple[str, ...]  # what was assumed or left out
+    unknown: tuple[str, ...] = ()  # the `Choices` of preprocessing that nothing gave
+    is_grey: bool = False
 
 
 def default_block(depth: int) -> int:
@@ -64,7 +66,7 @@ def convert(
         _choose_pooling(layout, choices)
         weights = fill(layout, checkpoint.config, choices)
         weights |= text_head.placed(layout) if text_head else {}
-        _choose_pixels(layout, choices)
+        unknown = _choose_pixels(layout, checkpoint.config, choices)
         spec = _describe(name, checkpoint, layout, choices)
         network = assemble(spec, weights)
         spec, error = (
@@ -85,7 +87,9 @@ def convert(
             "were saved with the model, unedited, and the --input-size of its training."
         ) from failure
     notes = *checkpoint.notes, *layout.parts.notes, *layout.notes
-    return ConvertedModel(spec, weights, error, tuple(dict.fromkeys(notes)))
+    return ConvertedModel(
+        spec, weights, error, tuple(dict.fromkeys(notes)), unknown, layout.is_grey
+    )
 
 
 def _choose_input(layout: Layout, checkpoint: Checkpoint, choices: Choices) -> None:
@@ -104,29 +108,38 @@ def _choose_pooling(layout: Layout, choices: Choices) -> None:
         layout.arguments["global_pool"] = "avg" if choices.pooling == "mean" else choices.pooling
 
 
-def _choose_pixels(layout: Layout, choices: Choices) -> None:
-    own = layout.preprocessing
-    crop = own.crop
+def _choose_pixels(layout: Layout, config: dict[str, Any], choices: Choices) -> tuple[str, ...]:
+    """Complete the preprocessing, and return the names of the choices that are only guesses."""
+    own, is_known = layout.preprocessing, layout.knows_preprocessing
+    crop, published = (
+        own.crop,
+        {"architecture": layout.architecture, **config.get("pretrained_cfg", {})},
+    )
     if choices.crop is not None:
         crop = centre_crop(own.size, choices.crop) if choices.crop else None
+    elif crop and (not is_known or inherits_crop(published, layout.arguments["num_classes"])):
+        cause = (
+            "The head is new, so the config's crop is that of pretraining"
+            if is_known
+            else "No file gives a crop"
+        )
+        layout.notes.append(f"{cause}. The model sees the whole photo: see {option('crop')}.")
+        crop = None
     mean, std = choices.mean or own.mean, choices.std or own.std
     if min(std) <= 0:
-        raise UnsupportedModel(f"The config's std is {std}; give one above 0 with --std.")
+        raise UnsupportedModel(f"The config's std is {std}; give one above 0 with {option('std')}.")
     resample = choices.resample or own.resample
     layout.preprocessing = replace(own, mean=mean, std=std, crop=crop, resample=resample)
-    given = {
-        "--mean": choices.mean,
-        "--std": choices.std,
-        "--input-size": choices.input_size,
-        "--crop": choices.crop,
-        "--resample": choices.resample,
-    }
-    assumed = [flag for flag, value in given.items() if value is None]
-    if assumed and not layout.knows_preprocessing:
+    if is_known:
+        return ()
+    if not choices.resample:
         layout.notes.append(
-            "No file gives the preprocessing, so the one shown is assumed. It must be the one of "
-            f"training: see {', '.join(assumed)}."
+            f"No file gives the filter, so {resample} is assumed: see {option('resample')}."
         )
+    has_size = layout.patch or config.keys() & {"image_size", "pretrained_cfg"}
+    needed = [] if layout.knows_levels else ["mean", "std"]
+    needed += [] if has_size else ["input_size"]
+    return tuple(name for name in needed if getattr(choices, name) is None)
 
 
 def _describe(name: str, checkpoint: Checkpoint, layout: Layout, choices: Choices) -> ModelSpec:

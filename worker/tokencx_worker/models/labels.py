@@ -33,6 +33,8 @@ def choose_labels(
     if len(labels) in fitting:
         return None if _are_imagenet(labels) else tuple(labels), []
     if count == len(imagenet_classes()):
+        if str((config.get("pretrained_cfg") or {}).get("tag")).endswith("in1k"):
+            return None, []
         return None, [
             f"No file names the 1,000 classes, so ImageNet's are assumed: see {option('labels')}."
         ]

@@ -14,7 +14,7 @@ from tokencx_core.catalog import IMAGENET, Crop
 Size = tuple[int, int]  # height, width
 Triple = tuple[float, float, float]
 
-_CLIP = {
+CLIP: dict[str, Any] = {
     "size": {"shortest_edge": 224},
     "do_center_crop": True,
     "resample": 3,
@@ -39,8 +39,8 @@ _CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
     "DeiT": {"size": 256, "do_center_crop": True, "resample": 3},
     "Beit": {"resample": 3},
     "Siglip": {"size": {"height": 224, "width": 224}, "resample": 3},
-    "Bit": _CLIP,
-    "CLIP": _CLIP,
+    "Bit": CLIP,
+    "CLIP": CLIP,
     "ConvNext": {"size": {"shortest_edge": 384}, "crop_pct": 0.875, "resample": 3},
     "EfficientNet": {"size": 346, "crop_size": 289, "resample": 3, "include_top": True},
     "MobileNetV1": _BY_256,

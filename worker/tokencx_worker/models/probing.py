@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 from torch import Tensor, nn
 
+from tokencx_bank_store import BankStore
 from tokencx_core.catalog import Activation, ModelSpec, find_model, model_folder
 from tokencx_core.datasets import ClassPhotos, Entry, by_label, read_dataset
 from tokencx_core.errors import InvalidOption, option
@@ -101,6 +102,7 @@ def probe_model(
     activation: Activation | None = None,
     groups: Path | None = None,
     split_by: str | None = None,
+    keep_crop: bool = False,
     on_progress: OnProgress = ignore,
 ) -> ProbedModel:
     """Fit a linear head to a model's frozen features, store it, and cross-validate it.
@@ -115,6 +117,8 @@ def probe_model(
         activation: The default is a sigmoid if a photo has several labels, and else a softmax.
         groups: A table with further metadata columns.
         split_by: A metadata column whose groups stay within one fold, as near-duplicates do.
+        keep_crop: Keep the backbone's center crop. By default the new head sees the whole photo,
+            unless the backbone's banks have exemplars within that crop.
         on_progress: Receives the progress, the notes and the skipped photos.
     """
     source = find_model(settings.home, model)
@@ -129,6 +133,10 @@ def probe_model(
     _targets(classes, classes[0].entries[:1], activation)  # raises before the long part
     weights = _without_head(source, read_weights(settings.home, source))
     bare = _with_labels(source, (), name=name or model, repository=None, layout="timm", head=None)
+    if bare.crop and not (keep_crop or BankStore(settings.home).names(bare.name)):
+        bare = bare.model_copy(update={"crop": None})
+        note = f"note: The new head sees the whole photo, not a crop: see {option('keep_crop')}."
+        on_progress(Notice(note))
     loaded = load_model(settings, bare, weights=weights)
     found = _embed(loaded, classes, per_class, seed, on_progress)
     _require_photos(classes, set(found.entries), activation)

@@ -18,6 +18,15 @@ from tokencx_core.errors import UnsupportedModel
 PICKLES = ".pt", ".pth", ".ckpt", ".bin", ".tar", ".pkl", ".pickle"
 SUFFIXES = ".safetensors", *PICKLES
 
+_OTHER_FORMATS = {
+    ".onnx": "an ONNX model",
+    ".tflite": "a TensorFlow Lite model",
+    ".pb": "a TensorFlow model",
+    ".h5": "a Keras model",
+    ".keras": "a Keras model",
+    ".engine": "a TensorRT engine",
+    ".mlmodel": "a Core ML model",
+}
 _TRAINING_STATE = re.compile(
     r".*(optim|sched|scaler|rng|callback|loop|hyper_param|history).*|opt|amp|args", re.IGNORECASE
 )
@@ -44,6 +53,11 @@ def read_weight_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         start = file.read(9)
     if start.startswith(b"version h"):
         raise UnsupportedModel(f"{path.name} is a Git LFS pointer; run `git lfs pull` beside it.")
+    if kind := _OTHER_FORMATS.get(path.suffix.lower()):
+        raise UnsupportedModel(
+            f"{path.name} is {kind}, which tokencx does not read, since it needs PyTorch's "
+            "gradients; give the PyTorch checkpoint that the file was exported from."
+        )
     if start[8:] != b"{" and start.startswith((b"PK", b"\x80")):
         saved = _unpickled(path)
         return dict(_tensors(saved, "")), {str(key): value for key, value in saved.items()}

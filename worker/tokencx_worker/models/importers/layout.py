@@ -37,6 +37,8 @@ class Layout:
     parts: Parts  # whose tensors inside have timm's names
     preprocessing: Preprocessing  # the usual one, unless `knows_preprocessing`
     knows_preprocessing: bool = False
+    knows_levels: bool = False  # whether the weights themselves hold the mean and the std
+    is_grey: bool = False
     patch: int | None = None  # of a network that must be told its input size
     grid: Size | None = None  # that the position embedding has; None: not a ViT
     antialias: bool = True  # when that embedding is resampled

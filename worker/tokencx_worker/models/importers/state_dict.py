@@ -85,6 +85,7 @@ def _take_normalisation(layout: Layout, rest: dict[str, Tensor], choices: Choice
         scale = 255 if max(values["std"]) > 1 else 1
         mean, std = (triple(values[kind], scale) for kind in ("mean", "std"))
         layout.preprocessing = replace(layout.preprocessing, mean=mean, std=std)
+        layout.knows_levels = True
         if not (choices.mean and choices.std):
             layout.notes.append(
                 f"{found['mean']} and {found['std']} are taken for the input's normalisation: "
@@ -229,6 +230,6 @@ def see_in_grey(layout: Layout, choices: Choices) -> None:
     if any(len(set(given)) > 1 for given in (choices.mean, choices.std) if given):
         raise InvalidOption("The model takes grey photos; give one number for --mean and --std.")
     mean, std = (triple(sum(values) / 3) for values in (own.mean, own.std))
-    layout.preprocessing = replace(own, mean=mean, std=std)
+    layout.preprocessing, layout.is_grey = replace(own, mean=mean, std=std), True
     layout.knows_preprocessing &= len(set(own.mean)) == len(set(own.std)) == 1
     layout.notes.append("The model takes one channel, so it sees each photo in grey.")

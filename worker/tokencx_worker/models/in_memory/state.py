@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from operator import is_not
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,7 +15,8 @@ from tokencx_worker.engine.networks import fingerprint
 
 _MOST_FINDINGS = 16  # of one module; each input size has its own
 _SAMPLED = 64  # values of each tensor
-_SETTINGS = bool, int, float, str
+_SETTINGS = {bool, int, float, str}
+_is_present: Any = partial(is_not, None)
 
 
 @dataclass
@@ -86,22 +89,17 @@ def weights_state(module: nn.Module) -> object:
 
 
 def _structure(module: nn.Module) -> object:
-    parts = [
-        (
-            id(part),
-            *part._forward_hooks,
-            *part._forward_pre_hooks,
-            *part._backward_hooks,
-            *part._backward_pre_hooks,
-            id(vars(part).get("forward")),
-            [v for name, v in vars(part).items() if type(v) in _SETTINGS and name != "training"],
-        )
-        for part in module.modules()
-    ]
-    tensors = [(each.data_ptr(), each.dtype, each.shape) for each in _tensors(module)]
+    """Every call pays for this, so it reads the modules' dictionaries in one walk."""
+    found: list[object] = []
+    for part in module.modules():
+        own = vars(part)
+        found += id(part), id(own.get("forward")), *part._forward_hooks, *part._forward_pre_hooks
+        found += *part._backward_hooks, *part._backward_pre_hooks
+        found += [v for name, v in own.items() if type(v) in _SETTINGS and name != "training"]
+        for each in filter(_is_present, (*part._parameters.values(), *part._buffers.values())):
+            found += each.data_ptr(), each.dtype, each.shape
     labels = getattr(getattr(module, "config", None), "id2label", None)
-    described = repr((labels, getattr(module, "pretrained_cfg", None)))
-    return parts, tensors, described, has_global_hooks()
+    return found, repr((labels, getattr(module, "pretrained_cfg", None))), has_global_hooks()
 
 
 def has_global_hooks() -> bool:
