@@ -32,13 +32,27 @@ def is_pick(text: str) -> bool:
 def picked_for_repair(
     store: BankStore, spec: ModelSpec, options: RepairOptions
 ) -> tuple[Bank, dict[int, list[int]]]:
-    """The bank, and each class's concepts, all in rising order."""
+    """Return the bank, and each class's concepts, all in rising order."""
+    _require_classifier(spec)
+    bank = _open(store, spec, options.bank)
+    return bank, concepts_by_class(bank, spec, options.concepts)
+
+
+def concepts_by_class(
+    bank: ConceptBank, spec: ModelSpec, given: Sequence[str]
+) -> dict[int, list[int]]:
+    """Return the concepts that a repair is to remove, by class and in rising order."""
+    _require_classifier(spec)
+    _require_token_cx(bank)
+    found = dict[int, set[int]]()
+    for class_id, concepts in (_parsed(spec, bank, text) for text in given):
+        found.setdefault(class_id, set()).update(concepts)
+    return {class_id: sorted(found[class_id]) for class_id in sorted(found)}
+
+
+def _require_classifier(spec: ModelSpec) -> None:
     if not spec.has_head or spec.activation == "regression":
         raise InvalidOption(f"{spec.name} does not choose among classes, so it cannot be repaired.")
-    bank, found = _open(store, spec, options.bank), dict[int, set[int]]()
-    for class_id, concepts in (_parsed(spec, bank, text) for text in options.concepts):
-        found.setdefault(class_id, set()).update(concepts)
-    return bank, {class_id: sorted(found[class_id]) for class_id in sorted(found)}
 
 
 def picked_in(

@@ -1,5 +1,6 @@
 """The whole workflow from Python, on folders, datasets and loaders."""
 
+import copy
 import json
 from types import SimpleNamespace
 
@@ -231,3 +232,50 @@ def test_a_folders_photos_go_through_the_users_transform(tmp_path):
 
     inputs = torch.stack([transform(pairs(1)[entry.class_id][0]) for entry in entries])
     torch.testing.assert_close(logits, model(inputs).detach(), atol=1e-5, rtol=0)
+
+
+def test_an_audit_counts_what_the_users_own_loop_counts_and_shows_its_report(tmp_path):
+    right, wrong = pairs(4), [(photo, (at + 1) % 3) for photo, at in pairs(2)]
+    rows = [(as_input(photo.resize((32, 32))) * 1.01, at) for photo, at in right + wrong]
+    loader = DataLoader(rows, batch_size=4, sampler=SubsetRandomSampler(range(9, 18)))
+    explainer = tokencx.Explainer(by_colour(), **KNOWN)
+
+    report = explainer.audit(loader, tmp_path / "out", suggest_names=False)
+
+    assert (report.accuracy.count, report.accuracy.photos) == (3, 9)
+    assert json.loads((tmp_path / "out/audit.json").read_text())["verdict"] == report.verdict
+    assert "srcdoc" in report._repr_html_()
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(InvalidOption, match="will not replace"):
+        explainer.audit(loader, tmp_path)
+
+
+def test_photos_of_no_class_count_as_errors_of_a_multi_label_model():
+    rows = [(photo, torch.eye(3)[at] * (at < 2)) for photo, at in pairs(4)]
+    explainer = tokencx.Explainer(by_colour(-2.0), labels=LABELS, activation="sigmoid", **SAID)
+
+    report = explainer.audit(rows, None, suggest_names=False)
+
+    assert (report.accuracy.count, report.accuracy.photos) == (8, 12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cnn", "vit"])
+def test_a_repair_returns_a_tuned_copy_of_the_module(kind, tmp_path):
+    model, photos = small(kind), pairs(8)
+    before = copy.deepcopy(model.state_dict())
+    explainer = tokencx.Explainer(model).fit(photos, rank=2)
+
+    repaired = explainer.repair(photos, "red:0,1", out=tmp_path / "out")
+
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    changed = {n for n, own in repaired.state_dict().items() if not torch.equal(own, before[n])}
+    assert 0 < len(changed) < len(before) / 2
+    assert type(repaired) is type(model)
+    assert all(own.requires_grad and own.grad is None for own in repaired.parameters())
+    report, repaired = explainer.repair_report, repaired.eval()
+    held = [photos[int(name.removeprefix("dataset[")[:-1])] for name in report.held_out]
+    answers = tokencx.explain(repaired, [photo for photo, _ in held])
+    hits = sum(a.predictions[0].class_id == at for a, (_, at) in zip(answers, held, strict=True))
+    assert report.accuracy[0].after.count == hits
+    assert (tmp_path / "out/report.html").is_file()

@@ -37,12 +37,14 @@ class Answerer:
 
     Attributes:
         notes: Warnings for every answer.
+        is_function: The target is a function, which no bank could have a basis for.
     """
 
     model: LoadedModel
     bank: NamedBank | None
     tested: TestedConcepts
     notes: Sequence[str] = ()
+    is_function: bool = False
 
     def answers(self, images: Sequence[Prepared], options: ModelOptions) -> list[Answer]:
         """Explain the images as one batch."""
@@ -77,6 +79,8 @@ class Answerer:
         box = photo.spec.view(image.photo.width, image.photo.height)
         if box != image.view:
             outcome = _without_padding(outcome, image.view, box)
+        if self.is_function and outcome.explanations[0].saliency.any():
+            outcome = replace(outcome, warnings=())
         told = [spell(text, "python") for text in (*photo.warnings, *outcome.warnings)]
         photo, outcome = replace(photo, warnings=tuple(told)), replace(outcome, warnings=())
         found = photo.answer(outcome, 0, self.bank.naming if self.bank else lambda *_: {})

@@ -1,6 +1,7 @@
 """`tokencx.explain` and `tokencx.Explainer`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -9,13 +10,17 @@ from tokencx.cli.slim import is_slim
 from tokencx.notebook.keywords import ModelKeywords, Resample, forwarding, split_keywords, taking
 from tokencx_core.catalog import Activation, ModelSpec
 from tokencx_core.errors import TokencxError, UnsupportedModel
+from tokencx_core.jobs.kinds import KINDS
+from tokencx_core.outputs import output_folder
+from tokencx_core.schemas.audit import AuditOptions
 from tokencx_core.schemas.build import BuildOptions
 from tokencx_core.schemas.concept_test import ConceptTestOptions
+from tokencx_core.schemas.repair import RepairOptions
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from tokencx.notebook.reports import ConceptTestReport
+    from tokencx.notebook.reports import AuditReport, ConceptTestReport, RepairReport
 
 AnyPath = str | PathLike[str]
 Labels = Sequence[str] | Mapping[Any, Any] | AnyPath
@@ -78,6 +83,7 @@ class Explainer:
         from tokencx.notebook.session import Session
 
         self._session = Session(model, ModelKeywords.parse(given), device, home)
+        self.repair_report: RepairReport | None = None
 
     def __repr__(self) -> str:
         fitted = self._session.fitted
@@ -155,6 +161,61 @@ class Explainer:
         """
         return self._session.suggest_names(words)
 
+    @taking(AuditOptions)
+    def audit(
+        self, photos: Any, out: AnyPath | None = "audit", *, against: Any = None, **options: Any
+    ) -> "AuditReport":
+        """Find the model's errors, and the shortcuts that it relies on.
+
+        The result has the fields of `audit.json`, such as `verdict`, and shows its report in a
+        notebook.
+
+        Args:
+            photos: The labelled photos, in any form that `fit` takes. A mapping's other columns,
+                such as a site or a device, are used as groups.
+            out: Write `report.html` and `audit.json` into this folder. None writes nothing.
+            against: A second set of photos to compare with, such as production's.
+        """
+        asked = AuditOptions.parse(options).with_paths(Path.expanduser)
+        with _reserved(out, "audit"):
+            report = self._session.audit(photos, against, asked)
+            if out is not None:
+                report.write(out)
+        return report
+
+    @taking(RepairOptions, "name", "weights", "counterfactuals")
+    def repair(
+        self,
+        photos: Any,
+        concepts: str | Sequence[str] | None = None,
+        *,
+        from_audit: "AuditReport | None" = None,
+        out: AnyPath | None = None,
+        **options: Any,
+    ) -> "nn.Module":
+        """Return a copy of the module that is tuned to stop relying on a shortcut.
+
+        The module itself is not changed. `repair_report` then tells what the repair achieved.
+
+        Args:
+            photos: The labelled training photos, in any form that `fit` takes.
+            concepts: The bank's concepts that make the shortcut, each as "LABEL:ID". The default
+                is the leading suspect of `from_audit`.
+            from_audit: A result of `audit`, whose own bank is then used.
+            out: Also write the report into this folder.
+        """
+        if concepts is None and from_audit and from_audit.suspects:
+            suspect = from_audit.suspects[0]
+            concepts = f"{suspect.class_id}:{','.join(map(str, suspect.concepts))}"
+        listed = [concepts] if isinstance(concepts, str) else concepts
+        given = {"name": "repaired"} | ({} if listed is None else {"concepts": listed})
+        asked = RepairOptions.parse(options | given)
+        with _reserved(out, "repair"):
+            module, self.repair_report = self._session.repair(photos, from_audit, asked)
+            if out is not None:
+                self.repair_report.write(out)
+        return module
+
     @taking(ConceptTestOptions)
     def test_concept(
         self,
@@ -180,9 +241,10 @@ class Explainer:
         # The photos are passed apart from the options, which can hold only paths.
         target = target if isinstance(target, str) else int(target)
         asked = ConceptTestOptions.parse(options | {"target": target, "random": "."})
-        report = self._session.test_concept(photos, concepts or {}, random, asked)
-        if out is not None:
-            report.write(out)
+        with _reserved(out, "concept_test"):
+            report = self._session.test_concept(photos, concepts or {}, random, asked)
+            if out is not None:
+                report.write(out)
         return report
 
     def save(self, name: str | None = None, home: AnyPath | None = None) -> Path:
@@ -206,6 +268,13 @@ def explain(model: "nn.Module | str", image: Any, **keywords: Any) -> Any:
     """
     about, asked = split_keywords(keywords, Explainer, Explainer.explain)
     return Explainer(model, **about).explain(image, **asked)
+
+
+def _reserved(out: AnyPath | None, task: str) -> AbstractContextManager[None]:
+    """Refuse a folder whose files would be replaced, before the work starts."""
+    if out is None:
+        return nullcontext()
+    return output_folder(Path(out).expanduser(), task, KINDS[task].files)
 
 
 def _require_model(model: object) -> None:

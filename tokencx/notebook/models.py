@@ -1,5 +1,6 @@
 """The model behind an `Explainer`: a user's module as it is now, or one that was stored."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -85,6 +86,18 @@ class LiveModule:
             )
         return converted_like(name, self.module, model, settings)
 
+    def training_photos(self) -> None:
+        """Nothing records which photos a module was trained on."""
+
+    @contextmanager
+    def private_copy(self, model: LoadedModel) -> Iterator[tuple[LoadedModel, nn.Module]]:
+        """Yield the model on a frozen copy of the module that may be tuned, and that copy."""
+        network = copy.deepcopy(model.backbone.network)
+        module = network.get_submodule("module")
+        yield replace(model, backbone=model.backbone.on(network)), module
+        for own, original in zip(module.parameters(), self.module.parameters(), strict=True):
+            own.requires_grad_(original.requires_grad)
+
     def _on_device(self) -> nn.Module:
         own = next(self.module.parameters()).device
         try:
@@ -152,6 +165,16 @@ class StoredModel:
 
     def identified(self, model: LoadedModel) -> LoadedModel:
         return model
+
+    def training_photos(self) -> frozenset[str] | None:
+        from tokencx_worker.models.probing import training_photos
+
+        return training_photos(self.home, self.spec)
+
+    @contextmanager
+    def private_copy(self, model: LoadedModel) -> Iterator[tuple[LoadedModel, nn.Module]]:
+        own = load_model(self.settings, self.spec)
+        yield replace(own, spec=model.spec, reader=model.reader), own.backbone.network
 
     def to_store(
         self, name: str, model: LoadedModel, settings: Preprocessing

@@ -8,6 +8,9 @@ from typing import Self
 
 from pydantic import BaseModel, PrivateAttr
 
+from tokencx_bank_store.memory import ConceptBank
+from tokencx_core.schemas.audit import Audit
+from tokencx_core.schemas.repair import Repair
 from tokencx_worker.features.concept_test.statistics.results import Results
 
 
@@ -30,6 +33,16 @@ class _Shown(BaseModel):
         """A frame keeps the report's styles and the notebook's apart."""
         frame = 'sandbox="allow-scripts" style="width:100%;height:48rem;border:0;resize:vertical"'
         return f'<iframe title="Report" {frame} srcdoc="{html.escape(self._page)}"></iframe>'
+
+
+class AuditReport(_Shown, Audit):
+    """What an audit found."""
+
+    _bank: ConceptBank | None = PrivateAttr(None)  # that its suspects' concepts belong to
+
+
+class RepairReport(_Shown, Repair):
+    """What a repair changed."""
 
 
 class ConceptTestReport(_Shown, Results):

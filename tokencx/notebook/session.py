@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch import nn
 
 from tokencx.cli.terminal import reporting
 from tokencx.client import Answer
@@ -20,7 +21,7 @@ from tokencx.notebook.inputs import is_batch, items_of
 from tokencx.notebook.keywords import ModelKeywords
 from tokencx.notebook.models import LiveModule, StoredModel, warn, working
 from tokencx.notebook.preprocessing import Prepared, Preprocessor
-from tokencx.notebook.reports import ConceptTestReport
+from tokencx.notebook.reports import AuditReport, ConceptTestReport, RepairReport
 from tokencx_bank_store import BankStore
 from tokencx_bank_store.names import clean_name
 from tokencx_bank_store.saved import SavedConcepts, concept_names
@@ -29,9 +30,11 @@ from tokencx_core.catalog import BUILT_IN, ModelSpec, View, model_folder
 from tokencx_core.errors import InvalidOption, option, spell
 from tokencx_core.models import check_name, storing
 from tokencx_core.preparing import named_by_option
+from tokencx_core.schemas.audit import AuditOptions
 from tokencx_core.schemas.build import BuildOptions
 from tokencx_core.schemas.concept_test import ConceptTestOptions
 from tokencx_core.schemas.options import ModelOptions
+from tokencx_core.schemas.repair import RepairOptions
 from tokencx_core.selection import NO_BANK
 from tokencx_core.settings import load_settings
 from tokencx_worker.models.in_memory import Function, PlacedSpec
@@ -114,6 +117,57 @@ class Session:
             for class_id, guesses in store.names().items()
             for concept, guess in guesses.items()
         }
+
+    def audit(self, source: Any, against: Any, options: AuditOptions) -> AuditReport:
+        from tokencx_worker.features.audit.naming import KnownNames
+        from tokencx_worker.features.audit.run import Resources, run
+        from tokencx_worker.features.name.siglip import Siglip
+        from tokencx_worker.models.pretrained import has_siglip
+
+        with self.running(source) as (model, photos, progress):
+            named = self.usable_bank(model, options.bank) if options.bank else None
+            first = photos.dataset(model.spec, boxes=options.boxes, groups=options.groups)
+            second = (
+                None if against is None else Photos(against, photos.reader.preprocessor, "against")
+            )
+            known = KnownNames(
+                {at: named.names_of(at) for at in named.bank.class_ids} if named else {}
+            )
+            resources = Resources(
+                trained_on=self.source.training_photos(),
+                names_of=lambda bank: known,
+                load_siglip=(lambda: Siglip(load_settings(home=self.home)))
+                if has_siglip()
+                else None,
+            )
+            given: dict[str, Any] = {"bank": named and named.bank, "resources": resources}
+            result = run(
+                model,
+                first,
+                options,
+                progress,
+                against=second and second.dataset(model.spec),
+                **given,
+            )
+        report = AuditReport.of(result.audit, result.html(), result.write)
+        report._bank = result.bank
+        return report
+
+    def repair(
+        self, source: Any, audit: AuditReport | None, options: RepairOptions
+    ) -> tuple[nn.Module, RepairReport]:
+        from tokencx_worker.features.repair.run import run
+
+        with self.running(source, fast_path=False) as (model, photos, progress):
+            named = None if audit else self.usable_bank(model, options.bank)
+            if (bank := audit._bank if audit else named and named.bank) is None:
+                raise InvalidOption(
+                    f"Give {option('from_audit')} a report of `audit`, or `fit` a bank."
+                )
+            with self.source.private_copy(model) as (own, module):
+                result = run(own, photos.dataset(model.spec), options, progress, bank=bank)
+            progress(Notice(result.report.summary))
+            return module, RepairReport.of(result.report, result.html(), result.write)
 
     def test_concept(
         self, source: Any, concepts: Mapping[str, Any], random: Any, options: ConceptTestOptions
@@ -239,7 +293,7 @@ class Session:
             if named and not self._fits(named, model):
                 cure = "The bank is not used; call `fit` again."
                 named, told = None, [*notes, f"{_changed(self.source.name)} {cure}"]
-            answerer = Answerer(model, named, self.tested, told)
+            answerer = Answerer(model, named, self.tested, told, is_function=bool(function))
             for start in range(0, len(group), model.batch):
                 answers += answerer.answers(group[start : start + model.batch], options)
         for image, answer in zip(images, answers, strict=True):

@@ -20,7 +20,7 @@ from tokencx_worker.reports.frame import fill, inline, write_files
 _SHOWN, _SIDE = 4, 224  # photos with the concepts, and as many without
 
 
-def write_report(repair: Repair, cases: Sequence[Case], folder: Path) -> None:
+def report_page(repair: Repair, cases: Sequence[Case]) -> str:
     shown = [
         case
         for has_it in (True, False)
@@ -29,7 +29,11 @@ def write_report(repair: Repair, cases: Sequence[Case], folder: Path) -> None:
     pictures = [
         {"name": case.photo.name, "sources": [*map(_small, case.versions())]} for case in shown
     ]
-    page = fill(Path(__file__).with_name("report.html"), repair=repair, pictures=pictures)
+    return fill(Path(__file__).with_name("report.html"), repair=repair, pictures=pictures)
+
+
+def write_report(repair: Repair, cases: Sequence[Case], folder: Path) -> None:
+    page = report_page(repair, cases)
     write_files(folder, {"results.json": repair.model_dump_json(indent=2), "report.html": page})
 
 

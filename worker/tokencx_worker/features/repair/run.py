@@ -1,8 +1,8 @@
 """A whole repair, from photos and concepts to a new model with its bank and a report."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from tokencx_bank_store import Bank, BankStore
-from tokencx_bank_store.concept_refs import picked_for_repair
+from tokencx_bank_store.concept_refs import concepts_by_class, picked_for_repair
+from tokencx_bank_store.memory import ConceptBank
 from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.datasets import (
     ClassPhotos,
@@ -21,7 +22,9 @@ from tokencx_core.datasets import (
     read_dataset,
 )
 from tokencx_core.errors import InvalidOption, UnknownModel
+from tokencx_core.jobs.kinds import KINDS
 from tokencx_core.models import check_name
+from tokencx_core.outputs import output_folder
 from tokencx_core.roots import Roots
 from tokencx_core.schemas.repair import Removed, Repair, RepairOptions
 from tokencx_core.settings import Settings
@@ -31,6 +34,7 @@ from tokencx_worker.features.audit.concept_groups import locate
 from tokencx_worker.features.audit.stages import Stage
 from tokencx_worker.features.audit.survey import survey
 from tokencx_worker.features.build.build import BuildPlan, build_from
+from tokencx_worker.features.repair import files
 from tokencx_worker.features.repair.counterfactuals import Case, Sightings, cases
 from tokencx_worker.features.repair.measuring import HeldOut, labels_of
 from tokencx_worker.features.repair.photos import entries_for, set_aside
@@ -54,9 +58,26 @@ class RepairPlan:
 
 @dataclass(frozen=True)
 class Repaired:
+    """A repair's result.
+
+    Attributes:
+        spec: Of the new model.
+        tuned: The changed parameters, by their names in the network.
+    """
+
     report: Repair
-    spec: ModelSpec  # of the new model
+    spec: ModelSpec
     training: list[Case]
+    tuned: Mapping[str, Tensor]
+
+    def html(self) -> str:
+        """Return the report as one page."""
+        return files.report_page(self.report, self.training)
+
+    def write(self, folder: Path) -> None:
+        """Write the report and `results.json`. They replace only an earlier repair's."""
+        with output_folder(folder, "repair", KINDS["repair"].files):
+            files.write_report(self.report, self.training, folder)
 
 
 @dataclass(frozen=True)
@@ -73,7 +94,7 @@ def run_repair(
     *,
     with_bank: bool = True,
 ) -> Repaired:
-    """Run again, it repeats no pass through the whole model, and keeps the model that it stored."""
+    """Repair a stored model. Run again, it repeats no whole pass, and keeps what it stored."""
     home, options, spec = settings.home, plan.options, find_model(settings.home, plan.model)
     bank, chosen = picked_for_repair(BankStore(home), spec, options)
     dataset = read_dataset(plan.photos, spec.classes, plan.roots)
@@ -82,39 +103,95 @@ def run_repair(
     asked = chosen, bank.sha256, options.per_class, options.held_out, options.seed
     source = f"repair of {spec.name} ({digest(spec.digest, listing_digest(groups), asked)})"
     new = _stored_earlier(home, options.name, source)
-    announce(dataset, on_progress)
+    earlier = new and load_model(settings, new, may_be_fast=True)
+    repairing, building = Stage(on_progress).split(4, 1)
+    model, weights = load_model(settings, spec, may_be_fast=True), original_weights(home, spec)
+    cache = PassCache.in_home(settings)
+    found = run(
+        model,
+        dataset,
+        options,
+        repairing.relay,
+        bank=bank,
+        cache=cache,
+        only=weights,
+        earlier=earlier,
+    )
+    new = new or store_model(
+        home, spec, options.name, source, with_tuned(spec, weights, found.tuned)
+    )
+    del model, weights
+    repaired, warnings = (
+        earlier or load_model(settings, new, may_be_fast=True),
+        found.report.warnings,
+    )
+    if with_bank:
+        new_bank = _build_bank(settings, repaired, bank, dataset, groups, plan, building)
+        warnings = [*warnings, *map(printable, _left_out(new_bank, groups))]
+    building.reach(1)
+    stored = {
+        "new_fingerprint": repaired.fingerprint,
+        "new_bank": _bank_name(repaired),
+        "warnings": warnings,
+        "next_step": f"To use the new model, start the server with --model {new.name}, or add it "
+        f"to TOKENCX_MODELS. {spec.name} is unchanged.",
+    }
+    return replace(found, report=found.report.model_copy(update=stored), spec=new)
 
-    model = load_model(settings, spec, may_be_fast=True)
+
+def run(
+    model: LoadedModel,
+    photos: Dataset,
+    options: RepairOptions,
+    progress: OnProgress = ignore,
+    *,
+    bank: ConceptBank,
+    cache: PassCache | None = None,
+    only: Collection[str] | None = None,
+    earlier: LoadedModel | None = None,
+) -> Repaired:
+    """Tune a model's last part, in place, so that it stops relying on some of a bank's concepts.
+
+    Args:
+        model: A private copy of the model.
+        photos: The photos, read with the model's classes.
+        options: The options. Those that name a file or a bank are left to the caller.
+        progress: Receives the progress, the notes and the skipped photos.
+        bank: The bank of `options.concepts`.
+        cache: Keeps the passes through the model, so that a stopped repair resumes.
+        only: Tune no parameter but those of these names.
+        earlier: The result of a stopped run of this repair, which is measured in place of tuning.
+    """
+    spec, cache = model.spec, cache or PassCache()
+    chosen, groups = concepts_by_class(bank, spec, options.concepts), by_class(photos, spec.classes)
+    _check_classes(photos, groups, spec, chosen)
+    announce(photos, progress)
     model.check_bank(bank)
-    looking, editing, tuning, building = Stage(on_progress).split(2, 4, 2, 2)
-    found = _cases(settings, model, bank, chosen, dataset, groups, plan, looking)
-    tokens = CaseTokens(model, PassCache.in_home(settings))
+    looking, editing, tuning = Stage(progress).split(2, 4, 2)
+    found = _cases(cache, model, bank, chosen, photos, groups, options, looking)
+    tokens = CaseTokens(model, cache)
     before = _logits(model, tokens, [*found.training, *found.held_out], editing)
     labels, count = labels_of(found.training, len(spec.classes)), len(found.training)
-    if new is None:
+    tuned: Mapping[str, Tensor] = {}
+    if earlier is None:
         lessons = Lessons(
             lambda at: tokens.of(found.training[at]), labels, before[:count], spec.activation
         )
-        weights, reach = original_weights(home, spec), tuning.called("Tuning").reach
-        tuned = tune(model.network, tokens.block, weights, lessons, options.seed, reach)
-        new = store_model(home, spec, options.name, source, with_tuned(spec, weights, tuned))
-        del weights
-
-    repaired = load_model(settings, new, may_be_fast=True)  # what is measured is what was stored
-    after = _logits(repaired, tokens, found.held_out, Stage(ignore))
+        names, reach = (
+            only or model.network.tail_parameters(tokens.block),
+            tuning.called("Tuning").reach,
+        )
+        tuned = tune(model.network, tokens.block, names, lessons, options.seed, reach)
+    after = _logits(earlier or model, tokens, found.held_out, Stage(ignore))
     held_out = HeldOut(spec, found.held_out, labels.any(dim=0), (before[count:], after))
     warnings = [*held_out.warnings()]
-    if with_bank:
-        new_bank = _build_bank(settings, repaired, bank, dataset, groups, plan, building)
-        warnings += _left_out(new_bank, groups)
-    building.reach(1)
     report = Repair(
         model=spec.name,
         fingerprint=model.fingerprint,
         bank=bank.name,
-        new_model=new.name,
-        new_fingerprint=repaired.fingerprint,
-        new_bank=_bank_name(repaired),
+        new_model=options.name,
+        new_fingerprint="",
+        new_bank="",
         precision=model.precision,
         seed=options.seed,
         created_at=datetime.now(UTC).replace(microsecond=0),
@@ -133,10 +210,9 @@ def run_repair(
         warnings=[*map(printable, warnings)],
         accuracy=held_out.accuracy(),
         classes=[*held_out.classes()],
-        next_step=f"To use the new model, start the server with --model {new.name}, or add it to "
-        f"TOKENCX_MODELS. {spec.name} is unchanged.",
+        next_step=f"Use the module that was returned. {spec.name} is unchanged.",
     )
-    return Repaired(report, new, found.training)
+    return Repaired(report, spec, found.training, tuned)
 
 
 def _check_classes(
@@ -167,20 +243,16 @@ def _stored_earlier(home: Path, name: str, source: str) -> ModelSpec | None:
 
 
 def _cases(
-    settings: Settings,
+    cache: PassCache,
     model: LoadedModel,
-    bank: Bank,
+    bank: ConceptBank,
     chosen: dict[int, list[int]],
     dataset: Dataset,
     groups: Sequence[ClassPhotos],
-    plan: RepairPlan,
+    options: RepairOptions,
     stage: Stage,
 ) -> _Cases:
-    options, cache, stage = (
-        plan.options,
-        PassCache.in_home(settings),
-        stage.called("Finding the concept"),
-    )
+    stage = stage.called("Finding the concept")
     own, apart_by_split = entries_for(dataset, groups, options)
     surveyed = survey(model, own, cache, stage.relay, against=apart_by_split, block=bank.block)
     maps = BankMaps(surveyed, bank)
