@@ -166,7 +166,7 @@ def add(
     from tokencx_core.datasets.class_names import read_labels
     from tokencx_worker.models.adding import add_model
     from tokencx_worker.models.checkpoint import Choices
-    from tokencx_worker.passes.progress import ignore
+    from tokencx_worker.passes import progress
 
     given = read_labels(labels) if labels else None
     choices = Choices(
@@ -188,7 +188,7 @@ def add(
         head_from=head_from,
         prompts=prompt or (),
     )
-    with reporting() if choose_by else nullcontext(ignore) as on_progress:
+    with reporting() if choose_by else nullcontext(progress.ignore) as on_progress:
         added = add_model(place, name, source, choices, choose_by, on_progress)
     spec = set_bit_depth(place, name, bit_depth) if bit_depth else added.spec
     typer.echo(f"Added {name}: {_shape(spec)}, {_head(spec)}.")

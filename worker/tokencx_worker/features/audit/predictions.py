@@ -109,8 +109,8 @@ def held_out_predictions(
     else:
         training = np.array([photo.entry.split == "train" for photo in photos])
         unknown = is_audited & [photo.entry.split in (None, "other") for photo in photos]
-        unknown &= label != NO_LABEL
-        if is_guess := bool(unknown.any() and is_right[unknown].mean() >= _MEMORIZED):
+        judged = unknown & (label != NO_LABEL)
+        if is_guess := bool(judged.any() and is_right[judged].mean() >= _MEMORIZED):
             training |= unknown
 
     rows = np.flatnonzero(training & (label != NO_LABEL))
