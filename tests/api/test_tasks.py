@@ -266,13 +266,16 @@ def test_a_plain_key_stops_its_own_jobs_and_no_admins(client):
 
 
 def test_a_plain_key_sees_no_folder_of_the_server(client, instead, tmp_path):
+    example = next((Path(__file__).parents[1] / "released/b7611d0").rglob("audit.json"))
+    audit = json.loads(example.read_text())
+
     def work(task, options):
         text = f"Cannot read {task.photos[0]}/0/a.jpg, nor {task.settings.home}/banks."
         task.progress(Notice(text))
         task.progress(Skipped(options.against / "0/0.jpg", text, "damaged_image"))
         task.out.mkdir()
         for name in KINDS["audit"].files[:3]:
-            (task.out / name).write_text(json.dumps(text))
+            (task.out / name).write_text(json.dumps(audit | {"warnings": [text]}))
 
     instead("audit", work)
     attempt(client, url := submitted(post(client, "audit")))

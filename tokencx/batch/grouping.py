@@ -25,12 +25,13 @@ async def in_groups(explain_group: ExplainGroup) -> AsyncIterator[Explain]:
     arrived = asyncio.Event()
 
     async def explain(data: bytes) -> ExplainAnswer:
-        waiting.append((data, future := asyncio.get_running_loop().create_future()))
+        future = asyncio.Future[ExplainAnswer]()
+        waiting.append((data, future))
         arrived.set()
         return await future
 
     async def run_next_group() -> None:
-        group, size = [], 0
+        group, size = list[tuple[bytes, asyncio.Future[ExplainAnswer]]](), 0
         while waiting and len(group) < GROUP_PHOTOS and size < GROUP_BYTES:
             group.append(waiting.popleft())
             size += len(group[-1][0])

@@ -58,11 +58,12 @@ def accept_task(
     spec = find_model(settings.home, model)
     with named_by_option():
         others = [find_model(settings.home, name) for name in kind.models(spec.name, options)[1:]]
-        options = options.model_copy(update=_CHECKS.get(kind.name, _no_check)(store, spec, options))
+        if check := _CHECKS.get(kind.name):
+            options = options.model_copy(update=check(store, spec, options))
         pinned = checksums(store, [spec, *others], dict(options).get("bank"))
     left_out = {kind.bank_field, *kind.options.local_fields()}
     record = JobRecord(
-        kind=kind.name,  # type: ignore[arg-type]
+        kind=kind.name,
         model=spec.name,
         bank=dict(options).get(kind.bank_field),
         options=options.with_paths(located).model_dump(mode="json", exclude=left_out),
@@ -151,10 +152,6 @@ def _is_unfinished_model(store: BankStore, name: str, record: JobRecord) -> bool
 
 
 # A check refuses at once what the job would refuse later. It returns the options that it settles.
-
-
-def _no_check(store: BankStore, spec: ModelSpec, options: TaskOptions) -> dict[str, Any]:
-    return {}
 
 
 def _audit(store: BankStore, spec: ModelSpec, options: AuditOptions) -> dict[str, Any]:

@@ -22,7 +22,7 @@ router = APIRouter()
 def request_model(kind: TaskKind) -> type[TaskOptions]:
     """Return the model of a route's body, which holds the task's options and its photos."""
     fields: dict[str, Any] = dict.fromkeys(
-        kind.options.local_fields(), (SkipJsonSchema[None], None)
+        kind.options.local_fields(), (Annotated[None, SkipJsonSchema()], None)
     )
     if kind.photos_help:
         fields[kind.photos_field] = str, Field(min_length=1, description=kind.photos_help)
@@ -51,11 +51,13 @@ def _add_route(kind: TaskKind, path: str) -> None:
         body: request = Body(None if is_optional else ...),  # type: ignore[valid-type]  # noqa: B008
         bank: Annotated[str | None, bank_query] = None,
     ) -> JobInfo:
-        given = dict(body or request())
+        given: dict[str, Any] = dict(body or request())
         if bank and not takes_query:
             raise InvalidOption(f"Give {option('bank')} in the body, and not in the query.")
         folder = given.pop(kind.photos_field, None)
-        options = kind.options.model_construct(**given | ({"bank": bank} if bank else {}))
+        if bank:
+            given["bank"] = bank
+        options = kind.options.model_construct(**given)
         await service.queue.models()  # fails if Redis is away
         job = await asyncio.to_thread(
             accept_task, kind, model, folder, options, service, keeper.jobs, by_admin=is_admin
