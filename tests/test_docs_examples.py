@@ -9,7 +9,7 @@ from PIL import Image
 import tokencx
 from tests.api.support import listening, make_bank, picture, wait_until
 from tests.manual import PAGES, ROOT, blocks, needs_fiftyone
-from tests.notebook.support import class_folders, small
+from tests.notebook.manual import notebook_setting
 from tokencx_api.app import create_app
 from tokencx_worker.features.tokens.inputs.file import read_tokens
 from tokencx_worker.serving.embedded import EmbeddedQueue
@@ -19,9 +19,7 @@ def run_examples(page):
     """In order and with shared variables, as in a notebook. Returns those variables."""
     variables = {"__name__": "__main__"}
     if page.name == "notebook.md":
-        variables["model"] = small("cnn")
-        for split in ("train", "val"):
-            class_folders(Path(split), count=1)
+        variables |= notebook_setting()
     for number, example in enumerate(blocks(page, "python"), start=1):
         if not needs_fiftyone(example):
             exec(compile(example, f"{page.name}, example {number}", "exec"), variables)
@@ -64,6 +62,7 @@ def check_tokens(_):
 def check_notebook(made):
     assert made["answer"].explanations[0].concept_source == "bank"
     assert Path("audit/report.html").is_file()
+    assert type(made["repaired"]) is type(made["model"])
 
 
 CHECKS = {"python.md": check_python, "notebook.md": check_notebook, "tokens.md": check_tokens}

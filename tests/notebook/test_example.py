@@ -5,6 +5,7 @@ import io
 import json
 import tempfile
 
+import pytest
 from PIL import Image
 
 from tests.manual import ROOT
@@ -20,6 +21,7 @@ def run_cell(source, variables):
     return eval(ast.unparse(last), variables)
 
 
+@pytest.mark.slow
 def test_the_example_notebook_runs(tmp_path, monkeypatch, downloading):
     with downloading():
         weights_path(tmp_path, BUILT_IN["resnet18"])
@@ -27,7 +29,7 @@ def test_the_example_notebook_runs(tmp_path, monkeypatch, downloading):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     cells, variables = json.loads((ROOT / "examples/explain.ipynb").read_bytes())["cells"], {}
 
-    alone, with_bank, _, verdict, saved = (
+    alone, with_bank, _, report, saved = (
         run_cell("".join(cell["source"]), variables)
         for cell in cells
         if cell["cell_type"] == "code"
@@ -37,6 +39,7 @@ def test_the_example_notebook_runs(tmp_path, monkeypatch, downloading):
     assert with_bank.explanations[0].concept_source == "bank"
     assert Image.open(io.BytesIO(with_bank._repr_png_())).format == "PNG"
     assert with_bank.explanations[0].label == "French horn"
-    assert "of 6" in verdict
+    assert report.accuracy.photos == 6
+    assert report._repr_html_().startswith("<iframe")
     assert (tmp_path / "audit" / "report.html").is_file()
     assert (saved / "model.json").is_file()
