@@ -41,12 +41,12 @@ def serve_embedded(settings: Settings) -> None:
 
 def serve_on_redis(settings: Settings) -> None:
     from tokencx_api.redis_queue import RedisQueue
-    from tokencx_core.broker.homes import HomeCheck
+    from tokencx_core.broker.presence import Presence
 
     _check_exposure(settings)
-    with _listen(settings.host, settings.port) as listener, HomeCheck(settings, "api") as home:
-        queue = RedisQueue(settings, home.require)
-        _run(server_config(settings, queue, home.require), listener, queue, is_alone=False)
+    with _listen(settings.host, settings.port) as listener, Presence(settings, "api") as own:
+        queue = RedisQueue(settings, own.require)
+        _run(server_config(settings, queue, own.require), listener, queue, is_alone=False)
 
 
 def server_config(

@@ -1,54 +1,56 @@
-"""The queue's side in an API process, when the workers are elsewhere."""
+"""An API process's side of Redis: streams for single requests, and RQ for stored jobs."""
 
 import asyncio
-import logging
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from redis import Redis, RedisError
 from redis.asyncio import Redis as AsyncRedis
-from rq import Queue, Retry
-from rq.utils import now, utcformat
 
 from tokencx_core.broker import layout, wire
-from tokencx_core.broker.chunks import RedisChunks
+from tokencx_core.broker.job_queue import TASKS, JobQueue, chunk_queue_name
+from tokencx_core.broker.presence import Process, living
 from tokencx_core.errors import NotReady, QueueFull, TokencxError
-from tokencx_core.jobs.chunks import offer
+from tokencx_core.jobs.chunks import Chunk
 from tokencx_core.jobs.store import Jobs
 from tokencx_core.selection import preferred_order
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import ModelStatus, Outcome, Task
 
-log = logging.getLogger(__name__)
-
-_RETRIES = Retry(max=2, enqueue_at_front=True)
 _RENEW_SECONDS = 2.0
 _STATUS_SECONDS = 0.5
 
-# Counts and pushes in one step, so that the bound holds across API processes.
-# KEYS: queue, bell, job, task, RQ's set of queues. ARGV: job id, the bound or 0, TTL, task, fields.
-_ADMIT = """
-if ARGV[2] ~= '0' and redis.call('LLEN', KEYS[1]) >= tonumber(ARGV[2]) then return 0 end
-redis.call('SET', KEYS[4], ARGV[4], 'EX', ARGV[3])
-redis.call('HSET', KEYS[3], unpack(ARGV, 5))
-redis.call('EXPIRE', KEYS[3], ARGV[3])
-redis.call('SADD', KEYS[5], KEYS[1])
-redis.call('RPUSH', KEYS[1], ARGV[1])
-redis.call('LPUSH', KEYS[2], 1)
-redis.call('LTRIM', KEYS[2], 0, 0)
-return 1
+# Answered entries are deleted, so those that are not pending are the ones that wait.
+_COUNT_WAITING = f"""
+local function waiting(streams)
+    local count = 0
+    for _, stream in ipairs(streams) do
+        local pending = redis.pcall('XPENDING', stream, '{layout.GROUP}')
+        count = count + redis.call('XLEN', stream) - (pending[1] or 0)
+    end
+    return count
+end
+"""
+_WAITING = _COUNT_WAITING + "return waiting(KEYS)"
+
+# Counts and adds in one step, so that the bound holds across API processes. KEYS: the task's
+# stream, the model's other stream, the task, `STREAMS`. ARGV: bound, TTL, message, id, reply_to.
+_ADMIT = f"""{_COUNT_WAITING}
+if waiting({{KEYS[1], KEYS[2]}}) >= tonumber(ARGV[1]) then return false end
+redis.call('SET', KEYS[3], ARGV[3], 'EX', ARGV[2])
+redis.call('SADD', KEYS[4], KEYS[1])
+return redis.call('XADD', KEYS[1], '*', 'task', ARGV[4], 'reply_to', ARGV[5])
 """
 
 
 @dataclass
 class _Waiter:
     result: asyncio.Future[Outcome | TokencxError]
-    missed: int = 0  # renewals that did not find its job
+    missed: int = 0  # renewals that did not find its task
 
 
 class RedisQueue:
@@ -57,13 +59,11 @@ class RedisQueue:
         self._check_home = check_home
         self._redis: Any = layout.connect(AsyncRedis, settings)
         self._blocking = layout.connect(Redis, settings)  # RQ's own calls need this kind
-        self._chunks = RedisChunks(self._blocking, settings.worker_lease)
         self._connections = asyncio.Semaphore(16)
         self._name = uuid.uuid4().hex
         self._waiters: dict[str, _Waiter] = {}
-        self._dropped: dict[str, str] = {}  # job id: its queue
+        self._dropped: dict[str, tuple[str, bytes]] = {}  # by task: its stream and its entry
         self._dropping = asyncio.Event()
-        self._job_fields = cache(self._fields_of)
         self._statuses: tuple[float, list[ModelStatus]] = 0, []
         self._loops: list[asyncio.Task[None]] = []
 
@@ -90,7 +90,7 @@ class RedisQueue:
         if time.monotonic() - read_at < _STATUS_SECONDS:
             return statuses
         best: dict[str, ModelStatus] = {}
-        workers = await self._workers()
+        workers = [process.models for process in await self._processes()]
         reported = [status for worker in workers for status in worker]
         for state in ("ready", "loading", "failed"):
             best = {s.name: s for s in reported if s.state == state} | best
@@ -103,73 +103,65 @@ class RedisQueue:
     async def explain(self, task: Task) -> Outcome:
         if not self._loops:
             raise NotReady("The server is stopping; try again shortly.")
-        lane: layout.Lane = "bulk" if task.bulk else "single"
-        job_id, queue_key = uuid.uuid4().hex, layout.queue_key(task.model, lane)
-        waiter = self._waiters[job_id] = _Waiter(asyncio.get_running_loop().create_future())
-        sending = asyncio.create_task(self._send(task, job_id, lane))
+        task_id = uuid.uuid4().hex
+        waiter = self._waiters[task_id] = _Waiter(asyncio.get_running_loop().create_future())
+        sending = asyncio.create_task(self._send(task, task_id))
         try:
             await asyncio.shield(sending)
             result = await waiter.result
         except (asyncio.CancelledError, NotReady):
-            sending.add_done_callback(lambda _: self._give_up(job_id, queue_key, sending))
+            sending.add_done_callback(lambda _: self._give_up(task_id, sending))
             raise
         finally:
-            del self._waiters[job_id]
+            del self._waiters[task_id]
         if isinstance(result, TokencxError):
             raise result
         return result
 
-    async def waiting(self) -> dict[str, int]:
-        async with self._pipeline() as pipe:
-            keys = [key.decode() for key in await self._redis.smembers(Queue.redis_queues_keys)]
-            for key in keys:
-                pipe.llen(key)
-            lengths = dict(zip(keys, await pipe.execute(), strict=True))
+    async def waiting(self) -> int:
+        async with self._connection():
+            streams = await self._redis.smembers(layout.STREAMS)
+            return int(await self._redis.eval(_WAITING, len(streams), *streams))
 
-        def count(lane: layout.Lane) -> int:
-            prefix = layout.queue_key("", lane)
-            return sum(length for key, length in lengths.items() if key.startswith(prefix))
-
-        return {"single": count("single") + count("retry"), "bulk": count("bulk")}
+    async def has_build_worker(self) -> bool:
+        return any(process.role == "build-worker" for process in await self._processes())
 
     async def submit_job(self, job_id: str) -> None:
         def enqueue() -> None:
-            job = Jobs(self._settings.home).get(job_id)
-            if (record := job.read()).is_task:
-                queue = layout.rq_queue(layout.BUILDS, self._blocking)
-                queue.enqueue(layout.BUILD, job_id=job_id, ttl=10)
+            record = Jobs(self._settings.home).get(job_id).read()
+            if record.is_task:
+                JobQueue(TASKS, self._blocking).add_task(job_id)
             else:
-                offer(self._chunks, job, record.model, self._chunks.known(record.model))
+                whole = Chunk(job_id, record.model, 0, record.total or 0)
+                JobQueue(chunk_queue_name(record.model), self._blocking).add_chunk(whole)
 
-        async with self._pipeline():
+        async with self._connection():
             await asyncio.to_thread(enqueue)
 
-    def _fields_of(self, queue_name: str) -> list[Any]:
-        """Of an RQ job in that queue. Only their times differ, and RQ is slow to make one."""
-        queue = layout.rq_queue(queue_name, self._blocking)
-        job = queue.create_job(layout.EXPLAIN, (self._name,), description="explain", retry=_RETRIES)
-        fields = job.to_dict() | {"created_at": ""}
-        return [word for name, value in fields.items() if value != "" for word in (name, value)]
-
-    async def _send(self, task: Task, job_id: str, lane: layout.Lane) -> None:
-        bound = 0 if task.bulk else self._settings.max_queue
-        keys = layout.queue_key(task.model, lane), layout.bell_key(task.model)
-        words = [*keys, *layout.task_keys(job_id), Queue.redis_queues_keys]
-        words += [job_id, str(bound), str(layout.TTL_SECONDS)]
-        fields = (
-            "created_at",
-            utcformat(now()),
-            *self._job_fields(layout.queue_name(task.model, lane)),
-        )
+    async def withdraw_job(self, job_id: str, model: str) -> None:
         async with self._connection():
-            if not await self._redis.eval(_ADMIT, 5, *words, wire.pack(task), *fields):
-                raise QueueFull(f"{bound} requests are waiting; try again shortly.")
-        if waiter := self._waiters.get(job_id):
-            waiter.missed = 0
+            for name in (TASKS, chunk_queue_name(model)):
+                await asyncio.to_thread(JobQueue(name, self._blocking).withdraw, job_id)
 
-    def _give_up(self, job_id: str, queue_key: str, sending: asyncio.Task[None]) -> None:
-        if sending.cancelled() or sending.exception() is None:
-            self._dropped[job_id] = queue_key
+    async def _send(self, task: Task, task_id: str) -> tuple[str, bytes]:
+        """Add the task to its stream, and return that stream and the entry's id."""
+        quick, slow = (layout.stream_key(task.model, lane) for lane in layout.LANES)
+        own, other = (slow, quick) if task.is_slow else (quick, slow)
+        keys, bound = (
+            (own, other, layout.task_key(task_id), layout.STREAMS),
+            self._settings.max_queue,
+        )
+        arguments = bound, layout.TTL_SECONDS, wire.pack(task), task_id, self._name
+        async with self._connection():
+            if not (entry := await self._redis.eval(_ADMIT, len(keys), *keys, *arguments)):
+                raise QueueFull(f"{bound} requests are waiting; try again shortly.")
+        if waiter := self._waiters.get(task_id):
+            waiter.missed = 0
+        return own, entry
+
+    def _give_up(self, task_id: str, sending: asyncio.Task[tuple[str, bytes]]) -> None:
+        if not sending.cancelled() and sending.exception() is None:
+            self._dropped[task_id] = sending.result()
             self._dropping.set()
 
     async def _drop(self) -> None:
@@ -183,11 +175,12 @@ class RedisQueue:
     async def _delete_dropped(self) -> None:
         async with self._pipeline() as pipe:
             dropped = dict(self._dropped)
-            for job_id, queue_key in dropped.items():
-                pipe.lrem(queue_key, 1, job_id).delete(*layout.task_keys(job_id))
+            for task_id, (stream, entry) in dropped.items():
+                pipe.xack(stream, layout.GROUP, entry).xdel(stream, entry)
+                pipe.delete(layout.task_key(task_id))
             await pipe.execute()
-        for job_id in dropped:
-            self._dropped.pop(job_id, None)
+        for task_id in dropped:
+            self._dropped.pop(task_id, None)
 
     async def _listen(self) -> None:
         """Hand each result to its waiter. One connection serves them all."""
@@ -203,20 +196,17 @@ class RedisQueue:
                     renewed = time.monotonic()
                     await self._renew()
             except (RedisError, OSError, NotReady) as error:
-                if is_up:
-                    log.warning("Redis does not answer: %s", error.__cause__ or error)
                 is_up, self._statuses = False, (0, [])
                 self._fail_all(_unreachable(error))
                 await asyncio.sleep(0.25)
             else:
                 if not is_up:
-                    log.info("Redis answers again.")
                     self._dropping.set()
                 is_up = True
 
     def _deliver(self, message: bytes) -> None:
-        job_id, _, packed = message.partition(b" ")
-        waiter = self._waiters.get(job_id.decode(errors="replace"))
+        task_id, _, packed = message.partition(b" ")
+        waiter = self._waiters.get(task_id.decode(errors="replace"))
         if waiter and not waiter.result.done():  # after a retry, a task may be answered twice
             try:
                 waiter.result.set_result(wire.unpack(packed))
@@ -227,10 +217,9 @@ class RedisQueue:
         """Keep awaited tasks from expiring, and notice those that Redis has lost."""
         waiters = dict(self._waiters)
         async with self._pipeline() as pipe:
-            for job_id in waiters:
-                for key in layout.task_keys(job_id):
-                    pipe.expire(key, layout.TTL_SECONDS)
-            found = (await pipe.execute())[::2]
+            for task_id in waiters:
+                pipe.expire(layout.task_key(task_id), layout.TTL_SECONDS)
+            found = await pipe.execute()
         for waiter, exists in zip(waiters.values(), found, strict=True):
             waiter.missed = 0 if exists else waiter.missed + 1  # its result may be on its way
             if waiter.missed > 2 and not waiter.result.done():
@@ -242,13 +231,9 @@ class RedisQueue:
                 waiter.result.set_exception(NotReady(error.detail))
                 waiter.result.exception()  # marks it as seen, in case its sending fails first
 
-    async def _workers(self) -> list[list[ModelStatus]]:
-        async with self._pipeline():
-            keys = sorted(await self._redis.smembers(layout.WORKERS))
-            reports = await self._redis.mget(keys) if keys else []
-            if gone := [key for key, report in zip(keys, reports, strict=True) if not report]:
-                await self._redis.srem(layout.WORKERS, *gone)
-        return [wire.unpack(report) for report in reports if report]
+    async def _processes(self) -> list[Process]:
+        async with self._pipeline() as pipe:
+            return list(living(*await pipe.hgetall(layout.PROCESSES).time().execute()).values())
 
     @asynccontextmanager
     async def _pipeline(self) -> AsyncIterator[Any]:

@@ -35,7 +35,6 @@ class Task:
     method: str = "token_cx"
     interventions: bool = False
     deadline: float | None = None  # seconds since the epoch; a late task is dropped, not computed
-    bulk: bool = False  # one of many: it waits behind single requests, and is never refused
     request_id: str | None = None  # for the worker's log
     concepts: tuple[str, ...] = ()  # names of the model's saved concepts, to be mapped too
     digest: str | None = None  # of the `ModelSpec` that the API read; a worker with another refuses
@@ -146,13 +145,19 @@ class Queue(Protocol):
         """Finish what was accepted, then let go of threads and connections."""
 
     async def models(self) -> list[ModelStatus]:
-        """What the workers serve, in the order of preference."""
+        """Return what the workers serve, in the order of preference."""
 
     async def explain(self, task: Task) -> Outcome:
         """Wait for the outcome, or raise a `TokencxError`. Cancelling drops a task that waits."""
 
-    async def waiting(self) -> dict[str, int]:
-        """How many tasks wait for a worker: "single" and "bulk"."""
+    async def waiting(self) -> int:
+        """Return how many tasks wait for a worker."""
+
+    async def has_build_worker(self) -> bool:
+        """Return whether any process runs long tasks, such as builds and audits."""
 
     async def submit_job(self, job_id: str) -> None:
-        """Tell the workers of a stored job of any kind. Untold, they find it a moment later."""
+        """Enqueue a stored job of any kind. If this fails, the workers find the job on disk."""
+
+    async def withdraw_job(self, job_id: str, model: str) -> None:
+        """Take a cancelled job out of the queue. If this fails, the workers pass it over."""

@@ -25,7 +25,7 @@ class StuckQueue:
 
     def __init__(self, *statuses, error=None):
         self.statuses, self.error = list(statuses or [READY]), error
-        self.asked, self.cancelled, self.closed = [], False, False
+        self.asked, self.cancelled, self.closed, self.builds = [], False, False, False
 
     async def start(self):
         pass
@@ -36,7 +36,13 @@ class StuckQueue:
     async def models(self):
         return self.statuses
 
+    async def has_build_worker(self):
+        return self.builds
+
     async def submit_job(self, job_id):
+        pass
+
+    async def withdraw_job(self, job_id, model):
         pass
 
     async def explain(self, task):

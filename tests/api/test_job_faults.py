@@ -1,6 +1,7 @@
 """Jobs when something is away, replaced, full or busy."""
 
 import errno
+import os
 import shutil
 import signal
 import threading
@@ -32,7 +33,7 @@ from tokencx_core.settings import Settings
 from tokencx_worker.engine.networks.vit import SplitViT
 from tokencx_worker.explainer.batches import BatchExplainer
 from tokencx_worker.models.device_lock import DeviceLock
-from tokencx_worker.serving.jobs.process import JobProcess
+from tokencx_worker.serving.jobs.process import run_in_child
 from tokencx_worker.serving.photos import worker
 
 
@@ -75,6 +76,12 @@ def held_at_first_photo():
             yield lambda: wait_until(asked.is_set)
         finally:
             freed.set()
+
+
+def children(word):
+    """Return this process's children that have the word in their command."""
+    living = (c for c in psutil.Process().children() if c.status() != psutil.STATUS_ZOMBIE)
+    return [child for child in living if word in " ".join(child.cmdline())]
 
 
 def submit(client, folder="photos", **options):
@@ -167,12 +174,42 @@ def test_a_decoders_death_costs_no_photo(client):
     with held_at_first_photo() as asked:
         url = submit(client)
         asked()
-        children = psutil.Process().children()
-        decoders = [c for c in children if c.is_running() and "decoder" in " ".join(c.cmdline())]
+        decoders = children("decoder")
         assert decoders
         for decoder in decoders:
             decoder.kill()
     assert_whole(client, url)
+
+
+@pytest.mark.slow
+def test_frozen_decoders_are_replaced_after_a_lease(settings, tmp_path):
+    photos, others = class_photos(tmp_path / "photos", 2, 6), children("decoder")
+    with serving(settings, image_roots=(photos.parent,), job_window=2, worker_lease=1) as client:
+        with held_at_first_photo() as asked:
+            url = submit(client)
+            asked()
+            frozen = set(children("decoder")) - set(others)
+            assert frozen
+            for decoder in frozen:
+                decoder.suspend()
+        assert_whole(client, url)
+
+
+@pytest.mark.slow
+def test_a_job_says_that_a_read_hangs_and_goes_on_afterwards(settings, tmp_path):
+    """The job's list of photos is a named pipe, which blocks a reader as a lost mount does."""
+    photos = class_photos(tmp_path / "photos", 2, 6)
+    with serving(settings, StuckQueue(), image_roots=(photos.parent,)) as client:
+        url = submit(client)
+    paths = settings.home / url[1:] / "paths.jsonl"
+    kept = paths.rename(tmp_path / "paths.jsonl")
+    os.mkfifo(paths)
+    with serving(settings, image_roots=(photos.parent,), worker_lease=1) as client:
+        job = job_when(client, url, lambda job: job["error"])
+        assert (job["done"], "hangs" in job["error"]["detail"]) == (0, True)
+    kept.replace(paths)
+    with serving(settings, image_roots=(photos.parent,)) as client:
+        assert_whole(client, url)
 
 
 def test_a_small_job_does_not_wait_for_large_ones(client):
@@ -249,7 +286,7 @@ def test_a_job_that_no_one_takes_says_why(idle, home):
     idle.queue.statuses = [replace(READY, name="other")]
     assert "No worker serves tiny" in reason(photos)
     assert "No build worker" in reason(built)
-    Jobs(home).offer_to_build()
+    idle.queue.builds = True
     assert reason(built) is None
     Jobs(home).get(built[6:]).update(lambda _: {"state": "running"})
     assert "silent" in reason(built)
@@ -258,11 +295,9 @@ def test_a_job_that_no_one_takes_says_why(idle, home):
 def test_a_build_waits_for_its_folder_too(idle, settings, tmp_path):
     url = submitted(build(idle, "new"))
     (tmp_path / "photos").rename(tmp_path / "away")
-    builder = JobProcess(settings)
-    builder.look()
-    wait_until(lambda: not builder.is_busy())
-    builder.stop()
-    record = Jobs(settings.home).get(url[6:]).read()
+    job = Jobs(settings.home).get(url[6:])
+    assert run_in_child(settings, job, threading.Event()) == 0
+    record = job.read()
     assert (record.state, record.error.code) == ("queued", "not_found")
 
 
@@ -270,14 +305,13 @@ def test_a_frozen_build_is_killed_so_that_it_can_start_again(idle, monkeypatch):
     monkeypatch.setattr("tokencx_worker.serving.jobs.process._FROZEN_LEASES", 0.1)
     settings = idle.app.state.service.settings
     job = Jobs(settings.home).get(submitted(build(idle, "new"))[6:])
-    builder = JobProcess(settings.model_copy(update={"worker_lease": 1}))
-    builder.look()
-    wait_until(lambda: job.read().state == "running" and job.heartbeat.age() < 60)
-    frozen = builder._child
-    frozen.send_signal(signal.SIGSTOP)
-    wait_until(lambda: builder.look() or frozen.poll() is not None)
-    builder.stop()
-    assert (frozen.returncode, job.read().ended_at) == (-signal.SIGKILL, None)
+    settings = settings.model_copy(update={"worker_lease": 1})
+    with ThreadPoolExecutor() as pool:
+        status = pool.submit(run_in_child, settings, job, threading.Event())
+        wait_until(lambda: job.read().state == "running" and job.heartbeat.age() < 60)
+        (frozen,) = children(job.id)
+        frozen.suspend()
+    assert (status.result(), job.read().ended_at) == (-signal.SIGKILL, None)
 
 
 def test_limits_and_names_hold_when_requests_race(idle):

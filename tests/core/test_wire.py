@@ -24,6 +24,6 @@ def test_an_error_keeps_its_type():
 
 def test_another_version_a_cut_message_and_an_unlisted_type_are_refused():
     packed = wire.pack(Task(np.zeros((4, 4, 3), np.uint8), "tiny"))
-    for bad in (b"\2" + packed[1:], packed[:-1], b"", packed.replace(b"Task", b"Path")):
+    for bad in (b"\1" + packed[1:], packed[:-1], b"", packed.replace(b"Task", b"Path")):
         with pytest.raises(TokencxError, match="cannot be read"):
             wire.unpack(bad)

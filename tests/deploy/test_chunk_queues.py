@@ -1,22 +1,38 @@
-"""One contract for both queues of chunks."""
+"""One contract for both queues of chunks, and what RQ's must recover from."""
+
+import time
 
 import pytest
-from rq import Queue
+from rq import Queue, Worker
 from rq.serializers import JSONSerializer
+from rq.suspension import resume, suspend
 
+from tests.api.support import wait_until
 from tests.core.test_chunks import finish, new_job
-from tokencx_core.broker import layout
-from tokencx_core.broker.chunks import RedisChunks
-from tokencx_core.jobs.chunks import Chunk, offer
+from tokencx_core.broker import job_queue
+from tokencx_core.jobs.chunks import Chunk, ChunkDied, offer
 from tokencx_core.settings import Settings
 from tokencx_worker.serving.local_chunks import LocalChunks
+from tokencx_worker.serving.rq_chunks import RqChunks
 
 
-@pytest.fixture(params=["local", "redis"])
+@pytest.fixture
+def on_rq(redis_server, tmp_path):
+    """Makes one worker process's view of the queue."""
+    settings = Settings(home=tmp_path, redis_url=redis_server.url, worker_lease=1)
+    return lambda: RqChunks(settings, ["other", "m"])
+
+
+@pytest.fixture
+def rq(redis_server):
+    return Queue(job_queue.chunk_queue_name("m"), redis_server.client, serializer=JSONSerializer)
+
+
+@pytest.fixture(params=["local", "rq"])
 def queue(request, tmp_path):
     if request.param == "local":
         return LocalChunks(Settings(home=tmp_path))
-    return RedisChunks(request.getfixturevalue("redis_server").client, 60)
+    return request.getfixturevalue("on_rq")()
 
 
 def offered(queue, home, total):
@@ -26,15 +42,31 @@ def offered(queue, home, total):
 
 
 def all_taken(queue, sizes):
-    return [(c.job, c.start, c.stop) for c in iter(lambda: queue.take(["other", "m"], sizes), None)]
+    taken = []
+    while queue.run_next(["other", "m"], sizes, taken.append):
+        pass
+    return taken
+
+
+def spans(chunks):
+    return sorted((chunk.start, chunk.stop, chunk.deaths) for chunk in chunks)
+
+
+def die(_):
+    raise ChunkDied
 
 
 def test_jobs_take_turns_and_no_photo_is_queued_twice(queue, tmp_path):
     large, small, skipped = (offered(queue, tmp_path, total) for total in (10, 2, 5))
-    first = queue.take(["m"], {large.id: 4})
-    offer(queue, large, "m", [])
-    assert first == Chunk(large.id, "m", 0, 4)
-    assert all_taken(queue, {large.id: 4, skipped.id: 0}) == [
+    seen = []
+
+    def offer_again(chunk):
+        offer(queue, large, "m", [])
+        seen.extend([chunk, spans(each for each in queue.known("m") if each.job == large.id)])
+
+    queue.run_next(["m"], {large.id: 4}, offer_again)
+    assert seen == [Chunk(large.id, "m", 0, 4), [(0, 4, 0), (4, 10, 0)]]
+    assert [(c.job, c.start, c.stop) for c in all_taken(queue, {large.id: 4, skipped.id: 0})] == [
         (small.id, 0, 1),
         (large.id, 4, 8),
         (small.id, 1, 2),
@@ -47,41 +79,97 @@ def test_jobs_take_turns_and_no_photo_is_queued_twice(queue, tmp_path):
 def test_a_chunk_that_was_lost_is_offered_again_and_one_that_died_comes_singly(queue, tmp_path):
     job = offered(queue, tmp_path, 6)
     sizes = {job.id: 2}
-    lost, done, died = (queue.take(["m"], sizes) for _ in range(3))
-    finish(job, done.start, done.stop)
-    for chunk in (lost, done, died):
-        queue.release(chunk, died=chunk is died)
+    for work in (lambda _: None, lambda done: finish(job, done.start, done.stop), die):
+        assert queue.run_next(["m"], sizes, work)
     offer(queue, job, "m", queue.known("m"))
-    taken = [*iter(lambda: queue.take(["m"], sizes), None)]
-    assert sorted((c.start, c.stop, c.deaths) for c in taken) == [(0, 2, 0), (4, 5, 1), (5, 6, 1)]
+    assert spans(all_taken(queue, sizes)) == [(0, 2, 0), (4, 5, 1), (5, 6, 1)]
 
 
-def test_rq_sees_the_chunks_and_a_queue_that_redis_evicted_is_filled_again(redis_server, tmp_path):
-    redis = redis_server.client
-    queue = RedisChunks(redis, 60)
+def test_each_death_of_a_photo_is_counted(queue, tmp_path):
+    job = offered(queue, tmp_path, 2)
+    for _ in range(4):
+        queue.run_next(["m"], {job.id: 2}, die)
+    assert spans(all_taken(queue, {job.id: 2})) == [(0, 1, 4), (1, 2, 1)]
+
+
+def test_rq_sees_the_chunks_and_their_worker_and_can_suspend_it(on_rq, rq, tmp_path):
+    queue, seen = on_rq(), []
     job = offered(queue, tmp_path, 9)
-    seen = Queue(layout.chunk_queue("m"), redis, serializer=JSONSerializer)
-    for evicted in ("rq:job:*", "rq:queue:*", "rq:wip:*"):
-        held = queue.take(["m"], {job.id: 2})
-        assert [each.func_name for each in seen.jobs] == [layout.CHUNK]
-        assert seen.started_job_registry.get_job_ids() == [f"{job.id}-0-2"]
-        redis.delete(*redis.keys(evicted))
-        queue.release(held)
-        queue.take(["m"], {job.id: 0})
+    suspend(rq.connection)
+    assert not all_taken(queue, {})
+    resume(rq.connection)
+
+    def look(_):
+        (worker,) = Worker.all(queue=rq)
+        seen.extend([worker.get_state(), rq.started_job_registry.get_job_ids(), rq.job_ids])
+
+    queue.run_next(["m"], {job.id: 2}, look)
+    assert seen == ["busy", [f"{job.id}-0"], [f"{job.id}-2"]]
+    rq.connection.flushall()
+    queue.renew()
+    assert Worker.count(queue=rq) == 1
+    queue.close()
+    assert Worker.count(queue=rq) == 0
+
+
+def test_a_chunk_that_is_cancelled_in_rq_cancels_its_job(on_rq, rq, tmp_path):
+    job = offered(queue := on_rq(), tmp_path, 9)
+    rq.jobs[0].cancel()
+    assert (queue.known("m"), job.read().state) == ([], "cancelled")
+
+
+@pytest.mark.parametrize("evicted", ["rq:job:*", "rq:queue:*", "rq:wip:*", "*"])
+def test_a_queue_that_redis_evicted_is_filled_again(on_rq, rq, tmp_path, monkeypatch, evicted):
+    monkeypatch.setattr(job_queue, "_CLAIM_SECONDS", 0.05)
+    job, done = offered(queue := on_rq(), tmp_path, 9), []
+    queue.run_next(["m"], {job.id: 2}, lambda _: rq.connection.delete(*rq.connection.keys(evicted)))
+
+    def work(chunk):
+        finish(job, chunk.start, chunk.stop)
+        done.extend(range(chunk.start, chunk.stop))
+
+    def has_finished():
         offer(queue, job, "m", queue.known("m"))
-        assert sorted(span[1:] for span in all_taken(queue, {job.id: 9})) in (
-            [(0, 9)],
-            [(0, 2), (2, 9)],
-        )
-        redis.flushall()
-        offer(queue, job, "m", [])
+        queue.run_next(["m"], {job.id: 9}, work)
+        return job.read().state == "finished"
+
+    wait_until(has_finished)
+    assert sorted(done) == [*range(9)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_locked", [False, True])
+def test_a_silent_workers_chunk_goes_to_another_and_a_living_ones_does_not(
+    on_rq, rq, tmp_path, is_locked
+):
+    """With `is_locked`, a process has also died inside RQ's cleanup, and left its lock behind."""
+    first, second, seen = on_rq(), on_rq(), []
+    job = offered(first, tmp_path, 1)
+    if is_locked:
+        rq.connection.set(rq.started_job_registry.cleanup_lock_key, 1)
+
+    def taken_by_second():
+        offer(second, job, "m", second.known("m"))
+        return spans(all_taken(second, {}))
+
+    def work(_):
+        until = time.monotonic() + 2.5
+        while time.monotonic() < until:
+            first.renew()
+            seen.extend(taken_by_second())
+            time.sleep(0.05)
+        seen.append("silent")
+        wait_until(lambda: seen.extend(taken_by_second()) or seen[-1] != "silent")
+
+    first.run_next(["m"], {}, work)
+    assert seen == ["silent", (0, 1, 0 if is_locked else 1)]
 
 
 def test_a_second_server_leaves_a_job_to_the_first_until_that_is_silent(tmp_path):
     settings = Settings(home=tmp_path)
     first, second = LocalChunks(settings), LocalChunks(settings)
     job = offered(first, tmp_path, 3)
-    first.take(["m"], {})
+    first.run_next(["m"], {}, lambda _: None)
     offer(second, job, "m", [])
     assert not second.known("m")
     job.heartbeat.clear()

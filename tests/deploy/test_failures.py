@@ -3,18 +3,22 @@
 import json
 import pickle
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
-from rq import Queue
+from rq import Callback, Queue, Worker
+from rq.command import send_stop_job_command
+from rq.serializers import JSONSerializer
 
 from tests.api.support import assert_problem, encode, make_bank, picture, wait_until
 from tests.deploy.cluster import POISON, ask, class_photos, depth, job_when, results, submitted
 from tokencx_bank_store import BankStore
-from tokencx_core.broker import layout
+from tokencx_core.broker.job_queue import TASKS, JobQueue, chunk_queue_name
 from tokencx_core.jobs.store import Jobs
 
 PHOTO = encode(picture())
@@ -137,14 +141,51 @@ def test_a_stuck_worker_ends_itself(cluster, api, pool):
 
 
 def test_a_worker_runs_no_job_but_its_own(cluster, api, redis_server, tmp_path):
-    name, made = layout.queue_name("tiny", "single"), str(tmp_path / "made")
-    layout.rq_queue(name, redis_server.client).enqueue("os.mkdir", made)
-    Queue(name, redis_server.client, serializer=pickle).enqueue("os.mkdir", made)
-    cluster.ready(cluster.start("worker", faults=True))
-    cluster.ready(api)
-    assert ask(api, PHOTO).status_code == 200
+    made, redis = str(tmp_path / "made"), redis_server.client
+    queues = [JobQueue(name, redis).rq for name in (TASKS, chunk_queue_name("tiny"))]
+    for queue in queues:
+        queue.enqueue("os.mkdir", made, on_failure=Callback("os.abort"))
+        Queue(queue.name, redis, serializer=pickle).enqueue("os.mkdir", made)
+    workers = [cluster.start("worker", faults=True), cluster.start("build-worker")]
+    wait_until(lambda: [queue.failed_job_registry.count for queue in queues] == [2, 2])
+    assert ask(cluster.ready(api), PHOTO).status_code == 200
     assert not Path(made).exists()
-    assert not redis_server.client.keys("rq:job:*") + redis_server.client.keys("rq:wip:*")
+    assert [worker.poll() for worker in workers] == [None, None]
+
+
+def build(api, photos, name):
+    body = {"folder": str(photos), "name": name}
+    return submitted(api.http.post("/banks/tiny/builds", json=body))
+
+
+@pytest.mark.slow
+def test_rqs_own_tools_see_and_cancel_the_jobs(cluster, api, redis_server, tmp_path):
+    photos, redis = class_photos(tmp_path / "photos", 12, 8), redis_server.client
+    tasks = Queue(TASKS, redis, serializer=JSONSerializer)
+    cluster.ready(cluster.start("worker", faults=True))
+    urls = [build(cluster.ready(api), photos, name) for name in "abcd"]
+    running, by_rq, by_api, handed_back = ids = [url.rpartition("/")[2] for url in urls]
+    wait_until(lambda: sorted(tasks.job_ids) == ids)
+    api.http.delete(f"/jobs/{by_api}")
+    tasks.fetch_job(by_rq).cancel()
+    assert sorted(tasks.job_ids) == [running, handed_back]
+
+    builder = cluster.start("build-worker")
+    wait_until(lambda: tasks.started_job_registry.get_job_ids() == [running])
+    send_stop_job_command(redis, running, JSONSerializer)
+    assert [job_when(api.http, url)["state"] for url in urls[:3]] == ["cancelled"] * 3
+
+    rq_info = [Path(sys.executable).with_name("rq"), "info", "--raw", "--url", redis_server.url]
+    printed = subprocess.check_output(rq_info, text=True)
+    assert f"queue {TASKS} " in printed
+    assert len(workers := Worker.all(redis)) == 2
+    assert all(f"worker {worker.name} " in printed for worker in workers)
+
+    stored = Jobs(cluster.home).get(handed_back)
+    wait_until(lambda: stored.read().state == "running")
+    builder.send_signal(signal.SIGTERM)
+    assert (builder.wait(60), stored.read().state, stored.read().starts) == (0, "queued", 0)
+    assert "No build worker" in job_when(api.http, urls[3], lambda j: j["error"])["error"]["detail"]
 
 
 def test_a_killed_build_leaves_the_active_bank_and_resumes(cluster, api, home, tiny, tmp_path):
@@ -157,9 +198,10 @@ def test_a_killed_build_leaves_the_active_bank_and_resumes(cluster, api, home, t
     for process in (*psutil.Process(builder.pid).children(), builder):
         process.kill()
     assert BankStore(home).verify(tiny).name == "first"
-    for photo in (photos / "0").iterdir():  # so a build that began anew would lose this class
-        photo.write_bytes(bytes(photo.stat().st_size))
+    fitted_at = first_class.stat().st_mtime_ns
     cluster.start("build-worker")
+    wait_until(first_class.with_name("9.safetensors").exists)
+    assert first_class.stat().st_mtime_ns == fitted_at
     ended = job_when(api.http, job)
     assert (ended["state"], ended["done"], ended["failed"]) == ("finished", 96, 0)
     bank = BankStore(home).verify(tiny)

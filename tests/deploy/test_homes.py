@@ -8,19 +8,20 @@ from pydantic import SecretStr
 
 from tests.api.support import assert_problem, encode, make_bank, picture, wait_until
 from tests.deploy.cluster import ask
-from tokencx_core.broker import homes
-from tokencx_core.broker.homes import HomeCheck
+from tokencx_core.broker import layout
+from tokencx_core.broker.presence import Presence
 from tokencx_core.settings import Settings
 
 
 @pytest.fixture
 def process(redis_server):
-    """One that has checked once, and checks again when it is told to."""
+    """Starts one that has renewed its entry once, and renews it again when it is told to."""
 
-    def start(home, role="api"):
-        check = HomeCheck(Settings(home=home, redis_url=SecretStr(redis_server.url)), role)
-        check.check()
-        return check
+    def start(home, role="api", lease=60):
+        settings = Settings(home=home, redis_url=SecretStr(redis_server.url), worker_lease=lease)
+        presence = Presence(settings, role)
+        presence.renew()
+        return presence
 
     return start
 
@@ -36,26 +37,41 @@ def test_one_folder_is_shared_by_any_path_and_its_copy_is_not(process, tmp_path)
     assert "TOKENCX_HOME" in other.problem
 
 
-def test_a_workers_home_counts_before_an_older_apis(process, tmp_path):
-    api, worker = process(tmp_path / "a"), process(tmp_path / "b", "worker")
-    stray = process(tmp_path / "a", "worker")
-    for each in (api, worker):
-        each.check()
-    assert [bool(each.problem) for each in (api, worker, stray)] == [True, False, True]
+def held_back(*processes):
+    for each in processes * 4:
+        each.renew()
+    return [bool(each.problem) for each in processes]
+
+
+def test_a_home_with_an_api_and_a_worker_counts_before_an_older_one(process, tmp_path):
+    stray = process(tmp_path / "b")
+    api, worker = process(tmp_path / "a"), process(tmp_path / "a", "worker")
+    assert held_back(stray, api, worker) == [True, False, False]
+
+
+@pytest.mark.parametrize("is_stray_oldest", [False, True])
+def test_stray_workers_do_not_take_over_while_the_right_one_restarts(
+    process, tmp_path, is_stray_oldest
+):
+    strays = [process(tmp_path / "b", "worker")] if is_stray_oldest else []
+    with process(tmp_path / "a", "worker"):
+        api = process(tmp_path / "a")
+        strays += [process(tmp_path / "b", "worker") for _ in range(3)]
+    assert held_back(api, *strays) == [False] + [True] * len(strays)
+    restarted = process(tmp_path / "a", "worker")
+    assert held_back(restarted, api, *strays) == [False, False] + [True] * len(strays)
 
 
 def test_a_dead_process_counts_no_more_but_an_emptied_redis_proves_nothing(
-    process, tmp_path, redis_server, monkeypatch
+    process, tmp_path, redis_server
 ):
-    first, stray = process(tmp_path / "a"), process(tmp_path / "b")
+    first, stray = process(tmp_path / "a", lease=1), process(tmp_path / "b")
     redis_server.client.flushall()
-    stray.check()
+    stray.renew()
     assert stray.problem
-    monkeypatch.setattr(homes, "_LEASE_SECONDS", 1)
-    first.check()
-    monkeypatch.undo()
-    wait_until(lambda: stray.check() or not stray.problem)
-    assert redis_server.client.hlen(homes.PROCESSES) == 1
+    first.renew()
+    wait_until(lambda: stray.renew() or not stray.problem)
+    assert redis_server.client.hlen(layout.PROCESSES) == 1
 
 
 def test_processes_with_another_home_are_not_ready_and_say_why(cluster, home, tiny, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 from pydantic import SecretStr
 
 from tests.api.support import make_bank, picture
-from tests.deploy.cluster import class_photos
+from tests.deploy.cluster import Cluster, class_photos
 from tokencx_api.jobs.tasks import accept_task
 from tokencx_api.redis_queue import RedisQueue
 from tokencx_api.service import Service
@@ -23,7 +23,6 @@ from tokencx_core.schemas.build import StoredBuildOptions
 from tokencx_core.tasks import ModelStatus, Task
 from tokencx_worker.engine.methods.backbone import Backbone
 from tokencx_worker.explainer.batches import BatchExplainer
-from tokencx_worker.serving.build_worker import work_on_builds
 from tokencx_worker.serving.embedded import EmbeddedQueue
 from tokencx_worker.serving.redis_worker import RedisWorker
 
@@ -76,14 +75,14 @@ class Rig:
     async def line_up(self, *tasks):
         asked = []
         for each in tasks:
-            before = sum((await self.queue.waiting()).values())
+            before = await self.queue.waiting()
             asked.append(asyncio.create_task(self.queue.explain(each)))
             await self.until_waiting(before + 1)
         return asked
 
     async def until_waiting(self, count):
         async def holds():
-            return sum((await self.queue.waiting()).values()) == count
+            return await self.queue.waiting() == count
 
         await until(holds)
 
@@ -95,10 +94,7 @@ class Rig:
     async def _running(self):
         settings, stopping, threads = self.settings, threading.Event(), []
         if settings.redis_url:
-            threads = [
-                threading.Thread(target=RedisWorker(settings, stopping).run),
-                threading.Thread(target=work_on_builds, args=(settings, stopping)),
-            ]
+            threads = [threading.Thread(target=RedisWorker(settings, stopping).run)]
         queue = RedisQueue(settings) if threads else EmbeddedQueue(settings)
         for thread in threads:
             thread.start()
@@ -158,18 +154,38 @@ def test_waiting_tasks_share_a_batch_across_classes_and_models_and_fail_alone(ri
     assert (type(three), type(four)) == (UnknownBank, DeadlinePassed)
 
 
-def test_single_requests_go_ahead_of_bulk_work_and_only_they_are_bounded(rig):
+def test_quick_and_slow_requests_share_one_bound(rig):
     async def scenario(queue):
         await rig.block()
-        asked = await rig.line_up(*(task(k, bulk=True) for k in (1, 2, 3)), task(4), task(5))
-        assert await queue.waiting() == {"single": 2, "bulk": 3}
-        with pytest.raises(QueueFull):
-            await queue.explain(task(6))
+        asked = await rig.line_up(task(1), task(2, interventions=True))
+        for refused in (task(3), task(4, interventions=True)):
+            with pytest.raises(QueueFull):
+                await queue.explain(refused)
         rig.free.set()
         await asyncio.gather(*asked)
+        assert await queue.waiting() == 0
 
     rig.play(scenario, max_queue=2)
-    assert rig.batches == [[0], [4, 5], [1, 2, 3]]
+    assert rig.batches == [[0], [1], [2]]
+
+
+def test_a_quick_request_is_answered_between_two_passes_of_a_slow_one(rig, monkeypatch):
+    monkeypatch.setitem(METHODS, "rise", replace(METHODS["rise"], samples=10**5))
+
+    async def scenario(queue):
+        async def has_begun():
+            return rig.batches
+
+        slow = asyncio.create_task(queue.explain(task(0, method="rise")))
+        await until(has_begun)
+        (also_slow,) = await rig.line_up(task(1, interventions=True))
+        await queue.explain(task(2))
+        assert not slow.done()
+        slow.cancel()
+        await also_slow
+
+    rig.play(scenario)
+    assert rig.batches == [[0], [2], [1]]
 
 
 def test_a_task_whose_caller_left_is_never_computed(rig):
@@ -197,6 +213,7 @@ def test_closing_finishes_what_was_accepted_and_takes_no_more(rig):
     rig.play(scenario)
 
 
+@pytest.mark.slow
 def test_an_offered_build_runs_while_explanations_go_on(rig, home, tmp_path):
     photos = class_photos(tmp_path / "photos", 2, 3)
 
@@ -213,9 +230,13 @@ def test_an_offered_build_runs_while_explanations_go_on(rig, home, tmp_path):
 
         await until(has_ended)
         assert job.read().state == "finished"
-        return await queue.explain(replace(task(1), bulk=True))
+        return await queue.explain(task(1))
 
-    outcome = rig.play(scenario, image_roots=(photos,))
+    url = rig.settings.redis_url
+    with Cluster(home, url and url.get_secret_value(), image_roots=photos) as cluster:
+        if url:
+            cluster.start("build-worker")
+        outcome = rig.play(scenario, image_roots=(photos,))
     assert outcome.explanations[0].concepts.bank.name == "built"
 
 

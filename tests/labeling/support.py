@@ -140,6 +140,12 @@ class KnownQueue:
     def spec_of(self, model):
         return TINY
 
+    async def has_build_worker(self):
+        return False
+
+    async def withdraw_job(self, job_id, model):
+        pass
+
     async def submit_job(self, job_id):
         """A job of photos is done at once, as one chunk. Any other kind is left waiting."""
         job, settings = Jobs(self.home).get(job_id), Settings(home=self.home)

@@ -61,7 +61,7 @@ def worker(models: Models = None, device: Device = None, home: Home = None) -> N
 
 
 def build_worker(device: Device = None, home: Home = None) -> None:
-    """Run the builds and concept tests that API processes put on TOKENCX_REDIS_URL."""
+    """Run the builds, audits and other long tasks that are queued on TOKENCX_REDIS_URL."""
     require_torch()
     from tokencx_worker.serving.build_worker import work_on_builds
 

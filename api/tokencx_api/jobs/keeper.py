@@ -1,4 +1,4 @@
-"""Announces new jobs to the workers, and deletes expired ones."""
+"""Enqueues new jobs, withdraws cancelled ones, and deletes expired ones."""
 
 import asyncio
 import logging
@@ -29,6 +29,10 @@ class JobKeeper:
 
         self._announcing.add(task := asyncio.create_task(offer()))
         task.add_done_callback(self._announcing.discard)
+
+    async def withdraw(self, job: Job, model: str) -> None:
+        with suppress(TokencxError):  # the workers pass over a job that has ended
+            await self._service.queue.withdraw_job(job.id, model)
 
     def stop(self) -> None:
         self._stopping.set()

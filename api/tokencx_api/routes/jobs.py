@@ -125,7 +125,7 @@ async def list_jobs(
         return list(islice(found, query.offset, query.offset + query.limit + 1))
 
     found = await asyncio.to_thread(read)
-    page = await described(found[: query.limit], keeper.jobs, service, is_admin)
+    page = await described(found[: query.limit], service, is_admin)
     return JobList(jobs=page, next=page[-1].id if len(found) > query.limit else None)
 
 
@@ -133,9 +133,7 @@ async def list_jobs(
 async def get_job(id: str, is_admin: IsAdmin, service: TheService, keeper: TheKeeper) -> JobInfo:
     """Its state and progress, and in `error` what it waits for."""
     job = keeper.jobs.get(id)
-    (info,) = await described(
-        [(job, await asyncio.to_thread(job.read))], keeper.jobs, service, is_admin
-    )
+    (info,) = await described([(job, await asyncio.to_thread(job.read))], service, is_admin)
     return info
 
 
@@ -251,6 +249,7 @@ async def cancel_job(
     with suppress(DiskFull) if query.purge else nullcontext():
         await asyncio.to_thread(job.cancel, min(service.settings.worker_lease, 10))
     info = _info(job, service, is_admin)
+    await keeper.withdraw(job, info.model)
     if query.purge:
         await asyncio.to_thread(job.remove)
         return info if info.ended_at else info.model_copy(update={"state": "cancelled"})

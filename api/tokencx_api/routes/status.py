@@ -107,13 +107,11 @@ async def get_metrics(service: TheService) -> Response:
     try:
         waiting, statuses = await queue.waiting(), await service.models()
     except NotReady:  # metrics matter most in an outage
-        waiting, statuses = {}, []
+        waiting, statuses = 0, []
     unfinished = await asyncio.to_thread(Jobs(service.settings.home).unfinished)
     photos = sum((its.total or 0) - its.done for _, its in unfinished if its.kind == "explain")
-    waiting["bulk"] = waiting.get("bulk", 0) + photos
-    metrics.queue_depth.clear()
-    for lane, count in waiting.items():
-        metrics.queue_depth.labels(lane).set(count)
+    metrics.queue_depth.labels("single").set(waiting)
+    metrics.queue_depth.labels("bulk").set(photos)
     metrics.ready_models.set(sum(status.state == "ready" for status in statuses))
     metrics.unfinished_jobs.set(len(unfinished))
     return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,1 +1,1 @@
-"""What the API and the workers agree on in Redis: the keys, the scripts and the bytes."""
+"""What the API and the workers share in Redis: names, messages, RQ's queues and who is alive."""

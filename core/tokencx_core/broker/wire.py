@@ -1,46 +1,23 @@
 """Tasks and results as bytes: a version, a JSON tree, then the arrays' raw values.
 
-Only the types listed here can be built, so a message cannot run code.
+Only the dataclasses of `tokencx_core.tasks` can be built, so a message cannot run code.
 """
 
 import json
 import math
 import struct
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
 
+from tokencx_core import tasks
 from tokencx_core.errors import TokencxError, error_with
-from tokencx_core.tasks import (
-    BankRef,
-    ClassScore,
-    Concepts,
-    Explained,
-    ModelStatus,
-    Outcome,
-    OutlineMap,
-    Prompt,
-    SavedConceptMap,
-    Task,
-)
 
-VERSION = 1
+VERSION = 2  # raise it when a record or a field is renamed after a release
 
 _HEAD = struct.Struct("<HI")  # the version, and the length of the tree
-# The tags, like the records' field names, are part of the format. A class's name is not.
-_RECORDS: dict[str, type] = {
-    "Task": Task,
-    "Outcome": Outcome,
-    "Explained": Explained,
-    "Concepts": Concepts,
-    "Named": SavedConceptMap,
-    "BankRef": BankRef,
-    "ModelStatus": ModelStatus,
-    "ClassScore": ClassScore,
-    "OutlineMap": OutlineMap,
-    "Prompt": Prompt,
-}
-_TAGS = {kind: tag for tag, kind in _RECORDS.items()}
+_RECORDS: dict[str, Any] = {name: kind for name, kind in vars(tasks).items() if is_dataclass(kind)}
 _DTYPES = ("|u1", "<f4")
 
 
@@ -56,14 +33,14 @@ def pack(value: object) -> bytes:
             return part.item()
         if isinstance(part, TokencxError):
             return {"is": "error", "code": part.code, "detail": part.message}
-        return {"is": _TAGS[type(part)], **vars(part)}
+        return {"is": type(part).__name__, **vars(part)}
 
     tree = json.dumps(value, default=describe, separators=(",", ":")).encode()
     return b"".join((_HEAD.pack(VERSION, len(tree)), tree, arrays))
 
 
 def unpack(data: bytes) -> Any:
-    """What was packed. Arrays are read-only views of `data`."""
+    """Return what was packed. Arrays are read-only views of `data`."""
 
     def build(node: dict[str, Any]) -> Any:
         kind = node.pop("is")

@@ -5,8 +5,8 @@ then offered again, or hand one out twice, of which the first to finish counts.
 """
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,7 +22,16 @@ class Chunk:
     model: str
     start: int
     stop: int
-    deaths: int = field(default=0, compare=False)  # of processes that had it in hand
+    deaths: int = field(default=0, compare=False)  # of processes that were working on it
+
+    def split(self, size: int) -> tuple["Chunk", "Chunk | None"]:
+        """Return the first `size` photos, and the rest if there is one."""
+        at = min(self.start + size, self.stop)
+        return replace(self, stop=at), replace(self, start=at) if at < self.stop else None
+
+
+class ChunkDied(Exception):
+    """The decoder or the GPU died during a chunk. The queue counts a death, and retries it."""
 
 
 @dataclass(frozen=True)
@@ -35,40 +44,41 @@ class Written:
 
 
 class ChunkQueue(Protocol):
-    """A job enters as one chunk. A taker cuts off its front, and the rest goes to the back.
+    """A job enters as one chunk. A worker cuts off its front, and the rest goes to the back.
 
-    So jobs take turns, and one job spreads over as many takers as there are.
+    So jobs take turns, and one job spreads over as many workers as there are.
     """
 
     def known(self, model: str) -> list[Chunk]:
-        """Those that wait, and those that are held."""
+        """Return the chunks that are queued or running."""
 
     def add(self, chunk: Chunk) -> None:
-        """Unless it overlaps one that is known."""
+        """Enqueue the chunk, unless it is known already."""
 
-    def take(self, models: Sequence[str], sizes: Mapping[str, int]) -> Chunk | None:
-        """Lease up to `sizes[job]` photos: none if that is 0, and one if it is not given.
+    def run_next(
+        self, models: Sequence[str], sizes: Mapping[str, int], work: Callable[[Chunk], None]
+    ) -> bool:
+        """Call `work` on the next chunk of these models. Return False if there is none.
 
-        After a death, a chunk comes one photo at a time.
+        The chunk has up to `sizes[job]` photos. A job whose size is 0 is passed over, and one that
+        has no size gives one photo. If `work` raises `ChunkDied`, or if this process dies, the
+        chunk is retried one photo at a time.
         """
 
-    def renew(self, chunks: Sequence[Chunk]) -> None:
-        """A chunk whose lease runs out counts a death, and goes to the next taker."""
-
-    def release(self, chunk: Chunk, *, died: bool = False) -> None:
-        """Forget it, or with `died` let its lease run out now."""
+    def renew(self) -> None:
+        """Show other processes that the running chunks are alive. Call it four times a second."""
 
     def withdraw(self, job: str, model: str) -> None:
-        """Forget all of a job's chunks that wait."""
+        """Remove all of a job's chunks that have not started."""
 
     def close(self) -> None:
-        """After an orderly stop, with no chunk held."""
+        """Leave the queue in good order, once no chunk is running."""
 
 
 def to_do(
     record: JobRecord, start: int = 0, but: Iterable[tuple[int, int]] = ()
 ) -> Iterator[tuple[int, int]]:
-    """Each start and stop of the photos that have no result, and lie in no span of `but`."""
+    """Yield the start and stop of each run of photos that have no result and are not in `but`."""
     at, total = max(record.done, start), record.total or 0
     for begin, end in sorted([*(span[:2] for span in record.ahead), *but, (total, total)]):
         if at < begin:
@@ -82,7 +92,7 @@ def is_to_do(record: JobRecord, chunk: Chunk) -> bool:
 
 
 def offer(queue: ChunkQueue, job: Job, model: str, known: Sequence[Chunk]) -> None:
-    """Queue whatever is neither done nor `known`, unless the job has to wait."""
+    """Enqueue whatever is neither done nor `known`, unless the job has to wait."""
     record = job.read()  # after `known`, so that a chunk that has left the queue shows as done
     if record.ended_at is None and record.not_before <= time.time():
         spans = [(chunk.start, chunk.stop) for chunk in known if chunk.job == job.id]

@@ -272,7 +272,6 @@ class Job:
 class Jobs:
     def __init__(self, home: Path) -> None:
         self._root = home / "jobs"
-        self.builders = Heartbeat(self._root / "_builders")  # of whatever runs long tasks
         self._listing: tuple[object, list[str]] = None, []
         self._subjects: dict[str, tuple[Kind, str]] = {}  # by id: a job's kind and model
 
@@ -283,12 +282,6 @@ class Jobs:
             (self._root / "_open").mkdir(parents=True, exist_ok=True)
             job.uploads.mkdir(parents=True)
         return job
-
-    def offer_to_build(self) -> None:
-        """Tell every API that some process runs long tasks. Call it every second."""
-        with suppress(OSError):
-            self._root.mkdir(parents=True, exist_ok=True)
-        self.builders.beat()
 
     def get(self, id: str) -> Job:
         if not _ID.fullmatch(id):

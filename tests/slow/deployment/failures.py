@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import time
 from collections import Counter
 from contextlib import suppress
@@ -22,23 +21,30 @@ from tests.slow.deployment.rig import (
     submit,
 )
 from tokencx_bank_store import BankStore
+from tokencx_core.broker import layout
+from tokencx_core.broker.job_queue import JobQueue, chunk_queue_name
 from tokencx_core.jobs.chunks import to_do
 from tokencx_core.jobs.store import Jobs
 
 
 def _claimed(redis):
-    entries = [entry for key in redis.keys("rq:wip:*") for entry in redis.zrange(key, 0, -1)]
-    return [b"rq:job:" + entry.partition(b":")[0] for entry in entries]
+    """Return the chunks that RQ lists as running, and the keys of the pending requests."""
+    queue, stream = JobQueue(chunk_queue_name("tiny"), redis).rq, layout.stream_key("tiny", "quick")
+    running = filter(
+        None, map(queue.fetch_job, queue.started_job_registry.get_job_ids(cleanup=False))
+    )
+    chunks = [(*job.args[:2], job.meta.get("taken_until", job.args[1] + 1)) for job in running]
+    ids = [each["message_id"] for each in redis.xpending_range(stream, layout.GROUP, "-", "+", 999)]
+    entries = [fields for id in ids for _, fields in redis.xrange(stream, id, id)]
+    return chunks, [layout.task_key(fields[b"task"].decode()) for fields in entries]
 
 
-def _is_recovered(cluster, keys):
+def _is_recovered(cluster, chunks, keys):
     """A request's key goes with the delivery of its result. A chunk's photos must be stored."""
-    for key in keys:
-        if found := re.fullmatch(r"rq:job:([0-9a-f]{32})-([0-9]+)-([0-9]+)", key.decode()):
-            left = to_do(Jobs(cluster.home).get(found[1]).read(), int(found[2]))
-            if next(left, (math.inf,))[0] < int(found[3]):
-                return False
-    return not cluster.redis.client.exists(*keys)
+    for job, start, stop in chunks:
+        if next(to_do(Jobs(cluster.home).get(job).read(), start), (math.inf,))[0] < stop:
+            return False
+    return not (keys and cluster.redis.client.exists(*keys))
 
 
 def kill_workers(folder, kills=20):
@@ -59,8 +65,8 @@ def kill_workers(folder, kills=20):
                         ids = caught()
                     worker.kill()
                     killed, claimed = time.monotonic(), _claimed(cluster.redis.client)
-                assert claimed
-                wait_until(lambda keys=claimed: _is_recovered(cluster, keys))
+                assert any(claimed)
+                wait_until(lambda claimed=claimed: _is_recovered(cluster, *claimed))
                 recoveries.append(time.monotonic() - killed)
                 victims["job photos" if any(ids[0] in job for job in jobs) else "requests"] += len(
                     ids

@@ -14,7 +14,7 @@ from tokencx_core.jobs.store import Jobs
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import ModelStatus, Outcome, Task
 from tokencx_worker.explainer.batches import BatchExplainer
-from tokencx_worker.serving.jobs.process import JobProcess
+from tokencx_worker.serving.jobs.process import due_tasks, run_in_child
 from tokencx_worker.serving.local_chunks import LocalChunks
 from tokencx_worker.serving.photos.worker import ChunkWorker
 
@@ -32,13 +32,12 @@ class EmbeddedQueue:
             settings, self._is_awaited, serve_quick_tasks=partial(self._run_batch, quick_only=True)
         )
         self._capacity = settings.max_queue
-        self._single: dict[Future[Outcome], Task] = {}  # in the order of arrival
-        self._bulk: dict[Future[Outcome], Task] = {}
+        self._waiting: dict[Future[Outcome], Task] = {}  # in the order of arrival
         self._awaited: dict[Future[Outcome], Task] = {}  # waiting, or in hand
-        self._jobs, self._builds = Jobs(settings.home), JobProcess(settings)
+        self._settings, self._jobs = settings, Jobs(settings.home)
         self._chunks = LocalChunks(settings)
         self._chunk_worker = ChunkWorker(settings, self._explainer, self._chunks)
-        self._offered = threading.Event()
+        self._offered, self._closing = threading.Event(), threading.Event()
         self._job_keeper = threading.Thread(target=self._keep_jobs, daemon=True)
         self._takes_jobs = takes_jobs
         self._changed = threading.Condition()
@@ -62,6 +61,7 @@ class EmbeddedQueue:
         with self._changed:
             self._open = False
             self._changed.notify()
+        self._closing.set()
         self._offered.set()
         if self._takes_jobs:
             await asyncio.to_thread(self._job_keeper.join)
@@ -72,23 +72,25 @@ class EmbeddedQueue:
 
     async def explain(self, task: Task) -> Outcome:
         future: Future[Outcome] = Future()
-        lane = self._bulk if task.bulk else self._single
         with self._changed:
             if not self._open:
                 raise NotReady("The worker is not running; try again shortly.")
-            if not task.bulk and len(lane) >= self._capacity:
+            if len(self._waiting) >= self._capacity:
                 raise QueueFull(f"{self._capacity} requests are waiting; try again shortly.")
-            lane[future] = self._awaited[future] = task
+            self._waiting[future] = self._awaited[future] = task
             self._changed.notify()
         try:
             return await asyncio.wrap_future(future)
         finally:
             with self._changed:
-                lane.pop(future, None)
+                self._waiting.pop(future, None)
                 del self._awaited[future]
 
-    async def waiting(self) -> dict[str, int]:
-        return {"single": len(self._single), "bulk": len(self._bulk)}
+    async def waiting(self) -> int:
+        return len(self._waiting)
+
+    async def has_build_worker(self) -> bool:
+        return self._takes_jobs
 
     async def submit_job(self, job_id: str) -> None:
         def queue_chunks() -> None:
@@ -101,16 +103,19 @@ class EmbeddedQueue:
         self._offered.set()
         await asyncio.to_thread(queue_chunks)
 
+    async def withdraw_job(self, job_id: str, model: str) -> None:
+        await asyncio.to_thread(self._chunks.withdraw, job_id, model)
+
     def _keep_jobs(self) -> None:
         with self._chunk_worker.running(eager=False):
             while self._open:
                 self._offered.clear()
                 try:
-                    self._builds.look()
+                    if job := next(due_tasks(self._jobs), None):
+                        run_in_child(self._settings, job, self._closing)
                 except OSError as error:
                     log.warning("Cannot look for jobs: %s", error)
                 self._offered.wait(0.5)
-            self._builds.stop()
 
     def _is_awaited(self, task: Task) -> bool:
         with self._changed:
@@ -123,17 +128,19 @@ class EmbeddedQueue:
 
     def _wait_for_tasks(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._single or self._bulk or not self._open)
-            return self._open or bool(self._single or self._bulk)
+            self._changed.wait_for(lambda: self._waiting or not self._open)
+            return self._open or bool(self._waiting)
 
     def _run_batch(self, *, quick_only: bool = False) -> None:
         with self._changed:
-            lane = self._single or self._bulk
-            due = (f for f, task in lane.items() if not (quick_only and task.is_slow))
+            waiting = self._waiting
+            due = (f for f, task in waiting.items() if not (quick_only and task.is_slow))
             first = list(islice(due, self._explainer.models.batch))
-            first = list(takewhile(lambda f: not lane[f].runs_alone, first)) or first[:1]
-            taken = {future: lane.pop(future) for future in first}
+            first = list(takewhile(lambda f: not waiting[f].runs_alone, first)) or first[:1]
+            taken = {future: waiting.pop(future) for future in first}
         batch = {f: task for f, task in taken.items() if f.set_running_or_notify_cancel()}
+        if not batch:
+            return
         for future, result in zip(batch, self._explainer.run(list(batch.values())), strict=True):
             if isinstance(result, TokencxError):
                 future.set_exception(result)

@@ -1,12 +1,12 @@
-"""Chunks inside one process. A job's record counts this process's deaths for the next one."""
+"""The queue of chunks in `tokencx serve`. A job's record counts that process's deaths."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from tokencx_core.errors import TokencxError
-from tokencx_core.jobs.chunks import Chunk
+from tokencx_core.jobs.chunks import Chunk, ChunkDied
 from tokencx_core.jobs.store import Jobs
 from tokencx_core.settings import Settings
 
@@ -14,7 +14,7 @@ _SUSPECTS = 128  # photos that run singly after a death, since any of them may h
 
 
 class LocalChunks:
-    """A `ChunkQueue`. It leaves a job alone while another server gives the job's sign of life."""
+    """A `ChunkQueue`. It leaves a job alone while another server beats the job's heartbeat."""
 
     def __init__(self, settings: Settings) -> None:
         self._jobs, self._lease = Jobs(settings.home), settings.worker_lease
@@ -39,29 +39,33 @@ class LocalChunks:
                 job.heartbeat.beat()
                 deaths, self._own[job.id] = job.read().starts, False
             if deaths:
-                first, rest = _cut(chunk, 1)
+                first, rest = chunk.split(1)
                 self._waiting.append(replace(first, deaths=deaths))
                 if not rest:
                     return
-                suspects, rest = _cut(rest, _SUSPECTS)
+                suspects, rest = rest.split(_SUSPECTS)
                 self._waiting.append(replace(suspects, deaths=1))
                 self._waiting += [rest] if rest else []
             else:
                 self._waiting.append(chunk)
 
-    def take(self, models: Sequence[str], sizes: Mapping[str, int]) -> Chunk | None:
-        with self._changing:
-            for chunk in self._waiting:
-                if chunk.model in models and (size := sizes.get(chunk.job, 1)):
-                    self._count_start(chunk.job)
-                    taken, rest = _cut(chunk, 1 if chunk.deaths else size)
-                    self._waiting.remove(chunk)
-                    self._waiting += [rest] if rest else []
-                    self._held.append(taken)
-                    return taken
-        return None
+    def run_next(
+        self, models: Sequence[str], sizes: Mapping[str, int], work: Callable[[Chunk], None]
+    ) -> bool:
+        if not (chunk := self._take(models, sizes)):
+            return False
+        retries = []
+        try:
+            work(chunk)
+        except ChunkDied:
+            retries = [replace(chunk, deaths=chunk.deaths + 1)]
+        finally:
+            with self._changing:
+                self._held.remove(chunk)
+                self._waiting[:0] = retries
+        return True
 
-    def renew(self, chunks: Sequence[Chunk]) -> None:
+    def renew(self) -> None:
         for id in list(self._own):
             job = self._jobs.get(id)
             with suppress(TokencxError):
@@ -71,12 +75,6 @@ class LocalChunks:
             with self._changing:
                 if all(chunk.job != id for chunk in (*self._waiting, *self._held)):
                     del self._own[id]
-
-    def release(self, chunk: Chunk, *, died: bool = False) -> None:
-        with self._changing:
-            self._held.remove(chunk)
-            if died:
-                self._waiting.insert(0, replace(chunk, deaths=chunk.deaths + 1))
 
     def withdraw(self, job: str, model: str) -> None:
         with self._changing:
@@ -88,13 +86,20 @@ class LocalChunks:
                 job.hand_back()
             job.heartbeat.clear()
 
+    def _take(self, models: Sequence[str], sizes: Mapping[str, int]) -> Chunk | None:
+        with self._changing:
+            for chunk in self._waiting:
+                if chunk.model in models and (size := sizes.get(chunk.job, 1)):
+                    self._count_start(chunk.job)
+                    front, rest = chunk.split(1 if chunk.deaths else size)
+                    self._waiting.remove(chunk)
+                    self._waiting += [rest] if rest else []
+                    self._held.append(front)
+                    return front
+        return None
+
     def _count_start(self, id: str) -> None:
         if not self._own.get(id, True):
             self._own[id] = True
             with suppress(TokencxError):
                 self._jobs.get(id).update(lambda record: {"starts": record.starts + 1})
-
-
-def _cut(chunk: Chunk, size: int) -> tuple[Chunk, Chunk | None]:
-    at = chunk.start + size
-    return (replace(chunk, stop=at), replace(chunk, start=at)) if at < chunk.stop else (chunk, None)

@@ -1,4 +1,4 @@
-"""Starts a stored job in a child process, so that its memory, or crash, stays there."""
+"""Runs a stored long task in a child process, so that its memory, or its crash, stays there."""
 
 import logging
 import math
@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Container, Iterator
 from contextlib import suppress
 
 from tokencx_core.errors import TokencxError
@@ -14,77 +15,58 @@ from tokencx_core.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_FROZEN_LEASES = 4  # a native call may keep a sound child silent for more than one
+_FROZEN_LEASES = 4  # a native call may keep a healthy child silent for more than one
 
 
-class JobProcess:
-    """One job at a time. The child stops when its standard input closes, as on our death."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._jobs = settings, Jobs(settings.home)
-        self._child: subprocess.Popen[bytes] | None = None
-        self._job: Job | None = None
-        self._heard_at = 0.0
-        self._changing = threading.Lock()
-
-    def is_busy(self) -> bool:
-        return self._child is not None and self._child.poll() is None
-
-    def look(self) -> None:
-        """Start the oldest job that no one holds, unless one is under way here. Call it often."""
-        with self._changing:
-            self._jobs.offer_to_build()
-            if self.is_busy():
-                self._kill_if_frozen()
-                return
-            for job, record in self._jobs.unfinished():
-                if record.is_task and record.not_before <= time.time() and _is_free(job):
-                    self._start(job)
-                    return
-
-    def _start(self, job: Job) -> None:
-        self._reap()
-        job.heartbeat.clear()
-        command = [sys.executable, "-P", "-m", "tokencx_worker.serving.jobs.child", job.id]
-        # A session of its own keeps Ctrl-C from it, so that it stops in good order.
-        self._child = subprocess.Popen(
-            command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True
-        )
-        self._job, self._heard_at = job, time.monotonic()
-        assert self._child.stdin
-        settings = self._settings.model_dump_json(exclude={"api_keys", "redis_url"})
-        with suppress(BrokenPipeError):
-            self._child.stdin.write(settings.encode() + b"\n")
-
-    def _kill_if_frozen(self) -> None:
-        """Its death frees the job's lock, and the job goes on from its last saved state."""
-        assert self._child and self._job
-        silence, lease = self._job.heartbeat.age(), self._settings.worker_lease
-        if silence < lease:
-            self._heard_at = time.monotonic()
-        is_starting = silence == math.inf
-        patience = self._settings.batch_timeout if is_starting else _FROZEN_LEASES * lease
-        if time.monotonic() - self._heard_at > patience:
-            log.error("The process of the job %s is frozen; killing it.", self._job.id)
-            self._child.kill()
-
-    def stop(self) -> None:
-        with self._changing:
-            self._reap()
-
-    def _reap(self) -> None:
-        if self._child is None:
-            return
-        try:
-            self._child.communicate(timeout=10)
-        except subprocess.TimeoutExpired:
-            self._child.kill()
-        if code := self._child.wait():
-            log.warning("A job's process ended with status %d.", code)
-        self._child = None
+def due_tasks(jobs: Jobs, but: Container[str] = ()) -> Iterator[Job]:
+    """Yield the long tasks that should start now, oldest first, except for the ids in `but`."""
+    for job, record in jobs.unfinished():
+        if record.is_task and job.id not in but and is_due(job):
+            yield job
 
 
-def _is_free(job: Job) -> bool:
+def is_due(job: Job) -> bool:
+    """Return whether the task is unfinished, is not pausing, and is locked by no process."""
     with suppress(TokencxError, OSError), job.held() as record:
-        return record is not None
+        return record is not None and record.not_before <= time.time()
     return False
+
+
+def run_in_child(settings: Settings, job: Job, stopping: threading.Event) -> int:
+    """Run the task until it ends or `stopping` is set, and return the child's exit status.
+
+    The child stops in good order when its standard input closes, as it does if this process dies.
+    """
+    job.heartbeat.clear()
+    command = [sys.executable, "-P", "-m", "tokencx_worker.serving.jobs.child", job.id]
+    # A session of its own keeps Ctrl-C from it, so that it stops in good order.
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+    try:
+        assert child.stdin
+        given = settings.model_dump_json(exclude={"api_keys", "redis_url"})
+        with suppress(BrokenPipeError):
+            child.stdin.write(given.encode() + b"\n")
+        _watch(child, settings, job, stopping)
+    finally:
+        try:
+            child.communicate(timeout=10)
+        except subprocess.TimeoutExpired:
+            child.kill()
+    if status := child.wait():
+        log.warning("The process of the job %s ended with status %d.", job.id, status)
+    return status
+
+
+def _watch(
+    child: subprocess.Popen[bytes], settings: Settings, job: Job, stopping: threading.Event
+) -> None:
+    """Kill the child if it freezes. That frees the job's lock, so that it can be resumed."""
+    lease, heard_at = settings.worker_lease, time.monotonic()
+    while child.poll() is None and not stopping.wait(0.2):
+        if (silence := job.heartbeat.age()) < lease:
+            heard_at = time.monotonic()
+        is_starting = silence == math.inf
+        patience = settings.batch_timeout if is_starting else _FROZEN_LEASES * lease
+        if time.monotonic() - heard_at > patience:
+            log.error("The process of the job %s is frozen; killing it.", job.id)
+            child.kill()

@@ -17,9 +17,11 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
+
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import NotReady, TokencxError
-from tokencx_core.jobs.chunks import Chunk, Written
+from tokencx_core.jobs.chunks import Chunk, ChunkDied, Written
 from tokencx_core.jobs.store import JobRecord
 from tokencx_core.logs import request_id, start_logging
 from tokencx_core.settings import Settings
@@ -29,24 +31,29 @@ from tokencx_worker.serving.photos.files import CannotFinish, ChunkFiles, failur
 log = logging.getLogger(__name__)
 
 
-class DecoderDied(Exception):
-    pass
-
-
 class Decoder:
-    """For one thread. `ChunkFiles` describes the arguments and the two steps."""
+    """The parent's handle on a decoder. `ChunkFiles` describes the arguments and the two steps.
+
+    One thread works with it, and another may watch and kill it. A step raises `ChunkDied` if the
+    process ends meanwhile.
+    """
 
     def __init__(self, settings: Settings, memory_bytes: int, lock: Path) -> None:
         plain = settings.model_copy(update={"api_keys": (), "redis_url": None})
         self._setup = plain, memory_bytes, lock
         self._child: subprocess.Popen[bytes] | None = None
         self._asked_at: float | None = None
+        self._last_work = 0.0, 0.0  # when the process last used the CPU, and its total until then
         self.has_started = False
+        self.has_chunk = False  # whether it has begun to read one, and not only to start
 
     def start(self) -> None:
-        if self._child and self._child.poll() is None:
-            return
-        self.stop()
+        """Start the process, unless it runs and answers. One that froze while idle is replaced."""
+        self.has_chunk = False
+        if self._child:
+            with suppress(ChunkDied):
+                self._ask(None)
+                return
         pipe = subprocess.PIPE
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
@@ -57,7 +64,7 @@ class Decoder:
         )
         try:
             self._ask(self._setup)
-        except DecoderDied:
+        except ChunkDied:
             raise NotReady("A worker cannot start its decoder; see its log.") from None
         self.has_started = True
 
@@ -65,6 +72,7 @@ class Decoder:
         self, chunk: Chunk, record: JobRecord, spec: ModelSpec, make_task: partial[Task]
     ) -> list[Task]:
         self.start()
+        self.has_chunk = True
         tasks: list[Task] = self._ask((chunk, record, spec, make_task))
         return tasks
 
@@ -72,11 +80,26 @@ class Decoder:
         written: Written = self._ask(list(results))
         return written
 
-    def kill_if_stuck(self, seconds: float) -> None:
-        """For another thread."""
-        asked_at, child = self._asked_at, self._child
-        if child and asked_at is not None and time.monotonic() - asked_at > seconds:
-            log.error("A decoder has outlasted TOKENCX_BATCH_TIMEOUT.")
+    def busy_seconds(self) -> float:
+        """Return how long the current step has taken, or 0 between two steps."""
+        asked_at = self._asked_at
+        return 0 if asked_at is None else time.monotonic() - asked_at
+
+    def stalled_seconds(self) -> float:
+        """Return how long the current step has used no CPU. Call it several times a second.
+
+        That tells a frozen process or a read that hangs from a photo that is slow to decode.
+        """
+        if not ((child := self._child) and (busy := self.busy_seconds())):
+            return 0
+        with suppress(psutil.Error):
+            if (used := sum(psutil.Process(child.pid).cpu_times()[:2])) != self._last_work[1]:
+                self._last_work = time.monotonic(), used
+        return min(busy, time.monotonic() - self._last_work[0])
+
+    def kill(self, reason: str) -> None:
+        if child := self._child:
+            log.error("Killing a decoder, since %s.", reason)
             child.kill()
 
     def stop(self) -> None:
@@ -93,7 +116,7 @@ class Decoder:
             answer = _receive(self._child.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.stop()
-            raise DecoderDied from None
+            raise ChunkDied from None
         finally:
             self._asked_at = None
         if isinstance(answer, Exception):
@@ -121,7 +144,9 @@ def _serve() -> None:
         _send(answer, answers)
         message = _receive(asked)
         try:
-            if isinstance(message, tuple):
+            if message is None:
+                answer = None
+            elif isinstance(message, tuple):
                 chunk, record, spec, make_task = message
                 request_id.set(chunk.job)
                 files = ChunkFiles(settings, memory_bytes, lock, chunk, record)

@@ -1,7 +1,7 @@
 """Keeps the model busy with chunks: while one is computed, others are read and written.
 
-Each decoder has a thread that takes a chunk, and sees it through. One more thread renews their
-leases, and offers the queue whatever the jobs on disk still need.
+Each decoder has a thread that takes a chunk and runs it to its end. One more thread sends the
+heartbeats and watches the decoders, and another enqueues whatever the jobs on disk still need.
 """
 
 import logging
@@ -12,17 +12,18 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from tokencx_core.errors import InvalidOption, TokencxError, UnknownJob
-from tokencx_core.jobs.chunks import Chunk, ChunkQueue, is_to_do, offer
+from tokencx_core.errors import InvalidOption, NotReady, TokencxError, UnknownJob
+from tokencx_core.jobs.chunks import Chunk, ChunkDied, ChunkQueue, is_to_do, offer
 from tokencx_core.jobs.store import Job, Jobs
 from tokencx_core.logs import request_id, traffic
+from tokencx_core.schemas.jobs import Failure
 from tokencx_core.settings import Settings
 from tokencx_worker.explainer.batches import BatchExplainer
-from tokencx_worker.serving.photos.decoder import Decoder, DecoderDied
+from tokencx_worker.serving.photos.decoder import Decoder
 from tokencx_worker.serving.photos.explaining import ChunkExplainer
 from tokencx_worker.serving.photos.files import CannotFinish, failure_of
 from tokencx_worker.serving.photos.runner import Withdrawn
@@ -47,6 +48,7 @@ class ChunkWorker:
         self._stopping, self._stopped = threading.Event(), threading.Event()
         self._has_long_work = threading.Event()  # worth the start of the other decoders
         self._faults: dict[str, str] = {}
+        self._stalled: Chunk | None = None  # the last one whose job was told that it hangs
 
     @contextmanager
     def running(self, *, eager: bool) -> Iterator[None]:
@@ -84,62 +86,59 @@ class ChunkWorker:
             with self._surviving("start a decoder"):
                 decoder.start()
         while not self._stopping.is_set():
-            with self._taking:
-                if (chunk := self._next(decoder)) and chunk.deaths:
-                    # It runs alone, so that if it kills again, no other chunk takes the blame.
-                    with self._changed:
-                        self._changed.wait_for(lambda: len(self._in_hand) == 1)
-                    self._see_through(chunk, decoder)
-                    continue
-            if chunk:
-                self._see_through(chunk, decoder)
+            with ExitStack() as turn:
+                turn.enter_context(self._taking)
+                self._run_next(partial(self._run, decoder, turn))
         decoder.stop()
 
-    def _next(self, decoder: Decoder) -> Chunk | None:
-        while not self._stopping.is_set():
-            held = {chunk.job for chunk in list(self._in_hand.values())}
-            sizes = dict.fromkeys(held, 0) | {
-                job: 0 if job in held and seconds > _SLOW_SECONDS else size
-                for job, (size, seconds) in list(self._paces.items())
-            }
-            if sorted(self._order) != (ready := self._ready()):
-                self._order = deque(ready)
-            with self._surviving("take a chunk"):
-                if self._order and (chunk := self._queue.take(list(self._order), sizes)):
-                    self._order.rotate(-self._order.index(chunk.model) - 1)
-                    self._in_hand[decoder] = chunk
-                    return chunk
-            with self._changed:
-                if held == {chunk.job for chunk in list(self._in_hand.values())}:
-                    self._changed.wait(_IDLE_SECONDS)
-        return None
+    def _run_next(self, work: Callable[[Chunk], None]) -> None:
+        """Run the next chunk, or wait a moment if there is none."""
+        held = {chunk.job for chunk in list(self._in_hand.values())}
+        sizes = dict.fromkeys(held, 0) | {
+            job: 0 if job in held and seconds > _SLOW_SECONDS else size
+            for job, (size, seconds) in list(self._paces.items())
+        }
+        if sorted(self._order) != (ready := self._ready()):
+            self._order = deque(ready)
+        with self._surviving("take a chunk"):
+            if ready and self._queue.run_next(list(self._order), sizes, work):
+                return
+        with self._changed:
+            if held == {chunk.job for chunk in list(self._in_hand.values())}:
+                self._changed.wait(_IDLE_SECONDS)
 
-    def _see_through(self, chunk: Chunk, decoder: Decoder) -> None:
+    def _run(self, decoder: Decoder, turn: ExitStack, chunk: Chunk) -> None:
+        """Work on a chunk. Closing `turn` lets the next thread take one."""
+        self._order.rotate(-self._order.index(chunk.model) - 1)
+        self._in_hand[decoder] = chunk
+        if chunk.deaths:  # it runs alone, so that if it kills again, no other chunk is blamed
+            with self._changed:
+                self._changed.wait_for(lambda: len(self._in_hand) == 1)
+        else:
+            turn.close()
         request_id.set(chunk.job)
         started, died, goes_on = time.monotonic(), False, False
         with self._surviving("store a job's state"), suppress(Withdrawn, UnknownJob):
             try:
                 goes_on = self._explain(self._jobs.get(chunk.job), chunk, decoder)
-            except DecoderDied:
+            except ChunkDied:
                 log.error("A decoder died on photos %d to %d.", chunk.start, chunk.stop - 1)
                 died = True
-        with self._surviving("give a chunk back"):
-            died |= bool(self._models.lost)
-            if not (goes_on or died or self._stopping.is_set()):
+        died |= bool(self._models.lost)
+        if not (goes_on or died or self._stopping.is_set()):
+            with self._surviving("withdraw a job"):
                 self._queue.withdraw(chunk.job, chunk.model)
-            self._queue.release(chunk, died=died)
-        fields = {
-            "start": chunk.start,
-            "stop": chunk.stop,
-            "ms": (time.monotonic() - started) * 1e3,
-        }
-        traffic.info("chunk", extra={"fields": {key: round(n) for key, n in fields.items()}})
+        took_ms = round((time.monotonic() - started) * 1e3)
+        fields = {"start": chunk.start, "stop": chunk.stop, "ms": took_ms}
+        traffic.info("chunk", extra={"fields": fields})
         with self._changed:
             del self._in_hand[decoder]
             self._changed.notify_all()
+        if died:
+            raise ChunkDied(self._models.lost or "The chunk's decoder died.")
 
     def _explain(self, job: Job, chunk: Chunk, decoder: Decoder) -> bool:
-        """Whether the job goes on. Whatever is not stored is offered again."""
+        """Return whether the job goes on. Whatever is not stored is enqueued again."""
 
         def is_wanted() -> bool:
             return not (self._stopping.is_set() or job.id in self._ended)
@@ -151,7 +150,7 @@ class ChunkWorker:
             if is_to_do(record, chunk):
                 self._chunks.explain(job, record, chunk, decoder, is_wanted)
             return True
-        except (Withdrawn, DecoderDied):
+        except (Withdrawn, ChunkDied):
             raise
         except CannotFinish as error:
             job.end("failed", InvalidOption(str(error)))
@@ -175,10 +174,41 @@ class ChunkWorker:
             if was_busy and is_busy:
                 self._has_long_work.set()
             was_busy = is_busy
-            for decoder in self._decoders:
-                decoder.kill_if_stuck(self._settings.batch_timeout)
-            with self._surviving("renew leases"):
-                self._queue.renew(list(self._in_hand.values()))
+            with self._surviving("watch the decoders"):
+                for decoder in self._decoders:
+                    self._watch(decoder)
+            with self._surviving("send heartbeats"):
+                self._queue.renew()
+
+    def _watch(self, decoder: Decoder) -> None:
+        """Kill a decoder that hangs, so that its photos are retried.
+
+        On that retry it gets the whole batch timeout, since a slow disk is no fault of a photo's.
+        The job says meanwhile why it does not move.
+        """
+        if decoder.busy_seconds() > self._settings.batch_timeout:
+            decoder.kill("it has outlasted TOKENCX_BATCH_TIMEOUT")
+        elif decoder.stalled_seconds() > self._settings.worker_lease:
+            chunk = self._in_hand.get(decoder)
+            if chunk and chunk.deaths and decoder.has_chunk and not self._stopping.is_set():
+                self._report_stall(chunk)
+            else:
+                decoder.kill("it has been frozen or blocked for TOKENCX_WORKER_LEASE")
+
+    def _report_stall(self, chunk: Chunk) -> None:
+        if self._stalled == chunk:
+            return
+        self._stalled, job = chunk, self._jobs.get(chunk.job)
+        cause = NotReady(
+            f"Reading photo {chunk.start} of the job, or writing its result, hangs; check the "
+            "storage. The worker tries again after TOKENCX_BATCH_TIMEOUT."
+        )
+
+        def report() -> None:
+            with suppress(TokencxError):
+                job.update(lambda _: {"error": Failure.of(cause)})
+
+        _thread(report)  # the home may be what hangs, and the heartbeats must go on
 
     def _keep_offering(self) -> None:
         while not self._stopping.wait(0.5 if self._ready() else _IDLE_SECONDS):
