@@ -1,6 +1,7 @@
 """What commit b7611d0 stored opens whole: suggestions, jobs in chunks, audits and repairs."""
 
 import json
+import shutil
 
 import pytest
 
@@ -9,9 +10,11 @@ from tests.released.examples import Examples, asker, assert_holds
 from tokencx_bank_store import BankStore
 from tokencx_bank_store.suggestions import Suggestions
 from tokencx_core.catalog import find_model
+from tokencx_core.jobs.store import Jobs
 from tokencx_core.schemas.audit import Audit
 from tokencx_core.schemas.repair import Repair
 from tokencx_core.settings import Settings
+from tokencx_worker.serving.jobs.child import JobRun
 
 EXAMPLES = Examples("b7611d0")
 EXPECTED = EXAMPLES.expected
@@ -65,6 +68,57 @@ def test_a_queued_repair_runs_with_its_stored_options(server):
     repair = server(f"{finished(server, 'repair')}/report?format=json")
     assert (repair["model"], repair["new_model"]) == (MODEL, "resumed")
     assert [(each["label"], each["concepts"]) for each in repair["removed"]] == [("marked", [0, 1])]
+
+
+def interrupted(folder, done, **fields):
+    """Turn the stored finished repair back into a job that was running."""
+    variables = EXAMPLES.restore(folder)
+    given = {name.removeprefix("TOKENCX_").lower(): value for name, value in variables.items()}
+    settings = Settings(**given)
+    (report,) = settings.home.glob("jobs/*/out/results.json")
+    job = Jobs(settings.home).get(report.parents[1].name)
+    shutil.rmtree(job.out)
+    stored = json.loads((job.folder / "job.json").read_bytes())
+    stored |= {"state": "running", "ended_at": None, "done": done, **fields}
+    (job.folder / "job.json").write_text(json.dumps(stored))
+    return settings, job
+
+
+def run_to_end(settings, job):
+    JobRun(settings, job, job.read()).run()
+    return job.read().state, job.read().error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("done", [85, 100], ids=["in its bank", "before its report"])
+def test_a_repair_that_was_stopped_after_it_stored_its_model_finishes(tmp_path, done):
+    settings, job = interrupted(tmp_path.resolve(), done)
+    if done < 100:
+        shutil.rmtree(settings.home / "banks/repaired")
+    assert run_to_end(settings, job) == ("finished", None)
+    report = Repair.model_validate_json((job.out / "results.json").read_bytes())
+    bank = BankStore(settings.home).verify(find_model(settings.home, "repaired"))
+    assert (bank.name, bank.config.fingerprint) == (report.new_bank, report.new_fingerprint)
+
+
+def test_a_stopped_repair_leaves_a_finished_model_of_its_name_alone(tmp_path):
+    settings, job = interrupted(tmp_path.resolve(), 30)
+    before = find_model(settings.home, "repaired")
+    assert "There is a model repaired already" in run_to_end(settings, job)[1].detail
+    assert find_model(settings.home, "repaired") == before
+
+
+@pytest.mark.slow
+def test_a_build_that_was_stopped_starts_again_and_finishes(tmp_path):
+    options = {"rank": 4, "per_class": 100, "borrow": True, "recipe": "smooth_parts"}
+    fields = {"kind": "build", "model": "repaired", "bank": "again", "options": options}
+    settings, job = interrupted(tmp_path.resolve(), 10, **fields)
+    (config,) = settings.home.glob("banks/repaired/*/config.json")  # with that version's digest
+    (draft := settings.home / "banks/repaired/.drafts/again").mkdir()
+    shutil.copy(config, draft)
+    assert run_to_end(settings, job) == ("finished", None)
+    bank = BankStore(settings.home).verify(find_model(settings.home, "repaired"), "again")
+    assert len(bank.class_ids) == 2
 
 
 @pytest.mark.parametrize(("schema", "name"), [(Audit, "audit.json"), (Repair, "results.json")])

@@ -22,6 +22,7 @@ from tokencx_core.errors import (
     TokencxError,
     TooLarge,
     UnknownBank,
+    UnknownModel,
     option,
     per_front_end,
 )
@@ -29,6 +30,7 @@ from tokencx_core.jobs.kinds import TaskKind
 from tokencx_core.jobs.photos import write_stamps
 from tokencx_core.jobs.store import Job, Jobs
 from tokencx_core.methods import require_concepts
+from tokencx_core.models import remove_model
 from tokencx_core.outputs import output_folder, written_by
 from tokencx_core.roots import Roots
 from tokencx_core.schemas.audit import Audit, AuditOptions
@@ -119,6 +121,7 @@ def audit(task: Launch, options: AuditOptions) -> Audit:
 
 
 def repair(task: Launch, options: RepairOptions) -> Repair:
+    _discard_model_of_old_job(task, options.name)
     with ExitStack() as guards:
         _guard_repair_files(task, options, guards)
 
@@ -136,6 +139,21 @@ def repair(task: Launch, options: RepairOptions) -> Repair:
         if task.out:
             files.write_report(repaired.report, repaired.training, task.out)
         return repaired.report
+
+
+def _discard_model_of_old_job(task: Launch, name: str) -> None:
+    """Remove the model that this job stored before version 0.1.0 was stopped, to tune it again.
+
+    That version identified a repair's photos in another way, so its model cannot be resumed. The
+    job found the name free before its first progress, and only a finished repair has a bank.
+    """
+    record = task.job and task.job.read()
+    if record and record.by_admin is None and record.done:  # later versions store `by_admin`
+        with suppress(UnknownModel):
+            source = find_model(task.settings.home, name).source or ""
+            is_own = task.store.active(name) is None or record.done == record.total
+            if is_own and source.startswith(f"repair of {task.model} "):
+                remove_model(task.settings.home, name)
 
 
 def _guard_repair_files(task: Launch, options: RepairOptions, guards: ExitStack) -> None:
