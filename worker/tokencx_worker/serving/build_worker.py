@@ -4,10 +4,12 @@ import logging
 import signal
 import threading
 from contextlib import suppress
+from typing import Any
 
 from redis import Redis, RedisError
 from rq import get_current_job
 from rq.exceptions import StopRequested
+from rq.suspension import is_suspended
 
 from tokencx_core.broker.job_queue import RUN_TASK, TASKS, JobQueue
 from tokencx_core.broker.layout import connect
@@ -46,17 +48,23 @@ class _BuildWorker(RqWorker):
         self._settings, self._jobs, self._job_queue = settings, Jobs(settings.home), queue
         self._presence, self._stopping = presence, stopping
         self._left = threading.Event()
+        self._sweeper = threading.Thread(target=self._keep_sweeping, daemon=True)
 
     def serve(self) -> None:
         """Run RQ's loop until it is stopped, or until an error of Redis ends it."""
-        sweeper = threading.Thread(target=self._keep_sweeping, daemon=True)
-        sweeper.start()
         log.info("Ready for builds.")
+        self.work(logging_level="WARNING")
+
+    def bootstrap(self, *arguments: Any, **options: Any) -> None:
+        super().bootstrap(*arguments, **options)
+        self._sweeper.start()
+
+    def teardown(self) -> None:
+        self._left.set()
+        self._sweeper.join()
         try:
-            self.work(logging_level="WARNING")
+            super().teardown()
         finally:
-            self._left.set()
-            sweeper.join()
             if self.pubsub_thread:  # RQ leaves it running if Redis is away
                 self.pubsub_thread.stop()
 
@@ -81,7 +89,7 @@ class _BuildWorker(RqWorker):
         assert rq_job
         with suppress(UnknownJob):  # it was purged
             job = self._jobs.get(job_id)
-            may_run = not self._presence.problem and is_due(job)
+            may_run = not (self._presence.problem or is_suspended(self.connection)) and is_due(job)
             if may_run and (status := run_in_child(self._settings, job, self._stopping)):
                 raise WorkerDied(f"The job's process ended with status {status}.")
             record = job.read()
