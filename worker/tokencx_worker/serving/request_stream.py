@@ -114,7 +114,8 @@ class RequestStream:
             for pending in idle:
                 ids, deliveries = [pending["message_id"]], pending["times_delivered"] + 1
                 claimed = self._redis.xclaim(stream, GROUP, self._consumer, self._lease_ms, ids)
-                return self._load([(stream.encode(), *entry) for entry in claimed], deliveries)
+                entries = [(stream.encode(), id, fields) for id, fields in claimed]
+                return self._load(entries, deliveries)
         self._searched_at = time.monotonic()
         return []
 

@@ -106,7 +106,7 @@ class RqChunks:
             return
         front, rest = chunk.split(1 if chunk.deaths else size)
         job.meta[_TAKEN_UNTIL] = front.stop
-        job.save_meta()  # type: ignore[no-untyped-call]
+        job.save_meta()
         if rest:
             self.add(rest)
         work(front)
