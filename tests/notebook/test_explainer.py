@@ -29,8 +29,11 @@ from tests.notebook.support import (
 )
 from tests.worker.models.support import coloured
 from tokencx.cli import main
+from tokencx.notebook.models import working
 from tokencx_core.errors import InvalidOption
+from tokencx_core.settings import Settings
 from tokencx_worker.explainer import ModelExplainer
+from tokencx_worker.models import device
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*a softmax is assumed")
 
@@ -279,3 +282,29 @@ def test_a_repair_returns_a_tuned_copy_of_the_module(kind, tmp_path):
     hits = sum(a.predictions[0].class_id == at for a, (_, at) in zip(answers, held, strict=True))
     assert report.accuracy[0].after.count == hits
     assert (tmp_path / "out/report.html").is_file()
+
+
+@pytest.mark.parametrize("older_switch", [True, False])
+def test_the_users_tf32_setting_survives_saving_and_reopening_on_a_gpu(
+    older_switch, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(device, "check_card", lambda index: None)
+    monkeypatch.setattr(device, "set_up_cuda", lambda **_: pytest.fail("A switch was set."))
+    backends = torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    before = [each.fp32_precision for each in backends]
+    try:
+        if older_switch:
+            torch.set_float32_matmul_precision("high")
+        else:
+            torch.backends.fp32_precision = "tf32"
+        set_by_user = [each.fp32_precision for each in backends]
+
+        tokencx.Explainer(cnn(), **KNOWN, **SAID).save("mine", tmp_path)
+        with working("mine"):
+            assert device.choose_device(Settings(device="cuda")).type == "cuda"
+
+        assert [each.fp32_precision for each in backends] == set_by_user
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        for each, precision in zip(backends, before, strict=True):
+            each.fp32_precision = precision

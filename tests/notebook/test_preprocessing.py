@@ -151,6 +151,7 @@ def test_a_transform_is_run_as_it_is_and_the_maps_lie_on_the_photo(name):
     heat = answer.on_photo(answer.explanations[0].saliency)
     row, column = np.unravel_index(heat.argmax(), heat.shape)
     assert (column, row) == pytest.approx((192, 52), abs=20)
+    assert answer.regions()[0].mask.to_array()[52, 192]
 
 
 @pytest.mark.parametrize(

@@ -22,10 +22,13 @@ from tokencx_core.schemas.answer import ImageSize
 from tokencx_core.schemas.options import ModelOptions
 from tokencx_core.settings import load_settings
 from tokencx_core.tasks import Explained, Floats, Outcome
+from tokencx_worker.engine.maps import upsample
 from tokencx_worker.explainer import ModelExplainer
+from tokencx_worker.explainer.outlines import add_outlines
 from tokencx_worker.models.in_memory import PlacedSpec
 from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.models.sam import Sam
+from tokencx_worker.passes.reading import Input
 
 WITHOUT_FEATURE_MAP = "integrated_gradients"
 _NEED_FEATURE_MAP = TOKEN_CX, "grad_cam", "grad_cam_pp"
@@ -56,29 +59,30 @@ class Answerer:
             box = clipped(image.view, photo.width, photo.height)
             spec = PlacedSpec.of(model.spec, _constant(box))
             task = make_task(image.input)
-            if task.refine and box != image.view:
-                raise InvalidOption(
-                    f"{option('refine')} does not work with a transform that pads the photo; pass "
-                    "the transformed tensor as the image instead."
-                )
             task = with_photo(task, photo, spec) if task.refine else task
             size = ImageSize(width=photo.width, height=photo.height)
             warnings = *self.notes, *notes, *photo.warnings
             photos.append(PreparedPhoto(task, spec, size, warnings, None, 0))
+        sam = _sam(model.backbone.device) if options.refine == "sam" else None
         explainer = ModelExplainer(
             model,
             bank.bank if bank and options.method == TOKEN_CX else None,
-            sam=_sam(model.backbone.device) if options.refine == "sam" else None,
             saved=self.tested,
             suggestions=bank.store.home if bank and bank.store else None,
         )
-        outcomes = explainer.explain([photo.task for photo in photos])
-        return [self._answer(*each) for each in zip(images, photos, outcomes, strict=True)]
+        # Outlines are added afterwards, to maps that have lost any padding.
+        outcomes = explainer.explain([replace(photo.task, refine=None) for photo in photos])
+        return [self._answer(*each, sam) for each in zip(images, photos, outcomes, strict=True)]
 
-    def _answer(self, image: Prepared, photo: PreparedPhoto, outcome: Outcome) -> Answer:
+    def _answer(
+        self, image: Prepared, photo: PreparedPhoto, outcome: Outcome, sam: Sam | None
+    ) -> Answer:
+        task = photo.task
         box = photo.spec.view(image.photo.width, image.photo.height)
         if box != image.view:
             outcome = _without_padding(outcome, image.view, box)
+            task = replace(task, pixels=_input_within(image, box))
+        outcome = add_outlines(self.model, sam, task, outcome, lambda: None)
         if self.is_function and outcome.explanations[0].saliency.any():
             outcome = replace(outcome, warnings=())
         told = [spell(text, "python") for text in (*photo.warnings, *outcome.warnings)]
@@ -134,6 +138,15 @@ def _without_padding(outcome: Outcome, view: View, box: View) -> Outcome:
 
     named = tuple(replace(each, heatmap=cut(each.heatmap)) for each in outcome.named)
     return replace(outcome, explanations=tuple(map(explained, outcome.explanations)), named=named)
+
+
+def _input_within(image: Prepared, box: View) -> Input:
+    """Return the part of a padded float input that shows `box`, at the input's full size."""
+    tensor, (x0, y0, x1, y1) = torch.from_numpy(image.input)[None], image.view
+    _, _, rows, columns = tensor.shape
+    left, right = (round((x - x0) * columns / (x1 - x0)) for x in (box.x0, box.x1))
+    top, bottom = (round((y - y0) * rows / (y1 - y0)) for y in (box.y0, box.y1))
+    return upsample(tensor[0, :, top:bottom, left:right], (rows, columns)).numpy()
 
 
 @lru_cache(maxsize=1)

@@ -39,7 +39,7 @@ _IN_MEMORY_BYTES = 2**30  # of a loader's images; the rest waits in a temporary 
 
 
 class _Row(NamedTuple):
-    index: int
+    place: int
     load: Callable[[], Any]
     rest: Any
 
@@ -173,7 +173,7 @@ class Photos:
             self._rows.append(_Row(index, load, item.rest))
         if not self._rows:
             raise InvalidOption(f"{self._name} is empty; give one with photos.")
-        self._rows.sort(key=lambda row: row.index)
+        self._rows.sort(key=lambda row: row.place)
         if whites and self._preprocessor.are_inputs(whites):
             if len(shapes) > 1:
                 raise InvalidOption(f"The tensors of {self._name} differ in size; add a crop.")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from tokencx.cli.slim import is_slim
 from tokencx.notebook.keywords import ModelKeywords, Resample, forwarding, split_keywords, taking
 from tokencx_core.catalog import Activation, ModelSpec
-from tokencx_core.errors import TokencxError, UnsupportedModel
+from tokencx_core.errors import InvalidOption, TokencxError, UnsupportedModel, option
 from tokencx_core.jobs.kinds import KINDS
 from tokencx_core.outputs import output_folder
 from tokencx_core.schemas.audit import AuditOptions
@@ -200,12 +200,16 @@ class Explainer:
         Args:
             photos: The labelled training photos, in any form that `fit` takes.
             concepts: The bank's concepts that make the shortcut, each as "LABEL:ID". The default
-                is the leading suspect of `from_audit`.
+                is the leading finding of `from_audit`.
             from_audit: A result of `audit`, whose own bank is then used.
             out: Also write the report into this folder.
         """
-        if concepts is None and from_audit and from_audit.suspects:
-            suspect = from_audit.suspects[0]
+        if concepts is None and from_audit:
+            if not from_audit.findings or from_audit.findings[0].kind != "suspect":
+                raise InvalidOption(
+                    f"The audit's leading finding is no concept; give {option('concepts')}."
+                )
+            suspect = from_audit.suspects[from_audit.findings[0].index]
             concepts = f"{suspect.class_id}:{','.join(map(str, suspect.concepts))}"
         listed = [concepts] if isinstance(concepts, str) else concepts
         given = {"name": "repaired"} | ({} if listed is None else {"concepts": listed})

@@ -1,11 +1,14 @@
 """The model behind an `Explainer`: a user's module as it is now, or one that was stored."""
 
 import copy
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ from tokencx_core.settings import load_settings
 from tokencx_worker.engine.networks.hooks import exclusive_pass
 from tokencx_worker.engine.networks.outputs import BadTarget, NoLogits
 from tokencx_worker.engine.networks.user_module import ModuleFailed, copy_of, unwrapped
+from tokencx_worker.models.device import as_guest
 from tokencx_worker.models.in_memory import Function, ModuleOptions, load_module, name_of
 from tokencx_worker.models.in_memory.own_preprocessing import (
     OwnPreprocessing,
@@ -187,8 +191,10 @@ class StoredModel:
 
 
 def warn(text: str) -> None:
-    """Show a note as a warning. Python shows each text once."""
-    warnings.warn(spell(text, "python"), stacklevel=2)
+    """Show a note as a warning at the user's own line, where Python shows it once."""
+    frames = (frame.f_globals.get("__package__") for frame, _ in walk_stack(sys._getframe()))
+    own = sum(1 for _ in takewhile(lambda name: name == __package__, frames))
+    warnings.warn(spell(text, "python"), stacklevel=own + 1)
 
 
 @contextmanager
@@ -206,8 +212,9 @@ def working(name: str) -> Iterator[None]:
                 torch.set_default_dtype(torch.float32)
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
+        stack.enter_context(as_guest())
         stack.enter_context(torch.inference_mode(False))
-        cards = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+        cards = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         stack.enter_context(torch.random.fork_rng(devices=cards))
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device):

@@ -4,7 +4,7 @@ import html
 from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 from pydantic import BaseModel, PrivateAttr
 
@@ -22,7 +22,7 @@ class _Shown(BaseModel):
     def of(cls, result: BaseModel, page: str, write: Callable[[Path], object]) -> Self:
         shown = cls.model_construct(result.model_fields_set, **dict(result))
         shown._page, shown._write = page, write
-        return shown
+        return cast(Self, shown)
 
     def write(self, folder: str | PathLike[str]) -> None:
         """Write the report and its data into a folder. No file of another origin is replaced."""

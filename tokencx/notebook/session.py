@@ -105,7 +105,9 @@ class Session:
         from tokencx_worker.features.name.banks import name_bank
 
         spec, named = self.required_bank()
-        earlier = named.store and Suggestions(named.store.home, named.bank.model, named.bank)
+        earlier = (
+            Suggestions(named.store.home, named.bank.model, named.bank) if named.store else None
+        )
         store = named.suggestions or MemorySuggestions(earlier)
         settings = load_settings(home=self.home)  # SigLIP keeps its texts' embeddings there
         lines = [words] if isinstance(words, str) else words
@@ -297,8 +299,7 @@ class Session:
             for start in range(0, len(group), model.batch):
                 answers += answerer.answers(group[start : start + model.batch], options)
         for image, answer in zip(images, answers, strict=True):
-            if answer.view == tuple(round(edge, 4) for edge in image.view):
-                answer._explain_again = partial(self._outlined, image, options, function)
+            answer._explain_again = partial(self._outlined, image, options, function)
         return answers
 
     def _outlined(

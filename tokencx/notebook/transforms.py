@@ -256,7 +256,8 @@ def clipped(view: View, width: int, height: int) -> View:
 def pixels_of(tensor: Tensor, levels: Levels) -> Tensor:
     """Undo a normalization: [channels, height, width] -> [height, width, 3], from 0 to 255."""
     mean, std = torch.tensor(levels, dtype=torch.float32)
-    return (tensor.permute(1, 2, 0) * std + mean) * 255
+    pixels: Tensor = (tensor.permute(1, 2, 0) * std + mean) * 255
+    return pixels
 
 
 def spec_of(settings: Preprocessing) -> ModelSpec:

@@ -63,15 +63,13 @@ def stored(model):
     return assemble(ModelSpec.model_validate_json(model.spec.model_dump_json()), model.weights)
 
 
-def test_a_tutorials_network_needs_no_arguments():
-    model = convert_module("own", theirs := seeded(Digits))
+def test_a_tutorials_grey_network_is_recorded():
+    model = convert_module("own", theirs := seeded(Digits), Choices(input_size=(28, 28)))
 
     grey = images(model.spec, 5)[:, :1]
     found = stored(model)(grey.expand(-1, 3, -1, -1))
     torch.testing.assert_close(found.log_softmax(dim=1), theirs(grey), atol=1e-4, rtol=0)
     assert (model.spec.size, model.spec.has_concepts) == ((28, 28), True)
-    assert "--input-size" in " ".join(model.notes)
-    assert "--activation" not in " ".join(model.notes)
 
 
 def test_a_record_follows_careless_code_at_any_batch_size():
@@ -82,10 +80,7 @@ def test_a_record_follows_careless_code_at_any_batch_size():
         found = stored(model)(given := images(model.spec, count).requires_grad_())
         torch.testing.assert_close(found.sigmoid().flatten(), theirs(given).flatten())
         assert torch.autograd.grad(found.sum(), given)[0].any()
-    assert (model.spec.activation, model.spec.mean + model.spec.std) == (
-        "sigmoid",
-        (0, 0, 0, 1, 1, 1),
-    )
+    assert model.spec.activation == "sigmoid"
 
 
 @pytest.mark.parametrize(

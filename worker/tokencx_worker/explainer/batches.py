@@ -15,7 +15,6 @@ from tokencx_core.selection import NO_BANK
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Outcome, Task
 from tokencx_worker.explainer.model_explainer import ModelExplainer
-from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.models.sam import Sam
 from tokencx_worker.models.served import ServedModels
 
@@ -30,19 +29,17 @@ class BatchExplainer:
         settings: Settings,
         is_awaited: Callable[[Task], bool] = lambda _: True,
         *,
-        only: LoadedModel | None = None,
         serve_quick_tasks: Callable[[], None] = lambda: None,
     ) -> None:
         """A slow method stops between two passes once its task is no longer awaited.
 
         Between those passes it calls `serve_quick_tasks`, which may `run` tasks that are not slow.
-        A model given as `only` is ready at once, in place of those that the settings name.
         """
         self._is_awaited = is_awaited
         self._serve_quick_tasks = serve_quick_tasks
         self._store = BankStore(settings.home)
         self._saved = SavedConcepts(settings.home)
-        self.models = ServedModels(settings, self._store, only)
+        self.models = ServedModels(settings, self._store)
         self._sam = Sam(settings, self.models.device)
         self.last_progress = 0.0  # by `time.monotonic`: tells a slow method from a stuck one
 

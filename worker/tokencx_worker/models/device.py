@@ -2,6 +2,9 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 import torch
@@ -12,10 +15,22 @@ from tokencx_worker.engine.cuda import NoCard, UnusableCard, check_card, set_up_
 
 log = logging.getLogger(__name__)
 
+_is_guest = ContextVar("is_guest", default=False)
+
+
+@contextmanager
+def as_guest() -> Iterator[None]:
+    """In a user's own process, `choose_device` must leave torch's global switches as they are."""
+    token = _is_guest.set(True)
+    try:
+        yield
+    finally:
+        _is_guest.reset(token)
+
 
 def choose_device(settings: Settings) -> torch.device:
-    """Also applies `TOKENCX_THREADS` to this thread, and sets torch up for a card."""
-    if settings.threads is not None:
+    """Return the device. This also applies `TOKENCX_THREADS`, and sets torch up for a GPU."""
+    if settings.threads is not None and not _is_guest.get():
         torch.set_num_threads(settings.threads)
     name = settings.device.strip().lower()
     if name == "cpu":
@@ -34,7 +49,8 @@ def choose_device(settings: Settings) -> torch.device:
         if isinstance(error, UnusableCard):
             _warn_once(f"Running on the CPU, since {error}.")
         return torch.device("cpu")
-    set_up_cuda(tf32=settings.precision == "fast")
+    if not _is_guest.get():
+        set_up_cuda(tf32=settings.precision == "fast")
     return torch.device("cuda", index)
 
 

@@ -141,7 +141,9 @@ def stacked(inputs: Inputs) -> Tensor:
     exact = [getattr(each, "exact", None) for each in inputs]
     if all(each is None for each in exact):
         return torch.from_numpy(np.stack([*map(np.asarray, inputs)]))
-    mean, std = np.float32(next(each.levels for each in inputs if hasattr(each, "levels")))
+    mean, std = np.array(
+        next(each.levels for each in inputs if hasattr(each, "levels")), np.float32
+    )
     floats = [
         ((pixels / np.float32(255) - mean) / std).transpose(2, 0, 1) if own is None else own
         for pixels, own in zip(inputs, exact, strict=True)

@@ -144,11 +144,10 @@ def _agreeing(model: ConvertedModel, module: nn.Module) -> ConvertedModel | None
     """The model, if the module gives its logits or their probabilities."""
     spec = model.spec
     mean, std = torch.tensor([spec.mean, spec.std]).view(2, 3, 1, 1)
-    photos = seeded_pixels(2, spec.size).permute(0, 3, 1, 2) / 255
-    images = (photos - mean) / std
+    images = (seeded_pixels(2, spec.size).permute(0, 3, 1, 2) / 255 - mean) / std
     network: Any = assemble(spec, model.weights)
     logits = network(images)
-    outputs = Outputs(module).of(images)
+    outputs = Outputs(module, spec.outputs).of(images)
     if not spec.has_head and outputs.ndim == 3:  # all tokens, of which we give the pooled
         logits = network.forward_features(images)
     for activation in ends_that_fit(outputs, logits):

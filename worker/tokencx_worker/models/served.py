@@ -22,9 +22,7 @@ log = logging.getLogger(__name__)
 class ServedModels:
     """`load` runs in one thread while others read, so a model serves as soon as it is ready."""
 
-    def __init__(
-        self, settings: Settings, store: BankStore, only: LoadedModel | None = None
-    ) -> None:
+    def __init__(self, settings: Settings, store: BankStore) -> None:
         self._settings = settings
         self._store = store
         self.device = choose_device(settings)
@@ -32,15 +30,12 @@ class ServedModels:
         self.batch = settings.max_batch or 2 * pass_size(self.device)
         # Recording a CUDA graph fails if another thread uses the device meanwhile.
         self.device_lock = DeviceLock()
-        names = () if only else store.preferred_models(settings)
+        names = store.preferred_models(settings)
         self._specs = [find_model(settings.home, name) for name in names]
         self._ready: dict[str, LoadedModel] = {}
         self._status = {name: ModelStatus(name, "loading") for name in names}
         self.lost: str | None = None  # why the device is of no more use
         self.held_back: Callable[[], str | None] = lambda: None  # why none may serve for now
-        if only:
-            self._ready[only.spec.name] = self._with_engine(only)
-            self._report(ModelStatus(only.spec.name, "ready", device=str(self.device)))
 
     def status(self) -> list[ModelStatus]:
         if self.lost:

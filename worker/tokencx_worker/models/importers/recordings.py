@@ -1,17 +1,16 @@
 """The layout of a module that no family fits: a record of its own forward pass."""
 
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tokencx_core.catalog import IMAGENET, Activation
+from tokencx_core.catalog import Activation
 from tokencx_core.errors import InvalidOption, UnsupportedModel
+from tokencx_worker.engine.networks.outputs import logits_in
 from tokencx_worker.engine.networks.recorded import RecordedNetwork
+from tokencx_worker.engine.networks.user_module import LUMA
 from tokencx_worker.engine.tuned.checked import seeded_pixels
 from tokencx_worker.models import preprocessing
 from tokencx_worker.models.agreement import TOLERANCE
@@ -19,10 +18,9 @@ from tokencx_worker.models.checkpoint import Checkpoint, Choices
 from tokencx_worker.models.graphs import CannotRecord, recording_of
 from tokencx_worker.models.importers.layout import Layout
 from tokencx_worker.models.importers.parts import Parts, Tensors
-from tokencx_worker.models.importers.state_dict import LUMA, NORMALISING, see_in_grey
-from tokencx_worker.models.preprocessing import Preprocessing, Size, pair, triple
+from tokencx_worker.models.importers.state_dict import see_in_grey
+from tokencx_worker.models.preprocessing import Preprocessing, pair
 
-_USUAL_SIDES = 224, 28, 32, 64, 96, 128, 150, 256, 299, 384
 # What a forward pass may end with, and the activation that this shows.
 _ENDS: dict[nn.Module, Activation | None] = {
     nn.Identity(): None,
@@ -35,9 +33,11 @@ _ENDS: dict[nn.Module, Activation | None] = {
 class Outputs(nn.Module):
     """Any classifier, from RGB images to one tensor."""
 
-    def __init__(self, module: nn.Module, *, takes_bgr: bool = False) -> None:
+    def __init__(
+        self, module: nn.Module, classes: int | None = None, *, takes_bgr: bool = False
+    ) -> None:
         super().__init__()
-        self.module, self.takes_bgr = module, takes_bgr
+        self.module, self.classes, self.takes_bgr = module, classes, takes_bgr
         first = next((each for each in module.modules() if isinstance(each, nn.Conv2d)), None)
         self.takes_grey = first is not None and first.weight.shape[1] * first.groups == 1
 
@@ -45,9 +45,11 @@ class Outputs(nn.Module):
         if self.takes_grey:
             images = (images * torch.tensor(LUMA).view(3, 1, 1)).sum(dim=1, keepdim=True)
         found = self.module(images.flip(1) if self.takes_bgr else images)
-        if isinstance(found, Mapping):
-            found = found["logits"] if "logits" in found else next(iter(found.values()))
-        outputs: Tensor = found[0] if isinstance(found, tuple | list) else found
+        if self.classes == 0:  # a backbone's tokens or feature map
+            found = getattr(found, "last_hidden_state", found)
+        if not isinstance(found, Tensor):
+            found = logits_in(found, images.shape[0], self.classes)
+        outputs: Tensor = found
         return outputs[:, None] if outputs.ndim == 1 else outputs
 
     @torch.no_grad()
@@ -75,48 +77,21 @@ def ends_that_fit(outputs: Tensor, logits: Tensor) -> list[Activation | None]:
 
 
 def of_module(module: nn.Module, checkpoint: Checkpoint, choices: Choices) -> Layout:
+    """Return the layout that `record` completes. A module in memory comes with its `choices`."""
     config, processor, notes = checkpoint.config, checkpoint.preprocessor, list[str]()
-    kind, published = config.get("model_type"), config.get("pretrained_cfg")
-    takes_bgr = bool(processor.get("do_flip_channel_order", str(kind).startswith("mobilevit")))
-    runs = Outputs(module, takes_bgr=takes_bgr)
-    native = published["input_size"][-2:] if published else config.get("image_size")
-    size = pair(native) if native else choices.input_size or _first_size(runs)
-    if published:
-        own, notes = preprocessing.from_timm(published, size)
-    elif kind:
+    kind, size = (
+        config.get("model_type"),
+        pair(config.get("image_size") or choices.input_size or 224),
+    )
+    own, takes_bgr = Preprocessing(size), False
+    if kind and checkpoint.module is None:
+        takes_bgr = bool(processor.get("do_flip_channel_order", kind.startswith("mobilevit")))
         flipped = {"do_flip_channel_order": False, "do_flip_channels": False}
         fields = (processor or {"size": size, "crop_size": size}) | flipped
         own, notes = preprocessing.from_transformers(fields, size, kind)
-    else:
-        own = Preprocessing(size, resample="bilinear", **IMAGENET)
     name, parts = type(module).__name__, Parts("", Tensors(), {}, [])
-    if _normalises(module):
-        own = replace(own, mean=triple(0), std=triple(1))
-        notes.append(
-            f"{name} holds a mean and a std, so it is assumed to normalise pixels from 0 to 1 "
-            "itself: see --mean and --std."
-        )
-    elif (published or kind) and not {"pretrained_cfg", "config"} & vars(module).keys():
-        notes.append(
-            f"The preprocessing is that of the network inside {name}. If {name} normalises its "
-            "input itself, see --mean and --std."
-        )
-    return Layout(name, {}, parts, own, bool(published or processor), notes=notes, module=runs)
-
-
-def _normalises(module: nn.Module) -> bool:
-    """Whether any part keeps both, as torchvision's `Normalize` does."""
-    names = ([*vars(part), *dict(part.named_buffers(recurse=False))] for part in module.modules())
-    return any(sum(map(bool, map(NORMALISING.search, own))) == 2 for own in names)
-
-
-def _first_size(runs: Outputs) -> Size:
-    """A dense layer on a flattened map takes one size, and most other networks take any."""
-    for side in _USUAL_SIDES:
-        with suppress(UnsupportedModel):
-            if len(runs.of(torch.zeros(1, 3, side, side))) == 1:
-                return side, side
-    return pair(_USUAL_SIDES[0])
+    runs = Outputs(module, len(choices.labels) if choices.labels else None, takes_bgr=takes_bgr)
+    return Layout(name, {}, parts, own, bool(processor), notes=notes, module=runs)
 
 
 def record(layout: Layout, choices: Choices) -> Activation | None:

@@ -119,9 +119,8 @@ def _backbone(
     module: nn.Module, found: _Findings, spec: ModelSpec, options: ModuleOptions
 ) -> Backbone:
     network = found.twin or UserModule(module, found.plan, options.output, options.target)
-    stages = found.anatomy and SplitModule(
-        network, spec.mean, spec.std, found.anatomy, len(spec.classes), spec.block
-    )
+    described = spec.mean, spec.std, found.anatomy, len(spec.classes), spec.block
+    stages = SplitModule(network, *described) if found.anatomy else None
     is_vit, activation = found.twin is not None, spec.activation
     backbone = Backbone(
         network, spec.mean, spec.std, plain_vit=is_vit, activation=activation, stages=stages

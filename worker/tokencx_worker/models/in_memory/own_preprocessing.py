@@ -72,7 +72,7 @@ def _read(module: nn.Module) -> OwnPreprocessing:
         if unfollowed:
             from transformers import AutoImageProcessor
 
-            transform = AutoImageProcessor.from_pretrained(folder)  # type: ignore[no-untyped-call]
+            transform = AutoImageProcessor.from_pretrained(folder)
         saved = read_json(folder / "config.json")
         has_same_head = is_classifier(saved) and _count(saved) == _count(config)
         has_new_head = is_classifier(config) and not has_same_head

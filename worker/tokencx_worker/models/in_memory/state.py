@@ -104,7 +104,7 @@ def _structure(module: nn.Module) -> object:
 
 def has_global_hooks() -> bool:
     """Whether any hook is registered for all modules."""
-    return bool(nn.modules.module._has_any_global_hook())  # type: ignore[no-untyped-call]
+    return bool(nn.modules.module._has_any_global_hook())
 
 
 def _tensors(module: nn.Module) -> list[Tensor]:
