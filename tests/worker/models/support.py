@@ -53,13 +53,14 @@ def coloured(colour, seed):
     return Image.fromarray((noise + colour).astype(np.uint8))
 
 
-def add(home, source, *flags, name="own"):
-    """A local source whose files give no preprocessing gets a mean and a std."""
+def add(home, source, *flags, name="own", is_stated=False):
+    """A local source whose configs give no preprocessing gets the flags that `add` asks for."""
     folder = Path(source) if Path(source).is_dir() else Path(source).parent
-    configs = [*folder.glob("*config.json"), *folder.glob("*/*config.json")]
-    is_stated = any("mean" in file.read_text() or "processor" in file.name for file in configs)
-    if Path(source).exists() and not is_stated and not {"--mean", "--choose-by"} & {*flags}:
-        flags = *LEVELS, *flags
+    configs = "".join(f"{file.name}{file.read_text()}" for file in folder.rglob("*config.json"))
+    is_stated |= '"mean":' in configs or "processor_config" in configs
+    if Path(source).exists() and not is_stated and "--choose-by" not in flags:
+        size = ("--input-size", 64) if '"model_type": "resnet"' in configs else ()
+        flags = *LEVELS, *size, *flags
     assert run(home, "add", name, "--from", source, *flags) == 0
     return served(home, name)
 

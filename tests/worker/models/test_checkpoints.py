@@ -78,7 +78,7 @@ def test_timms_training_checkpoint_brings_its_settings(tmp_path, capsys):
     torch.save(saved | {"class_to_idx": {"b": 1, "a": 0, "c": 2}}, run / "model_best.pth.tar")
     torch.save(saved, run / "last.pth.tar", _use_new_zipfile_serialization=False)
 
-    spec, ours = add(tmp_path, run)
+    spec, ours = add(tmp_path, run, is_stated=True)
 
     assert_same(theirs, spec, ours)
     assert (spec.size, spec.mean, spec.labels) == ((48, 48), (0.1,) * 3, ("a", "b", "c"))
@@ -174,7 +174,7 @@ class Wrapped(nn.Module):
 def test_a_pooler_is_used_unless_the_user_says_not(tmp_path, capsys):
     torch.save((theirs := seeded(Wrapped, True)).state_dict(), tmp_path / "w.pt")
 
-    spec, ours = add(tmp_path, tmp_path / "w.pt", "--heads", 2)
+    spec, ours = add(tmp_path, tmp_path / "w.pt", "--heads", 2, is_stated=True)
 
     assert_same(theirs, spec, ours)
     assert spec.mean + spec.std == pytest.approx((0.1, 0.2, 0.3, 0.4, 0.5, 0.6))
@@ -206,7 +206,7 @@ def test_a_trainers_folder_gives_its_best_checkpoint(tmp_path, capsys):
 
     state = {"best_model_checkpoint": "C:\\runs\\first\\checkpoint-90"}
     (run / "checkpoint-100" / "trainer_state.json").write_text(json.dumps(state))
-    spec, ours = add(tmp_path, run)
+    spec, ours = add(tmp_path, run, is_stated=True)
 
     assert_same(theirs, spec, ours)
     assert spec.mean == (0.2,) * 3

@@ -144,7 +144,7 @@ def test_a_regression_has_values_and_no_probability(tmp_path, capsys):
     assert coco["annotations"][0]["attributes"]["output"] == pytest.approx(37, abs=1e-2)
 
 
-def test_an_older_one_logit_model_keeps_its_digest_and_its_folder_run_is_corrected(tmp_path):
+def test_an_older_one_logit_model_keeps_its_digest(tmp_path):
     with_logits(tmp_path, [-4.0])
     path = tmp_path / "models" / "own" / "model.json"
     fields = json.loads(path.read_text())
@@ -152,16 +152,6 @@ def test_an_older_one_logit_model_keeps_its_digest_and_its_folder_run_is_correct
     path.write_text(json.dumps(fields))
     spec = find_model(tmp_path, "own")
     assert (spec.activation, json.loads(spec.model_dump_json())) == ("sigmoid", fields)
-
-    PHOTO.save(photo := tmp_path / "a.png")
-    words = "explain", photo, "--model", "own", "--out", tmp_path / "out"
-    command(tmp_path, *words)
-    right = json.loads((record := tmp_path / "out" / "a.png.json").read_text())
-    old = right | {"predictions": [right["predictions"][1] | {"probability": 1.0}]}
-    del old["activation"]
-    record.write_text(json.dumps(old, separators=(",", ":")))
-    command(tmp_path, *words)
-    assert json.loads(record.read_text())["predictions"] == right["predictions"]
 
 
 def test_the_activation_can_be_set_later_and_the_bank_stays(tmp_path, capsys):

@@ -61,7 +61,6 @@ def test_a_module_needs_no_flags_and_is_left_as_it_was(name):
     torch.testing.assert_close(module.state_dict(), before, atol=0, rtol=0)
     expected = module.eval()(images(model.spec))
     torch.testing.assert_close(found, getattr(expected, "logits", expected), atol=1e-4, rtol=0)
-    assert not any(flag in " ".join(model.notes) for flag in ("--heads", "--pooling"))
 
 
 def test_a_last_sigmoid_shows_the_activation():

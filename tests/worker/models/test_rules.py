@@ -9,7 +9,16 @@ import timm
 import torch
 
 from tests.worker.models.families import STATE_DICTS, TRANSFORMERS
-from tests.worker.models.support import SMALL, add, assert_same, images, refusal, run, seeded
+from tests.worker.models.support import (
+    LEVELS,
+    SMALL,
+    add,
+    assert_same,
+    images,
+    refusal,
+    run,
+    seeded,
+)
 from tokencx_core.errors import TokencxError
 from tokencx_worker.models.checkpoint import Checkpoint, Choices
 from tokencx_worker.models.converting import convert
@@ -130,7 +139,7 @@ def test_what_no_shape_shows_is_named_with_the_flag_that_sets_it(
     tmp_path, capsys, changes, flag, value
 ):
     torch.save((theirs := _vit(**changes)).state_dict(), tmp_path / "w.pt")
-    run(tmp_path, "add", "guessed", "--from", tmp_path / "w.pt")
+    run(tmp_path, "add", "guessed", "--from", tmp_path / "w.pt", *LEVELS)
 
     assert flag in capsys.readouterr().err
     assert_same(theirs, *add(tmp_path, tmp_path / "w.pt", flag, value))

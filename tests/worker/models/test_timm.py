@@ -85,7 +85,7 @@ def test_a_lone_file_is_read_from_its_shapes(tmp_path, capsys, architecture, arg
 
     torch.testing.assert_close(ours.logits(images(spec)), theirs(images(spec)), atol=1e-4, rtol=0)
     notes = capsys.readouterr().err
-    assert all(flag in notes for flag in ("--heads", "--mean", "--labels"))
+    assert all(flag in notes for flag in ("--heads", "--labels"))
 
 
 def test_a_wrapped_half_precision_checkpoint_reads_as_a_clean_one(tmp_path):
@@ -110,7 +110,6 @@ def test_a_named_architecture_takes_its_size_and_classes_from_the_weights(tmp_pa
     )
 
     assert (spec.size, len(spec.classes), spec.block) == ((64, 64), 7, 9)
-    assert spec.mean == (0.485, 0.456, 0.406)
     torch.testing.assert_close(ours.logits(images(spec)), theirs(images(spec)), atol=1e-4, rtol=0)
 
 

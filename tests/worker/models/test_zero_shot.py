@@ -11,6 +11,7 @@ import transformers as hf
 from torch import nn
 from torch.nn.functional import normalize
 
+import tokencx
 from tests.worker.models.support import add, images, refusal, seeded
 from tokencx_worker.engine.concepts.evidence import evidence_of_tokens
 from tokencx_worker.engine.concepts.recipes import RECIPES
@@ -169,12 +170,16 @@ def test_the_evidence_skips_sinks_and_what_all_texts_share(tmp_path, saved):
 def test_a_model_in_memory_finds_its_tokenizer(saved):
     folder, *theirs = saved["clip"]
 
-    model = convert_module("own", hf.CLIPModel.from_pretrained(folder), Choices(labels="ab"))
+    model = convert_module(
+        "own", clip := hf.CLIPModel.from_pretrained(folder), Choices(labels="ab")
+    )
+    answer = tokencx.explain(clip, images(model.spec)[0], labels=["a", "b"], target="b")
 
     texts = ["a photo of a a.", "a photo of a b."]
     found = assemble(model.spec, model.weights)(images(model.spec))
     expected = run_on(*theirs, texts, model.spec).logits_per_image
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert answer.explanations[0].logit == pytest.approx(float(expected[0, 1]), abs=1e-4)
 
 
 def test_the_default_prompt_is_the_one_that_help_shows(capsys):

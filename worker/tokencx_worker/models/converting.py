@@ -136,9 +136,14 @@ def _choose_pixels(layout: Layout, config: dict[str, Any], choices: Choices) -> 
         layout.notes.append(
             f"No file gives the filter, so {resample} is assumed: see {option('resample')}."
         )
-    has_size = layout.patch or config.keys() & {"image_size", "pretrained_cfg"}
+    is_sized = choices.input_size or config.keys() & {"image_size", "pretrained_cfg"}
+    if layout.patch and not is_sized:
+        layout.notes.append(
+            f"The weights fit an input of {own.size[0]} x {own.size[1]}, which is assumed: "
+            f"see {option('input_size')}."
+        )
     needed = [] if layout.knows_levels else ["mean", "std"]
-    needed += [] if has_size else ["input_size"]
+    needed += [] if is_sized or layout.patch else ["input_size"]
     return tuple(name for name in needed if getattr(choices, name) is None)
 
 
