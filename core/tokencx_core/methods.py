@@ -15,6 +15,7 @@ class Method:
     passes: float  # the arithmetic of one map, in plain forward passes
     samples: int | None = None  # how many changed copies of the image it runs by default
     vit_only: bool = False
+    per_class: bool = True  # whether its map depends on the class, as `versus` needs
     title: str = ""  # the name that pages and reports show
 
     def fits(self, spec: ModelSpec) -> bool:
@@ -57,8 +58,8 @@ class Method:
                 "or give the model a head with `tokencx models probe`."
             )
         advice = f"leave out {option('versus')}"
-        if versus and self.name == "rollout":
-            raise InvalidOption(f"rollout is the same for every class; {advice}.")
+        if versus and not self.per_class:
+            raise InvalidOption(f"{self.name} is the same for every class; {advice}.")
         if versus and (spec.activation == "regression" or len(spec.classes) < 2):
             raise InvalidOption(f"{spec.name} does not choose among classes; {advice}.")
 
@@ -91,6 +92,7 @@ METHODS = {
             "Attention multiplied through all blocks; the same for every class.",
             1,
             vit_only=True,
+            per_class=False,
             title="Attention rollout",
         ),
         Method(

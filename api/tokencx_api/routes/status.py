@@ -92,6 +92,7 @@ async def list_methods(service: TheService) -> MethodList:
                 description=method.description,
                 models=[spec.name for spec in specs if method.fits(spec)],
                 concepts=name == TOKEN_CX,
+                per_class=method.per_class,
                 passes=method.passes,
                 samples=method.samples,
             )

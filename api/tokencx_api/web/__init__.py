@@ -13,7 +13,7 @@ from tokencx_api.guards.keys import NEEDS_KEY
 from tokencx_api.guards.sites import may_be_admin
 from tokencx_api.routes import TheService
 from tokencx_api.uploads import read_upload
-from tokencx_api.web import layers, regions
+from tokencx_api.web import folders, layers, regions
 from tokencx_core.errors import Unauthorized
 
 STATIC = Path(__file__).parent / "static"
@@ -27,6 +27,7 @@ def install(app: FastAPI) -> None:
     app.include_router(_router)
     app.include_router(regions.router)
     app.include_router(layers.router)
+    app.include_router(folders.router)
     app.mount("/static", StaticFiles(directory=STATIC))
 
 

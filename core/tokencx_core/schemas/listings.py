@@ -49,6 +49,9 @@ class MethodInfo(AnswerModel):
     description: str
     models: list[str] = Field(description="The served models that it fits.")
     concepts: bool = Field(description="Whether it gives concepts beside the saliency.")
+    per_class: bool = Field(
+        True, description="Whether its map depends on the class, which `versus` needs."
+    )
     passes: float = Field(description="The arithmetic of one map, in plain forward passes.")
     samples: int | None = Field(description="The changed copies of the photo that it runs.")
 
