@@ -48,5 +48,11 @@ def start_logging(log_format: str | None) -> None:
     traffic.setLevel(logging.INFO if is_json else logging.WARNING)
     logging.captureWarnings(is_json)
     logging.getLogger().addHandler(_HANDLER)
-    for package in ("tokencx", "tokencx_api", "tokencx_worker", "tokencx_bank_store"):
+    for package in (
+        "tokencx",
+        "tokencx_api",
+        "tokencx_worker",
+        "tokencx_bank_store",
+        "tokencx_core",
+    ):
         logging.getLogger(package).setLevel(logging.INFO)
