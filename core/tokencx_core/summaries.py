@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 NEAR_ZERO = 0.1  # logits: a smaller contribution is not mentioned
 FAINT = 0.35  # of the photo's highest concept score
+_FAINT_BACKGROUND = 0.6  # the same, for a region that is known to show the background
 _MAX_MENTIONED = 3
 _WORTH_MENTIONING = 0.25  # of the leading figure
 _ARTICLE = re.compile(r"^(the|an?) ", re.IGNORECASE)
@@ -94,6 +95,7 @@ def _group(concepts: Sequence["Concept"], top_score: float, has_contributions: b
     concepts = sorted(concepts, key=lambda concept: -concept.score)
     name, strongest = next((each.name for each in concepts if each.name), None), concepts[0]
     contribution = sum(each.contribution or 0 for each in concepts)
+    least = _FAINT_BACKGROUND if strongest.shows == "background" else FAINT
     return Group(
         title=" ".join((name or strongest.shows or f"concept {strongest.id}").split()),
         title_from="name" if name else "shows" if strongest.shows else None,
@@ -101,7 +103,7 @@ def _group(concepts: Sequence["Concept"], top_score: float, has_contributions: b
         position=strongest.position if len(concepts) == 1 else None,
         share=sum(each.share for each in concepts),
         contribution=contribution if has_contributions else None,
-        faint=strongest.score < FAINT * top_score,
+        faint=strongest.score < least * top_score,
     )
 
 
@@ -123,9 +125,17 @@ def _label(named: "ClassName") -> str:
     return " ".join((named.distinct_label or named.label).split())
 
 
+def _leading(ranked: list[Group], half: float) -> list[Group]:
+    """Return the first group, a second that is not far behind, and more until they pass `half`."""
+    named = [group for group in ranked[:2] if group.value >= _WORTH_MENTIONING * ranked[0].value]
+    while sum(group.value for group in named) <= half and named != ranked[:_MAX_MENTIONED]:
+        named = ranked[: len(named) + 1]
+    return named
+
+
 def _by_share(groups: list[Group]) -> list[Words]:
     """A share does not tell what mattered, so this sentence claims only what shows."""
-    leading = [group for group in groups[:2] if group.value >= _WORTH_MENTIONING * groups[0].value]
+    leading = _leading(groups, half=0.5)
     verb = " show most strongly" if len(leading) > 1 else " shows most strongly"
     return [*_listed(leading, None), Words(verb)]
 
@@ -143,9 +153,7 @@ def _by_contribution(groups: list[Group], explanation: "Explanation") -> list[Wo
         opening = Words("nothing speaks for it, and most against it ")
         return [opening, *_listed(against, explanation)]
     half = sum(max(group.value, 0) for group in ranked) / 2
-    named = [group for group in helping[:2] if group.value >= _WORTH_MENTIONING * helping[0].value]
-    while sum(group.value for group in named) <= half and named != helping[:_MAX_MENTIONED]:
-        named = helping[: len(named) + 1]
+    named = _leading(helping, half)
     if groups[0] in helping:  # it is the largest, unless that one is faint
         named = [groups[0], *(group for group in named if group is not groups[0])]
     lead = "mostly " if sum(group.value for group in named) > half else "many things, led by "

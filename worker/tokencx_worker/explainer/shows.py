@@ -30,22 +30,24 @@ from tokencx_worker.engine.concepts.recipes import RECIPES
 from tokencx_worker.engine.concepts.recipes.recipe import Recipe
 from tokencx_worker.models.loaded import LoadedModel
 
-NEIGHBOURS = 15
-_TEMPERATURE = 0.05  # a neighbour whose similarity is lower by this counts 1 / e as much
-_MIN_SHARE = 0.6  # of the vote, which a word needs
-_MIN_SIMILARITY = 0.3  # of the word's nearest concept
-_MIN_CLASSES = 2  # that must vote for the word, so that no single suggestion decides
+# Similarities are correlations over the channels. These values were tuned on birds and cars.
+NEIGHBOURS = 30
+_CHANCE = 0.15  # what unrelated concepts reach; a vote weighs the square of the excess over it
+_UNNAMED = 0.5  # the weight of a concept with no name, which votes against every word
+_MIN_SHARE = 0.72  # of the vote
+_SIMILAR = 0.27  # a word needs concepts of two classes that are this similar,
+_NEARLY_THE_SAME = 0.42  # or one that is this similar and was named from its exemplar sheet
 
 
 class Voters:
-    """All concepts of one bank, with their suggested names. An unnamed one votes for no word."""
+    """All concepts of one bank, with their suggested names."""
 
     def __init__(self, bank: ConceptBank, names: Suggested, device: torch.device) -> None:
         bases = torch.from_numpy(np.array([bank.basis(at) for at in bank.class_ids]))
         self._directions = _centred(bases.mT.flatten(0, 1)).to(device)
         self._rank, self._coarser = bank.rank, coarser_words()
-        self._words = [
-            guess.name if (guess := names.get(class_id, {}).get(concept)) else None
+        self._names = [
+            names.get(class_id, {}).get(concept)
             for class_id in bank.class_ids
             for concept in range(bank.rank)
         ]
@@ -53,25 +55,32 @@ class Voters:
     def shows(self, regions: Tensor) -> list[str | None]:
         """regions: the evidence of [n, channels] regions -> a word for each, or None if unsure."""
         similarity = _centred(regions.to(self._directions.device)) @ self._directions.T
-        nearest = similarity.topk(min(NEIGHBOURS, len(self._words)))
-        weights = (nearest.values / _TEMPERATURE).softmax(dim=1)
-        columns = nearest.indices.tolist(), nearest.values.tolist(), weights.tolist()
-        return [self._elect(*row) for row in zip(*columns, strict=True)]
+        nearest = similarity.topk(min(NEIGHBOURS, len(self._names)))
+        rows = zip(nearest.indices.tolist(), nearest.values.tolist(), strict=True)
+        return [self._elect(*row) for row in rows]
 
-    def _elect(
-        self, voters: Sequence[int], similarities: Sequence[float], weights: Sequence[float]
-    ) -> str | None:
-        shares: dict[str, float] = defaultdict(float)
+    def _elect(self, voters: Sequence[int], similarities: Sequence[float]) -> str | None:
+        votes: dict[str, float] = defaultdict(float)
         classes: dict[str, set[int]] = defaultdict(set)
-        for voter, similarity, weight in zip(voters, similarities, weights, strict=True):
-            if (fine := self._words[voter]) is None:
+        total, matched = 0.0, set()
+        for voter, similarity in zip(voters, similarities, strict=True):
+            guess, weight = self._names[voter], max(similarity - _CHANCE, 0) ** 2
+            total += weight if guess else _UNNAMED * weight
+            if guess is None:
                 continue
-            for word in {fine, self._coarser.get(fine, fine)}:
-                shares[word] += weight
-                if similarity >= _MIN_SIMILARITY:
+            for word in {guess.name, self._coarser.get(guess.name, guess.name)}:
+                votes[word] += weight
+                if similarity >= _SIMILAR:
                     classes[word].add(voter // self._rank)
-        sure = [w for w in shares if shares[w] >= _MIN_SHARE and len(classes[w]) >= _MIN_CLASSES]
-        return min(sure, key=lambda word: word not in self._coarser, default=None)  # the finer one
+                # SigLIP's names, which have a confidence, are wrong too often to stand alone.
+                if similarity >= _NEARLY_THE_SAME and guess.confidence is None:
+                    matched.add(word)
+        elected = [
+            word
+            for word, weight in votes.items()
+            if weight >= _MIN_SHARE * total and (len(classes[word]) > 1 or word in matched)
+        ]
+        return min(elected, key=lambda word: word not in self._coarser, default=None)  # the finer
 
 
 def vote_on_regions(

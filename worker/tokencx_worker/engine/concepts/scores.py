@@ -8,8 +8,6 @@ from tokencx_worker.engine.concepts.recipes.published import PUBLISHED
 from tokencx_worker.engine.concepts.recipes.recipe import Recipe
 from tokencx_worker.engine.maps import EPSILON
 
-_PEAKEDNESS = 4  # the power of a heatmap by which its patches' evidence is weighted
-
 
 class ConceptMaps(NamedTuple):
     scores: Tensor  # [..., rank]
@@ -17,7 +15,7 @@ class ConceptMaps(NamedTuple):
     heatmaps: Tensor  # [..., rank, patches]
     saliency: Tensor  # [..., patches]
     explained_variance: Tensor  # [...]
-    # [..., rank, channels]: the evidence around each concept's peak. PLACE's has no channels.
+    # [..., rank, channels]: the evidence under each squared heatmap. PLACE's has no channels.
     region_evidence: Tensor
 
 
@@ -35,5 +33,5 @@ def concept_maps(
         heatmaps=heatmaps,
         saliency=saliency,
         explained_variance=(explained / energy.clamp_min(EPSILON)).clamp(0, 1),
-        region_evidence=heatmaps**_PEAKEDNESS @ evidence,
+        region_evidence=heatmaps.square() @ evidence,
     )
