@@ -56,10 +56,19 @@ def colours_and_classes(photos, **keywords):
     ]
 
 
+class OwnDesign(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = cnn()[:-2], cnn()[-1]
+
+    def forward(self, images):
+        return None, self.head(self.body(images).view(len(images), -1))
+
+
 MODELS = {
     "timm cnn": lambda: (small("cnn"), {}),
     "timm vit": lambda: (small(), {}),
-    "own design": lambda: (cnn(), KNOWN | {"transform": CROPPING}),
+    "own design": lambda: (OwnDesign(), KNOWN | {"transform": CROPPING}),
 }
 
 

@@ -203,10 +203,11 @@ def test_nothing_is_left_changed(kind, method, tmp_path, monkeypatch):
     np.testing.assert_allclose(probabilities(answer), own_probabilities(model, tensor), atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["vit", "cnn"])
+@pytest.mark.parametrize("kind", ["vit", "cnn", "cnn with checkpointing"])
 def test_training_goes_on_as_if_nothing_had_been_explained(kind):
     def trained(*, explaining):
-        model, batch = small(kind, drop_rate=0.2), torch.stack([INPUT, -INPUT])
+        model, batch = small(kind[:3], drop_rate=0.2), torch.stack([INPUT, -INPUT])
+        model.set_grad_checkpointing(kind.endswith("checkpointing"))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         torch.manual_seed(0)
         for _ in range(2):
@@ -281,6 +282,15 @@ def test_a_module_runs_in_its_own_precision(dtype):
     answer = tokencx.explain(model, INPUT, contributions=True, **KNOWN)
 
     np.testing.assert_allclose(probabilities(answer), expected, atol=1e-5)
+
+
+def test_weights_that_were_loaded_under_inference_mode_are_explained():
+    with torch.inference_mode():
+        model = nn.Sequential(*body(), nn.Linear(16, 3))
+
+    answer = tokencx.explain(model, INPUT, **KNOWN)
+
+    np.testing.assert_allclose(probabilities(answer), own_probabilities(model, INPUT), atol=1e-6)
 
 
 def transformers_vit():

@@ -31,6 +31,10 @@ from tokencx_worker.models.sam import Sam
 from tokencx_worker.passes.reading import Input
 
 WITHOUT_FEATURE_MAP = "integrated_gradients"
+NO_FEATURE_MAP = (
+    "has no feature map that all of its output depends on, as with an ensemble, dense layers alone "
+    "or TorchScript"
+)
 _NEED_FEATURE_MAP = TOKEN_CX, "grad_cam", "grad_cam_pp"
 
 
@@ -107,10 +111,7 @@ def _for_network(spec: ModelSpec, options: ModelOptions) -> tuple[ModelOptions, 
     """A module with no feature map gets a gradient method by default."""
     if spec.has_concepts or options.method not in _NEED_FEATURE_MAP or spec.family != "module":
         return options, []
-    cause = (
-        f"{spec.name} has no feature map that all of its output depends on, as with an ensemble, "
-        "dense layers alone or TorchScript"
-    )
+    cause = f"{spec.name} {NO_FEATURE_MAP}"
     if "method" in options.model_fields_set or options.contributions or options.interventions:
         others = [
             n for n, each in METHODS.items() if each.fits(spec) and n not in _NEED_FEATURE_MAP

@@ -111,9 +111,10 @@ class LiveModule:
             raise InvalidOption(
                 f"{option('device', self._device)} cannot be used: {cause}"
             ) from None
-        if wanted.device == own:
+        # Weights that were loaded under `inference_mode` can take no part in a gradient.
+        if wanted.device == own and not next(self.module.parameters()).is_inference():
             return self.module
-        if not self._device:
+        if wanted.device != own and not self._device:
             warn(f"tokencx does not run on {own.type}, so a copy of {self.name} runs on the CPU.")
         return copy_of(self.module).to(wanted.device)
 
@@ -234,6 +235,10 @@ def working(name: str) -> Iterator[None]:
         except BadTarget as error:
             raise InvalidOption(f"The target function {error}.") from error.__cause__
         except RuntimeError as error:
+            if "use_reentrant" in str(error):
+                raise UnsupportedModel(
+                    f"{name} checkpoints its gradients with use_reentrant=True; set that to False."
+                ) from error
             if "fork-based multiprocessing" not in str(error):
                 raise
             raise TokencxError(

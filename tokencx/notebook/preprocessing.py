@@ -155,9 +155,9 @@ class Preprocessor:
             return Prepared(
                 pixels, photo, view, self._channels, (self.settings.mean, self.settings.std)
             )
+        photo = self.photo(image, None)
         if self.transform is None:
             raise self.unknown()
-        photo = self.photo(image, None)
         is_deep = isinstance(image, Image.Image) and image.mode[0] in "IF"  # it keeps its depth
         tensor = self.transform(image if is_deep else photo.image)
         view = self.transform.place(photo.image, tensor)

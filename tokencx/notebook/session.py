@@ -14,7 +14,7 @@ from torch import nn
 
 from tokencx.cli.terminal import reporting
 from tokencx.client import Answer
-from tokencx.notebook.answers import Answerer
+from tokencx.notebook.answers import NO_FEATURE_MAP, Answerer
 from tokencx.notebook.concepts import NamedBank, TestedConcepts
 from tokencx.notebook.datasets import Photos
 from tokencx.notebook.inputs import is_batch, items_of
@@ -241,6 +241,8 @@ class Session:
             if preprocessor.doubt and example.is_from_photo:
                 photos.notes.append(preprocessor.doubt)
             model = self.source.load(example, preprocessor, fast_path=fast_path)
+            if not model.spec.has_concepts and isinstance(self.source, LiveModule):
+                raise InvalidOption(f"{model.spec.name} {NO_FEATURE_MAP}, so it has no concepts.")
             model = self.source.identified(model)
             if not example.is_from_photo:
                 spec: ModelSpec = PlacedSpec.of(model.spec, partial(View, 0, 0))

@@ -53,7 +53,10 @@ def recording_of(module: nn.Module, size: tuple[int, int]) -> Recording:
     """Of a module from images to [images, outputs], without a last sigmoid or softmax."""
     example, free = torch.empty(_BATCH, 3, *size), {0: torch.export.Dim.DYNAMIC}
     with redirect_stderr(StringIO()):  # where it fails, export prints the whole graph
-        program = torch.export.export(module, (example,), dynamic_shapes=(free,), strict=False)
+        try:
+            program = torch.export.export(module, (example,), dynamic_shapes=(free,), strict=False)
+        except torch._dynamo.exc.UserError:  # `len(images)` makes the batch size a constant
+            program = torch.export.export(module, (example.clone(),), strict=False)
     fixed, steps = _sorted_out(program)
     last = _before_activation(program.graph.output_node().all_input_nodes[0])
     last, head = _without_head(last, fixed)
@@ -203,9 +206,17 @@ def _calls(steps: Sequence[Node], fixed: dict[Node, _Fixed]) -> Iterator[tuple[s
             raise CannotRecord("writes into a tensor of its own as it runs")
         if name == "squeeze.default":  # which would squeeze a batch of one away too
             name, arguments = "reshape.default", (arguments[0], [*node.meta["val"].shape])
+        elif name == "reshape.default" and _has_fixed_batch(node):
+            arguments = arguments[0], [-1, *_shape(node)[1:]]
         elif name.startswith(("layer_norm.", "group_norm.")):
             arguments = arguments[:5]  # the last only says whether cuDNN may run it
         yield name, arguments, node.kwargs
+
+
+def _has_fixed_batch(node: Node) -> bool:
+    """Whether its first axis is the example's batch size, as a constant."""
+    first = node.meta["val"].shape[:1]
+    return all(isinstance(size, int) for size in first) and first == (_BATCH,)
 
 
 def _plain(value: Any) -> Any:

@@ -89,7 +89,7 @@ class UserModule(nn.Module):
         # A copy, since the module's first step may work in place.
         inputs = inputs.to(self._dtype, memory_format=torch.contiguous_format, copy=True)
         mode = _Adjustments(plan, detaches_parameters=not self.owns_module)
-        with _evaluating(self._parts), torch.autograd.graph.saved_tensors_hooks(_pack, _unpack):
+        with _evaluating(self._parts):
             with mode:
                 output = self._call(inputs)
             with torch._C.DisableTorchFunction():  # no backward rule applies to what follows
@@ -189,10 +189,13 @@ class _Adjustments(TorchFunctionMode):
         if name in ACTIVATIONS and args:
             ending = self._plan.ending
             if ending is None or (name, args[0].shape[1:]) in ending.calls:
-                with torch._C.DisableTorchFunction():
+                with torch._C.DisableTorchFunction(), _SAVING:
                     self.activated.append(Activated(name, args[0], func(*args, **kwargs)))
                 return self.activated[-1].output
-        return func(*args, **kwargs)
+        # Entered for each call, so that it outranks gradient checkpointing, which would run the
+        # layers again during the backward pass, in training mode.
+        with _SAVING:
+            return func(*args, **kwargs)
 
 
 def _pools_slowly(images: Tensor) -> bool:
@@ -235,6 +238,9 @@ def _pack(saved: Tensor) -> Tensor:
 
 def _unpack(saved: Tensor) -> Tensor:
     return saved
+
+
+_SAVING = torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 
 def _grey(images: Tensor) -> Tensor:
