@@ -42,12 +42,11 @@ from tokencx_worker.passes.progress import ignore
 
 METHOD = (
     "The commands `models probe` and `audit` with their defaults, one seed, and no group labels. "
-    "Names are suggested for `real` on ResNet-18 only. `skin` is seen uncropped. A worst group is "
+    "Names are suggested for `real` on ResNet-18 only. A worst group is "
     "that of the probe on the set's test split. A class's place counts as shown if a strong or "
     "possible finding is that class's alone, and is a slice or lies at the photo's edge."
 )
 BACKBONES = {
-    "resnet18-whole": ("timm/resnet18.a1_in1k", "--crop", "0"),
     "dinov2-small": ("facebook/dinov2-small", "--crop", "0"),
 }
 Rows = Iterator[tuple[str, dict[str, Any]]]
@@ -105,8 +104,7 @@ def real(bench: Bench) -> Rows:
         folder, is_resnet = bench.data / "biased" / name, bench.backbone == "resnet18"
         with (folder / "groups.csv").open() as file:
             groups = {row["file"]: (row["label"], row["group"]) for row in csv.DictReader(file)}
-        whole = "resnet18-whole" if is_resnet and name == "skin" else None
-        model = bench.probe(name, folder / "train", whole)
+        model = bench.probe(name, folder / "train")
         by_group: dict[tuple[str, str], list[bool]] = {}
         for path, is_right in bench.outcomes(model, folder / "test").items():
             by_group.setdefault(groups[f"test/{path}"], []).append(is_right)
