@@ -164,16 +164,18 @@ def test_rqs_own_tools_see_and_cancel_the_jobs(cluster, api, redis_server, tmp_p
     tasks = Queue(TASKS, redis, serializer=JSONSerializer)
     cluster.ready(cluster.start("worker", faults=True))
     urls = [build(cluster.ready(api), photos, name) for name in "abcd"]
-    running, by_rq, by_api, handed_back = ids = [url.rpartition("/")[2] for url in urls]
-    wait_until(lambda: sorted(tasks.job_ids) == ids)
+    wait_until(lambda: tasks.count == len(urls))
+    running, by_rq, by_api, handed_back = tasks.job_ids
     api.http.delete(f"/jobs/{by_api}")
     tasks.fetch_job(by_rq).cancel()
-    assert sorted(tasks.job_ids) == [running, handed_back]
+    assert tasks.job_ids == [running, handed_back]
 
     builder = cluster.start("build-worker")
-    wait_until(lambda: tasks.started_job_registry.get_job_ids() == [running])
+    wait_until(lambda: tasks.fetch_job(running).is_started)
+    assert tasks.started_job_registry.get_job_ids() == [running]
     send_stop_job_command(redis, running, JSONSerializer)
-    assert [job_when(api.http, url)["state"] for url in urls[:3]] == ["cancelled"] * 3
+    for id in (running, by_rq, by_api):
+        assert job_when(api.http, f"/jobs/{id}")["state"] == "cancelled"
 
     rq_info = [Path(sys.executable).with_name("rq"), "info", "--raw", "--url", redis_server.url]
     printed = subprocess.check_output(rq_info, text=True)
@@ -185,7 +187,8 @@ def test_rqs_own_tools_see_and_cancel_the_jobs(cluster, api, redis_server, tmp_p
     wait_until(lambda: stored.read().state == "running")
     builder.send_signal(signal.SIGTERM)
     assert (builder.wait(60), stored.read().state, stored.read().starts) == (0, "queued", 0)
-    assert "No build worker" in job_when(api.http, urls[3], lambda j: j["error"])["error"]["detail"]
+    waiting = job_when(api.http, f"/jobs/{handed_back}", lambda job: job["error"])
+    assert "No build worker" in waiting["error"]["detail"]
 
 
 def test_a_killed_build_leaves_the_active_bank_and_resumes(cluster, api, home, tiny, tmp_path):
