@@ -7,6 +7,7 @@ from typing import NamedTuple, cast, get_args
 
 from tokencx_bank_store.bank import Bank
 from tokencx_bank_store.names import ConceptNames, clean_name
+from tokencx_bank_store.paths import BankIdentity
 from tokencx_bank_store.suggestions import Kind, Suggestion, Suggestions
 from tokencx_bank_store.words import read_vocabulary
 from tokencx_core.catalog import ModelSpec
@@ -37,7 +38,9 @@ class TableName(NamedTuple):
 TableNames = Mapping[int, Mapping[int, TableName]]  # by class, then by concept
 
 
-def blank_table(spec: ModelSpec, bank: Bank, listed: Iterable[tuple[str, int, int]]) -> bytes:
+def blank_table(
+    spec: ModelSpec, bank: BankIdentity, listed: Iterable[tuple[str, int, int]]
+) -> bytes:
     """Return a CSV file with a row to fill in for each sheet, class and concept in `listed`."""
     rows = (
         (_identity(bank), sheet, class_id, spec.classes[class_id].label, concept, "", "")
@@ -117,7 +120,7 @@ def store_as_suggestions(home: Path, bank: Bank, names: TableNames, labelled_by:
     store.write_names(store.names() | suggested, store.words())
 
 
-def _identity(bank: Bank) -> str:
+def _identity(bank: BankIdentity) -> str:
     """A bank that is built again under its old name has other concepts, and another checksum."""
     return f"{bank.name}.{bank.sha256[:16]}"
 

@@ -6,6 +6,7 @@ is judged at the peak of its group's strongest concept.
 """
 
 import argparse
+import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ from benchmarks.storing import store
 from tokencx_bank_store import BankStore, ConceptNames
 from tokencx_core.answers import build_answer
 from tokencx_core.datasets.keypoints import Keypoint, read_keypoints
+from tokencx_core.exports.overlays import overview_layer
+from tokencx_core.exports.pictures import fit
 from tokencx_core.images import model_input, read_photo
 from tokencx_core.schemas.answer import ExplainAnswer, ImageSize, Peak, Timings
 from tokencx_core.settings import load_settings
@@ -96,10 +99,26 @@ def figures(judged: Sequence[tuple[ExplainAnswer, Judge]]) -> dict[str, object]:
     }
 
 
+def draw(answers: dict[Path, ExplainAnswer], folder: Path) -> dict[str, int]:
+    """Draw the overlay of each sentence that holds a word, to be judged by looking."""
+    folder.mkdir(parents=True, exist_ok=True)
+    worded = {path: answer for path, answer in answers.items() if words_of(answer)}
+    for path, answer in worded.items():
+        found, photo = answer.explanations[0], Image.open(path).convert("RGBA")
+        photo = photo.resize(fit(*photo.size, 400))
+        photo.alpha_composite(overview_layer(answer, found, photo.size))
+        photo.save(folder / f"{path.stem}.png")
+        print(path.stem, found.summary)
+    return {"photos": len(answers), "sentences_with_a_word": len(worded)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--per-species", type=int, default=18)
+    parser.add_argument(
+        "--draw", type=Path, help="Draw 60 held-out photos' words into this folder."
+    )
     options, settings = parser.parse_args(), load_settings(precision="fast")
     model = load_model(settings, SPEC, may_be_fast=True)
     explainer = ModelExplainer(model, BankStore(settings.home).open(SPEC, "imagenet"))
@@ -136,6 +155,9 @@ def main() -> None:
         said = [words_of(explain(path)) for path in paths[:: len(paths) // 40][:40]]
         words = Counter(word for sentence in said for word, _ in sentence)
         results[name] = {"photos": len(said), "words": dict(words)}
+    if options.draw:
+        paths = random.Random(0).sample(sorted(options.data.glob("masks/images/*"))[1::2], 60)
+        results["random_classes"] = draw({path: explain(path) for path in paths}, options.draw)
     print(results)
     store("sentences", results)
 

@@ -15,6 +15,7 @@ from torch.nn.functional import linear, normalize
 from tokencx_bank_store.text_embeddings import TextEmbeddings
 from tokencx_core.errors import DownloadFailed, InvalidOption
 from tokencx_core.settings import Settings
+from tokencx_core.tasks import Floats
 from tokencx_worker.engine.networks.matmul import has_onednn
 from tokencx_worker.engine.tuned.int8 import Int8Linear
 from tokencx_worker.models.device import choose_device
@@ -47,7 +48,8 @@ class Siglip:
     @torch.inference_mode()
     def texts(self, texts: Sequence[str]) -> Tensor:
         """Return [texts, width]. Only texts that no earlier run has embedded need the model."""
-        new, embedded = [t for t in dict.fromkeys(texts) if t not in self._stored.known], {}
+        new = [text for text in dict.fromkeys(texts) if text not in self._stored.known]
+        embedded: dict[str, Floats] = {}
         for at in range(0, len(new), _TEXTS_AT_ONCE):
             part = new[at : at + _TEXTS_AT_ONCE]
             found = self._text(self._tokenised(part).to(self._device)).pooler_output
