@@ -2,7 +2,8 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from tokencx_core.schemas.answer import Timings
+from tokencx_api.prediction_metrics import PredictionMetrics
+from tokencx_core.schemas.answer import ExplainAnswer
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
@@ -11,6 +12,7 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        self.predictions = PredictionMetrics(registry)
         self.requests = Counter(
             "tokencx_requests", "Requests answered.", ["route", "status"], registry=registry
         )
@@ -44,7 +46,10 @@ class Metrics:
             registry=registry,
         )
 
-    def explained(self, timings: Timings, answer_ms: float, batch_size: int) -> None:
-        for stage, ms in (*timings, ("answer", answer_ms)):
+    def explained(self, answer: ExplainAnswer, answer_ms: float, batch_size: int) -> None:
+        """Count one answered request."""
+        for top in answer.predictions[:1]:
+            self.predictions.count(answer.model, "request", top.label, top.probability)
+        for stage, ms in (*answer.timings_ms, ("answer", answer_ms)):
             self._stage_seconds.labels(stage).observe(ms / 1e3)
         self._batch_size.observe(batch_size)

@@ -88,7 +88,7 @@ class Service:
                 outcome = await self.queue.explain(task)
         waited_ms, start = _ms_since(start), time.perf_counter()
         answer = prepared.answer(outcome, waited_ms, self.names.with_suggestions)
-        self.metrics.explained(answer.timings_ms, _ms_since(start), outcome.batch_size)
+        self.metrics.explained(answer, _ms_since(start), outcome.batch_size)
         return AnsweredPhoto(answer, prepared.preview)
 
     async def decode(

@@ -32,6 +32,7 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
     models: Annotated[tuple[str, ...], NoDecode, Field(min_length=1)] = DEFAULT_MODELS
+    max_added_models: int = Field(default=4, ge=0)  # served beside those; see `added_models`
     image_roots: Annotated[tuple[Path, ...], NoDecode] = ()
 
     redis_url: SecretStr | None = None

@@ -11,6 +11,7 @@ import pytest
 from pydantic import SecretStr
 
 from tests.api.support import make_bank, picture
+from tests.api.test_added_models import add
 from tests.deploy.cluster import Cluster, class_photos
 from tokencx_api.jobs.tasks import accept_task
 from tokencx_api.redis_queue import RedisQueue
@@ -271,3 +272,18 @@ def test_a_slow_method_stops_once_nobody_waits_for_it(rig, monkeypatch):
 
     rig.play(scenario)
     assert len(passes) < 1000
+
+
+def test_a_model_that_a_job_made_answers_without_a_restart(rig, home, tiny):
+    async def scenario(queue):
+        async def is_ready():
+            return [status.state for status in await queue.models()] == ["ready"] * 2
+
+        add(home, tiny, "private")
+        add(home, tiny, "fixed", made_from="tiny")
+        await until(is_ready)
+        assert [status.name for status in await queue.models()] == ["tiny", "fixed"]
+        return [(await queue.explain(task(1, name))).predictions for name in ("tiny", "fixed")]
+
+    listed, added = rig.play(scenario)
+    np.testing.assert_allclose(added, listed, rtol=1e-5)

@@ -27,6 +27,7 @@ class JobKeeper:
             with suppress(TokencxError):  # the workers find it on the disk
                 await self._service.queue.submit_job(job.id)
 
+        self._service.metrics.predictions.follow(job)
         self._announcing.add(task := asyncio.create_task(offer()))
         task.add_done_callback(self._announcing.discard)
 

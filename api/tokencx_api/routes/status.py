@@ -115,6 +115,7 @@ async def get_metrics(service: TheService) -> Response:
     metrics.queue_depth.labels("bulk").set(photos)
     metrics.ready_models.set(sum(status.state == "ready" for status in statuses))
     metrics.unfinished_jobs.set(len(unfinished))
+    await asyncio.to_thread(metrics.predictions.read_jobs)
     return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

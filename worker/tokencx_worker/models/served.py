@@ -1,10 +1,13 @@
 """The models that a worker serves: loading them, and saying why one is not ready."""
 
 import logging
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from tokencx_bank_store import BankStore, pull
+from tokencx_core.added_models import AddedModels
 from tokencx_core.catalog import ModelSpec, find_model
 from tokencx_core.errors import DownloadFailed, NotReady, TokencxError
 from tokencx_core.settings import DEFAULT_MODELS, Settings
@@ -17,6 +20,8 @@ from tokencx_worker.models.device_lock import DeviceLock
 from tokencx_worker.models.loaded import LoadedModel, load_model
 
 log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 1.0  # between two looks for models that were added to the home
 
 
 class ServedModels:
@@ -34,6 +39,8 @@ class ServedModels:
         self._specs = [find_model(settings.home, name) for name in names]
         self._ready: dict[str, LoadedModel] = {}
         self._status = {name: ModelStatus(name, "loading") for name in names}
+        self._added = AddedModels(settings, names)
+        self._added_versions: dict[str, int] = {}
         self.lost: str | None = None  # why the device is of no more use
         self.held_back: Callable[[], str | None] = lambda: None  # why none may serve for now
 
@@ -56,11 +63,11 @@ class ServedModels:
     def get(self, name: str) -> LoadedModel:
         if self.lost:
             raise NotReady(self.lost)
-        if name in self._ready:
-            return self._ready[name]
-        if name not in self._status:
+        if model := self._ready.get(name):
+            return model
+        if (status := self._status.get(name)) is None:
             raise NotReady(f"The model {name!r} is not served; add it to TOKENCX_MODELS.")
-        reason = self._status[name].reason or "It is still loading; try again shortly."
+        reason = status.reason or "It is still loading; try again shortly."
         raise NotReady(f"The model {name!r} is not ready. {reason}")
 
     def load(self) -> None:
@@ -69,15 +76,53 @@ class ServedModels:
         if by_default and (first := self._specs[0].name) != DEFAULT_MODELS[0]:
             log.info("This home keeps %s as its first model; TOKENCX_MODELS sets another.", first)
         for spec in self._specs:
-            if (error := self._try_load(spec)) is None:
-                device = str(self.device)
-                self._report(ModelStatus(spec.name, "ready", device=device, digest=spec.digest))
+            if (error := self._load_and_report(spec)) is None:
                 continue
-            self._report(ModelStatus(spec.name, "failed", reason=error.detail))
             if by_default and self._ready and isinstance(error, DownloadFailed):
                 log.info("%s is left out, since its weights could not be fetched.", spec.name)
             else:
                 log.error("%s", error.detail)
+
+    def load_and_follow(self, stopping: threading.Event) -> None:
+        """Load the listed models, and then serve those added to the home, until `stopping`."""
+        self.load()
+        while not self.lost and not stopping.is_set():
+            with suppress(OSError):  # the home is away, and what is loaded goes on serving
+                self.follow_home()
+            stopping.wait(_LOOK_SECONDS)
+
+    def follow_home(self) -> None:
+        """Load the models that were added, and unload the added ones that have gone or changed.
+
+        A listed model is never replaced while it runs, since its callers rely on its answers.
+        """
+        earlier, current = self._added_versions, self._added.current()
+        self._added_versions = current
+        for name in earlier:
+            if current.get(name) != earlier[name]:
+                self._status = {key: own for key, own in self._status.items() if key != name}
+                self._ready.pop(name, None)
+                log.info("%s was unloaded: it has changed or gone, or newer models came.", name)
+        new = [name for name in current if current[name] != earlier.get(name)]
+        for name in new:
+            self._report(ModelStatus(name, "loading"))
+        for name in new:
+            try:
+                error = self._load_and_report(find_model(self._settings.home, name))
+            except TokencxError as unreadable:
+                self._report(ModelStatus(name, "failed", reason=(error := unreadable).detail))
+            if error:
+                log.error("%s", error.detail)
+            else:
+                log.info("%s was added to the home, and is served now.", name)
+
+    def _load_and_report(self, spec: ModelSpec) -> TokencxError | None:
+        if error := self._try_load(spec):
+            self._report(ModelStatus(spec.name, "failed", reason=error.detail))
+        else:
+            device = str(self.device)
+            self._report(ModelStatus(spec.name, "ready", device=device, digest=spec.digest))
+        return error
 
     def _report(self, status: ModelStatus) -> None:
         self._status = self._status | {status.name: status}

@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 class EmbeddedQueue:
     """A lone task starts at once. Those that arrive meanwhile form the next batch.
 
-    With `takes_jobs` it also works off the home's jobs, whenever no task waits.
+    With `takes_jobs` it also works off the home's jobs, whenever no task waits, and serves
+    the models that are added to the home.
     """
 
     def __init__(self, settings: Settings, *, takes_jobs: bool = True) -> None:
@@ -54,7 +55,8 @@ class EmbeddedQueue:
         self._worker.start()
         if self._takes_jobs:
             self._job_keeper.start()
-        load = self._explainer.models.load
+        models = self._explainer.models
+        load = partial(models.load_and_follow, self._closing) if self._takes_jobs else models.load
         threading.Thread(target=load, name="tokencx-loader", daemon=True).start()
 
     async def close(self) -> None:

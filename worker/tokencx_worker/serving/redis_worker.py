@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from redis import RedisError
 
@@ -42,7 +43,8 @@ class RedisWorker:
     def run(self) -> None:
         """Work until `stopping` is set. The requests in hand are answered first."""
         threading.Thread(target=self._keep_watch, name="tokencx-watchdog", daemon=True).start()
-        threading.Thread(target=self._models.load, name="tokencx-loader", daemon=True).start()
+        load = partial(self._models.load_and_follow, self._stopped)
+        threading.Thread(target=load, name="tokencx-loader", daemon=True).start()
         try:
             with self._presence, self._chunks.running(eager=True):
                 self._stream.forget_dead_consumers(self._names)

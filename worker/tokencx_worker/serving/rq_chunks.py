@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from redis import Redis, RedisError
 from rq.exceptions import DeserializationError
@@ -29,17 +29,18 @@ _TAKEN_UNTIL = "taken_until"  # in an RQ job's `meta`: where a worker has cut th
 
 
 class RqChunks:
-    """A `ChunkQueue` for `models`. Its methods raise what the Redis client raises."""
+    """A `ChunkQueue`. RQ lists its workers under `models`. Its methods raise what the Redis client raises."""
 
     def __init__(self, settings: Settings, models: Sequence[str]) -> None:
         self._jobs, self._lease = Jobs(settings.home), settings.worker_lease
         self._redis = connect(Redis, settings)
-        self._queues = {name: JobQueue(chunk_queue_name(name), self._redis) for name in models}
+        self._models = models
+        self._queue = cache(lambda model: JobQueue(chunk_queue_name(model), self._redis))
         self._workers: dict[int, RqWorker] = {}  # by thread
         self._renewed_at = 0.0
 
     def known(self, model: str) -> list[Chunk]:
-        queue, chunks = self._queues[model], []
+        queue, chunks = self._queue(model), []
         for id in queue.sweep(self._jobs, self._lease):
             with suppress(DeserializationError, TypeError):  # tokencx did not enqueue it
                 if job := queue.rq.fetch_job(id):
@@ -47,14 +48,14 @@ class RqChunks:
         return chunks
 
     def add(self, chunk: Chunk) -> None:
-        self._queues[chunk.model].add_chunk(chunk)
+        self._queue(chunk.model).add_chunk(chunk)
 
     def run_next(
         self, models: Sequence[str], sizes: Mapping[str, int], work: Callable[[Chunk], None]
     ) -> bool:
         worker = self._worker()
         for model in models:
-            queue = self._queues[model].rq
+            queue = self._queue(model).rq
             for id in queue.get_job_ids():
                 size = sizes.get(stored_job_id(id), 1)
                 if not size or is_suspended(self._redis):
@@ -72,7 +73,7 @@ class RqChunks:
                 worker.keep_alive()
 
     def withdraw(self, job: str, model: str) -> None:
-        self._queues[model].withdraw(job)
+        self._queue(model).withdraw(job)
 
     def close(self) -> None:
         with suppress(RedisError, OSError):
@@ -82,7 +83,7 @@ class RqChunks:
     def _worker(self) -> RqWorker:
         thread = threading.get_ident()
         if thread not in self._workers:
-            worker = RqWorker([queue.rq for queue in self._queues.values()], {}, self._lease)
+            worker = RqWorker([self._queue(model).rq for model in self._models], {}, self._lease)
             worker.register_birth()
             worker.set_state(WorkerStatus.IDLE)
             self._workers[thread] = worker

@@ -12,11 +12,14 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from tokencx_bank_store import BankStore
 from tokencx_bank_store.job_inputs import first_replaced
-from tokencx_core.errors import NotFound, TokencxError, WorkerDied, option, spell
+from tokencx_core.added_models import mark_as_served
+from tokencx_core.catalog import find_model
+from tokencx_core.errors import NotFound, TokencxError, UnknownModel, WorkerDied, option, spell
 from tokencx_core.jobs.kinds import KINDS
 from tokencx_core.jobs.photos import check_lost_photo, has_entries
 from tokencx_core.jobs.store import MAX_STARTS, Job, JobRecord, Jobs
@@ -98,9 +101,20 @@ class JobRun:
             options = record.task_options().with_paths(lambda path: folder_under(roots, str(path)))
             task = Launch(self._settings, record.model, photos, job.out, self._on_progress, job)
             launch(KINDS[record.kind], task, options)
+            if KINDS[record.kind].creates == "model":
+                self._serve_new_model(record.options["name"])
         except Exception:
             self._require_inputs()  # an input that is away explains any failure
             raise
+
+    def _serve_new_model(self, name: str) -> None:
+        """Have the workers load the job's model. A repair that did not help stores none."""
+        home, record = self._settings.home, self._record
+        with suppress(UnknownModel):
+            if (find_model(home, name).source or "").startswith(
+                f"{record.kind} of {record.model} "
+            ):
+                mark_as_served(home, name, made_from=record.model)
 
     def _require_inputs(self) -> None:
         """Wait for a folder, model or bank that is missing. Fail if one has been replaced."""
