@@ -29,7 +29,7 @@ _TAKEN_UNTIL = "taken_until"  # in an RQ job's `meta`: where a worker has cut th
 
 
 class RqChunks:
-    """A `ChunkQueue`. RQ lists its workers under `models`. Its methods raise what the Redis client raises."""
+    """A `ChunkQueue`, whose workers RQ lists under `models`. Its methods raise Redis errors."""
 
     def __init__(self, settings: Settings, models: Sequence[str]) -> None:
         self._jobs, self._lease = Jobs(settings.home), settings.worker_lease
