@@ -4,6 +4,8 @@ import { pause } from "./dom.js";
 
 const KEY = "tokencx-key";
 const UNREACHABLE = "The server cannot be reached. Check that tokencx is running.";
+// This one stays on the page after the server is back, so it speaks of the past.
+const UNANSWERED = "That request got no answer from the server. Try it again.";
 const GATEWAY = [502, 503, 504]; // what a proxy says for a server that is away
 // In place of advice that is meant for programs.
 const WORDS = {
@@ -74,25 +76,31 @@ const isAlive = () =>
     () => false,
   );
 
-/** `read` takes the response apart. What changes nothing is repeated until the server answers. */
-export async function request(path, { query, json, file, ...given } = {}, read) {
+/**
+ * `read` takes the response apart. A request that changes nothing is repeated until the server
+ * answers: a GET, the upload of one `file`, or any that `isSafe`.
+ */
+export async function request(path, { query, json, file, isSafe, ...given } = {}, read) {
   const headers = { "X-Requested-With": "tokencx" }; // or a 401 opens the browser's password box
   if (key)
     headers.Authorization = `Basic ${btoa(String.fromCharCode(...new TextEncoder().encode(`:${key}`)))}`;
   if (json) headers["Content-Type"] = "application/json";
   const body = json ? JSON.stringify(json) : file ? photoForm([file]) : given.body;
   const options = { method: body ? "POST" : "GET", ...given, headers, body };
-  const mayRepeat = options.method === "GET" || Boolean(file);
+  const mayRepeat = options.method === "GET" || Boolean(file) || isSafe;
   let cutOff = 0;
   try {
     for (let tries = 1; ; tries++) {
       try {
         return await attempt(address(path, query), options, read);
       } catch (error) {
+        if (!mayRepeat && error.code === "unreachable") throw problem(UNANSWERED, error.code);
         if (!mayRepeat || !["unreachable", "not_ready"].includes(error.code)) throw error;
         // With a server that is alive, the fault lies with this upload, and will not pass.
-        if (file && error.code === "unreachable" && (await isAlive()) && ++cutOff === 2)
-          throw new Error(`${file.name} was cut off. It may have changed, or be too large.`);
+        if (body && error.code === "unreachable" && (await isAlive()) && ++cutOff === 2) {
+          const what = file?.name ?? "The request";
+          throw new Error(`${what} was cut off. It may have changed, or be too large.`);
+        }
         tell(options, error.message);
         await pause(Math.min(tries / 2, 3));
       }

@@ -13,7 +13,7 @@ export function h(selector, ...rest) {
       for (const entry of Object.entries(value)) element.style.setProperty(...entry);
     else if (name.startsWith("aria-") || shown(value)) element.setAttribute(name, value);
   }
-  element.append(...rest.flat(3).filter(shown));
+  element.append(...rest.flat(Infinity).filter(shown));
   return element;
 }
 
@@ -22,7 +22,7 @@ const shown = (value) => value !== null && value !== undefined && value !== fals
 /** Replace an element's children. The keyboard's focus moves to the new one of the same `data-key`. */
 export function fill(element, ...children) {
   const key = element.contains(document.activeElement) && document.activeElement.dataset.key;
-  element.replaceChildren(...children.flat(3).filter(shown));
+  element.replaceChildren(...children.flat(Infinity).filter(shown));
   if (key) element.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
 }
 
@@ -50,6 +50,22 @@ export const quiet = (text) => h("p.quiet", words(text));
 export const note = (text) => h("p.note", words(text));
 export const warning = (text) => h("p.note.warning", words(text));
 export const failure = (text) => h("p.note.failure", { role: "alert" }, words(text));
+
+export const section = (title, ...children) =>
+  h("section.card.stack", { "aria-label": title }, h("h2", title), ...children);
+
+export const bullets = (sentences) =>
+  h(
+    "ul",
+    sentences.map((sentence) => h("li", sentence)),
+  );
+
+/** A folded part of the page, which `draw` fills when it is first opened. */
+export function unfolding(summary, draw) {
+  const place = h("div.stack");
+  const ontoggle = () => place.hasChildNodes() || fill(place, draw());
+  return h("details", { ontoggle }, h("summary", summary), place);
+}
 
 export function bar(fraction, colour = "var(--accent)") {
   return h("span.bar", { style: { "--part": fraction, "--colour": colour } });
@@ -131,7 +147,8 @@ export function save(content, name) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-export const percent = (fraction, digits = 0) => `${(100 * fraction).toFixed(digits)}%`;
+/** As in the reports, a half is rounded up and a space stands before the sign. */
+export const percent = (fraction, digits = 0) => `${(100 * fraction).toFixed(digits)}\u00a0%`;
 export const count = (number, one, many = `${one}s`) =>
   `${number.toLocaleString("en")} ${number === 1 ? one : many}`;
 export const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, 1000 * seconds));

@@ -5,7 +5,7 @@ import { auditView } from "./audit/view.js";
 import { banksView } from "./banks/view.js";
 import { failure, field, fill, form, h, latest, note, pause, select } from "./dom.js";
 import { explainView } from "./explain/view.js";
-import { loadBanks, loadModel, readyNames, state } from "./state.js";
+import { findBank, loadModel, readyNames, state } from "./state.js";
 
 const MODEL = "tokencx-model";
 const [session, trouble, notice, place] = ["session", "trouble", "notice", "view"].map((id) =>
@@ -20,10 +20,11 @@ const views = new Map();
 
 const route = latest(notice, async (signal) => {
   if (!state.model) return;
-  const [asked, query] = location.hash.slice(1).split("?");
-  const name = makers.has(asked) ? asked : "explain";
-  await Promise.all([loadBanks(), loadModel()]);
+  const { name, query } = readAddress();
+  await loadModel();
+  const linked = await linkedModel(query, signal);
   signal.throwIfAborted();
+  if (linked !== state.model && state.models.includes(linked)) return chooseModel(linked);
   fill(notice);
   drawSession();
   for (const tab of document.querySelectorAll(".top nav a"))
@@ -31,10 +32,24 @@ const route = latest(notice, async (signal) => {
   if (!views.has(name)) views.set(name, makers.get(name)());
   const view = views.get(name);
   if (!view.element.isConnected) fill(place, view.element);
-  view.show(Object.fromEntries(new URLSearchParams(query)));
+  view.show(query);
 });
 
+function readAddress() {
+  const [asked, query] = location.hash.slice(1).split("?");
+  const name = makers.has(asked) ? asked : "explain";
+  return { name, query: Object.fromEntries(new URLSearchParams(query)) };
+}
+
+/** The model that the address names, or else one that has the bank that it names. */
+async function linkedModel({ model, bank }, signal) {
+  if (model || !bank || findBank(bank)) return model;
+  const { banks } = await json("banks", { signal });
+  return banks.find((each) => each.name === bank && state.models.includes(each.model))?.model;
+}
+
 function chooseModel(model) {
+  sessionStorage.setItem(MODEL, model);
   state.model = model;
   state.edition += 1;
   return route();
@@ -42,7 +57,9 @@ function chooseModel(model) {
 
 function drawSession() {
   const onchange = ({ target }) => {
-    sessionStorage.setItem(MODEL, target.value);
+    // The model, the bank and the class in the address belong to the model that is left.
+    const { name, query } = readAddress();
+    if (query.model || query.bank || name === "banks") history.pushState(null, "", `#${name}`);
     chooseModel(target.value);
   };
   const names = [...new Set([...state.models, state.model])].map((name) => [name, name]);

@@ -1,4 +1,4 @@
-// What the views share.
+// What the views share: the caller's rights, the served models, and the facts of the chosen one.
 
 import { json } from "./api.js";
 
@@ -17,7 +17,7 @@ export const state = {
 };
 
 /** Keeps what was read about `model`, unless another has been chosen meanwhile. */
-function keep(model, facts) {
+function keep({ model, ...facts }) {
   if (model !== state.model) return;
   for (const [name, value] of Object.entries(facts)) {
     if (JSON.stringify(value) !== JSON.stringify(state[name])) state.edition += 1;
@@ -25,36 +25,45 @@ function keep(model, facts) {
   }
 }
 
+/** A model's banks or saved concepts. A model that has been removed has none. */
+export async function listOf(kind, model, signal) {
+  try {
+    return (await json(`${kind}/${model}`, { signal }))[kind];
+  } catch (error) {
+    if (error.code === "unknown_model") return [];
+    throw error;
+  }
+}
+
 export async function loadBanks() {
   const { model } = state;
-  keep(model, { banks: (await json(`banks/${model}`)).banks });
+  keep({ model, banks: await listOf("banks", model) });
 }
 
 export const readyNames = (models) =>
   models.filter((model) => model.state === "ready").map(({ name }) => name);
 
-/** A model may be probed or replaced, and concepts saved, while the page is open. */
-export async function loadModel() {
-  const { model } = state;
-  const [{ models }, { methods }, { concepts }] = await Promise.all(
-    ["models", "methods", `concepts/${model}`].map((path) => json(path)),
-  );
+/** Reads the facts of any model, under the names that `state` has for those of the chosen one. */
+export async function factsOf(model, signal) {
+  const [{ models }, { methods }, banks, saved] = await Promise.all([
+    json("models", { signal }),
+    json("methods", { signal }),
+    listOf("banks", model, signal),
+    listOf("concepts", model, signal),
+  ]);
   const { has_head, activation, multi_label, digest } =
     models.find(({ name }) => name === model) ?? {};
   state.models = readyNames(models);
-  keep(model, {
-    headless: has_head === false,
-    activation,
-    multiLabel: multi_label,
-    digest,
-    methods,
-    saved: concepts,
-  });
+  const head = { headless: has_head === false, activation, multiLabel: multi_label };
+  return { model, ...head, digest, methods, banks, saved };
 }
 
+/** A model may be added or replaced, and concepts saved, while the page is open. */
+export const loadModel = async () => keep(await factsOf(state.model));
+
 /** The bank of that name, if there is one. With no name, the active one. */
-export const findBank = (name) =>
-  state.banks.find((bank) => (name ? bank.name === name : bank.active));
+export const findBank = (name, { banks } = state) =>
+  banks.find((bank) => (name ? bank.name === name : bank.active));
 
 export const EVERY_CLASS = -1; // the one class of a bank for all photos
 

@@ -1,18 +1,54 @@
-// How the model did on one set of an audit's photos.
+// How the model did on an audit's photos: overall, by each metadata column, and by class.
 
-import { count, h, percent, quiet, table } from "../dom.js";
+import { count, h, percent, quiet, table, unfolding } from "../dom.js";
+import { accuracyChart, written } from "./chart.js";
 import { auditedTiles } from "./photos.js";
 
-export const written = ({ value, count, photos, interval: [low, high] }) => [
-  h("strong", percent(value)),
-  h("span.quiet.wraps", ` ${count} of ${photos}, ${percent(low)} to ${percent(high)}`),
-];
+export function overallAccuracy(audit) {
+  const sets = [audit, audit.against].filter((set) => set?.accuracy);
+  if (!sets.length) return null;
+  return [sets.map(accuracyInWords), audit.columns.map(byColumn)];
+}
 
-export function accuracyOf(job, { accuracy, classes, confusion, photos }, { suspects }) {
+function accuracyInWords({ source, accuracy, cross_fitted_accuracy: fitted, binary, photos }) {
+  const judged = photos.filter(({ correct }) => correct !== null).length;
+  const which = accuracy.photos < judged ? "held-out photos" : "photos";
+  return [
+    h("p", "The model is right on ", written(accuracy), ` of the ${which} of ${source}.`),
+    fitted &&
+      h(
+        "p",
+        "It has seen the training photos before. With its last layer fitted again without each of them (cross-fitting), it is right on ",
+        written(fitted),
+        " of those.",
+      ),
+    binary &&
+      h(
+        "p",
+        `With ${binary.positive} as the positive class, the `,
+        [binary.is_cross_fitted && "cross-fitted ", "sensitivity is ", written(binary.sensitivity)],
+        [", the specificity ", written(binary.specificity)],
+        [", and the AUC ", h("strong", binary.auc.toFixed(2)), "."],
+      ),
+  ];
+}
+
+function byColumn({ name, groups, worst }, at) {
+  const lowest =
+    worst &&
+    `: the worst group is ${worst.label} with “${worst.group}”, at ${percent(worst.accuracy.value)}`;
+  const details = unfolding(`By the column “${name}”${lowest ?? ""}`, () => accuracyChart(groups));
+  details.open = at === 0;
+  return details;
+}
+
+/** The accuracy of each class of one set, and its errors. */
+export function errorsOf(job, set, audit) {
+  const { accuracy, splits, classes, confusion, photos } = set;
   if (!accuracy) {
     return [
       quiet("No photo has a label, so no error is known. Put the photos in class folders."),
-      auditedTiles(job, photos),
+      unfolding(`All photos (${photos.length})`, () => auditedTiles(job, photos)),
     ];
   }
   const takenFor = new Map(classes.map(({ label }) => [label, []]));
@@ -26,15 +62,19 @@ export function accuracyOf(job, { accuracy, classes, confusion, photos }, { susp
   ];
   const worstFirst = classes.toSorted((a, b) => a.accuracy.value - b.accuracy.value);
   const errors = photos.filter(({ correct }) => correct === false);
+  const tiles = () => [
+    errors.some(({ pulled_by }) => pulled_by.some(({ name }) => name)) &&
+      quiet("A name in brackets is model-labelled, unless you gave it."),
+    auditedTiles(job, errors, audit),
+  ];
   return [
-    h("p", written(accuracy)),
-    quiet("Each range is a 95% interval."),
-    table(["Class", "Accuracy", "Taken for"], worstFirst.map(row)),
-    errors.length > 0 && [
-      h("h3", count(errors.length, "error"), h("span.quiet", " The most confident come first.")),
-      errors.some(({ pulled_by }) => pulled_by.some(({ name }) => name)) &&
-        quiet("A concept's name is model-labelled, unless you gave it."),
-      auditedTiles(job, errors, suspects),
-    ],
+    splits.map(({ split, accuracy }) =>
+      h("p", `On the split “${split}”, the model is right on `, written(accuracy), "."),
+    ),
+    table(["True class", "Right", "Taken for"], worstFirst.map(row)),
+    set.cross_fitted_accuracy &&
+      quiet("These are the model's own predictions, and not the cross-fitted ones."),
+    errors.length > 0 &&
+      unfolding(`${count(errors.length, "error")}, the most confident first`, tiles),
   ];
 }

@@ -2,10 +2,10 @@
 
 import { bar, fill, h, note, quiet } from "../dom.js";
 import { jobButton, skippedPhotos } from "../parts/jobs.js";
-import { opacitySlider, scaleLegend } from "../parts/maps.js";
+import { opacitySlider } from "../parts/layers.js";
 import { conceptColour } from "../parts/names.js";
 import { EVERY_CLASS, findBank, link, state } from "../state.js";
-import { classReport } from "./report.js";
+import { classReport } from "./concepts.js";
 import { strength, summarise } from "./summary.js";
 
 /** `view` holds the class and the sort, which the address keeps for a reload. */
@@ -17,7 +17,7 @@ export async function browseJob(job, view, signal) {
     skippedPhotos(errors, job.failed),
     classes.length
       ? [
-          h("div.row.toolbar", exemplarOffer(job, classes), opacitySlider(element), scaleLegend()),
+          h("div.row.toolbar", exemplarOffer(job, classes), opacitySlider(element)),
           classBrowser(job, classes, view),
         ]
       : note("This job has no results."),
@@ -32,7 +32,12 @@ function exemplarOffer(job, classes) {
   function onFinished(_, output) {
     state.edition += 1;
     const first = classes.find(({ bank }) => bank).explained;
-    const href = link("banks", { bank: used.name, class: first, source: "index" });
+    const href = link("banks", {
+      model: job.model,
+      bank: used.name,
+      class: first,
+      source: "index",
+    });
     output.append(h("a", { href }, "See the exemplars"));
   }
   const words = `Use these photos as exemplars of ${used.name}`;

@@ -3,7 +3,7 @@
 import { json, photoForm } from "../api.js";
 import { field, fill, form, h, note, once, quiet, select, starter } from "../dom.js";
 import { savedChooser, stillSaved } from "../parts/concepts.js";
-import { NO_FOLDERS } from "../parts/jobs.js";
+import { filledIn, NO_FOLDERS, pathInput } from "../parts/folders.js";
 import { findBank, link, state } from "../state.js";
 
 const TASKS = [
@@ -12,18 +12,28 @@ const TASKS = [
 ];
 const HINTS = {
   audit:
-    "It looks for what the model leans on and should not, such as a logo or a background. Photos in class folders give it their labels.",
-  explain: "It explains each photo, and shows which concepts each class leans on.",
+    "An audit looks for what the model relies on and should not, such as a logo, a background or a scanner. Class folders or a label table give it the labels. A table of groups, with columns such as the site or the patient, adds the accuracy by each.",
+  explain: "It explains each photo, and shows which concepts each class relies on.",
 };
-const NEW_BANK = "(new)"; // which is no bank's name
+const TRAINING = [
+  ["", "Let the audit tell"],
+  ["true", "Yes"],
+  ["false", "No"],
+];
 
 export function jobForm() {
   const [status, hint] = [h("div", { "aria-live": "polite" }), h("p.quiet")];
   const task = select(TASKS, "audit", { onchange: () => update() });
   const files = h("input", { type: "file", multiple: true });
-  const folder = h("input", { name: "folder" });
-  const against = h("input", { name: "against", placeholder: "Another folder, if any" });
-  const boxes = h("input", { name: "boxes", placeholder: "A file or folder, if any" });
+  const folder = pathInput({ name: "folder" });
+  const auditFields = [
+    ["Table of groups", pathInput({ name: "groups", placeholder: "A CSV file, if any" })],
+    ["Split by", h("input", { name: "split_by", placeholder: "A column, such as patient" })],
+    ["Compare with", pathInput({ name: "against", placeholder: "Another folder, if any" })],
+    ["Objects' boxes", pathInput({ name: "boxes", placeholder: "A file or folder, if any" })],
+    ["Trained on these photos", select(TRAINING, "", { name: "training" })],
+    ["Positive class", h("input", { name: "positive", placeholder: "If there are two" })],
+  ];
   const target = h("input", { name: "target", placeholder: "Each photo's prediction" });
   const [banks, saved] = [h("div.contents"), h("div.contents")];
   const choice = {};
@@ -37,18 +47,18 @@ export function jobForm() {
   function drawBanks() {
     const fits = ({ error, kind }) => !error && !(isAudit() && kind === "place");
     const names = state.banks.filter(fits).map(({ name }) => [name, name]);
-    const hasActive = state.banks.some((bank) => bank.active && fits(bank));
-    if (isAudit() && state.access.admin)
-      names.splice(hasActive ? names.length : 0, 0, [NEW_BANK, "A new one, from these photos"]);
-    else if (!hasActive) names.unshift(["", "none"]);
+    if (isAudit()) names.unshift(["", "A new one, from these photos"]);
+    else if (!findBank()) names.unshift(["", "none"]);
     const onchange = (event) => {
-      choice.bank = event.target.value;
+      choice[task.value] = event.target.value;
       update();
     };
-    const chosen = names.some(([name]) => name === choice.bank) ? choice.bank : findBank()?.name;
+    // A bank only knows what its own photos showed, so an audit fits a new one by default.
+    const isKnown = names.some(([name]) => name === choice[task.value]);
+    const chosen = isKnown ? choice[task.value] : isAudit() ? "" : findBank()?.name;
     const menu = select(names, chosen, { name: "bank", onchange, "data-key": "bank" });
     fill(banks, names.length > 1 && field("Bank", menu));
-    return findBank(menu.value);
+    return menu.value ? findBank(menu.value) : undefined;
   }
 
   /** The model, its banks and its saved concepts may have changed. */
@@ -63,17 +73,13 @@ export function jobForm() {
     fill(saved, !isAudit() && savedChooser(choice.concepts, keep));
     offer(files, !isAudit());
     offer(folder, state.access.folders);
-    for (const control of [against, boxes]) offer(control, isAudit());
+    for (const [, control] of auditFields) offer(control, isAudit());
     offer(target, !isAudit() && !state.headless && !bank?.for_all);
     folder.required = isAudit();
     fill(folder.previousSibling, isAudit() ? "Folder on the server" : "Or a folder on the server");
   }
 
-  function startAudit({ bank, ...paths }) {
-    const given = Object.fromEntries(Object.entries(paths).filter(([, path]) => path));
-    const whose = bank === NEW_BANK ? { new_bank: true } : { bank: bank || null };
-    return json(`audits/${state.model}`, { json: { ...given, ...whose } });
-  }
+  const startAudit = (options) => json(`audits/${state.model}`, { json: options });
 
   function startExplaining({ folder, target, bank }) {
     if (Boolean(folder) === files.files.length > 0) {
@@ -91,15 +97,13 @@ export function jobForm() {
 
   const start = once(status, async (_, values) => {
     fill(status, quiet("Sending…"));
-    const job = await (isAudit() ? startAudit(values) : startExplaining(values));
+    const job = await (isAudit() ? startAudit : startExplaining)(filledIn(values));
     fill(status);
     files.value = "";
     location.hash = link("audit", { job: job.id });
   });
-  const element = h(
-    "section.card.stack",
-    { "aria-label": "Audit a folder" },
-    h("h2", "Audit a folder"),
+  const content = h(
+    "div.stack",
     hint,
     form(
       "form.row.ends",
@@ -107,8 +111,7 @@ export function jobForm() {
       field("Task", task),
       field("Photos", files),
       field("", folder),
-      field("Compare with", against),
-      field("Objects' boxes", boxes),
+      auditFields.map(([label, control]) => field(label, control)),
       field("Class", target),
       banks,
       saved,
@@ -118,5 +121,6 @@ export function jobForm() {
       note(`${NO_FOLDERS} Finding shortcuts needs one; or run \`tokencx audit FOLDER\` there.`),
     status,
   );
+  const element = h("details.card", h("summary", h("h2", "Audit a folder")), content);
   return { element, update };
 }

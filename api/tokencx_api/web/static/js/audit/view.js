@@ -1,7 +1,7 @@
 // Audit: start a job over many photos, and read what it found.
 
 import { json } from "../api.js";
-import { count, field, fill, h, latest, once, select } from "../dom.js";
+import { count, field, fill, h, latest, once, openDialog, quiet, select } from "../dom.js";
 import { recentJobs, watchJob } from "../parts/jobs.js";
 import { link, loadBanks } from "../state.js";
 import { browseJob } from "./browse.js";
@@ -34,13 +34,16 @@ export function auditView() {
   }
 
   const listMore = once(chooser, async () => {
-    const { jobs, next } = await recentJobs(Object.keys(READERS), undefined, listed.next);
+    const { jobs, next } = await recentJobs(Object.keys(READERS), undefined, {
+      before: listed.next,
+    });
     listed = { jobs: [...listed.jobs, ...jobs], next };
     drawChooser();
   });
 
   const show = latest(report, async (signal, view) => {
     starter.update(view);
+    starter.element.open = !view.job; // a job that was asked for comes first
     fill(report);
     listed = await recentJobs(Object.keys(READERS), signal);
     const id = view.job || listed.jobs[0]?.id;
@@ -56,13 +59,39 @@ export function auditView() {
     if (!asked.ended_at) await loadBanks(); // an audit may have built one
     const read = await READERS[asked.kind](shown, view, signal);
     signal.throwIfAborted();
-    fill(report, subject(shown), progress, read);
+    progress.hidden = shown.state === "finished" && !shown.error;
+    fill(report, subject(shown), progress, read, retention(shown));
   });
+
+  /** Says when the job expires, and offers to delete it now. */
+  function retention(job) {
+    const [problems, held] = [h("div"), job.folder ? "its results" : "its results and uploads"];
+    const purge = once(problems, async () => {
+      await json(`jobs/${job.id}`, { method: "DELETE", query: { purge: true } });
+      history.replaceState(null, "", "#audit"); // in place of the dialog's step
+      problems.closest("dialog").close();
+      show({});
+    });
+    const confirm = () =>
+      openDialog(
+        "Delete this job?",
+        h("p", `This deletes ${held} now. Folders on the server, banks and models stay.`),
+        h("div", h("button.primary", { onclick: purge }, "Delete it")),
+        problems,
+      );
+    return h(
+      "div.row",
+      quiet(`This job expires on ${written(job.expires_at)}, and ${held} are then deleted.`),
+      h("button.small", { onclick: confirm }, "Delete it now"),
+    );
+  }
 
   return { element: h("div.stack", starter.element, chooser, report), show };
 }
 
 const newestFirst = (a, b) => new Date(b.created_at) - new Date(a.created_at);
+const written = (moment) =>
+  new Date(moment).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
 const lastPart = (path) => path?.split(/[\\/]/).at(-1);
 
 function source({ kind, folder, options }) {
@@ -88,14 +117,10 @@ const subject = (job) =>
   h("h2.subject", h("bdi", source(job)), h("span.quiet", ` ${settings(job).join(", ")}`));
 
 function describe(job) {
-  const when = new Date(job.created_at).toLocaleString(undefined, {
-    dateStyle: "medium",
-    timeStyle: "short",
-  });
   const facts = [
     job.kind === "explain" && job.total !== null && count(job.total, "photo"),
     ...settings(job),
-    when,
+    written(job.created_at),
   ];
   const ending = ["cancelled", "failed"].includes(job.state) ? ` (${job.state})` : "";
   return `${source(job)}${ending}: ${facts.filter(Boolean).join(", ")}`;

@@ -1,10 +1,12 @@
 // Start a build, watch it, and activate the result.
 
 import { json } from "../api.js";
-import { field, fill, form, h, latest, note, once, select, starter } from "../dom.js";
-import { leftOut, NO_FOLDERS, nameInput, recentJobs, watchJob } from "../parts/jobs.js";
+import { field, fill, form, h, latest, note, once, section, select, starter } from "../dom.js";
+import { filledIn, NO_FOLDERS, pathInput } from "../parts/folders.js";
+import { leftOut, nameInput, recentJobs, watchJob } from "../parts/jobs.js";
 import { findBank, link, loadBanks, state } from "../state.js";
 
+const LISTED = 5; // of the builds that have ended
 const RECIPES = ["smooth_parts", "parts", "balanced", "published"];
 const KINDS = [
   ["token_cx", "Token-CX"],
@@ -24,28 +26,29 @@ const SCOPES = [
 /** `update` follows a change of the model, or of its active bank. */
 export function buildSection(onBuilt, activate) {
   const offers = new Map(); // for each finished build, the place of its buttons
-  const section = (...children) => ({
-    element: h(
-      "section.card.stack",
-      { "aria-label": "Build a bank" },
-      h("h2", "Build a bank"),
-      ...children,
-    ),
-    update,
+  const holding = (...children) => ({
+    element: section("Build a bank", children),
+    update: () => state.access.admin && state.access.folders && update(),
   });
-  if (!state.access.admin) return section(note("Building and activating need an admin key."));
+  if (!state.access.admin) return holding(note("Building and activating need an admin key."));
   if (!state.access.folders)
-    return section(note(`${NO_FOLDERS} Or run \`tokencx banks build FOLDER\` there.`));
+    return holding(note(`${NO_FOLDERS} Or run \`tokencx banks build FOLDER\` there.`));
   const [builds, problems] = [h("div.stack"), h("div")];
 
+  let listedModel;
+
   function update() {
+    if (listedModel !== state.model) listBuilds();
     for (const [{ model, bank: name }, place] of offers) {
       const bank = model === state.model && findBank(name);
       const offer = bank?.active
         ? h("span.tag", `Activated ${name}`)
         : h("button.primary", { onclick: () => activate(name) }, `Activate ${name}`);
-      const href = link("banks", { bank: name });
-      fill(place, Boolean(bank) && [offer, h("a", { href }, "See its concepts")]);
+      const attributes = {
+        href: link("banks", { model, bank: name }),
+        onclick: () => scrollTo(0, 0),
+      };
+      fill(place, Boolean(bank) && [offer, h("a", attributes, "See its concepts")]);
     }
   }
 
@@ -54,7 +57,7 @@ export function buildSection(onBuilt, activate) {
     builds.prepend(place);
     latest(place, async (signal) => {
       const job = await watchJob(id, place, signal);
-      place.append(await leftOut(job, signal));
+      place.append(...job.notes.map(note), await leftOut(job, signal));
       if (job.state !== "finished") return;
       offers.set(job, place.appendChild(h("div.row")));
       await loadBanks();
@@ -63,17 +66,20 @@ export function buildSection(onBuilt, activate) {
   }
 
   const start = once(problems, async (_, values) => {
-    const given = Object.fromEntries(Object.entries(values).filter(([, value]) => value !== ""));
-    const job = await json(`banks/${state.model}/builds`, { json: given });
+    const job = await json(`banks/${state.model}/builds`, { json: filledIn(values) });
     fill(problems);
     watch(job.id);
   });
 
-  // A build outlives the page, so those under way are picked up again, and the newest too.
-  latest(problems, async () => {
-    const { jobs: known } = await recentJobs(["build"]);
-    for (const job of known.filter((job, at) => at === 0 || !job.ended_at).reverse()) watch(job.id);
-  })();
+  // A build outlives the page, so the chosen model's are picked up again.
+  const listBuilds = latest(problems, async (signal) => {
+    listedModel = state.model;
+    offers.clear();
+    fill(builds);
+    const { jobs } = await recentJobs(["build"], signal, { model: listedModel });
+    for (const job of jobs.filter((job, at) => at < LISTED || !job.ended_at).reverse())
+      watch(job.id);
+  });
 
   const number = (name, placeholder, max) =>
     h("input", { name, placeholder, max, min: 1, type: "number" });
@@ -106,12 +112,12 @@ export function buildSection(onBuilt, activate) {
   }
 
   drawOptions();
-  return section(
+  return holding(
     hint,
     form(
       "form.row.ends",
       start,
-      field("Folder", h("input", { name: "folder", required: true })),
+      field("Folder", pathInput({ name: "folder", required: true })),
       field("New bank's name", nameInput()),
       field("Kind", kind),
       options,

@@ -1,11 +1,12 @@
 // One class of a bank: its concepts' exemplars, diagnostics and names.
 
 import { json } from "../api.js";
-import { field, fill, form, h, latest, note, percent, select } from "../dom.js";
+import { field, fill, form, h, latest, note, percent, quiet, select } from "../dom.js";
 import { paged } from "../parts/concepts.js";
 import { loadExemplars } from "../parts/exemplars.js";
 import { conceptLabel, giveName, suggestion } from "../parts/names.js";
 import { link, state } from "../state.js";
+import { trialOffer } from "./trial.js";
 
 const PAGE = 25;
 const SOURCES = [
@@ -15,7 +16,8 @@ const SOURCES = [
 
 const drafts = new Map(); // names that were typed and not saved, which outlast a redrawing
 
-export async function classDetail(bank, classId, source, redraw, signal) {
+/** `concept` is the id of one that a search has led to, if any. */
+export async function classDetail(bank, { classId, source, concept: sought }, redraw, signal) {
   const path = `banks/${bank.model}/classes/${encodeURIComponent(classId)}`;
   const found = await json(path, { query: { bank: bank.name }, signal });
   const names = [`class ${found.class_id}`, found.synset].filter(Boolean).join(", ");
@@ -38,31 +40,49 @@ export async function classDetail(bank, classId, source, redraw, signal) {
     onchange: (event) => redraw(event.target.value),
     "data-key": "source",
   });
-  const row = (concept) => conceptRow(concept, found.class_id, bank, exemplars);
+  let picturesOf = (id) => exemplars.hasPictures(id) && exemplars.strip(id);
+  let absence = exemplars.strip;
+  function row(concept) {
+    const pictures = picturesOf(concept.id);
+    const element = conceptRow(concept, found.class_id, bank, Boolean(pictures));
+    element.append(pictures || (absence(concept.id) ?? ""));
+    element.classList.toggle("sought", String(concept.id) === sought);
+    return element;
+  }
   const concepts = found.concepts.toSorted((a, b) => (b.importance ?? 0) - (a.importance ?? 0));
-  const rows = h("div.stack");
-  const more = paged(rows, concepts, row, PAGE, "Show more concepts");
+  const list = h("div.stack");
+  function drawRows() {
+    const rows = h("div.stack");
+    const first = Math.max(PAGE, 1 + concepts.findIndex(({ id }) => String(id) === sought));
+    fill(list, rows, paged(rows, concepts, row, PAGE, "Show more concepts", first));
+  }
+  function onTried(mapsOf) {
+    [picturesOf, absence] = [mapsOf, () => quiet("None of these photos shows this concept.")];
+    drawRows();
+  }
+  drawRows();
   return [
     h("div.row.spread", heading, exemplars.sources.length > 1 && field("Exemplars from", sources)),
     exemplars.remark,
+    !exemplars.source && trialOffer(bank, found.class_id, onTried),
     !state.access.admin && note("Naming a concept needs an admin key."),
     concepts[0].importance >= 0 &&
       h(
         "p.quiet",
         "The most important come first. Importance is a concept's total Sobol index: the share of the logit's variance that it takes part in, as all concepts are dimmed at random.",
       ),
-    rows,
-    more,
+    list,
     diagnostics(found.diagnostics, bank),
   ];
 }
 
-function conceptRow(concept, classId, bank, exemplars) {
+/** A suggestion can be accepted only where there are pictures to check it against. */
+function conceptRow(concept, classId, bank, hasPictures) {
   const [title, status] = [h("div.row"), h("div.quiet", { role: "status" })];
   const key = [bank.model, bank.name, bank.sha256, classId, concept.id].join("/");
   const save = latest(status, async (_, name) => {
-    concept.name = await giveName(bank, classId, concept.id, name);
-    drawTitle();
+    if (!name.trim() && !concept.name) return fill(status, "Type a name first.");
+    await giveName(bank, classId, concept, name).finally(drawTitle);
     if (input.value !== name) return; // typed on meanwhile
     drafts.delete(key);
     fill(status, concept.name ? "Saved." : "Name removed.");
@@ -92,7 +112,7 @@ function conceptRow(concept, classId, bank, exemplars) {
     fill(
       title,
       h("h3", conceptLabel(concept)),
-      suggestion(concept, accept),
+      suggestion(concept, hasPictures && accept),
       concept.importance >= 0 && h("span.tag", `importance ${concept.importance.toFixed(3)}`),
     );
   }
@@ -105,7 +125,6 @@ function conceptRow(concept, classId, bank, exemplars) {
       title,
       state.access.admin && form("form.row", ({ name }) => save(name), status, input, button),
     ),
-    exemplars.strip(concept.id),
   );
 }
 
@@ -114,7 +133,7 @@ function diagnostics(values, bank) {
     ([name, value]) => value !== null && name !== "importance",
   );
   const lender = (id) => [
-    h("a", { href: link("banks", { bank: bank.name, class: id }) }, `#${id}`),
+    h("a", { href: link("banks", { model: bank.model, bank: bank.name, class: id }) }, `#${id}`),
     " ",
   ];
   const written = (name, value) => {

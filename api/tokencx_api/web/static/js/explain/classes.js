@@ -3,7 +3,7 @@
 import { json } from "../api.js";
 import { bar, count, fill, form, h, latest, percent, quiet } from "../dom.js";
 import { className, matchLabel } from "../parts/names.js";
-import { EVERY_CLASS, state } from "../state.js";
+import { EVERY_CLASS } from "../state.js";
 
 const MATCHES = 50;
 
@@ -16,7 +16,7 @@ const isChoice = (answer) => answer.activation === "softmax";
 export const runnerUp = (answer) =>
   offered(answer).find(({ class_id }) => class_id !== answer.explanations[0].class_id);
 
-export function classRows(answer, change) {
+export function classRows(answer, change, method, { multiLabel }) {
   const [[chosen], classes] = [answer.explanations, offered(answer)];
   const isRegression = answer.activation === "regression";
   const cells = (each) => [
@@ -33,6 +33,7 @@ export function classRows(answer, change) {
       quiet("This bank is for all photos, so its concepts explain no single class."),
     ];
   }
+  const mayContrast = method.per_class && (isChoice(answer) || multiLabel);
   function row(each) {
     const { class_id } = each;
     const [isChosen, isRival] = [chosen, chosen.versus].map((one) => one?.class_id === class_id);
@@ -53,21 +54,27 @@ export function classRows(answer, change) {
     return h(
       "div.class",
       h("button.choice", explain, cells(each)),
-      !isChosen && (isChoice(answer) || state.multiLabel) && h("button.small", contrast, "vs"),
+      !isChosen && mayContrast && h("button.small", contrast, "vs"),
     );
   }
   const isListed = classes.some(({ class_id }) => class_id === chosen.class_id);
   return [
     classes.map(row),
     !isListed && row({ ...chosen, value: chosen.logit }),
-    state.multiLabel && quiet("Each class is judged alone, so several may be likely at once."),
+    !method.per_class && quiet(`${method.title} gives the same map for every class.`),
+    multiLabel && quiet("Each class is judged alone, so several may be likely at once."),
   ];
 }
 
 /** One click from "why this class" to "why this class and not the next", and back. */
-export function versusButton(answer, change) {
+export function versusButton(answer, change, method) {
   const [[chosen], rival] = [answer.explanations, runnerUp(answer)];
-  if (!rival || chosen.class_id === EVERY_CLASS || !(isChoice(answer) || chosen.versus))
+  if (
+    !method.per_class ||
+    !rival ||
+    chosen.class_id === EVERY_CLASS ||
+    !(isChoice(answer) || chosen.versus)
+  )
     return null;
   const onclick = () => change({ versus: chosen.versus ? undefined : rival.class_id });
   const words = chosen.versus
@@ -76,7 +83,7 @@ export function versusButton(answer, change) {
   return h("button", { onclick, "data-key": "versus" }, words);
 }
 
-export function classSearch(onChoose) {
+export function classSearch(modelOf, onChoose) {
   const matches = h("div", { "aria-live": "polite" });
   const input = h("input", {
     type: "search",
@@ -96,7 +103,7 @@ export function classSearch(onChoose) {
   const search = latest(matches, async (signal, takeFirst) => {
     const q = input.value.trim();
     if (!q) return fill(matches);
-    const { classes, total } = await json(`models/${state.model}/classes`, {
+    const { classes, total } = await json(`models/${modelOf()}/classes`, {
       query: { q, limit: MATCHES },
       signal,
     });

@@ -30,13 +30,15 @@ export function exportBar() {
   let query;
   let answer;
   let aimed;
+  let isWeighed; // whether a request with contributions has been answered in time
 
   const isLabeling = () => !["png", "json"].includes(format.value);
+  const isFromJob = () => answer.index !== undefined;
   const isForAll = () => answer.explanations[0].class_id === EVERY_CLASS;
 
   function update() {
-    regions.aim(aimed, isLabeling() && answer.index === undefined);
-    fill(output);
+    regions.aim(aimed, isLabeling());
+    fill(output, isFromJob() && quiet(TOO_SLOW));
   }
 
   /** It names the class and the bank or method, so that two panels' files differ. */
@@ -53,7 +55,6 @@ export function exportBar() {
   }
 
   function options() {
-    const isWeighed = answer.explanations[0].joint_drop !== undefined;
     if (!isLabeling()) return { ...query, format: format.value, contributions: isWeighed || null };
     return { ...query, ...regions.options(), format: format.value, file_name: photo.file.name };
   }
@@ -62,11 +63,9 @@ export function exportBar() {
     const name = target();
     const { index, path, ...plain } = answer; // a job's result has those two
     fill(output, quiet("Preparing the file…"));
-    if (index === undefined)
-      save(await blob("explain", { query: options(), file: photo.file, signal }), name);
-    else if (format.value === "json") save(new Blob([JSON.stringify(plain)]), name);
-    else throw new Error(TOO_SLOW);
-    fill(output);
+    if (isFromJob()) save(new Blob([JSON.stringify(plain)]), name);
+    else save(await blob("explain", { query: options(), file: photo.file, signal }), name);
+    fill(output, isFromJob() && quiet(TOO_SLOW));
   });
 
   async function copy() {
@@ -92,19 +91,35 @@ export function exportBar() {
   function aim(given) {
     aimed = given;
     ({ photo, query, answer } = aimed);
+    isWeighed = false;
+    element.disabled = false;
+    // An answer that took a job cannot be asked for again in another format.
+    for (const option of format.options) option.disabled = isFromJob() && option.value !== "json";
+    if (isFromJob()) format.value = "json";
+    copier.hidden = isFromJob();
     update();
   }
 
+  /** While another answer loads, the old one must not be saved in its place. */
+  function suspend() {
+    element.disabled = true;
+  }
+
+  function setWeighed(value) {
+    isWeighed = value;
+  }
+
+  const copier = h("button", { onclick: copy }, "Copy curl call");
   const element = h(
-    "div.stack.exports",
+    "fieldset.stack.exports",
     h(
       "div.row.ends",
       field("Format", format),
       h("button", { onclick: download }, "Download"),
-      h("button", { onclick: copy }, "Copy curl call"),
+      copier,
     ),
     regions.element,
     output,
   );
-  return { element, aim };
+  return { element, aim, suspend, setWeighed };
 }

@@ -1,22 +1,18 @@
-// The one figure that a concept's card shows: its contribution, or else its share.
+// The one figure that a group's card shows: its contribution, or else its share.
 
 import { percent } from "../dom.js";
 import { className } from "../parts/names.js";
 
-const ABSENT = "absent";
-
 export function measureOf(explanation, isWeighing) {
   if (explanation.joint_drop !== undefined) return contributions(explanation);
-  const { concepts } = explanation;
   const isAgainst = () => false;
   if (isWeighing) {
-    const meaning = "Weighing how much each concept mattered…";
-    return { sorted: concepts, text: () => "…", part: () => 0, isAgainst, meaning };
+    const meaning = "Measuring how much each concept mattered…";
+    return { text: () => "…", part: () => 0, isAgainst, meaning };
   }
-  const most = Math.max(...concepts.map(({ share }) => share)) || 1;
+  const most = Math.max(...explanation.groups.map(({ share }) => share)) || 1;
   return {
-    sorted: concepts.toSorted((a, b) => b.share - a.share),
-    text: ({ score, share }) => (score ? percent(share) : ABSENT),
+    text: ({ share }) => percent(share),
     part: ({ share }) => share / most,
     isAgainst,
     meaning:
@@ -25,27 +21,28 @@ export function measureOf(explanation, isWeighing) {
 }
 
 function contributions(explanation) {
-  const { concepts, versus, joint_drop } = explanation;
+  const { concepts, groups, versus, joint_drop } = explanation;
   const own = explanation.contributions_to ?? explanation;
   const isRegression = own.probability === null;
-  const digits = isRegression
-    ? { maximumSignificantDigits: 3 }
-    : { minimumFractionDigits: 1, maximumFractionDigits: 1 };
-  const written = (value, signDisplay = "exceptZero") =>
-    value.toLocaleString("en", { ...digits, signDisplay });
-  const sizes = concepts.map(({ contribution }) => Math.abs(contribution));
+  // `toFixed` rounds the binary value, as the server's sentence does, and `toLocaleString` does not.
+  const rounded = (value) => Number(isRegression ? value.toPrecision(3) : value.toFixed(1));
+  const digits = (value) => (isRegression ? `${rounded(value)}` : rounded(value).toFixed(1));
+  const signed = (value) => `${rounded(value) < 0 ? "" : "+"}${digits(value)}`;
+  const sizes = groups.map(({ contribution }) => Math.abs(contribution));
   const most = Math.max(...sizes, isRegression ? 0 : 1) || 1; // a trifle of a logit fills no bar
-  const isSampled = concepts.some(({ contribution_error }) => contribution_error > 0);
-  const sampled = isSampled ? " They are sampled, and ± is the standard error." : "";
+
+  /** The estimates are correlated, so a sum of several has no standard error of its own. */
+  function errorOf({ concepts: ids }) {
+    const error = ids.length === 1 && concepts.find(({ id }) => id === ids[0]).contribution_error;
+    return error && rounded(error) ? ` ±${digits(error)}` : "";
+  }
+
+  const estimated = groups.some(errorOf) ? " They are estimates, and ± is the standard error." : "";
   const raised = `${isRegression ? "the output" : "the model's logit for"} “${className(own)}”`;
   return {
-    sorted: concepts.toSorted((a, b) => b.contribution - a.contribution),
-    text({ score, contribution, contribution_error: error }) {
-      const doubt = error && Number(written(error, "never")) ? ` ±${written(error, "never")}` : "";
-      return score ? written(contribution) + doubt : ABSENT;
-    },
+    text: (group) => signed(group.contribution) + errorOf(group),
     part: ({ contribution }) => Math.abs(contribution) / most,
     isAgainst: ({ contribution }) => contribution < 0,
-    meaning: `Each figure is a contribution: how much the concept raises ${raised}${versus ? ` above that for “${className(versus)}”` : ""}. Together they give ${written(joint_drop)}.${sampled}`,
+    meaning: `Each figure is a contribution: how much the concept raises ${raised}${versus ? ` above that for “${className(versus)}”` : ""}. Together they give ${signed(joint_drop)}.${estimated}`,
   };
 }

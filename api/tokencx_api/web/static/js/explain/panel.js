@@ -1,63 +1,64 @@
-// One choice of class, bank and method, and its explanation.
+// One choice of model, class, bank and method, and its explanation.
 
-import { field, fill, h, latest, note, select, warning } from "../dom.js";
+import { fill, h, latest, note, warning } from "../dom.js";
 import { savedChooser, stillSaved } from "../parts/concepts.js";
 import { loadExemplars } from "../parts/exemplars.js";
-import { findBank, state } from "../state.js";
-import { ask, costOf, isSlow, waiting } from "./asking.js";
+import { factsOf, state } from "../state.js";
+import { ask, isSlow, waiting } from "./asking.js";
+import { CARDS } from "./cards.js";
 import { classRows, classSearch, runnerUp, versusButton } from "./classes.js";
 import { exportBar } from "./exports.js";
 import { previewOf } from "./photos.js";
-import { CARDS, resultParts } from "./result.js";
+import { resultParts } from "./result.js";
+import { settingsMenus, settle } from "./settings.js";
 
-/** With no `target`, a panel explains the top class, or with `isSecond` the runner-up. */
-export function createPanel(label, choice = {}) {
+/**
+ * With no `choice.target`, a panel explains the top class, or with `isSecond` the runner-up. With
+ * no `choice.model` it follows the page's model. `onRenamed` hears that a concept has a new name.
+ */
+export function createPanel(label, choice, onRenamed, choosesModel = false) {
   const [settings, classes, result] = [h("div.row.settings"), h("div.choices"), h("div.result")];
   const [status, weighing] = [h("p.quiet", { role: "status" }), h("div.weighing")];
-  const [heading, search] = [h("h2", "Top classes"), classSearch((target) => change({ target }))];
-  const [saved, exports] = [h("div.contents"), exportBar()];
+  const [title, heading] = [h("p.model"), h("h2", "Top classes")];
+  const search = classSearch(
+    () => facts.model,
+    (target) => change({ target }),
+  );
+  const [saved, exports, renaming] = [h("div.contents"), exportBar(), h("div")];
   let photo;
-  let model;
-  let digest;
+  let facts; // of the model that was last asked
   let answer;
 
   function change(changes) {
     if ("target" in changes) Object.assign(choice, { versus: undefined, isSecond: false });
+    if ("model" in changes) Object.assign(choice, { bank: undefined, isSecond: false });
     if ("versus" in changes && choice.isSecond && answer)
       Object.assign(choice, { target: answer.explanations[0].class_id, isSecond: false });
     Object.assign(choice, changes);
+    fill(renaming);
     run();
   }
 
+  function forgetAnswer(keepsClass) {
+    if (!keepsClass) choice.target = undefined;
+    choice.versus = undefined;
+    answer = undefined;
+    for (const place of [classes, result, renaming]) fill(place);
+  }
+
   function drawSettings() {
-    const methods = state.methods.filter((method) => method.models.includes(model));
-    const method = methods.find(({ name }) => name === choice.method) ?? methods[0];
-    const banks = state.banks.filter((bank) => !bank.error);
-    const bank = method?.concepts ? (findBank(choice.bank) ?? findBank()) : undefined;
-    const menu = (name, choices, chosen) =>
-      select(choices, chosen, {
-        "data-key": name,
-        onchange: (event) => change({ [name]: event.target.value }),
-      });
-    const bankNames = banks.map(({ name }) => [name, name]);
-    if (!findBank()) bankNames.unshift(["", "none"]);
-    const titles = methods.map((each) => [
-      each.name,
-      isSlow(each) ? `${each.title} (slow: ${costOf(each)})` : each.title,
-    ]);
-    fill(
-      settings,
-      field("Method", menu("method", titles, method?.name)),
-      method?.concepts && banks.length > 0 && field("Bank", menu("bank", bankNames, bank?.name)),
-    );
-    choice.concepts = stillSaved(choice.concepts);
+    const settled = settle(choice, facts);
+    if (!settled.method.per_class) choice.versus = undefined;
+    choice.concepts = stillSaved(choice.concepts, facts);
+    fill(title, facts.model);
+    fill(settings, settingsMenus(settled, facts, choosesModel, change));
     fill(
       saved,
-      savedChooser(choice.concepts, (concepts) => change({ concepts })),
+      savedChooser(choice.concepts, (concepts) => change({ concepts }), facts),
     );
-    heading.hidden = state.headless;
-    search.hidden = state.headless || Boolean(bank?.for_all);
-    return { bank, method };
+    heading.hidden = facts.headless;
+    search.hidden = facts.headless || Boolean(settled.bank?.for_all);
+    return settled;
   }
 
   function cancel() {
@@ -70,65 +71,63 @@ export function createPanel(label, choice = {}) {
 
   /** Contributions take many passes, so they follow the pictures. */
   const weigh = latest(weighing, async (signal, parts, query) => {
-    let [explanation] = answer.explanations;
     fill(weighing);
-    parts.show(explanation, true);
+    parts.show(answer, true);
     try {
-      const asked = { ...query, contributions: true };
-      const [weighed] = (await ask(photo.file, asked, null, signal)).explanations;
-      // A name may have been accepted meanwhile.
-      for (const concept of weighed.concepts)
-        concept.name ??= explanation.concepts.find(({ id }) => id === concept.id)?.name;
-      explanation = answer.explanations[0] = weighed;
+      const weighed = await ask(photo.file, { ...query, contributions: true }, null, signal);
+      answer = { ...answer, explanations: weighed.explanations };
+      exports.setWeighed(weighed.index === undefined);
     } catch (error) {
       signal.throwIfAborted();
-      fill(weighing, warning(`The concepts could not be weighed. ${error.message}`));
+      fill(weighing, warning(`The contributions could not be measured. ${error.message}`));
     }
-    parts.show(explanation, false);
+    parts.show(answer, false);
   });
 
   async function draw(query, { preview, bank, method }, signal) {
-    const [explanation] = answer.explanations;
-    const { class_id, concepts } = explanation;
+    const [{ class_id, concepts, bank: used }] = answer.explanations;
     const unavailable = (error) => ({ remark: warning(error.message) });
     const exemplars =
-      explanation.bank &&
-      (await loadExemplars(
-        model,
-        class_id,
-        { bank: explanation.bank.name, limit: 5 },
-        signal,
-      ).catch(unavailable));
+      used &&
+      (await loadExemplars(facts.model, class_id, { bank: used.name, limit: 5 }, signal).catch(
+        unavailable,
+      ));
     signal.throwIfAborted();
-    const parts = resultParts(answer, { preview, bank, method, exemplars });
-    parts.show(explanation, false);
+    const context = { preview, bank, method, exemplars, renaming, onRenamed };
+    const parts = resultParts(answer, context);
+    parts.show(answer, false);
     exports.aim({ photo, query, answer });
     fill(heading, answer.activation === "regression" ? "Outputs" : "Top classes");
-    fill(classes, classRows(answer, change));
+    fill(classes, classRows(answer, change, method, facts));
     fill(weighing);
     fill(
       result,
-      h("div.row.spread.headline", parts.sentence, versusButton(answer, change)),
+      h("div.row.spread.headline", parts.sentence, versusButton(answer, change, method)),
       parts.overview,
       h(
         "div.stack.details",
         answer.warnings.map(warning),
         parts.saved,
         parts.cards,
+        renaming,
         weighing,
         exports.element,
       ),
     );
-    if (state.headless || !concepts.some(({ score }) => score > 0)) return;
+    if (facts.headless || !concepts.some(({ score }) => score > 0)) return;
     const start = () => weigh(parts, query);
     if (concepts.length <= CARDS) start();
-    else fill(weighing, h("button", { onclick: start }, "Weigh the concepts (slow)"));
+    else fill(weighing, h("button", { onclick: start }, "Measure the contributions (slow)"));
   }
 
   const run = latest(result, async (signal) => {
     weigh.cancel();
-    const { bank, method } = drawSettings();
-    const query = { model, bank: bank?.name, method: method?.name, concepts: choice.concepts };
+    exports.suspend();
+    const before = facts;
+    facts = choice.model ? await factsOf(choice.model, signal) : { ...state };
+    if (before && (before.model !== facts.model || before.digest !== facts.digest)) forgetAnswer();
+    const [{ bank, method }, { model }] = [drawSettings(), facts];
+    const query = { model, bank: bank?.name, method: method.name, concepts: choice.concepts };
     const aim = bank?.for_all ? {} : { target: choice.target, versus: choice.versus };
     const top_k = choice.isSecond && !bank?.for_all ? 2 : undefined; // of which the last is shown
     fill(status, "Explaining…");
@@ -146,15 +145,8 @@ export function createPanel(label, choice = {}) {
 
   /** `keepsClass`: whether a class that the user chose stays with another photo. */
   function explain(next, keepsClass) {
-    const isSameModel = model === state.model && digest === state.digest;
-    if (photo && (next !== photo || !isSameModel)) {
-      if (!keepsClass || !isSameModel) choice.target = undefined;
-      choice.versus = undefined;
-      answer = undefined;
-      fill(classes);
-      fill(result);
-    }
-    [photo, model, digest] = [next, state.model, state.digest];
+    if (photo && next !== photo) forgetAnswer(keepsClass);
+    photo = next;
     run();
   }
 
@@ -171,8 +163,9 @@ export function createPanel(label, choice = {}) {
   }
 
   const controls = h("div.stack.controls", heading, classes, search, settings, saved, status);
+  const layout = h("div.layout", controls, result);
   return {
-    element: h("section.card.panel", { "aria-label": label }, h("div.layout", controls, result)),
+    element: h("section.card.panel", { "aria-label": label }, title, layout),
     explain,
     stop,
     alternative,

@@ -9,6 +9,9 @@ const SAMPLES = [
   ["espresso.jpg", "Espresso"],
 ];
 
+const NO_FILE =
+  "That was an address or some text, which the page does not fetch. Save the photo, and drop the file.";
+
 /** The address of the photo as the server reads it. It is fetched once. */
 export async function previewOf(photo, signal) {
   photo.preview ??= URL.createObjectURL(await blob("web/preview", { file: photo.file, signal }));
@@ -18,6 +21,8 @@ export async function previewOf(photo, signal) {
 /** Why a file cannot be sent, if it cannot. A folder looks like a file until it is read. */
 async function flawOf(file, isFolder) {
   if (isFolder) return `${file.name} is a folder. Drop the photos in it, or give it to Audit.`;
+  if (file.type.startsWith("video/"))
+    return `${file.name} is a video. Save one of its frames as a photo, and choose that.`;
   if (!file.size) return `${file.name} is empty.`;
   return file
     .slice(0, 1)
@@ -124,7 +129,8 @@ export function photoPicker(onChoose) {
     element.classList.remove("over");
     const entries = [...event.dataTransfer.items].map((item) => item.webkitGetAsEntry());
     const folders = entries.filter((entry) => entry?.isDirectory).map(({ name }) => name);
-    add(event.dataTransfer.files, folders);
+    if (event.dataTransfer.files.length) add(event.dataTransfer.files, folders);
+    else fill(problems, failure(NO_FILE));
   });
   return element;
 }

@@ -2,8 +2,8 @@
 
 import { json } from "../api.js";
 import { count, field, fill, h, latest, pause, quiet, select } from "../dom.js";
-import { overlay } from "../parts/maps.js";
-import { conceptColour } from "../parts/names.js";
+import { overlay } from "../parts/layers.js";
+import { className, conceptColour } from "../parts/names.js";
 import { EVERY_CLASS } from "../state.js";
 
 const SIDE = 720; // of the canvas, at most
@@ -46,6 +46,14 @@ function regionsLayer(regions, shape, { width, height }) {
   return canvas;
 }
 
+function caption({ regions, left_out }, shape, { explanations: [explanation] }) {
+  const absence = `The label “${className(explanation)}” says that nothing is there, so it gets no region.`;
+  if (!regions.length) return left_out.length ? absence : "No region is left. Lower the threshold.";
+  const polygons = count(regions.flatMap((region) => region.polygons).length, "polygon");
+  const pieces = shape === "polygon" ? ` in ${polygons}` : "";
+  return `${count(regions.length, "region")}${pieces}, as in the download.`;
+}
+
 /** It keeps its choices, and tells `onChange` of each new one. */
 export function regionChooser(onChange) {
   const kind = select(KINDS, "object", { onchange: startOver });
@@ -53,6 +61,8 @@ export function regionChooser(onChange) {
   const refine = select(REFINEMENTS, "edges", { onchange: startOver });
   const slider = h("input", { type: "range", min: 0.01, max: 1, step: 0.01, oninput: slide });
   const [kindField, shown, figure] = [field("Regions", kind), h("span.number"), h("div.stack")];
+  const insist = h("input", { type: "checkbox", onchange: changed });
+  const insistField = h("label.row", { hidden: true }, insist, "Draw this class all the same");
   const refined = new Map(); // the answer with each refinement, which takes the model
   let threshold; // undefined: the server's, which differs with the kind and the refinement
   let aimed;
@@ -76,8 +86,12 @@ export function regionChooser(onChange) {
   function options() {
     const only = aimed.answer.explanations[0].class_id === EVERY_CLASS ? "concepts" : "object";
     const regions = kindField.hidden ? only : kind.value;
-    // The user chose this class and sees its regions first, so its probability sets no limit.
-    return { regions, shape: shape.value, refine: refine.value, threshold, min_probability: 0 };
+    // The user chose this class and sees its regions first, so its probability sets no limit. A
+    // label that says that nothing is there, such as "normal", gets regions only on demand.
+    const [{ class_id, label, distinct_label }] = aimed.answer.explanations;
+    const classes = insist.checked ? (distinct_label ? class_id : label) : undefined;
+    const drawing = { regions, shape: shape.value, refine: refine.value, threshold };
+    return { ...drawing, classes, min_probability: 0 };
   }
 
   const draw = latest(figure, async (signal) => {
@@ -91,15 +105,14 @@ export function regionChooser(onChange) {
       refined.set(asked.refine, await json("explain", given));
     }
     const source = refined.get(asked.refine) ?? answer;
-    const found = await json("web/regions", { query: asked, json: source, signal });
+    const found = await json("web/regions", { query: asked, json: source, isSafe: true, signal });
     slider.value = found.threshold;
     fill(shown, found.threshold.toFixed(2));
     const image = figure.querySelector("img") ?? h("img", { src: photo.preview, alt: "Regions" });
     const frame = image.parentElement ?? overlay(image);
     fill(frame, image, regionsLayer(found.regions, shape, answer.image));
-    const words = found.regions.length
-      ? `${count(found.regions.length, "region")}, as in the download.`
-      : (found.left_out[0] ?? "No region is left. Lower the threshold.");
+    insistField.hidden = !found.left_out.length && !insist.checked;
+    const words = caption(found, shape, answer);
     fill(figure, frame, h("p.quiet.cropped", { role: "status" }, words));
   });
 
@@ -107,6 +120,7 @@ export function regionChooser(onChange) {
   function aim(next, isOpen) {
     if (next !== aimed) {
       refined.clear();
+      insist.checked = false;
       fill(figure);
     }
     aimed = next;
@@ -125,6 +139,7 @@ export function regionChooser(onChange) {
       field("Shape", shape),
       field("Outline follows", refine),
       field("Threshold", h("span.row", slider, shown)),
+      insistField,
     ),
     figure,
   );

@@ -4,12 +4,12 @@ import { h } from "../dom.js";
 import { state } from "../state.js";
 
 /** The chosen names that the model still has. */
-export const stillSaved = (names = []) =>
-  names.filter((chosen) => state.saved.some(({ name }) => name === chosen));
+export const stillSaved = (names = [], { saved } = state) =>
+  names.filter((chosen) => saved.some(({ name }) => name === chosen));
 
-export function savedChooser(chosen, onChange) {
-  if (!state.saved.length) return null;
-  const boxes = state.saved.map(({ name }) =>
+export function savedChooser(chosen, onChange, { saved } = state) {
+  if (!saved.length) return null;
+  const boxes = saved.map(({ name }) =>
     h("input", {
       type: "checkbox",
       value: name,
@@ -20,7 +20,7 @@ export function savedChooser(chosen, onChange) {
   );
   const option = ({ name, verdict }, at) =>
     h("label.row", { title: verdict }, boxes[at], h("bdi", name));
-  return h("fieldset.row.saved", h("legend", "Saved concepts"), state.saved.map(option));
+  return h("fieldset.row.saved", h("legend", "Saved concepts"), saved.map(option));
 }
 
 /** Draws the `first` items into `place`, and gives the button that draws `size` more. */

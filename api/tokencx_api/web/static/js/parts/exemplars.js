@@ -1,9 +1,9 @@
 // Strips of exemplar crops, and the whole photo behind a crop.
 
 import { json } from "../api.js";
-import { h, openDialog, percent, quiet } from "../dom.js";
+import { h, openDialog, quiet } from "../dom.js";
 import { link, state } from "../state.js";
-import { overlay } from "./maps.js";
+import { overlay } from "./layers.js";
 import { picture } from "./pictures.js";
 
 /** Gives a strip for each concept, and a remark on where the crops come from or how to get them. */
@@ -15,7 +15,11 @@ export async function loadExemplars(model, classId, query, signal) {
   const pictured = exemplars.filter((exemplar) => exemplar.crop_url);
   let remark = null;
   if (!pictured.length) {
-    const how = h("a", { href: link("audit", { task: "explain" }) }, "Explain some of your photos");
+    const how = h(
+      "a",
+      { href: link("audit", { model, task: "explain" }) },
+      "Explain some of your photos",
+    );
     remark = h(
       "p.quiet",
       "This bank has no exemplar pictures of the class yet. ",
@@ -26,12 +30,13 @@ export async function loadExemplars(model, classId, query, signal) {
       "The exemplars come from your own photos, not those that the bank was built on.",
     );
   }
+  const of = (concept) => pictured.filter((exemplar) => exemplar.concept === concept);
+  const hasPictures = (concept) => of(concept).length > 0;
   const strip = (concept) => {
-    const own = pictured.filter((exemplar) => exemplar.concept === concept);
-    if (own.length) return h("div.strip", own.map(cropButton));
+    if (hasPictures(concept)) return h("div.strip", of(concept).map(cropButton));
     return pictured.length ? quiet("No photo with a crop shows this concept.") : null;
   };
-  return { strip, remark, sources, source: pictured[0]?.source };
+  return { strip, hasPictures, remark, sources, source: pictured[0]?.source };
 }
 
 function cropButton(exemplar) {
@@ -48,7 +53,7 @@ function showPhoto({ rel_path, photo_url, box, width, height, activation, concep
   const inset =
     box &&
     [y0 / height, 1 - x1 / width, 1 - y1 / height, x0 / width]
-      .map((part) => percent(part, 2))
+      .map((part) => `${100 * part}%`)
       .join(" ");
   openDialog(
     rel_path,

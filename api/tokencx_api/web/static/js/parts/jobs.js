@@ -1,13 +1,13 @@
 // Watching a job of any kind.
 
-import { json, lines } from "../api.js";
-import { count, failure, fill, h, latest, once, pause, starter, warning } from "../dom.js";
+import { blob, json, lines } from "../api.js";
+import { count, failure, fill, h, latest, once, pause, save, starter, warning } from "../dom.js";
 
 const LISTED = 100; // of the photos that could not be used
 // What a kind of job is called, and what it counts, if that means something to a person.
 const KINDS = {
   explain: [() => "Job", "photo"],
-  build: [({ bank }) => `Build of ${bank}`, "photo"],
+  build: [({ bank, model }) => `Build of ${bank} for ${model}`, "photo"],
   exemplars: [() => "Exemplars", "class", "classes"],
   naming: [() => "Naming", "class", "classes"],
   audit: [() => "Audit"],
@@ -15,8 +15,8 @@ const KINDS = {
 };
 
 /** A page of the jobs of these kinds, the newest first, and `next` to give as `before`. */
-export const recentJobs = (kind, signal, before) =>
-  json("jobs", { query: { kind, before }, signal });
+export const recentJobs = (kind, signal, query) =>
+  json("jobs", { query: { kind, ...query }, signal });
 
 /** Shows a job's progress in `place` until it ends, and returns it as it ended. */
 export async function watchJob(id, place, signal) {
@@ -81,6 +81,17 @@ export async function leftOut(job, signal) {
   );
 }
 
+/** Buttons that save a job's files, each given as [words, path, name]. A link has no key. */
+export function downloads(job, files) {
+  const problems = h("div");
+  const fetchFile = latest(problems, async (signal, path, name) => {
+    save(await blob(path, { signal }), `${job.kind}-${job.id.slice(-6)}.${name}`);
+    fill(problems);
+  });
+  const button = ([words, ...file]) => h("button", { onclick: () => fetchFile(...file) }, words);
+  return [h("div.row", files.map(button)), problems];
+}
+
 /** For the name of the bank or the model that a job makes. */
 export const nameInput = (value) =>
   h("input", {
@@ -91,6 +102,3 @@ export const nameInput = (value) =>
     pattern: "[A-Za-z0-9][A-Za-z0-9._\\-]*",
     title: "Letters, digits, dots, dashes and underscores",
   });
-
-export const NO_FOLDERS =
-  "This server reads no folders. To allow some, set `TOKENCX_IMAGE_ROOTS` where it runs.";

@@ -16,14 +16,17 @@ const watcher = new IntersectionObserver(
 
 const read = async (response) => [await response.blob(), response.headers.has("X-Photo-Changed")];
 
-/** `onFetched` hears whether a job's photo has changed since the job was given it. */
-export function picture(path, alt, onFetched) {
+/**
+ * `options.request` holds more options of the request. `options.onFetched` hears whether a job's
+ * photo has changed since the job was given it.
+ */
+export function picture(path, alt, options = {}) {
   const image = h("img", { alt, onload: () => URL.revokeObjectURL(image.src) });
   loaders.set(image, async () => {
     try {
-      const [content, hasChanged] = await request(path, {}, read);
+      const [content, hasChanged] = await request(path, options.request, read);
       image.src = URL.createObjectURL(content);
-      onFetched?.(hasChanged);
+      options.onFetched?.(hasChanged);
     } catch (error) {
       image.replaceWith(h("span.missing", { title: error.message }, error.message));
     }

@@ -1,11 +1,10 @@
-// One class of an audit: how strongly each concept fires, and the photos sorted by one of them.
+// One class of a job that explained photos: how strongly each concept fires, and the photos sorted by one of them.
 
 import { lines } from "../api.js";
 import { bar, count, field, fill, h, note, openDialog, percent, select, table } from "../dom.js";
 import { paged } from "../parts/concepts.js";
-import { heatLayer } from "../parts/layers.js";
-import { inView } from "../parts/maps.js";
-import { bankLink, conceptColour, conceptLabel, conceptName } from "../parts/names.js";
+import { layerOf } from "../parts/layers.js";
+import { bankLink, conceptColour, conceptLabel, conceptName, suggestion } from "../parts/names.js";
 import { state } from "../state.js";
 import { jobPhoto, photoTile } from "./photos.js";
 import { strength } from "./summary.js";
@@ -70,7 +69,11 @@ export function classReport(job, { explained, label, bank, concepts, photos }, v
 
   sort();
   return [
-    h("div.row.spread", heading, bank && job.model === state.model && bankLink(bank, explained)),
+    h(
+      "div.row.spread",
+      heading,
+      bank && state.models.includes(job.model) && bankLink(job.model, bank, explained),
+    ),
     saved.length > 0 && savedTable(saved, photos),
     found.length > 0 && conceptTable(found, photos),
     h("div.row.ends", field("Sort photos by", by), field("Order", order)),
@@ -91,7 +94,7 @@ function conceptTable(found, photos) {
   // Against the whole, each of many bars would be a sliver.
   const full = found.length > ROWS ? Math.max(...found.map(({ share }) => share)) || 1 : 1;
   const row = (concept) => [
-    conceptLabel(concept),
+    [conceptLabel(concept), suggestion(concept)],
     h("span.meter", percent(concept.share), bar(concept.share / full, conceptColour(concept.id))),
     concept.score.toFixed(2),
     `${concept.leads} of ${photos.length}`,
@@ -124,16 +127,15 @@ function tile(job, classId, concept, photo) {
   const likely = typeof probability === "number" && `probability ${percent(probability, 1)}`;
   const figures = concept ? figuresOf(concept, photo) : likely;
 
-  function mapIn({ explanations, saved_concepts }) {
-    if (concept && isSaved(concept))
-      return saved_concepts.find(({ name }) => name === concept.name).heatmap;
-    const { saliency, concepts } = explanations.find(({ class_id }) => class_id === classId);
-    return concept ? concepts.find(({ id }) => id === concept.id).heatmap : saliency;
-  }
-
-  async function layer() {
+  async function layer(side) {
     const [answer] = await lines(job.results_url, { query: { offset: index, limit: 1 } });
-    return inView(answer, heatLayer(mapIn(answer), concept?.id));
+    if (concept && isSaved(concept)) {
+      const at = answer.saved_concepts.findIndex(({ name }) => name === concept.name);
+      return layerOf(answer, { show: "saved", index: at, side });
+    }
+    const explanations = answer.explanations.filter(({ class_id }) => class_id === classId);
+    const query = concept ? { show: "concept", index: concept.id } : { show: "saliency" };
+    return layerOf({ ...answer, explanations }, { ...query, side });
   }
 
   const enlarge = () =>
