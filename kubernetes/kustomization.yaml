@@ -1,4 +1,4 @@
-# A base for your own overlay, which names the images and the Secret. See docs/deployment.md.
+# A base for your own overlay, which names the images and the Secret. See docs/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: tokencx

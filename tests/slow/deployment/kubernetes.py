@@ -1,6 +1,7 @@
-"""The Kustomize base against a real Kubernetes API server, which has no nodes to run it on."""
+"""The manual's Kustomize overlay against a real Kubernetes API server, which has no nodes."""
 
 import json
+import shutil
 import subprocess
 from contextlib import ExitStack
 
@@ -8,6 +9,7 @@ import yaml
 
 from tests.api.support import wait_until
 from tests.deploy.cluster import ROOT, find_program, free_port
+from tests.manual import blocks
 from tokencx_core.settings import Settings
 
 
@@ -44,9 +46,13 @@ def _start_api_server(folder, stack):
 
 
 def accepted(folder):
+    """The manual's overlay is applied to a real Kubernetes API server, with strict validation."""
+    shutil.copytree(ROOT / "kubernetes", folder / "kubernetes")
+    (overlay := folder / "my-cluster").mkdir()
+    (overlay / "kustomization.yaml").write_text(*blocks(ROOT / "docs/kubernetes.md", "yaml"))
     with ExitStack() as stack:
         kubectl = _start_api_server(folder, stack)
-        built = [*yaml.safe_load_all(kubectl("kustomize", ROOT / "kubernetes", check=True).stdout)]
+        built = [*yaml.safe_load_all(kubectl("kustomize", overlay, check=True).stdout)]
         # The definitions of KEDA's resources come with KEDA, which is not installed.
         standard = [item for item in built if not item["apiVersion"].startswith("keda.sh/")]
         kubectl("create", "namespace", "tokencx", check=True)
