@@ -25,7 +25,7 @@ check-kubernetes: .venv/installed-dev
 lock: lock-images
 lock-images: .venv/installed-dev
 	$(LOCK) pyproject.toml --group dev --group benchmarks -o requirements/benchmarks.lock $(ARGS)
-	$(LOCK) packaging/slim/pyproject.toml --extra api -c requirements/benchmarks.lock \
+	$(LOCK) packaging/slim/pyproject.toml --extra api --extra s3 -c requirements/benchmarks.lock \
 		-o requirements/api.lock
-	$(LOCK) pyproject.toml --extra sam --extra siglip -c requirements/benchmarks.lock \
+	$(LOCK) pyproject.toml --extra s3 --extra sam --extra siglip -c requirements/benchmarks.lock \
 		-o requirements/worker.lock
