@@ -1,7 +1,7 @@
 """Makes a long task's command from its entry in the table of kinds."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,9 @@ from tokencx.cli.terminal import Device, Home, reporting
 from tokencx_core.errors import InvalidOption, TokencxError, error_with, spell
 from tokencx_core.jobs.kinds import KINDS, REPORT_FILE, TaskKind
 from tokencx_core.outputs import output_folder
+from tokencx_core.schemas.gates import Gate
 from tokencx_core.schemas.task import TaskOptions
+from tokencx_core.text import one_line
 
 GATE_FAILED = 3  # the exit code of a task that ran well, and whose result fails a gate
 _REQUIRED = inspect.Parameter.empty
@@ -37,6 +39,14 @@ class Asked:
 
 # Prints a task's result. It may return an exit code, such as `GATE_FAILED`.
 Show = Callable[[Any, Asked], int | None]
+
+
+def conclude(lines: Sequence[str], gates: Sequence[Gate], asked: Asked) -> int | None:
+    """Print a result, its gates and the report's path, and return the exit code."""
+    outcomes = (f"Gate {g.name}: {'passed' if g.passed else 'FAILED'}. {g.reason}" for g in gates)
+    for line in (*lines, *[""] * bool(gates), *outcomes, "", asked.report):
+        typer.echo(one_line(line))
+    return None if all(gate.passed for gate in gates) else GATE_FAILED
 
 
 def task_command(name: str) -> Callable[[Show], Callable[..., None]]:

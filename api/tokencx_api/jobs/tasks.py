@@ -156,6 +156,7 @@ def _is_unfinished_model(store: BankStore, name: str, record: JobRecord) -> bool
 
 def _audit(store: BankStore, spec: ModelSpec, options: AuditOptions) -> dict[str, Any]:
     options.check_model(spec)
+    options.check_gates(has_against=options.against is not None)
     if options.bank is not None:
         check_bank_kind(options.bank, store.open(spec, options.bank).kind)
     return {}

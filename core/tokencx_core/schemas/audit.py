@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption, option
 from tokencx_core.methods import require_concepts
+from tokencx_core.schemas.gates import FailOn, Gate, MinGroupAccuracy
 from tokencx_core.schemas.task import Flag, Seed, TaskOptions
 
 Strength = Literal["strong", "possible", "weak"]
@@ -26,9 +27,15 @@ PICTURE_NAME = r"(suspect|change|error|photo)-[0-9]+(-[0-9]+)?\.jpg"
 class AuditOptions(TaskOptions):
     against: Path | None = Field(
         None,
-        description="Compare with this second set, such as production's photos, to see which "
-        "concepts appeared, vanished or changed class.",
+        description="Look for drift from the audited photos to this second set, such as "
+        "production's. It needs no labels.",
     )
+    fail_on: FailOn = Field(
+        (),
+        description="Fail the gate, with exit code 3, on a `shortcut`, also on a `possible` one, "
+        "or on `drift`. You may give several. An inconclusive result fails too.",
+    )
+    min_group_accuracy: MinGroupAccuracy = None
     boxes: Path | None = Field(
         None,
         description="These boxes, in CSV, Pascal VOC or COCO, say where the audited photos' "
@@ -87,6 +94,18 @@ class AuditOptions(TaskOptions):
             raise InvalidOption(f"Give {option('bank')} or {option('new_bank')}, and not both.")
         if self.positive is not None:
             spec.classes.resolve(self.positive)
+
+    def check_gates(self, *, has_against: bool) -> None:
+        """Raise if an audit cannot evaluate one of the gates, whatever its photos."""
+        if "regression" in self.fail_on:
+            raise InvalidOption(
+                f"An audit has one model, so {option('fail_on')} cannot take regression; compare "
+                "two models instead."
+            )
+        if "drift" in self.fail_on and not has_against:
+            raise InvalidOption(
+                f"A gate on drift needs a second set of photos; give {option('against')}."
+            )
 
 
 def check_bank_kind(name: str, kind: str) -> None:
@@ -392,8 +411,36 @@ class Photos(_Part):
     photos: list[AuditedPhoto] = Field(description="Errors first, the most confident at the top.")
 
 
+DriftKind = Literal["class", "slice", "concept", "property", "unfamiliar", "duplicates", "overall"]
+
+
+class DriftShift(_Part):
+    """A kind of photo that is more or less common in the second set than in the audited one."""
+
+    kind: DriftKind
+    summary: str
+    before: Rate = Field(description="In the audited set.")
+    after: Rate = Field(description="In the second set.")
+    p_value: float = Field(description="Corrected for all the tests.")
+    finding: Finding | None = Field(description="The slice or suspect that it is about.")
+    photos_from: Literal["audited", "against"] = Field(description="The set that has more of them.")
+    photos: list[str] = Field(description="That set's photos of this kind, the clearest first.")
+    examples: list[Example] = Field(description="The first few of `photos`.")
+
+
+class Drift(_Part):
+    status: Literal["drift", "none", "inconclusive"] = Field(
+        description="`drift`: `shifts` or the set's `changes` hold something. `inconclusive`: "
+        "nothing was found, but a set has too few photos to rule drift out."
+    )
+    verdict: str = Field(description="The status and its reason, in a few sentences.")
+    tests: int = Field(description="How many tests were made.")
+    shifts: list[DriftShift] = Field(description="The largest of each kind first.")
+
+
 class Against(Photos):
-    changes: list[Change] = Field(description="From the audited photos to these.")
+    changes: list[Change] = Field(description="How concepts changed within classes.")
+    drift: Drift | None = Field(default=None, description="Null in an audit of version 1.")
 
 
 class Audit(Photos):
@@ -424,6 +471,7 @@ class Audit(Photos):
     data: DataChecks | None = None
     split_by: str | None = Field(default=None, description="The column that folds kept together.")
     against: Against | None = None
+    gates: list[Gate] = Field(default=[], description="One for each gate that the options set.")
 
     @model_validator(mode="before")
     @classmethod

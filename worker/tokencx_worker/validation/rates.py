@@ -3,6 +3,9 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tokencx_core.schemas.audit import Rate
 
 _Z = 1.959963984540054  # for intervals at 95 %
@@ -25,6 +28,34 @@ def sure_gap(higher: Rate | None, lower: Rate | None) -> float | None:
         return None
     slack = (higher.value - higher.interval[0]) ** 2 + (lower.interval[1] - lower.value) ** 2
     return max(higher.value - lower.value - math.sqrt(slack), 0)
+
+
+def stratified_gap(
+    is_right: NDArray[np.bool_],
+    classes: NDArray[np.intp],
+    first: NDArray[np.bool_],
+    second: NDArray[np.bool_],
+) -> tuple[float, float] | None:
+    """Return the accuracy on the photos `first` less that on `second`, and its standard error.
+
+    It is the Mantel-Haenszel mean over the classes, so a hard class does not pass for a gap. It is
+    None if no class has photos on both sides.
+    """
+    counts, rights = (
+        np.array([np.bincount(classes, side * own) for side in (first, second)])
+        for own in (1, is_right)
+    )
+    counts, rights = counts[:, counts.all(axis=0)], rights[:, counts.all(axis=0)]
+    if not counts.size:
+        return None
+    weights = counts.prod(axis=0) / counts.sum(axis=0)
+    weights /= weights.sum()
+    # Agresti and Caffo's added success and failure keep a few photos from seeming certain.
+    added = 1 / counts.shape[1]
+    smoothed = (rights + added) / (counts + 2 * added)
+    variance = weights**2 @ (smoothed * (1 - smoothed) / (counts + 2 * added)).sum(axis=0)
+    higher, lower = rights / counts
+    return float(weights @ (higher - lower)), float(np.sqrt(variance))
 
 
 def percent(share: float) -> str:

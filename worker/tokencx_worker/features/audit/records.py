@@ -14,7 +14,6 @@ from tokencx_core.text import fold, printable
 from tokencx_worker.engine.networks.heads import scores
 from tokencx_worker.features.audit import sentences
 from tokencx_worker.features.audit.bank import BankMaps
-from tokencx_worker.features.audit.changes import Changed
 from tokencx_worker.features.audit.concept_groups import ConceptGroup
 from tokencx_worker.features.audit.error_causes import Cause, causes_of, with_contributions
 from tokencx_worker.features.audit.metadata import Groupings, best_match
@@ -36,7 +35,7 @@ _NEGATIVE_LABELS = {"normal", "healthy", "benign", "negative", "good", "ok", "no
 
 @dataclass(frozen=True)
 class SuspectRecords:
-    """Describes the suspects, their changes between two sets, and the causes of errors."""
+    """Describes the suspects and the causes of errors."""
 
     maps: BankMaps | None  # None where no bank could be fitted, and so there are no candidates
     candidates: Sequence[Candidate]
@@ -66,7 +65,7 @@ class SuspectRecords:
             match = best_match(columns, rows, np.array([p in one.shown for p in one.clarities]))
             findings = sentences.suspect_findings(one.accuracy, label, is_labelled=is_labelled)
             suspect = audits.Suspect(
-                **self._group(one.group, f"suspect-{index}", crops),
+                **self.described(one.group, f"suspect-{index}", crops),
                 suspicion=one.suspicion,
                 strength=grade,
                 reasons=[*sentences.suspect_reasons(one.signs, label)],
@@ -79,21 +78,6 @@ class SuspectRecords:
             )
             found.append(suspect)
         return found
-
-    def change(self, index: int, changed: Changed) -> audits.Change:
-        labels = self.album.survey.labels
-        group = self._group(changed.group, f"change-{index}", _CROPS_OF_WEAK)
-        shifts = [
-            audits.Shift(label=labels[one.class_id], before=one.before, after=one.after)
-            for one in changed.shifts
-        ]
-        return audits.Change(
-            **group,
-            change=changed.kind,
-            summary=sentences.change_summary(audits.Thing(**group), changed.kind, shifts),
-            shifts=shifts,
-            suspect=self._indices.get(changed.group),
-        )
 
     def explained(self, errors: Sequence[Surveyed]) -> dict[Surveyed, dict[str, Any]]:
         """Return the fields `pulled_by` and `picture` for the first errors."""
@@ -127,14 +111,15 @@ class SuspectRecords:
             name=next(filter(None, self._called(photo.predicted, cause.concepts)), None),
             share=cause.share,
             contribution=cause.contribution,
-            suspect=self._indices.get(group) if group else None,
+            suspect=self.indices.get(group) if group else None,
         )
 
     @cached_property
-    def _indices(self) -> dict[ConceptGroup, int]:
+    def indices(self) -> dict[ConceptGroup, int]:
         return {one.group: index for index, one in enumerate(self.suspected)}
 
-    def _group(self, group: ConceptGroup, prefix: str, count: int) -> dict[str, Any]:
+    def described(self, group: ConceptGroup, prefix: str, count: int) -> dict[str, Any]:
+        """Return the fields of a `Thing`, and add `count` crops to the album."""
         survey = self.album.survey
         name, suggested_name = self._called(group.class_id, group.concepts)
         return {

@@ -19,9 +19,11 @@ from tokencx_core.schemas.audit import (
 )
 from tokencx_core.text import printable
 from tokencx_worker.features.audit.bank import BankMaps, fit_bank
-from tokencx_worker.features.audit.changes import changes
 from tokencx_worker.features.audit.concept_groups import ConceptGroup
 from tokencx_worker.features.audit.data_checks import data_checks, doubtful_labels
+from tokencx_worker.features.audit.drift import TwoSets
+from tokencx_worker.features.audit.drift_records import DriftRecords
+from tokencx_worker.features.audit.gates import audit_gates, check_gates
 from tokencx_worker.features.audit.metadata import column_accuracies, groupings
 from tokencx_worker.features.audit.naming import KnownNames, Namer
 from tokencx_worker.features.audit.pictures import Album
@@ -90,6 +92,7 @@ def run(
     """
     options.check_model(model.spec)
     check_split_by(photos, options.split_by)
+    check_gates(options, photos, has_against=against is not None)
     if bank is not None:
         check_bank_kind(bank.name, bank.kind)
         model.check_bank(bank)
@@ -167,9 +170,9 @@ def _analyse(
     sets = PhotoRecords(surveyed, predictions, suspects, slices, copies, positive)
     compared = None
     if len(datasets) > 1:
-        changed = changes(surveyed, {one.group: one.shown for one in candidates})
-        described = [suspects.change(at, one) for at, one in enumerate(changed)]
-        compared = Against(**dict(sets.of_set(sources[1], is_against=True)), changes=described)
+        both = TwoSets(surveyed, predictions, ~is_audited, duplicates, together, seed)
+        drift = DriftRecords(both, slices, suspects).fields()
+        compared = Against(**dict(sets.of_set(sources[1], is_against=True)), **drift)
     is_explained = np.zeros(len(photos), bool)  # by a finding, and so not by a wrong label
     for one in slices:
         is_explained[one.against] |= one.strength == "strong"
@@ -203,6 +206,7 @@ def _analyse(
     )
     coverage = Coverage(predictions, labelled, sliced, blind_labels, len(candidates))
     audit = audit.model_copy(update=conclusion(audit, coverage, resources.repair_command))
+    audit.gates = audit_gates(audit, coverage, options)
     describing.reach(1)
     return AuditResult(audit, album.pictures, bank, names.suggested)
 

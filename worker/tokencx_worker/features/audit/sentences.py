@@ -170,13 +170,11 @@ def slice_summary(found: FoundSlice, sides: Sequence[Side], labels: Sequence[str
         said.append(f"The model takes “{first.name}” for a sign of {listed(first.classes)}.")
     if against and with_it:
         said.append(
-            f"Where a photo's kind and class disagree, the model is right on {_counted(against)}, "
+            f"Where a photo's kind and class disagree, the model is right on {counted(against)}, "
             f"and elsewhere on {percent(with_it.value)}."
         )
     elif against:
-        said.append(
-            f"Every photo goes against that, and the model is right on {_counted(against)}."
-        )
+        said.append(f"Every photo goes against that, and the model is right on {counted(against)}.")
     else:
         said.append("No photo goes against that.")
     return " ".join(said)
@@ -199,7 +197,7 @@ def slice_findings(found: FoundSlice, sides: Sequence[Side]) -> Iterator[str]:
         label = sides[0].classes[0]
         yield (
             f"With the middle of the photo painted over, the model still gives {label} to "
-            f"{_counted(own)} of its photos, and to {percent(others.value)} of other classes'."
+            f"{counted(own)} of its photos, and to {percent(others.value)} of other classes'."
         )
     if found.partition.source == "surroundings" and found.reason == "gradual":
         yield "If the outer part of these photos shows the object itself, this is no shortcut."
@@ -216,7 +214,7 @@ def change_summary(thing: Thing, kind: str, shifts: Sequence[Shift]) -> str:
     return f"{sentence_case(title(thing))} {kind.replace('_', ' ')}: {steps}."
 
 
-def _counted(found: Rate) -> str:
+def counted(found: Rate) -> str:
     return f"{percent(found.value)} ({found.count} of {found.photos})"
 
 

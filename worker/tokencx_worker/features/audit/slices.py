@@ -36,7 +36,7 @@ from tokencx_worker.features.audit.predictions import Flags, Predictions
 from tokencx_worker.features.audit.properties import file_format
 from tokencx_worker.features.audit.survey import Survey
 from tokencx_worker.validation.duplicates import Indices
-from tokencx_worker.validation.rates import rate
+from tokencx_worker.validation.rates import rate, stratified_gap
 
 MIN_PER_CLASS = 10
 _MAX_CLASSES = 24
@@ -131,28 +131,9 @@ class FoundSlice:
         return gap / error
 
     def gap(self, against: Flags | None = None) -> tuple[float, float]:
-        """Return the accuracy with it less that against it, and that figure's standard error.
-
-        It is the Mantel-Haenszel mean over the classes, so a hard class does not pass for a slice.
-        """
+        """Return the accuracy with it less that against it, and that figure's standard error."""
         against = self.is_against if against is None else against
-        counts, rights = (
-            np.array(
-                [np.bincount(self.classes, side * own) for side in (~self.is_against, against)]
-            )
-            for own in (1, self.is_right)
-        )
-        counts, rights = counts[:, counts.all(axis=0)], rights[:, counts.all(axis=0)]
-        if not counts.size:
-            return 0.0, 1.0
-        weights = counts.prod(axis=0) / counts.sum(axis=0)
-        weights /= weights.sum()
-        # Agresti and Caffo's added success and failure keep a few photos from seeming certain.
-        added = 1 / counts.shape[1]
-        smoothed = (rights + added) / (counts + 2 * added)
-        variance = weights**2 @ (smoothed * (1 - smoothed) / (counts + 2 * added)).sum(axis=0)
-        with_it, against_it = rights / counts
-        return float(weights @ (with_it - against_it)), float(np.sqrt(variance))
+        return stratified_gap(self.is_right, self.classes, ~self.is_against, against) or (0.0, 1.0)
 
     def p_value(self) -> float:
         """Return the chance of so many errors against it, by Fisher's test within each class."""

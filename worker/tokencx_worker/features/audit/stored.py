@@ -17,10 +17,14 @@ from tokencx_bank_store.suggestions import Suggestions
 from tokencx_core.catalog import ModelSpec, find_model, model_names
 from tokencx_core.datasets import Dataset, Entry, read_dataset
 from tokencx_core.datasets.splits import split_of
+from tokencx_core.errors import InvalidOption, option
+from tokencx_core.jobs.kinds import KINDS
+from tokencx_core.outputs import MANIFEST
 from tokencx_core.roots import Roots
-from tokencx_core.schemas.audit import Audit, AuditOptions
+from tokencx_core.schemas.audit import AUDIT_FILE, Audit, AuditOptions
 from tokencx_core.settings import Settings
 from tokencx_core.writes import writing
+from tokencx_worker.features.audit.gates import check_gates
 from tokencx_worker.features.audit.naming import KnownNames
 from tokencx_worker.features.audit.predictions import splits_of
 from tokencx_worker.features.audit.report import AuditResult
@@ -68,8 +72,9 @@ def run_audit(
     bank = None if options.bank is None else BankStore(home).open(spec, options.bank)
     read = partial(read_dataset, classes=spec.classes, roots=plan.roots)
     photos = read(plan.photos, boxes=options.boxes, groups=options.groups)
-    against = None if options.against is None else read(options.against)
+    against = None if options.against is None else read(_photos_not_audit(options.against))
     check_split_by(photos, options.split_by)
+    check_gates(options, photos, has_against=against is not None)
 
     def names_of(own: ConceptBank) -> KnownNames:
         suggested = Suggestions(home, spec.name, own).names()
@@ -92,6 +97,18 @@ def run_audit(
         _store_bank(home, spec, result)
         result.write(plan.out)
     return result.audit
+
+
+def _photos_not_audit(against: Path) -> Path:
+    """Refuse a stored audit as the second set. A folder that also holds photos is not one."""
+    folder = against if against.is_dir() else against.parent
+    names = {path.name for path in (against.iterdir() if against.is_dir() else [against])}
+    if (folder / AUDIT_FILE).is_file() and names <= {*KINDS["audit"].files, MANIFEST}:
+        raise InvalidOption(
+            f"{against} is a stored audit, which holds neither its photos nor their features; "
+            f"give {option('against')} the photos themselves."
+        )
+    return against
 
 
 def _store_bank(home: Path, spec: ModelSpec, result: AuditResult) -> None:
