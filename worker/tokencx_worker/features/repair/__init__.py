@@ -1,1 +1,1 @@
-"""Tuning a model so that it no longer leans on chosen concepts."""
+"""Repair: a copy of a model that relies less on a shortcut, judged on real held-out photos."""

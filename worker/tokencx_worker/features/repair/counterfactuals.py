@@ -1,71 +1,169 @@
-"""Each photo three times: as it is, with a thing pasted on, and with it painted over.
+"""Counterfactual photos: each photo as it is, with an artefact pasted on, and painted over.
 
-Every class gets all three, so neither the thing nor the traces of the editing tell a class.
+Every class gets all three versions, so neither the artefact nor the traces of the editing predict
+a class. A paste carries only the artefact's own pixels, with a soft edge, and avoids the object.
 """
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, lru_cache
 from typing import Literal, get_args
 
 import numpy as np
+from scipy import ndimage
 
 from tokencx_core.datasets import photo_seed
-from tokencx_core.tasks import Pixels
-from tokencx_worker.features.audit.pasting import Cutout, Mask, erase, paste
-from tokencx_worker.features.audit.survey import Surveyed
+from tokencx_core.datasets.boxes import draw_boxes
+from tokencx_core.tasks import Floats, Pixels
+from tokencx_worker.features.audit.pasting import Cutout, Editable, Mask, erase, in_pixels
+from tokencx_worker.features.audit.survey import Survey, Surveyed, distance_from_centre, evenly
+from tokencx_worker.features.repair.shortcuts import Artefact
+from tokencx_worker.validation.duplicates import Indices
 
 Version = Literal["original", "pasted", "erased"]
 VERSIONS: tuple[Version, ...] = get_args(Version)
-_CLEAREST = 0.75  # the share of a thing's photos that it is cut from
 
-
-@dataclass(frozen=True)
-class Sightings:
-    """Where a class's thing shows."""
-
-    class_id: int
-    patches: Mapping[Surveyed, Mask]  # by photo, of any class, the clearest first
-    image: Callable[[Surveyed], Pixels]  # reads a photo again
+MAX_EDITED = 1000  # photos, so that the extra passes take a bounded time
+_CLEAREST = 0.75  # the share of an artefact's photos that it is cut from
+_DONORS_TRIED = 6
+_MAX_COVERED = 0.2  # of the object, by a paste
+_OBJECT_SHARE = 0.2  # of the patches, where no box says how large the object is
+_COLOUR_BINS = 16
+_MIN_MATTE = 0.03  # of the patches' area: with less, colour does not set the artefact apart
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
+    """One photo, and the `donor` photo from which the artefact is pasted on it."""
+
     photo: Surveyed
-    own: Mask | None  # where it shows any of the things
-    donor: Surveyed  # what is pasted comes from these patches of this photo
-    donor_patches: Mask
-    pasted_class: int  # the class whose thing that is
-    image: Callable[[Surveyed], Pixels]
-
-    def versions(self) -> list[Pixels]:
-        """In the order of `VERSIONS`. A photo without the thing is painted over all the same."""
-        pixels = self.image(self.photo)
-        cutout = Cutout(self.image(self.donor), self.donor_patches)
-        hole = self.donor_patches if self.own is None else self.own
-        return [pixels, paste(cutout, pixels), erase(Cutout(pixels, hole))]
+    donor: Surveyed
+    artefact: int
 
 
-def cases(
-    photos: Sequence[Surveyed],
-    things: Sequence[Sightings],
-    seed: int,
-    spare: Sequence[Surveyed] = (),
-) -> list[Case]:
-    """Things are cut from `photos` alone, or from the `spare` ones if none of those shows them."""
+@dataclass(frozen=True, eq=False)
+class Editor:
+    """Chooses a donor for each photo, and makes the edited versions when they are asked for."""
 
-    def donors(thing: Sightings, among: set[Surveyed]) -> list[Surveyed]:
-        showing = [photo for photo in thing.patches if photo in among]
-        return showing[: max(round(_CLEAREST * len(showing)), 1)]
+    survey: Survey
+    artefacts: Sequence[Artefact]
 
-    pools = [donors(thing, set(photos)) or donors(thing, set(spare)) for thing in things]
-    found = []
-    for at, photo in enumerate(photos):
-        thing, pool = things[at % len(things)], pools[at % len(things)]
-        draws = random.Random(photo_seed(seed, photo.name))
-        donor = draws.choice([other for other in pool if other is not photo] or pool)
-        shown = [one.patches[photo] for one in things if photo in one.patches]
-        own = reduce(np.logical_or, shown) if shown else None
-        found.append(Case(photo, own, donor, thing.patches[donor], thing.class_id, thing.image))
-    return found
+    def cases(self, photos: Sequence[Surveyed], folds: Indices, seed: int) -> list[Case]:
+        """Return a case for each photo, or for `MAX_EDITED` of them spread over the classes.
+
+        Donors are among `photos`, and in their host's own fold wherever that has one.
+        """
+        among = set(photos)
+        pools = [[photo for photo in one.photos if photo in among] for one in self.artefacts]
+        pools = [pool[: max(round(_CLEAREST * len(pool)), 1)] for pool in pools]
+        usable, by_class = [at for at, pool in enumerate(pools) if pool], defaultdict(list)
+        for photo in photos if usable else ():
+            by_class[photo.class_ids[:1]].append(photo)
+        most = len(photos) if len(photos) <= MAX_EDITED else MAX_EDITED // max(len(by_class), 1)
+        found: list[Case] = []
+        for photo in (photo for own in by_class.values() for photo in evenly(own, max(most, 1))):
+            artefact = usable[len(found) % len(usable)]
+            others = [donor for donor in pools[artefact] if donor is not photo]
+            near = [donor for donor in others if folds[donor.row] == folds[photo.row]]
+            pool, draws = near or others or [photo], random.Random(photo_seed(seed, photo.name))
+            donors = draws.sample(pool, min(len(pool), _DONORS_TRIED))
+            found.append(Case(photo, self._off_object(photo, artefact, donors), artefact))
+        return found
+
+    def versions(self, case: Case) -> list[Editable]:
+        """Return the `VERSIONS`. A photo without the artefact is painted over all the same."""
+        image, alpha = self.survey.image(case.photo), self._alpha(case.artefact, case.donor)
+        if (boxes := self._boxes(case.photo)) is not None:
+            alpha = alpha * (1 - feathered(boxes, _edge(boxes)))
+        own = [self._alpha(at, case.photo) for at in self._shown.get(case.photo, ())]
+        hole = np.max(own, axis=0) if own else alpha
+        background = erase(Cutout(image, hole > 0.5))
+        pasted = blend(image, self.survey.image(case.donor), alpha)
+        return [image, pasted, blend(image, background, (2 * hole).clip(max=1))]
+
+    def _off_object(self, host: Surveyed, artefact: int, donors: Sequence[Surveyed]) -> Surveyed:
+        """Return the first donor whose paste leaves the object free, or else the best one."""
+        place, covered = self._object(host), {}
+        for donor in donors:
+            alpha = self._alpha(artefact, donor)
+            covered[donor] = float(alpha[in_pixels(place, alpha)].mean())
+            if covered[donor] <= _MAX_COVERED:
+                return donor
+        return min(covered, key=covered.__getitem__)
+
+    def _object(self, photo: Surveyed) -> Mask:
+        """Return the boxes, or else the central patches that are least like the photo's border."""
+        if (boxes := self._boxes(photo)) is not None:
+            return boxes
+        features = self.survey.patch_features(photo).numpy()
+        distance = distance_from_centre(self.survey.model.network.grid)
+        border = features[distance.ravel() == distance.max()].mean(axis=0)
+        salience = (1 - features @ border).reshape(distance.shape) * (1.5 - distance)
+        return np.asarray(salience >= np.quantile(salience, 1 - _OBJECT_SHARE))
+
+    def _boxes(self, photo: Surveyed) -> Mask | None:
+        spec, boxes = self.survey.model.spec, photo.entry.boxes
+        inside = draw_boxes(boxes, photo.size, spec) if boxes else None
+        return inside if inside is not None and inside.any() else None
+
+    @cached_property
+    def _shown(self) -> dict[Surveyed, list[int]]:
+        found = defaultdict(list)
+        for at, artefact in enumerate(self.artefacts):
+            for photo in artefact.photos:
+                found[photo].append(at)
+        return dict(found)
+
+    @cached_property
+    def _alpha(self) -> Callable[[int, Surveyed], Floats]:
+        @lru_cache(128)
+        def alpha(artefact: int, photo: Surveyed) -> Floats:
+            own, pixels = self.artefacts[artefact], self.survey.pixels(photo)
+            region = in_pixels(own.mask(photo), pixels)
+            return feathered(region, _edge(region)) if own.is_exact else matte(pixels, region)
+
+        return alpha
+
+
+def matte(pixels: Pixels, region: Mask) -> Floats:
+    """Return an artefact's alpha matte, [height, width], from a coarse region that holds most of it.
+
+    A colour belongs to the artefact if it is much more frequent inside the region than outside.
+    The matte follows such colours beyond the region, so that it covers the whole artefact.
+    """
+    edge = _edge(region)
+    if region.all() or not region.any():
+        return region.astype(np.float32)
+    shape = (_COLOUR_BINS,) * 3
+    bins = np.ravel_multi_index(tuple(np.moveaxis(pixels // (256 // _COLOUR_BINS), 2, 0)), shape)
+    inside, outside = (
+        ndimage.gaussian_filter(np.bincount(own, minlength=np.prod(shape)).reshape(shape) / len(own), 0.7)
+        for own in (bins[region], bins[~region])
+    )
+    excess = (1 - outside / (inside + 1e-9)).ravel()[bins]
+    alpha = ((excess - 0.5) / 0.4).clip(0, 1)
+    core = ndimage.binary_opening((alpha > 0.5) & region)
+    if core.sum() < _MIN_MATTE * region.sum():
+        return feathered(region, 2 * edge)
+    whole = ndimage.binary_propagation(core, mask=ndimage.binary_opening(alpha > 0.5))
+    soft_region = ndimage.gaussian_filter(region.astype(np.float32), 2 * edge)
+    return feathered(np.maximum(alpha * soft_region, whole), edge)
+
+
+def feathered(alpha: Mask | Floats, edge: float) -> Floats:
+    """Return `alpha` with a soft rim outside it, so that all of what it marks stays opaque."""
+    grown = ndimage.maximum_filter(alpha.astype(np.float32), 2 * round(edge) + 1)
+    return np.asarray(np.maximum(ndimage.gaussian_filter(grown, edge), alpha), np.float32)
+
+
+def blend(below: Editable, above: Editable, alpha: Floats) -> Editable:
+    """Return the alpha composite of two images of one shape and type."""
+    mixed = below + alpha[..., None] * (above.astype(np.float32) - below)
+    return np.asarray(mixed.round() if below.dtype == np.uint8 else mixed).astype(below.dtype)
+
+
+def _edge(mask: Mask) -> float:
+    """The width of a soft edge, in pixels."""
+    return max(len(mask) / 112, 0.6)

@@ -1,50 +1,47 @@
-"""The labelled photos of a repair, and which of them are held out."""
+"""The labelled photos of a repair: those that it learns from, and those that only judge it."""
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections import Counter
 from dataclasses import replace
 
-from tokencx_core.datasets import ClassPhotos, Dataset, Entry, photo_seed, shuffled
-from tokencx_core.errors import InvalidOption
+from tokencx_core.catalog import ModelSpec
+from tokencx_core.datasets import Dataset, Entry, by_class, shuffled
 from tokencx_core.schemas.repair import RepairOptions
-from tokencx_worker.features.audit.survey import Surveyed
+from tokencx_worker.features.audit.predictions import splits_of
 
 
-def entries_for(
-    dataset: Dataset, groups: Sequence[ClassPhotos], options: RepairOptions
+def chosen_photos(
+    dataset: Dataset, spec: ModelSpec, options: RepairOptions
 ) -> tuple[list[Entry], list[Entry]]:
-    """Those to learn from, and those that the data set itself sets apart for measuring."""
-    taken = {e: None for group in groups for e in group.photos(options.seed)[: options.per_class]}
-    classes = defaultdict(list)  # as the groups have them: a prediction must never be the label
-    for group in groups:
-        for entry in group.entries:
-            classes[entry].append(group.info.class_id)
-    training = [replace(entry, class_ids=tuple(classes[entry])) for entry in taken]
-    apart: dict[int, list[Entry]] = defaultdict(list)
-    if any(entry.split == "train" for entry in training):
-        for entry in shuffled(dataset.entries, options.seed):
-            if entry.split in ("valid", "test") and entry.class_id is not None:
-                apart[entry.class_id].append(entry)
-    return training, [entry for own in apart.values() for entry in own[: options.per_class]]
+    """Return the photos to learn from, and the dataset's own held-out photos.
 
-
-def set_aside(
-    photos: Sequence[Surveyed], showing: Collection[Surveyed], share: float, seed: int
-) -> list[Surveyed]:
-    """That share of each class's photos with the concepts, and of those without.
-
-    Copies of a photo stay on one side, and each of those groups keeps a photo to learn from.
+    A repair learns from the train split and from photos of no split. If there are neither, it
+    learns from the validation split. It never learns from a test split.
     """
-    strata: dict[tuple[int, bool], dict[str, list[Surveyed]]] = defaultdict(dict)
-    for photo in sorted(photos, key=lambda photo: photo_seed(seed, photo.name)):
-        strata[photo.classes[0], photo in showing].setdefault(photo.digest, []).append(photo)
-    held: list[Surveyed] = []
-    owed = 0.5  # what rounding leaves over goes to the next group, so that small classes count
-    for _, pictures in sorted(strata.items()):
-        owed += share * len(pictures)
-        count = min(int(owed), len(pictures) - 1)
-        held += (photo for copies in [*pictures.values()][:count] for photo in copies)
-        owed -= int(owed)
-    if not held:
-        raise InvalidOption("There are too few photos to hold any out for the report; add more.")
-    return held
+    by_class(replace(dataset, notes=[]), spec.classes)  # raises if a label is not the model's
+    counts, kept = Counter[object](), set()
+    labelled = [replace(e, split=split) for e, split in splits_of(dataset, dataset.entries)]
+    labelled = [entry for entry in labelled if _has_usable_label(entry, spec)]
+    for entry in shuffled(labelled, options.seed):
+        counts[entry.split, entry.class_id] += 1
+        if counts[entry.split, entry.class_id] <= (options.per_class or len(labelled)):
+            kept.add(entry)
+    splits = {entry.split for entry in labelled}
+    learned = splits & {"train", None} or splits & {"valid"}
+    if labelled and not learned:
+        raise dataset.refusal(
+            f"{dataset} holds only test photos, and a repair never trains on those; give the "
+            "training photos. You may give both, and the test photos will then judge the repair."
+        )
+    training = [entry for entry in labelled if entry in kept and entry.split in learned]
+    if len({entry.class_ids for entry in training}) < 2:
+        raise dataset.refusal(
+            f"{dataset} has labelled photos of fewer than two classes; add photos of the classes "
+            "that the model confuses."
+        )
+    return training, [entry for entry in labelled if entry in kept and entry.split not in learned]
+
+
+def _has_usable_label(entry: Entry, spec: ModelSpec) -> bool:
+    if spec.multi_label:
+        return bool(entry.class_ids) or entry.is_negative
+    return len(entry.class_ids) == 1

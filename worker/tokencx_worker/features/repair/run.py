@@ -1,142 +1,72 @@
-"""A whole repair, from photos and concepts to a new model with its bank and a report."""
+"""A whole repair, from a model and photos to new parameters and a verdict. It knows no home."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from pathlib import Path
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from tokencx_bank_store import Bank, BankStore
-from tokencx_bank_store.concept_refs import concepts_by_class, picked_for_repair
+from tokencx_bank_store.concept_refs import concepts_by_class
 from tokencx_bank_store.memory import ConceptBank
-from tokencx_core.catalog import ModelSpec, find_model
-from tokencx_core.datasets import (
-    ClassPhotos,
-    Dataset,
-    Sources,
-    by_class,
-    listing_digest,
-    read_dataset,
-)
-from tokencx_core.errors import InvalidOption, UnknownModel
-from tokencx_core.jobs.kinds import KINDS
-from tokencx_core.models import check_name
-from tokencx_core.outputs import output_folder
-from tokencx_core.roots import Roots
-from tokencx_core.schemas.repair import Removed, Repair, RepairOptions
-from tokencx_core.settings import Settings
+from tokencx_bank_store.saved import SavedConcept
+from tokencx_core.datasets import Dataset, Entry
+from tokencx_core.errors import FrontEnd, InvalidOption, option, spell
+from tokencx_core.schemas.audit import Audit, AuditedPhoto, Slice
+from tokencx_core.schemas.repair import RemedyRecord, Repair, RepairOptions, ShortcutRecord
 from tokencx_core.text import printable
-from tokencx_worker.features.audit.bank import BankMaps
-from tokencx_worker.features.audit.concept_groups import locate
+from tokencx_worker.features.audit.predictions import Flags, Predictions, held_out_predictions
 from tokencx_worker.features.audit.stages import Stage
-from tokencx_worker.features.audit.survey import survey
-from tokencx_worker.features.build.build import BuildPlan, build_from
-from tokencx_worker.features.repair import files
-from tokencx_worker.features.repair.counterfactuals import Case, Sightings, cases
-from tokencx_worker.features.repair.measuring import HeldOut, labels_of
-from tokencx_worker.features.repair.photos import entries_for, set_aside
-from tokencx_worker.features.repair.tokens import CaseTokens
-from tokencx_worker.features.repair.tuning import Lessons, tune
-from tokencx_worker.features.repair.weights import original_weights, store_model, with_tuned
-from tokencx_worker.models.loaded import LoadedModel, load_model
+from tokencx_worker.features.audit.survey import PhotoLost, Survey, Surveyed, survey
+from tokencx_worker.features.repair import shortcuts
+from tokencx_worker.features.repair.audits import audited_photos
+from tokencx_worker.features.repair.counterfactuals import Case, Editor
+from tokencx_worker.features.repair.examples import (
+    HELD_OUT,
+    MIN_AGAINST,
+    Candidate,
+    Examples,
+    best_of,
+    margins_of_selection,
+)
+from tokencx_worker.features.repair.files import RepairResult, pictures_of
+from tokencx_worker.features.repair.photos import chosen_photos
+from tokencx_worker.features.repair.remedies import Remedies
+from tokencx_worker.features.repair.shortcuts import NO_GROUP, Shortcut
+from tokencx_worker.features.repair.verdict import Judgement
+from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.cache import PassCache
-from tokencx_worker.passes.progress import Event, Notice, OnProgress, Progress, ignore
+from tokencx_worker.passes.progress import OnProgress, RunLog, Skipped, ignore
 from tokencx_worker.passes.reading import announce
-from tokencx_worker.passes.resuming import digest
+from tokencx_worker.validation.duplicates import Indices, near_duplicate_groups
+from tokencx_worker.validation.folds import assign_folds, check_split_by, holdout_groups
+from tokencx_worker.validation.rates import rate
+
+_MAX_FOLDS = 10
 
 
 @dataclass(frozen=True)
-class RepairPlan:
-    photos: Sources
-    model: str
-    options: RepairOptions
-    roots: Roots = None
-
-
-@dataclass(frozen=True)
-class Repaired:
-    """A repair's result.
+class Resources:
+    """What a repair's options name, opened by the caller, and what a home can add.
 
     Attributes:
-        spec: Of the new model.
-        tuned: The changed parameters, by their names in the network.
+        audit: The audit of `from_audit` or `audit_job`.
+        bank: The bank of `concepts`, or the audit's own.
+        saved_concept: The concept of `saved_concept`.
+        masks: The files in the folder `masks`.
+        cache: It keeps the passes through the model, so that a stopped repair resumes.
+        trained_on: For a probe, its `probing.training_photos`.
+        tunable: If given, only parameters with these names may be tuned.
+        front_end: It decides how the report spells an option.
     """
 
-    report: Repair
-    spec: ModelSpec
-    training: list[Case]
-    tuned: Mapping[str, Tensor]
-
-    def html(self) -> str:
-        """Return the report as one page."""
-        return files.report_page(self.report, self.training)
-
-    def write(self, folder: Path) -> None:
-        """Write the report and `results.json`. They replace only an earlier repair's."""
-        with output_folder(folder, "repair", KINDS["repair"].files):
-            files.write_report(self.report, self.training, folder)
-
-
-@dataclass(frozen=True)
-class _Cases:
-    things: list[Sightings]
-    training: list[Case]
-    held_out: list[Case]
-
-
-def run_repair(
-    settings: Settings,
-    plan: RepairPlan,
-    on_progress: OnProgress = ignore,
-    *,
-    with_bank: bool = True,
-) -> Repaired:
-    """Repair a stored model. Run again, it repeats no whole pass, and keeps what it stored."""
-    home, options, spec = settings.home, plan.options, find_model(settings.home, plan.model)
-    bank, chosen = picked_for_repair(BankStore(home), spec, options)
-    dataset = read_dataset(plan.photos, spec.classes, plan.roots)
-    groups = by_class(dataset, spec.classes)
-    _check_classes(dataset, groups, spec, chosen)
-    asked = chosen, bank.sha256, options.per_class, options.held_out, options.seed
-    source = f"repair of {spec.name} ({digest(spec.digest, listing_digest(groups), asked)})"
-    new = _stored_earlier(home, options.name, source)
-    earlier = new and load_model(settings, new, may_be_fast=True)
-    repairing, building = Stage(on_progress).split(4, 1)
-    model, weights = load_model(settings, spec, may_be_fast=True), original_weights(home, spec)
-    cache = PassCache.in_home(settings)
-    found = run(
-        model,
-        dataset,
-        options,
-        repairing.relay,
-        bank=bank,
-        cache=cache,
-        only=weights,
-        earlier=earlier,
-    )
-    new = new or store_model(
-        home, spec, options.name, source, with_tuned(spec, weights, found.tuned)
-    )
-    del model, weights
-    repaired, warnings = (
-        earlier or load_model(settings, new, may_be_fast=True),
-        found.report.warnings,
-    )
-    if with_bank:
-        new_bank = _build_bank(settings, repaired, bank, dataset, groups, plan, building)
-        warnings = [*warnings, *map(printable, _left_out(new_bank, groups))]
-    building.reach(1)
-    stored = {
-        "new_fingerprint": repaired.fingerprint,
-        "new_bank": _bank_name(repaired),
-        "warnings": warnings,
-        "next_step": f"To use the new model, start the server with --model {new.name}, or add it "
-        f"to TOKENCX_MODELS. {spec.name} is unchanged.",
-    }
-    return replace(found, report=found.report.model_copy(update=stored), spec=new)
+    audit: Audit | None = None
+    bank: ConceptBank | None = None
+    saved_concept: SavedConcept | None = None
+    masks: Dataset | None = None
+    cache: PassCache = field(default_factory=PassCache)
+    trained_on: Set[str] | None = None
+    tunable: Collection[str] | None = None
+    front_end: FrontEnd = "python"
 
 
 def run(
@@ -145,182 +75,266 @@ def run(
     options: RepairOptions,
     progress: OnProgress = ignore,
     *,
-    bank: ConceptBank,
-    cache: PassCache | None = None,
-    only: Collection[str] | None = None,
-    earlier: LoadedModel | None = None,
-) -> Repaired:
-    """Tune a model's last part, in place, so that it stops relying on some of a bank's concepts.
+    resources: Resources,
+) -> RepairResult:
+    """Find new values for a model's last parameters, with which it relies less on a shortcut.
 
     Args:
-        model: A private copy of the model.
-        photos: The photos, read with the model's classes.
-        options: The options. Those that name a file or a bank are left to the caller.
+        model: A classifier with a feature map. It is not changed.
+        photos: The labelled photos, read with the model's classes, and with any boxes and groups.
+        options: The options. Those that name a file or a stored thing are left to the caller.
         progress: Receives the progress, the notes and the skipped photos.
-        bank: The bank of `options.concepts`.
-        cache: Keeps the passes through the model, so that a stopped repair resumes.
-        only: Tune no parameter but those of these names.
-        earlier: The result of a stopped run of this repair, which is measured in place of tuning.
+        resources: What those options name.
     """
-    spec, cache = model.spec, cache or PassCache()
-    chosen, groups = concepts_by_class(bank, spec, options.concepts), by_class(photos, spec.classes)
-    _check_classes(photos, groups, spec, chosen)
-    announce(photos, progress)
-    model.check_bank(bank)
-    looking, editing, tuning = Stage(progress).split(2, 4, 2)
-    found = _cases(cache, model, bank, chosen, photos, groups, options, looking)
-    tokens = CaseTokens(model, cache)
-    before = _logits(model, tokens, [*found.training, *found.held_out], editing)
-    labels, count = labels_of(found.training, len(spec.classes)), len(found.training)
-    tuned: Mapping[str, Tensor] = {}
-    if earlier is None:
-        lessons = Lessons(
-            lambda at: tokens.of(found.training[at]), labels, before[:count], spec.activation
+    audit, bank = resources.audit, resources.bank
+    options.check(model.spec, has_audit=audit is not None)
+    if audit and audit.fingerprint != model.fingerprint:
+        raise InvalidOption(
+            f"The audit is of {audit.model}, with other weights than {model.spec.name} has; audit "
+            "this model, and repair from that audit."
         )
-        names, reach = (
-            only or model.network.tail_parameters(tokens.block),
-            tuning.called("Tuning").reach,
+    if audit and not options.names_shortcut:
+        shortcuts.leading_finding(audit, options.finding)
+    if not audit:
+        _check_columns(photos, options.group, options.split_by)
+    if bank:
+        model.check_bank(bank)
+    training, held_out = chosen_photos(photos, model.spec, options)
+    log, lost = RunLog(progress), set[Entry]()
+    announce(photos, log)
+    whole, block = Stage.whole(log), (bank or model.spec).block
+    while True:
+        surveying, rest = whole.split(2, 3)
+        report = surveying.called("Running the model").relay
+        surveyed = survey(
+            model, training, resources.cache, report, against=held_out, block=block, skip=lost
         )
-        tuned = tune(model.network, tokens.block, names, lessons, options.seed, reach)
-    after = _logits(earlier or model, tokens, found.held_out, Stage(ignore))
-    held_out = HeldOut(spec, found.held_out, labels.any(dim=0), (before[count:], after))
-    warnings = [*held_out.warnings()]
+        if len({photo.class_ids for photo in surveyed.photos if not photo.is_against}) < 2:
+            raise photos.refusal(f"{photos} has usable photos of under two classes; add some.")
+        try:
+            return _repair(surveyed, photos, options, resources, log, rest)
+        except PhotoLost as error:  # start again without it; the passes so far are in the cache
+            log(Skipped(error.entry.path, error.reason))
+            lost.add(error.entry)
+
+
+def _repair(
+    surveyed: Survey,
+    dataset: Dataset,
+    options: RepairOptions,
+    resources: Resources,
+    log: RunLog,
+    stage: Stage,
+) -> RepairResult:
+    audit, model, seed = resources.audit, surveyed.model, options.seed
+    records = audited_photos(audit, surveyed) if audit else {}
+    photos = [_with_metadata(photo, records.get(photo)) for photo in surveyed.photos]
+    entries = [photo.entry for photo in photos]
+    split_by = options.split_by or (audit.split_by if audit and records else None)
+    _check_columns(replace(dataset, entries=entries), options.group, split_by)
+    duplicates = near_duplicate_groups(surveyed.layouts, surveyed.features)
+    together = holdout_groups(entries, duplicates, split_by)
+    are_training = options.training
+    if are_training is None and resources.trained_on is None:
+        are_training = any(record.cross_fitted for record in records.values()) or None
+    old = held_out_predictions(surveyed, together, are_training, resources.trained_on, seed)
+    shortcut = _shortcut(surveyed, photos, records, old, options, resources)
+
+    is_training = np.array([not photo.is_against for photo in photos])
+    classes = _classes(surveyed, shortcut)
+    strata = (classes * (len(shortcut.names) + 1) + shortcut.groups)[is_training]
+    folds, count = np.full(len(photos), HELD_OUT), min(round(1 / options.held_out), _MAX_FOLDS)
+    folds[is_training] = assign_folds(strata, together[is_training], seed, count)
+    for fold in np.unique(folds[is_training]):
+        if len({*classes[is_training & (folds != fold)]}) < 2:
+            raise InvalidOption(
+                "Too few of the photos are independent of each other to hold any out; add photos"
+                + (f", or give another {option('split_by')}." if split_by else " of other scenes.")
+            )
+    editor = Editor(surveyed, shortcut.artefacts)
+    cases = editor.cases([p for p in surveyed.photos if not p.is_against], folds, seed)
+    examples = _examples(surveyed, shortcut, classes, folds, cases)
+    remedies = Remedies(surveyed, examples, editor, cases, options, resources.tunable)
+    candidates, edited_before = remedies.candidates(stage)
+
+    before = np.concatenate([_was_right(surveyed, examples, old), edited_before > 0])
+    best, after, tuned = None, before, {}
+    if candidates:
+        best = best_of(examples, candidates, examples.is_training)
+        margins = margins_of_selection(examples, candidates)
+        tuned, margins[~examples.is_training] = best.fit()
+        after = margins > 0
+    is_judged = _judged(examples, together, log)
+    is_memorized = old.may_be_memorized[is_judged[: len(photos)]].any()
+    judgement = Judgement(
+        examples, shortcut, surveyed.labels, is_judged, before, after, is_memorized, bool(best)
+    )
+    is_kept = bool(best) and (options.force or not judgement.is_worse)
+    judged = [photo for photo in surveyed.photos if is_judged[photo.row]]
+    against = [photo for photo in judged if examples.is_against[photo.row]]
+    warnings = [*log.warnings, *judgement.warnings(), *_unchecked(surveyed, examples, best)]
+    next_step = f"Use the module that was returned. {model.spec.name} is unchanged."
+    if not is_kept:
+        next_step = "No model was kept." + f" To keep it anyway, give {option('force')}." * bool(best)
+    removed = [one.concepts for one in shortcut.artefacts if one.concepts]
     report = Repair(
-        model=spec.name,
+        verdict=judgement.verdict,
+        summary=judgement.summary,
+        shortcut=ShortcutRecord(
+            source=shortcut.source,
+            title=printable(shortcut.title),
+            against=[photo.name for photo in against],
+        ),
+        is_worse=judgement.is_worse,
+        is_kept=is_kept,
+        judged_by="held_out_photos" if judged[0].is_against else "cross_validation",
+        accuracy=[*judgement.rows.values()],
+        groups=judgement.groups,
+        classes=judgement.classes,
+        remedies=[*_remedy_records(examples, candidates, best)],
+        to_collect=judgement.to_collect,
+        next_step=spell(next_step, resources.front_end),
+        warnings=[printable(spell(warning, resources.front_end)) for warning in warnings],
+        model=model.spec.name,
         fingerprint=model.fingerprint,
-        bank=bank.name,
+        bank=resources.bank.name if resources.bank and removed else "",
         new_model=options.name,
         new_fingerprint="",
         new_bank="",
         precision=model.precision,
-        seed=options.seed,
+        seed=seed,
         created_at=datetime.now(UTC).replace(microsecond=0),
-        removed=[
-            Removed(
-                class_id=thing.class_id,
-                label=spec.classes[thing.class_id].label,
-                concepts=chosen[thing.class_id],
-                photos=len(thing.patches),
-            )
-            for thing in found.things
-        ],
-        tuned_on=count,
-        held_out=[case.photo.name for case in found.held_out],
-        summary=held_out.summary(),
-        warnings=[*map(printable, warnings)],
-        accuracy=held_out.accuracy(),
-        classes=[*held_out.classes()],
-        next_step=f"Use the module that was returned. {spec.name} is unchanged.",
+        removed=removed,
+        tuned_on=int(is_training.sum()) * bool(best),
+        held_out=[photo.name for photo in judged],
     )
-    return Repaired(report, spec, found.training, tuned)
+    pictures = pictures_of(editor, cases, against, judgement)
+    stage.reach(1)
+    return RepairResult(report, tuned if is_kept else {}, pictures, editor, cases)
 
 
-def _check_classes(
-    dataset: Dataset,
-    groups: Sequence[ClassPhotos],
-    spec: ModelSpec,
-    chosen: Iterable[int],
-) -> None:
-    if len(groups) < 2:
-        raise dataset.refusal(
-            f"{dataset} holds one class, and a repair pastes the concept on others; add photos of "
-            "the classes that the model confuses with it."
-        )
-    for class_id in set(chosen) - {group.info.class_id for group in groups}:
-        raise dataset.refusal(
-            f"{dataset} has no photo of {spec.classes[class_id].label!r}, whose concept is to go; "
-            "add some."
-        )
+def _check_columns(dataset: Dataset, group: str | None, split_by: str | None) -> None:
+    check_split_by(dataset, split_by)
+    check_split_by(dataset, group, named_by="group")
 
 
-def _stored_earlier(home: Path, name: str, source: str) -> ModelSpec | None:
-    """The model of this very repair, if a stopped run got that far. Any other is in the way."""
-    with suppress(UnknownModel):
-        if (spec := find_model(home, name)).source == source:
-            return spec
-    check_name(home, name)
-    return None
+def _with_metadata(photo: Surveyed, record: AuditedPhoto | None) -> Surveyed:
+    """Add the columns that the audit had, so that its table need not be named again."""
+    metadata = {**(record.metadata if record else {}), **photo.entry.metadata}
+    return replace(photo, entry=replace(photo.entry, metadata=metadata))
 
 
-def _cases(
-    cache: PassCache,
-    model: LoadedModel,
-    bank: ConceptBank,
-    chosen: dict[int, list[int]],
-    dataset: Dataset,
-    groups: Sequence[ClassPhotos],
+def _shortcut(
+    surveyed: Survey,
+    photos: Sequence[Surveyed],
+    records: Mapping[Surveyed, AuditedPhoto],
+    old: Predictions,
     options: RepairOptions,
-    stage: Stage,
-) -> _Cases:
-    stage = stage.called("Finding the concept")
-    own, apart_by_split = entries_for(dataset, groups, options)
-    surveyed = survey(model, own, cache, stage.relay, against=apart_by_split, block=bank.block)
-    maps = BankMaps(surveyed, bank)
-    things = [Sightings(at, locate(maps, at, own), surveyed.image) for at, own in chosen.items()]
-    held = [photo for photo in surveyed.photos if photo.is_against]
-    if not held:
-        showing = {photo for thing in things for photo in thing.patches}
-        held = set_aside(surveyed.photos, showing, options.held_out, options.seed)
-    apart = set(held)
-    training = [photo for photo in surveyed.photos if photo not in apart]
-    if len({at for photo in training for at in photo.classes}) < 2:
-        raise InvalidOption(f"{dataset} has usable photos of under two classes; add some.")
-    for thing in things:
-        if thing.patches.keys() <= apart:
-            raise InvalidOption(
-                f"No training photo of {dataset} shows those concepts of "
-                f"{model.spec.classes[thing.class_id].label!r}; give photos that do."
-            )
-    stage.on_progress(Notice(f"Learning from {len(training)} photos, with {len(held)} held out."))
-    return _Cases(
-        things, cases(training, things, options.seed), cases(held, things, options.seed, training)
+    resources: Resources,
+) -> Shortcut:
+    audit, bank = resources.audit, resources.bank
+    if options.group:
+        return shortcuts.from_column(surveyed, photos, options.group, old.predicted)
+    if resources.saved_concept:
+        return shortcuts.from_saved_concept(surveyed, resources.saved_concept, old.predicted)
+    if resources.masks:
+        return shortcuts.from_masks(surveyed, resources.masks, old.predicted)
+    if options.concepts:
+        assert bank
+        chosen = concepts_by_class(bank, surveyed.model.spec, options.concepts)
+        return shortcuts.from_concepts(surveyed, bank, chosen, "concepts")
+    assert audit
+    if isinstance(found := shortcuts.leading_finding(audit, options.finding), Slice):
+        return shortcuts.from_slice(surveyed, audit, found, records, bank)
+    if bank is None:
+        raise InvalidOption(f"The audit's bank {audit.bank!r} is gone; run the audit again.")
+    shortcut = shortcuts.from_concepts(surveyed, bank, {found.class_id: found.concepts}, "suspect")
+    return replace(shortcut, title=f"“{found.name}”") if found.name else shortcut
+
+
+def _classes(surveyed: Survey, shortcut: Shortcut) -> Indices:
+    """Return the class by which each photo is grouped: of several, one that the shortcut serves."""
+    served = [~shortcut.against[:, one.group] for one in shortcut.artefacts]
+    return np.array(
+        [
+            max(photo.class_ids, key=lambda at: any(own[at] for own in served))
+            if photo.class_ids
+            else len(surveyed.labels)
+            for photo in surveyed.photos
+        ]
     )
 
 
-@torch.no_grad()
-def _logits(model: LoadedModel, tokens: CaseTokens, listed: Sequence[Case], stage: Stage) -> Tensor:
-    """[photos, versions, classes], on the host."""
-    rows = []
-    for case in listed:
-        rows.append(
-            model.network.tail(tokens.of(case).to(model.network.device), tokens.block)[0].cpu()
+def _examples(
+    surveyed: Survey, shortcut: Shortcut, classes: Indices, folds: Indices, cases: Sequence[Case]
+) -> Examples:
+    hosts, donors, groups = [*range(len(classes))], [*range(len(classes))], [*shortcut.groups]
+    for case in cases:
+        artefact = shortcut.artefacts[case.artefact]
+        hosts += [case.photo.row] * 2
+        donors += [case.donor.row, case.photo.row]
+        groups += [artefact.group, artefact.bare]
+    has_group = np.array(groups) != NO_GROUP
+    return Examples(
+        labels=[surveyed.photos[row].class_ids for row in hosts],
+        classes=classes[hosts],
+        groups=np.where(has_group, groups, len(shortcut.names)),
+        is_against=shortcut.against[classes[hosts], groups] & has_group,
+        versions=np.array([0] * len(classes) + [1, 2] * len(cases)),
+        folds=folds[hosts],
+        donor_folds=folds[donors],
+        is_multi_label=surveyed.model.spec.multi_label,
+    )
+
+
+def _was_right(surveyed: Survey, examples: Examples, old: Predictions) -> Flags:
+    """Return where the old model is right. On its training photos, that is cross-fitted."""
+    parts = np.array_split(np.arange(len(surveyed.photos)), len(surveyed.photos) // 4096 + 1)
+    own = np.concatenate([examples.margins(rows, surveyed.logits[rows]) for rows in parts]) > 0
+    return np.where(old.is_cross_fitted, old.is_right & (own | (not examples.is_multi_label)), own)
+
+
+def _judged(examples: Examples, together: Indices, log: RunLog) -> Flags:
+    """Return the dataset's own held-out photos if they can judge, and else the training photos."""
+    is_training, is_apart = examples.is_training & examples.is_real, ~examples.is_training
+    leaked = np.isin(together, together[is_training[: len(together)]]) & is_apart[: len(together)]
+    is_apart[np.flatnonzero(leaked)] = False
+    if leaked.any():
+        log.warn(
+            f"{leaked.sum()} held-out photos are left out, since a near-duplicate or another photo "
+            "of their group is among the training photos."
         )
-        stage.called("Pasting and painting over").reach(len(rows) / len(listed))
-    return torch.stack(rows)
+    needed = min(MIN_AGAINST, (is_training & examples.is_against).sum())
+    if is_apart.any() and (is_apart & examples.is_against).sum() >= needed:
+        return is_apart
+    if is_apart.any():
+        log.warn(
+            "Too few of the held-out photos go against the shortcut, so the repair is judged by "
+            "cross-validation on the training photos."
+        )
+    return is_training
 
 
-def _build_bank(
-    settings: Settings,
-    model: LoadedModel,
-    like: Bank,
-    dataset: Dataset,
-    groups: Sequence[ClassPhotos],
-    plan: RepairPlan,
-    stage: Stage,
-) -> Bank:
-    """From the photos as they are, so that an audit shows whether the shortcut has gone."""
-
-    def relay(event: Event) -> None:
-        if isinstance(event, Progress):  # a bad photo was reported before
-            stage.called("Building the new bank").reach(event.done / event.total)
-
-    store, spec, options = BankStore(settings.home), model.spec, plan.options
-    if (name := _bank_name(model)) not in store.names(spec.name):
-        given = {"rank": like.rank, "per_class": options.per_class, "seed": options.seed}
-        build = BuildPlan(dataset.sources, spec.name, name, roots=plan.roots, **given)
-        build_from(settings, model, build, dataset, groups, relay)
-    store.activate(spec, name)
-    return store.open(spec, name)
-
-
-def _left_out(bank: Bank, groups: Sequence[ClassPhotos]) -> Iterator[str]:
-    if lacking := [group.info for group in groups if bank.basis(group.info.class_id) is None]:
+def _unchecked(surveyed: Survey, examples: Examples, best: Candidate | None) -> Iterator[str]:
+    if best and (lacking := len(surveyed.labels) - len(examples.known)):
+        kept = "exactly as they were" if best.remedy.endswith("head") else "close to what they were"
         yield (
-            f"The new bank lacks {len(lacking)} of the classes, such as {lacking[0].label}, since "
-            "none of their photos shows evidence. An audit finds no suspects for them."
+            f"{lacking} of the model's {len(surveyed.labels)} classes have no training photo here. "
+            f"Their logits stay {kept}, but nothing shows whether the repaired classes now take "
+            "some of their photos."
         )
 
 
-def _bank_name(model: LoadedModel) -> str:
-    """It follows the weights, since a removed model of the same name may have left its banks."""
-    return f"repaired-{model.fingerprint[:8]}"
+def _remedy_records(
+    examples: Examples, candidates: Sequence[Candidate], best: Candidate | None
+) -> Iterator[RemedyRecord]:
+    is_real = examples.is_training & examples.is_real
+    for name in dict.fromkeys(one.remedy for one in candidates):
+        own = best_of(examples, [c for c in candidates if c.remedy == name], examples.is_training)
+        yield RemedyRecord(
+            name=name,
+            description=own.description,
+            is_chosen=own is best,
+            against=rate(own.margins[is_real & examples.is_against] > 0),
+            elsewhere=rate(own.margins[is_real & ~examples.is_against] > 0),
+        )

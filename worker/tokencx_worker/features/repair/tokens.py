@@ -1,75 +1,39 @@
-"""The tokens that enter a model's last part. The rest stays as it is, so they are computed once."""
+"""The tokens that enter a model's last block. No remedy changes them, so they are cached."""
 
-import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from tokencx_core.errors import TokencxError
-from tokencx_core.tasks import Pixels
-from tokencx_worker.engine.networks import fingerprint
-from tokencx_worker.features.repair.counterfactuals import Case
+from tokencx_worker.features.audit.pasting import Editable, as_input
 from tokencx_worker.models.loaded import LoadedModel
-from tokencx_worker.passes.cache import PassCache, Tensors
-from tokencx_worker.passes.resuming import digest
-
-_FORMAT_VERSION = 1
+from tokencx_worker.passes.cache import PassCache, cache_key, input_digest
+from tokencx_worker.passes.checks import finite
 
 
 @dataclass(frozen=True)
-class CaseTokens:
-    """They wait on disk, so that memory stays flat and a stopped repair goes on."""
-
+class LastBlockInputs:
     model: LoadedModel
     cache: PassCache
+    _keys: dict[Hashable, list[str]] = field(default_factory=dict)
 
     @property
     def block(self) -> int:
-        """The last one that is not tuned."""
+        """The last block that is not tuned."""
         return self.model.network.depth - 1
 
-    def of(self, case: Case) -> Tensor:
-        """[versions, tokens, channels], on the host."""
-        keys = self._keys.get(case)
-        stored = [self.cache.find(key) for key in keys or ()]
+    def of(self, name: Hashable, images: Callable[[], Sequence[Editable]]) -> Tensor:
+        """Return [images, tokens, channels] on the host. A known `name` spares making the images."""
+        stored = [self.cache.find(key) for key in self._keys.get(name, ())]
         if not stored or None in stored:
-            stored = [*self._compute(case)]
+            inputs = [*map(as_input, images())]
+            setup = self.model.identity, "last block"
+            keys = self._keys[name] = [cache_key(setup, input_digest(own)) for own in inputs]
+            stored = [*map(self.cache.find, keys)]
+            if missing := [at for at, own in enumerate(stored) if own is None]:
+                fresh = finite(self.model.tokens([inputs[at] for at in missing], self.block))
+                for at, tokens in zip(missing, fresh, strict=True):
+                    small = tokens.half() if tokens.abs().max() < 6e4 else tokens
+                    stored[at] = self.cache.put(keys[at], {"tokens": small})
         return torch.stack([own["tokens"].float() for own in stored if own])
-
-    def _compute(self, case: Case) -> list[Tensors]:
-        versions = case.versions()
-        keys = self._keys[case] = [self._key(pixels) for pixels in versions]
-        found = {key: stored for key in keys if (stored := self.cache.find(key))}
-        if missing := {
-            k: pixels for k, pixels in zip(keys, versions, strict=True) if k not in found
-        }:
-            for key, tokens in zip(missing, self._run([*missing.values()]), strict=True):
-                fits = tokens.half().isfinite().all()
-                found[key] = self.cache.put(key, {"tokens": tokens.half() if fits else tokens})
-        return [found[key] for key in keys]
-
-    def _run(self, photos: Sequence[Pixels]) -> Tensor:
-        tokens = self.model.tokens(photos, self.block)
-        if not tokens.isfinite().all():
-            raise TokencxError(
-                "The model gave a number that is not finite; try the precision exact."
-            )
-        return tokens
-
-    def _key(self, pixels: Pixels) -> str:
-        return digest(self._setup, hashlib.sha256(pixels.tobytes()).hexdigest())
-
-    @cached_property
-    def _keys(self) -> dict[Case, list[str]]:
-        return {}
-
-    @cached_property
-    def _setup(self) -> str:
-        """It leaves out the last part's weights, so that a further repair finds its tokens."""
-        vit, spec = self.model.network, self.model.spec
-        trunk = fingerprint(vit.network, without=vit.tail_parameters(self.block))
-        shape = spec.architecture, spec.architecture_args, spec.mean, spec.std
-        return digest(_FORMAT_VERSION, trunk, shape, self.model.precision)

@@ -1,7 +1,7 @@
-"""Tuning a model's last part, so that it gives a photo's three versions the same, right answer."""
+"""Fine-tuning a model's last block and head, so that all versions of a photo get its class."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
@@ -11,32 +11,44 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from tokencx_worker.engine.networks.split import SplitNetwork
 
 _BATCH = 6  # photos, each in all its versions
-_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 10, 100, 2000
-_RATES = (0.01, 0.03, 0.1)  # of each tensor's own typical size, so that they suit any network
-_NEAR_ENOUGH = 0.05  # of accuracy
-_PAIRING, _KEEPING = 0.1, 1.0  # weights in the loss
+_EPOCHS, _MIN_STEPS, _MAX_STEPS = 5, 100, 2000
+_LEARNING_RATES = (0.01, 0.03, 0.1)  # relative to each tensor's own size, to suit any network
+_TOLERANCE = 0.05  # in accuracy
+_CONSISTENCY, _DRIFT = 0.1, 1.0  # weights in the loss
 _SMOOTHING = 0.1
 
 
 @dataclass(frozen=True)
-class Lessons:
-    """What is learned from. The first version of each photo is its original."""
+class TuningSet:
+    """The photos to tune on. The first version of each is its original.
 
-    tokens: Callable[[int], Tensor]  # a photo's place -> [versions, tokens, channels]
-    labels: Tensor  # bool [photos, classes]
-    before: Tensor  # the untuned model's logits: [photos, versions, classes]
+    Attributes:
+        tokens: Takes a photo's index, and returns [versions, tokens, channels].
+        labels: bool [photos, classes].
+        weights: [photos]: how often each is drawn.
+        activation: The model's.
+    """
+
+    tokens: Callable[[int], Tensor]
+    labels: Tensor
+    weights: Tensor
     activation: str
 
     def accuracy(self, logits: Tensor) -> Tensor:
-        """Of logits like `before`, for each version."""
+        """[photos, versions, classes] -> [versions]."""
         return self.labels.gather(1, logits.argmax(dim=2)).float().mean(dim=0)
 
 
 def loss(logits: Tensor, before: Tensor, labels: Tensor, known: Tensor, activation: str) -> Tensor:
-    """logits, before: [photos, versions, classes]; labels: bool [photos, classes].
+    """Return the cross-entropy, plus a penalty where a photo's versions get different logits.
 
-    `known`, bool [classes], marks the classes that have photos. Nothing can be learned about the
-    others, so their logits are held where they were, and so is the level of the known ones.
+    Args:
+        logits: [photos, versions, classes].
+        before: The same, from the untuned model.
+        labels: bool [photos, classes].
+        known: bool [classes]: those that have photos. Nothing can be learned about the others, so
+            their logits are held where they were, and so is the mean logit of the known ones.
+        activation: The model's.
     """
     own = logits[..., known]
     wanted = labels[:, None, known].float().expand_as(own)
@@ -46,61 +58,76 @@ def loss(logits: Tensor, before: Tensor, labels: Tensor, known: Tensor, activati
         own = own - own.mean(dim=2, keepdim=True)
     else:
         errors = binary_cross_entropy_with_logits(own, wanted + _SMOOTHING * (0.5 - wanted))
-    # A mean over the classes would hide the one whose logit follows the thing.
-    total = errors + _PAIRING * own.var(dim=1, correction=0).amax(dim=1).mean()
+    # A mean over the classes would hide the one whose logit follows the artefact.
+    total = errors + _CONSISTENCY * own.var(dim=1, correction=0).amax(dim=1).mean()
     if not known.all():
         drift = logits - before
-        total = total + _KEEPING * drift[..., ~known].square().mean()
+        total = total + _DRIFT * drift[..., ~known].square().mean()
         if activation == "softmax":
-            total = total + _KEEPING * drift[..., known].mean(dim=2).square().mean()
+            total = total + _DRIFT * drift[..., known].mean(dim=2).square().mean()
     return total
 
 
 def tune(
-    network: SplitNetwork,
+    original: SplitNetwork,
     block: int,
-    names: Collection[str],
-    lessons: Lessons,
+    names: Collection[str] | None,
+    photos: TuningSet,
     seed: int,
     reach: Callable[[float], None],
-) -> dict[str, nn.Parameter]:
-    """In place, those of the parameters after `block` that have one of these names.
+) -> tuple[SplitNetwork, dict[str, Tensor]]:
+    """Return a tuned copy of the network, and its changed parameters by name.
 
-    A gentle rate does best on new photos. A harder one follows only while the edited photos go
-    worse than the untuned model's originals did.
+    A low learning rate does best on new photos. A higher one follows only while the accuracy on
+    some version stays below the untuned model's accuracy on the originals.
+
+    Args:
+        original: The network, which is not changed.
+        block: The parameters after this block are tuned.
+        names: If given, only parameters with these names are tuned.
+        photos: What to learn from.
+        seed: It orders the photos.
+        reach: Receives the share of the work that is done.
     """
-    network, draws = network.on(network.network), torch.Generator().manual_seed(seed)
-    tuned = {name: own for name, own in network.tail_parameters(block).items() if name in names}
+    network, draws = original.on(deepcopy(original.network)), torch.Generator().manual_seed(seed)
+    tuned = {n: own for n, own in network.tail_parameters(block).items() if not names or n in names}
+    count = len(photos.labels)
 
     def logits(rows: Tensor) -> Tensor:
-        tokens = torch.stack([lessons.tokens(at) for at in rows.tolist()]).to(network.device)
+        tokens = torch.stack([photos.tokens(at) for at in rows.tolist()]).to(network.device)
         return torch.unflatten(network.tail(tokens.flatten(0, 1), block)[0], 0, tokens.shape[:2])
 
-    photos, enough = len(lessons.labels), lessons.accuracy(lessons.before)[0] - _NEAR_ENOUGH
-    steps = min(max(_EPOCHS * photos // _BATCH, _LEAST_STEPS), _MOST_STEPS)
-    for turn, rate in enumerate(_RATES):
-        epochs = range(math.ceil(steps * _BATCH / photos))
-        order = torch.cat([torch.randperm(photos, generator=draws) for _ in epochs])
-        for done in _descend([*tuned.values()], rate, order.split(_BATCH)[:steps], logits, lessons):
+    @torch.no_grad()
+    def all_logits() -> Tensor:
+        return torch.cat([logits(rows).cpu() for rows in torch.arange(count).split(_BATCH)])
+
+    before, known = all_logits(), photos.labels.any(dim=0).to(network.device)
+
+    def loss_of(rows: Tensor) -> Tensor:
+        old, labels = before[rows].to(network.device), photos.labels[rows].to(network.device)
+        return loss(logits(rows), old, labels, known, photos.activation)
+
+    steps = min(max(_EPOCHS * count // _BATCH, _MIN_STEPS), _MAX_STEPS)
+    for turn, rate in enumerate(_LEARNING_RATES):
+        order = torch.multinomial(photos.weights, steps * _BATCH, True, generator=draws)
+        for done in _descend([*tuned.values()], rate, order.split(_BATCH), loss_of):
             reach(1 - (1 - done / 2) / 2**turn)
-        now = torch.cat([logits(rows).cpu() for rows in torch.arange(photos).split(_BATCH)])
-        if lessons.accuracy(now).min() >= enough:
+        if photos.accuracy(all_logits()).min() >= photos.accuracy(before)[0] - _TOLERANCE:
             break
-    return tuned
+    return network, {name: own.detach() for name, own in tuned.items()}
 
 
 def _descend(
     parameters: list[nn.Parameter],
     rate: float,
     batches: Sequence[Tensor],
-    logits: Callable[[Tensor], Tensor],
-    lessons: Lessons,
+    loss_of: Callable[[Tensor], Tensor],
 ) -> Iterator[float]:
-    """Gives the share that is done after each step."""
-    steps, device = len(batches), parameters[0].device
-    known = lessons.labels.any(dim=0).to(device)
+    """Run Adam with a warm-up and a linear decay. Yield the share that is done after each step."""
+    steps = len(batches)
     groups = [
-        {"params": [own], "lr": rate * float(own.square().mean().sqrt())} for own in parameters
+        {"params": [own], "lr": rate * float(own.detach().square().mean().sqrt())}
+        for own in parameters
     ]
     for own in parameters:
         own.requires_grad_()
@@ -109,8 +136,8 @@ def _descend(
         optimiser, lambda step: min(10 * (step + 1) / steps, 1 - step / steps)
     )
     for step, rows in enumerate(batches, 1):
-        before, labels = lessons.before[rows].to(device), lessons.labels[rows].to(device)
-        torch.autograd.backward(loss(logits(rows), before, labels, known, lessons.activation))
+        with torch.enable_grad():
+            torch.autograd.backward(loss_of(rows))
         nn.utils.clip_grad_norm_(parameters, 1)
         optimiser.step()
         optimiser.zero_grad()
