@@ -4,14 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tokencx_bank_store.bank import Bank
 from tokencx_bank_store.memory import ConceptBank
 from tokencx_bank_store.saved import concept_names
-from tokencx_bank_store.store import BankStore
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption, UnknownBank
-from tokencx_core.methods import require_concepts
-from tokencx_core.schemas.repair import RepairOptions
 
 _PICK = re.compile(r"(.+):\s*([0-9]{1,4}(?:\s*,\s*[0-9]{1,4})*)\s*", re.DOTALL)
 
@@ -29,30 +25,15 @@ def is_pick(text: str) -> bool:
     return _PICK.fullmatch(text) is not None
 
 
-def picked_for_repair(
-    store: BankStore, spec: ModelSpec, options: RepairOptions
-) -> tuple[Bank, dict[int, list[int]]]:
-    """Return the bank, and each class's concepts, all in rising order."""
-    _require_classifier(spec)
-    bank = _open(store, spec, options.bank)
-    return bank, concepts_by_class(bank, spec, options.concepts)
-
-
 def concepts_by_class(
     bank: ConceptBank, spec: ModelSpec, given: Sequence[str]
 ) -> dict[int, list[int]]:
     """Return the concepts that a repair is to remove, by class and in rising order."""
-    _require_classifier(spec)
     _require_token_cx(bank)
     found = dict[int, set[int]]()
     for class_id, concepts in (_parsed(spec, bank, text) for text in given):
         found.setdefault(class_id, set()).update(concepts)
     return {class_id: sorted(found[class_id]) for class_id in sorted(found)}
-
-
-def _require_classifier(spec: ModelSpec) -> None:
-    if not spec.has_head or spec.activation == "regression":
-        raise InvalidOption(f"{spec.name} does not choose among classes, so it cannot be repaired.")
 
 
 def picked_in(
@@ -78,12 +59,6 @@ def picked_in(
     names = [f"{stem} concept {'+'.join(map(str, concepts))}"[:64] for _, concepts in picks]
     names = concept_names([*names, *others])[: len(picks)]
     return BankConcepts(bank, target, {n: own for n, (_, own) in zip(names, picks, strict=True)})
-
-
-def _open(store: BankStore, spec: ModelSpec, name: str | None) -> Bank:
-    require_concepts(spec)
-    _require_token_cx(bank := store.open(spec, name))
-    return bank
 
 
 def _require_token_cx(bank: ConceptBank) -> None:

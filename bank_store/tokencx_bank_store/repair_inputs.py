@@ -10,7 +10,7 @@ from tokencx_bank_store.store import BankStore
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption, option
 from tokencx_core.jobs.store import Jobs
-from tokencx_core.roots import Roots, folder_under, inside
+from tokencx_core.roots import Roots, inside
 from tokencx_core.schemas.audit import AUDIT_FILE, Audit
 from tokencx_core.schemas.repair import RepairOptions
 
@@ -32,8 +32,8 @@ def repair_inputs(
         audit = _audit_of_job(store.home, options.audit_job)
     elif options.from_audit:
         audit = read_audit(options.from_audit, roots)
-    if audit and not options.names_shortcut:
-        audit.finding(options.finding)
+    if audit:
+        options.check_audit(audit, spec, spec.fingerprint)
     if options.concepts:
         bank = store.open(spec, options.bank or (audit and audit.bank) or None)
         concepts_by_class(bank, spec, options.concepts)
@@ -47,8 +47,7 @@ def repair_inputs(
 
 def read_audit(given: Path, roots: Roots = None) -> Audit:
     """Read an audit from its folder, or from its `audit.json`."""
-    path = given if roots is None else folder_under(roots, str(given))
-    file = path / AUDIT_FILE if path.is_dir() else path
+    file = given / AUDIT_FILE if given.is_dir() else given
     if not (inside(file, roots) and file.is_file()):
         raise InvalidOption(
             f"{given} holds no {AUDIT_FILE}; give {option('from_audit')} the folder that an audit "

@@ -183,7 +183,7 @@ class Explainer:
                 report.write(out)
         return report
 
-    @taking(RepairOptions, "name", "weights", "counterfactuals")
+    @taking(RepairOptions, "name", "weights", "counterfactuals", "audit_job")
     def repair(
         self,
         photos: Any,
@@ -193,24 +193,20 @@ class Explainer:
         out: AnyPath | None = None,
         **options: Any,
     ) -> "nn.Module":
-        """Return a copy of the module that is tuned to stop relying on a shortcut.
+        """Return a copy of the module that relies less on a shortcut.
 
-        The module itself is not changed. `repair_report` then tells what the repair achieved.
+        The module itself is not changed. `repair_report` then tells what the repair achieved. If
+        it made things worse, or no remedy applies, the copy is unchanged and a warning says so.
 
         Args:
             photos: The labelled training photos, in any form that `fit` takes.
-            concepts: The bank's concepts that make the shortcut, each as "LABEL:ID". The default
-                is the leading finding of `from_audit`.
-            from_audit: A result of `audit`, whose own bank is then used.
+            concepts: The bank's concepts that make the shortcut, each as "LABEL:ID".
+            from_audit: A result of `audit`. Its leading finding is repaired, unless another
+                argument names the shortcut.
             out: Also write the report into this folder.
         """
-        if concepts is None and from_audit:
-            if not from_audit.findings or from_audit.findings[0].kind != "suspect":
-                raise InvalidOption(
-                    f"The audit's leading finding is no concept; give {option('concepts')}."
-                )
-            suspect = from_audit.suspects[from_audit.findings[0].index]
-            concepts = f"{suspect.class_id}:{','.join(map(str, suspect.concepts))}"
+        if isinstance(from_audit, str | PathLike):
+            raise InvalidOption(f"{option('from_audit')} takes what `audit` returned, not a path.")
         listed = [concepts] if isinstance(concepts, str) else concepts
         given = {"name": "repaired"} | ({} if listed is None else {"concepts": listed})
         asked = RepairOptions.parse(options | given)

@@ -27,6 +27,7 @@ from tokencx_bank_store.names import clean_name
 from tokencx_bank_store.saved import SavedConcepts, concept_names
 from tokencx_bank_store.suggestions import MemorySuggestions, Suggestions
 from tokencx_core.catalog import BUILT_IN, ModelSpec, View, model_folder
+from tokencx_core.datasets.listing import list_photos
 from tokencx_core.errors import InvalidOption, option, spell
 from tokencx_core.models import check_name, storing
 from tokencx_core.preparing import named_by_option
@@ -158,17 +159,31 @@ class Session:
     def repair(
         self, source: Any, audit: AuditReport | None, options: RepairOptions
     ) -> tuple[nn.Module, RepairReport]:
-        from tokencx_worker.features.repair.run import run
+        from tokencx_worker.features.repair.run import Resources, run
 
         with self.running(source, fast_path=False) as (model, photos, progress):
-            named = None if audit else self.usable_bank(model, options.bank)
-            if (bank := audit._bank if audit else named and named.bank) is None:
-                raise InvalidOption(
-                    f"Give {option('from_audit')} a report of `audit`, or `fit` a bank."
-                )
+            bank = audit._bank if audit else None
+            if options.concepts and (options.bank or not bank):
+                if (named := self.usable_bank(model, options.bank)) is None:
+                    raise InvalidOption(
+                        f"Give {option('from_audit')} a report of `audit`, or `fit` a bank."
+                    )
+                bank = named.bank
+            dataset = photos.dataset(model.spec, boxes=options.boxes, groups=options.groups)
+            saved = options.saved_concept
+            resources = Resources(
+                audit,
+                bank,
+                self.tested.get(model.spec.name, saved) if saved else None,
+                list_photos(options.masks) if options.masks else None,
+                trained_on=self.source.training_photos(),
+            )
             with self.source.private_copy(model) as (own, module):
-                result = run(own, photos.dataset(model.spec), options, progress, bank=bank)
+                result = run(own, dataset, options, progress, resources=resources)
+                own.backbone.network.load_state_dict(result.tuned, strict=False)
             progress(Notice(result.report.summary))
+            if not result.report.is_kept:
+                warn(f"The returned copy is unchanged. {result.report.summary}")
             return module, RepairReport.of(result.report, result.html(), result.write)
 
     def test_concept(

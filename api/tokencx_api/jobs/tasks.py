@@ -10,8 +10,9 @@ from typing import Any
 from tokencx_api.jobs.intake import admitting, staging
 from tokencx_api.service import Service
 from tokencx_bank_store import BankStore
-from tokencx_bank_store.concept_refs import picked_for_repair, picked_in
+from tokencx_bank_store.concept_refs import picked_in
 from tokencx_bank_store.job_inputs import checksums
+from tokencx_bank_store.repair_inputs import repair_inputs
 from tokencx_bank_store.saved import concept_names
 from tokencx_bank_store.words import added_words
 from tokencx_core.catalog import ModelSpec, find_model
@@ -56,6 +57,7 @@ def accept_task(
         return path
 
     spec = find_model(settings.home, model)
+    options = options.with_paths(located)
     with named_by_option():
         others = [find_model(settings.home, name) for name in kind.models(spec.name, options)[1:]]
         if check := _CHECKS.get(kind.name):
@@ -66,7 +68,7 @@ def accept_task(
         kind=kind.name,
         model=spec.name,
         bank=dict(options).get(kind.bank_field),
-        options=options.with_paths(located).model_dump(mode="json", exclude=left_out),
+        options=options.model_dump(mode="json", exclude=left_out),
         folder=folder and str(located(folder)),
         created_at=time.time(),
         checksums=pinned,
@@ -163,7 +165,10 @@ def _audit(store: BankStore, spec: ModelSpec, options: AuditOptions) -> dict[str
 
 
 def _repair(store: BankStore, spec: ModelSpec, options: RepairOptions) -> dict[str, Any]:
-    return {"bank": picked_for_repair(store, spec, options)[0].name}
+    # The audit's folder is known to lie under a root, and its file may not link out of it.
+    roots = (options.from_audit,) if options.from_audit else None
+    bank = repair_inputs(store, spec, options, roots).bank
+    return {"bank": bank.name if bank and options.concepts else None}
 
 
 def _build(store: BankStore, spec: ModelSpec, options: StoredBuildOptions) -> dict[str, Any]:

@@ -44,7 +44,12 @@ def read_masks(table: Path, folder: Path, roots: Roots = None) -> list[Mask]:
 
 
 def draw_mask(
-    path: Path, values: Collection[int], photo: tuple[int, int], spec: ModelSpec
+    path: Path,
+    values: Collection[int],
+    photo: tuple[int, int],
+    spec: ModelSpec,
+    *,
+    may_be_empty: bool = False,
 ) -> NDArray[np.bool_]:
     """Mark the input's pixels that are mostly object. `photo` is the width and the height."""
     try:
@@ -64,7 +69,7 @@ def draw_mask(
     )
     whole = Image.fromarray(is_object.astype(np.float32))
     shares = whole.resize(spec.size[::-1], Image.Resampling.BOX, seen)
-    if not (small := np.array(shares) >= 0.5).any():
+    if not (small := np.array(shares) >= 0.5).any() and not may_be_empty:
         raise InvalidOption(
             f"The mask {path.name} marks nothing that the model sees; see {option('mask_value')}."
         )

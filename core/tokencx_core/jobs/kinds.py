@@ -81,10 +81,10 @@ _KINDS = (
     TaskKind(
         "repair",
         RepairOptions,
-        "Add a copy of the model that is tuned to ignore a shortcut.",
+        "Add a copy of the model that relies less on a shortcut, and judge it on real photos.",
         model_help="Start from this model, which stays as it is.",
         photos_help="Learn from these photos, in class folders or with a table of labels. Give "
-        "the concept's class and as many of the others as you can.",
+        "as many of the model's classes as you can. A test split is only used to judge.",
         route="/repairs/{model}",
         files=(RESULTS_FILE, REPORT_FILE),
         needs_out=False,

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption, option, per_front_end
 from tokencx_core.methods import require_concepts
-from tokencx_core.schemas.audit import Rate
+from tokencx_core.schemas.audit import Audit, Finding, Rate
 from tokencx_core.schemas.task import Flag, Seed, TaskOptions
 
 MOST_CONCEPTS = 50
@@ -124,6 +124,16 @@ class RepairOptions(TaskOptions):
         """Whether an option names the shortcut, so that it need not be taken from an audit."""
         return bool(self.group or self.concepts or self.saved_concept or self.masks)
 
+    def check_audit(self, audit: Audit, spec: ModelSpec, fingerprint: str | None) -> None:
+        """Raise unless the audit is of this model, and has the finding that is to be repaired."""
+        if fingerprint not in (None, audit.fingerprint):
+            raise InvalidOption(
+                f"The audit is of {audit.model}, with other weights than {spec.name} has; audit "
+                "this model, and repair from that audit."
+            )
+        if not self.names_shortcut:
+            self.finding_in(audit)
+
     def check(self, spec: ModelSpec, *, has_audit: bool) -> None:
         """Raise unless this model can be repaired, and something says what to repair."""
         if not spec.has_head or spec.activation == "regression" or len(spec.classes) < 2:
@@ -136,6 +146,19 @@ class RepairOptions(TaskOptions):
             raise InvalidOption(
                 f"Say what to repair, with {FROM_AUDIT}, {others} or {option('masks')}."
             )
+
+    def finding_in(self, audit: Audit) -> Finding:
+        """Return the audit's finding that is to be repaired, or raise if it has no such one."""
+        if not audit.findings:
+            raise InvalidOption(
+                f"The audit found nothing to repair; its status is {audit.status!r}. To name a "
+                f"shortcut yourself, give {option('group')} or {option('concepts')}."
+            )
+        if self.finding > len(audit.findings):
+            raise InvalidOption(
+                f"The audit has no finding {self.finding}; it has {len(audit.findings)}."
+            )
+        return audit.findings[self.finding - 1]
 
 
 class Comparison(BaseModel):

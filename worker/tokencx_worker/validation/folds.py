@@ -12,12 +12,12 @@ from tokencx_worker.validation.duplicates import Indices, merged
 FOLDS = 5
 
 
-def check_split_by(dataset: Dataset, split_by: str | None) -> None:
-    """Raise unless `split_by` is None or names one of the dataset's metadata columns."""
+def check_split_by(dataset: Dataset, split_by: str | None, keyword: str = "split_by") -> None:
+    """Raise unless `split_by` is None or names a metadata column. `keyword` is its option."""
     if split_by is not None and split_by not in dataset.columns:
         columns = ", ".join(map(repr, dataset.columns))
         raise dataset.refusal(
-            f"{option('split_by')} names the column {split_by!r}, which {dataset} does not have; "
+            f"{option(keyword)} names the column {split_by!r}, which {dataset} does not have; "
             + (f"use one of {columns}." if columns else f"give a table with {option('groups')}.")
         )
 

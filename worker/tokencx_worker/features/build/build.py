@@ -1,13 +1,12 @@
 """A build in a home: opens the model and the photos, then activates and names the new bank."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
 from tokencx_bank_store import Bank, BankStore
 from tokencx_core.catalog import ModelSpec, find_model
-from tokencx_core.datasets import ClassPhotos, Dataset, Sources, scoped
+from tokencx_core.datasets import Dataset, Sources, scoped
 from tokencx_core.errors import InvalidOption
 from tokencx_core.methods import require_concepts
 from tokencx_core.recipes import check_kind
@@ -54,19 +53,7 @@ def build_bank(
     scope = plan.scope if plan.kind == "place" else "classes"
     dataset, groups = scoped(plan.folder, spec.classes, scope, plan.roots)
     model = model or load_model(settings, spec, may_be_fast=True)
-    return build_from(settings, model, plan, dataset, groups, on_progress)
-
-
-def build_from(
-    settings: Settings,
-    model: LoadedModel,
-    plan: BuildPlan,
-    dataset: Dataset,
-    groups: Sequence[ClassPhotos],
-    on_progress: OnProgress = ignore,
-) -> Bank:
-    """`build_bank`, for a caller that has loaded the model and sorted the photos into classes."""
-    spec, store = model.spec, BankStore(settings.home)
+    store = BankStore(settings.home)
     bank = run(
         model, dataset, plan, on_progress, groups=groups, store=store, name=plan.name, job=plan.job
     ).bank

@@ -128,7 +128,7 @@ class Editor:
 
 
 def matte(pixels: Pixels, region: Mask) -> Floats:
-    """Return an artefact's alpha matte, [height, width], from a coarse region that holds most of it.
+    """Return an artefact's alpha matte, [height, width], from a coarse region around it.
 
     A colour belongs to the artefact if it is much more frequent inside the region than outside.
     The matte follows such colours beyond the region, so that it covers the whole artefact.
@@ -139,7 +139,9 @@ def matte(pixels: Pixels, region: Mask) -> Floats:
     shape = (_COLOUR_BINS,) * 3
     bins = np.ravel_multi_index(tuple(np.moveaxis(pixels // (256 // _COLOUR_BINS), 2, 0)), shape)
     inside, outside = (
-        ndimage.gaussian_filter(np.bincount(own, minlength=np.prod(shape)).reshape(shape) / len(own), 0.7)
+        ndimage.gaussian_filter(
+            np.bincount(own, minlength=np.prod(shape)).reshape(shape) / len(own), 0.7
+        )
         for own in (bins[region], bins[~region])
     )
     excess = (1 - outside / (inside + 1e-9)).ravel()[bins]

@@ -61,7 +61,9 @@ class Examples:
     @cached_property
     def known(self) -> Indices:
         """The classes that have training photos."""
-        return np.unique([at for row in np.flatnonzero(self.is_training) for at in self.labels[row]])
+        return np.unique(
+            [at for row in np.flatnonzero(self.is_training) for at in self.labels[row]]
+        )
 
     def without(self, folds: Sequence[int]) -> Flags:
         """Return the training rows that hold no pixel of any photo of these folds."""

@@ -67,7 +67,10 @@ def head_layer(survey: Survey) -> HeadLayer | None:
         if signs and len(bias) == 1:
             head = Head(np.float32(signs)[:, None] * head.weight, np.float32(signs) * bias)
         tolerance = 0.02 * np.abs(logits).max()  # the survey may have run in a lower precision
-        if len(head.bias) == logits.shape[1] and abs(head.logits(features) - logits).max() <= tolerance:
+        if (
+            len(head.bias) == logits.shape[1]
+            and abs(head.logits(features) - logits).max() <= tolerance
+        ):
             return HeadLayer(name, layer, head, signs)
     return None
 
@@ -81,7 +84,9 @@ def refitted_heads(
     is_large = features.size * len(examples.known) > _LARGE
     step = 2 if is_large else 1
     mixes = [*_BALANCED[::step]] if has_groups else []
-    mixes += _COUNTERFACTUAL[: 4 if has_groups and not is_large else 2] * (not examples.is_real.all())
+    mixes += _COUNTERFACTUAL[: 4 if has_groups and not is_large else 2] * (
+        not examples.is_real.all()
+    )
     settings = [*product(mixes, _INVERSE_PENALTIES[:: step + is_large])]
     held_out = np.flatnonzero(~examples.is_training)
     for done, ((upweight, share), inverse_penalty) in enumerate(settings, start=1):
@@ -107,7 +112,7 @@ def refitted_heads(
             return layer.parameters(head), _margins(examples, features, head, held_out)
 
         words = "Refit the head on balanced groups" + " and counterfactual photos" * bool(share)
-        words += f" (C = {inverse_penalty:g}" + f", counter-examples × {upweight}" * (upweight > 1)
+        words += f" (C = {inverse_penalty:g}" + f", counter-examples count {upweight} times" * (upweight > 1)
         name = "counterfactual_head" if share else "balanced_head"
         yield Candidate(name, f"{words})", margins, final)  # type: ignore[arg-type]
         reach(done / len(settings))

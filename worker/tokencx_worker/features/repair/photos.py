@@ -10,13 +10,16 @@ from tokencx_worker.features.audit.predictions import splits_of
 
 
 def chosen_photos(
-    dataset: Dataset, spec: ModelSpec, options: RepairOptions
+    dataset: Dataset, spec: ModelSpec, options: RepairOptions, masks: Dataset | None
 ) -> tuple[list[Entry], list[Entry]]:
     """Return the photos to learn from, and the dataset's own held-out photos.
 
     A repair learns from the train split and from photos of no split. If there are neither, it
     learns from the validation split. It never learns from a test split.
     """
+    if masks:  # they may lie among the photos
+        files = {entry.location for entry in masks.entries}
+        dataset = replace(dataset, entries=[e for e in dataset.entries if e.location not in files])
     by_class(replace(dataset, notes=[]), spec.classes)  # raises if a label is not the model's
     counts, kept = Counter[object](), set()
     labelled = [replace(e, split=split) for e, split in splits_of(dataset, dataset.entries)]

@@ -48,7 +48,9 @@ class Remedies:
                 f"{self.survey.model.spec.name} does not end in a linear layer with a bias, so its "
                 f"head cannot be refitted; leave out {option('remedy')}."
             )
-        editing, refitting, tuning = stage.split(4 * bool(self.cases), 1, 2 * bool(self.cases) + 0.1)
+        editing, refitting, tuning = stage.split(
+            4 * bool(self.cases), 1, 2 * bool(self.cases) + 0.1
+        )
         features, before = self._run_edited(layer, editing.called("Pasting and painting over"))
         found = []
         if layer and remedy != "tuning":

@@ -17,6 +17,7 @@ from tokencx_core.text import printable
 from tokencx_worker.features.audit.predictions import Flags, Predictions, held_out_predictions
 from tokencx_worker.features.audit.stages import Stage
 from tokencx_worker.features.audit.survey import PhotoLost, Survey, Surveyed, survey
+from tokencx_worker.features.audit.verdict import finding_of
 from tokencx_worker.features.repair import shortcuts
 from tokencx_worker.features.repair.audits import audited_photos
 from tokencx_worker.features.repair.counterfactuals import Case, Editor
@@ -88,18 +89,13 @@ def run(
     """
     audit, bank = resources.audit, resources.bank
     options.check(model.spec, has_audit=audit is not None)
-    if audit and audit.fingerprint != model.fingerprint:
-        raise InvalidOption(
-            f"The audit is of {audit.model}, with other weights than {model.spec.name} has; audit "
-            "this model, and repair from that audit."
-        )
-    if audit and not options.names_shortcut:
-        shortcuts.leading_finding(audit, options.finding)
-    if not audit:
+    if audit:
+        options.check_audit(audit, model.spec, model.fingerprint)
+    else:
         _check_columns(photos, options.group, options.split_by)
     if bank:
         model.check_bank(bank)
-    training, held_out = chosen_photos(photos, model.spec, options)
+    training, held_out = chosen_photos(photos, model.spec, options, resources.masks)
     log, lost = RunLog(progress), set[Entry]()
     announce(photos, log)
     whole, block = Stage.whole(log), (bank or model.spec).block
@@ -175,7 +171,9 @@ def _repair(
     warnings = [*log.warnings, *judgement.warnings(), *_unchecked(surveyed, examples, best)]
     next_step = f"Use the module that was returned. {model.spec.name} is unchanged."
     if not is_kept:
-        next_step = "No model was kept." + f" To keep it anyway, give {option('force')}." * bool(best)
+        next_step = "No model was kept." + f" To keep it anyway, give {option('force')}." * bool(
+            best
+        )
     removed = [one.concepts for one in shortcut.artefacts if one.concepts]
     report = Repair(
         verdict=judgement.verdict,
@@ -215,7 +213,7 @@ def _repair(
 
 def _check_columns(dataset: Dataset, group: str | None, split_by: str | None) -> None:
     check_split_by(dataset, split_by)
-    check_split_by(dataset, group, named_by="group")
+    check_split_by(dataset, group, keyword="group")
 
 
 def _with_metadata(photo: Surveyed, record: AuditedPhoto | None) -> Surveyed:
@@ -244,7 +242,7 @@ def _shortcut(
         chosen = concepts_by_class(bank, surveyed.model.spec, options.concepts)
         return shortcuts.from_concepts(surveyed, bank, chosen, "concepts")
     assert audit
-    if isinstance(found := shortcuts.leading_finding(audit, options.finding), Slice):
+    if isinstance(found := finding_of(audit, options.finding_in(audit)), Slice):
         return shortcuts.from_slice(surveyed, audit, found, records, bank)
     if bank is None:
         raise InvalidOption(f"The audit's bank {audit.bank!r} is gone; run the audit again.")

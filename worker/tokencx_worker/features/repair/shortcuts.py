@@ -18,7 +18,7 @@ from tokencx_bank_store.saved import SavedConcept
 from tokencx_core.datasets import Dataset, Entry
 from tokencx_core.datasets.masks import draw_mask
 from tokencx_core.errors import InvalidOption, option
-from tokencx_core.schemas.audit import Audit, AuditedPhoto, Slice, Suspect
+from tokencx_core.schemas.audit import Audit, AuditedPhoto, Slice
 from tokencx_core.schemas.repair import Removed
 from tokencx_worker.explainer.saved_concepts import map_saved_concepts
 from tokencx_worker.features.audit.bank import BankMaps
@@ -80,22 +80,6 @@ class Shortcut:
     artefacts: Sequence[Artefact] = ()
 
 
-def leading_finding(audit: Audit, number: int) -> Slice | Suspect:
-    """Return the audit's finding of this number, counted from 1."""
-    if not audit.findings:
-        raise InvalidOption(
-            f"The audit found nothing to repair; its status is {audit.status!r}. To name a "
-            f"shortcut yourself, give {option('group')} or {option('concepts')}."
-        )
-    if number > len(audit.findings):
-        raise InvalidOption(
-            f"The audit has no finding {number}; give {option('finding')} 1 to "
-            f"{len(audit.findings)}."
-        )
-    finding = audit.findings[number - 1]
-    return (audit.slices if finding.kind == "slice" else audit.suspects)[finding.index]
-
-
 def from_slice(
     survey: Survey,
     audit: Audit,
@@ -105,7 +89,9 @@ def from_slice(
 ) -> Shortcut:
     """Return an audit's slice. If a suspect marks the same photos, that gives it a location."""
     index = next(at for at, one in enumerate(audit.slices) if one is found)
-    groups = np.array([records[p].sides[index] if p in records else NO_GROUP for p in survey.photos])
+    groups = np.array(
+        [records[p].sides[index] if p in records else NO_GROUP for p in survey.photos]
+    )
     is_training = np.array([not photo.is_against for photo in survey.photos])
     known = groups != NO_GROUP
     if known[is_training].mean() < _MIN_AUDITED or len({*groups[known & is_training]}) < 2:

@@ -14,11 +14,12 @@ from tokencx_core.datasets.listing import list_photos
 from tokencx_core.errors import UnknownModel
 from tokencx_core.models import check_name
 from tokencx_core.roots import Roots
+from tokencx_core.schemas.build import BuildOptions
 from tokencx_core.schemas.repair import RepairOptions
 from tokencx_core.settings import Settings
 from tokencx_core.text import printable
 from tokencx_worker.features.audit.stages import Stage
-from tokencx_worker.features.build.build import BuildPlan, build_from
+from tokencx_worker.features.build.run import run as build
 from tokencx_worker.features.repair.files import RepairResult
 from tokencx_worker.features.repair.photos import chosen_photos
 from tokencx_worker.features.repair.run import Resources, run
@@ -65,10 +66,7 @@ def run_repair(
         plan.photos, spec.classes, plan.roots, boxes=options.boxes, groups=options.groups
     )
     masks = list_photos(options.masks, plan.roots) if options.masks else None
-    if masks:  # they may lie among the photos
-        files = {entry.location for entry in masks.entries}
-        dataset.entries = [entry for entry in dataset.entries if entry.location not in files]
-    training, _ = chosen_photos(dataset, spec, options)
+    training, _ = chosen_photos(dataset, spec, options, masks)
     digest = _digest(spec, options, inputs, [*training, *(masks.entries if masks else ())])
     source = f"repair of {spec.name} ({digest})"
     new = _stored_earlier(home, options.name, source)
@@ -155,9 +153,8 @@ def _build_bank(
     store, spec = BankStore(settings.home), model.spec
     # The name follows the weights, since a removed model of the same name may have left its banks.
     if (name := f"repaired-{model.fingerprint[:8]}") not in store.names(spec.name):
-        given = {"per_class": _BANK_PER_CLASS, "seed": plan.options.seed, "roots": plan.roots}
-        build = BuildPlan(dataset.sources, spec.name, name, **given)
-        build_from(settings, model, build, dataset, groups, relay)
+        options = BuildOptions(per_class=_BANK_PER_CLASS, seed=plan.options.seed, crops=False)
+        build(model, dataset, options, relay, groups=groups, store=store, name=name)
     store.activate(spec, name)
     return store.open(spec, name)
 

@@ -24,7 +24,7 @@ class LastBlockInputs:
         return self.model.network.depth - 1
 
     def of(self, name: Hashable, images: Callable[[], Sequence[Editable]]) -> Tensor:
-        """Return [images, tokens, channels] on the host. A known `name` spares making the images."""
+        """Return [images, tokens, channels] on the host. A known `name` calls no `images`."""
         stored = [self.cache.find(key) for key in self._keys.get(name, ())]
         if not stored or None in stored:
             inputs = [*map(as_input, images())]

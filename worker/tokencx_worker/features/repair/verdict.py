@@ -66,7 +66,10 @@ class Judgement:
             "against": ("real photos that go against the shortcut", self.is_judged & against),
             "elsewhere": ("the other real photos", self.is_judged & ~against),
             "pasted": ("edited: the artefact pasted on other classes", against & (versions == 1)),
-            "erased": ("edited: its class with the artefact painted over", against & (versions == 2)),
+            "erased": (
+                "edited: its class with the artefact painted over",
+                against & (versions == 2),
+            ),
         }
         return {
             name: self._compare(name, words, np.flatnonzero(own), is_against=name == "against")
@@ -194,7 +197,9 @@ class Judgement:
         """Whether no group surely lags, and the photos against it surely do about as well."""
         against, elsewhere = self.rows["against"].after, self.rows["elsewhere"].after
         overall, gap = self.rows["all"].after, elsewhere.value - against.value
-        slack = math.hypot(elsewhere.interval[1] - elsewhere.value, against.value - against.interval[0])
+        slack = math.hypot(
+            elsewhere.interval[1] - elsewhere.value, against.value - against.interval[0]
+        )
         lags = any((sure_gap(overall, row.after) or 0) > _SMALL_GAP for row in self.groups)
         return gap <= _SMALL_GAP and gap + slack <= _MAX_GAP and not lags
 

@@ -126,19 +126,22 @@ def repair(task: Launch, options: RepairOptions) -> Repair:
         _guard_repair_files(task, options, guards)
 
         from tokencx_worker.features.repair import files
-        from tokencx_worker.features.repair.run import RepairPlan, run_repair
+        from tokencx_worker.features.repair.stored import RepairPlan, run_repair
 
-        plan = RepairPlan(task.photos, task.model, options, task.roots)
-        repaired = run_repair(task.settings, plan, task.progress)
-        if options.weights:
-            files.write_weights(task.settings.home, repaired.spec, options.weights)
-            code = files.loading_code(repaired.spec, options.weights)
-            task.progress(Notice(f"To load the weights: {code}"))
-        if options.counterfactuals:
-            files.write_counterfactuals(repaired.spec, repaired.training, options.counterfactuals)
+        plan = RepairPlan(task.photos, task.model, options, task.roots, task.cache())
+        result = run_repair(task.settings, plan, task.progress)
         if task.out:
-            files.write_report(repaired.report, repaired.training, task.out)
-        return repaired.report
+            result.write(task.out)
+        if options.weights and result.report.is_kept:
+            new = find_model(task.settings.home, options.name)
+            files.write_weights(task.settings.home, new, options.weights)
+            code = files.loading_code(new, options.weights)
+            task.progress(Notice(f"To load the weights: {code}"))
+        if options.counterfactuals and result.cases:
+            result.write_counterfactuals(options.counterfactuals)
+        elif options.counterfactuals:
+            task.progress(Notice("This shortcut has no location, so no photo was edited."))
+        return result.report
 
 
 def _discard_model_of_old_job(task: Launch, name: str) -> None:
