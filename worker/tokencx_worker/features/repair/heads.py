@@ -112,7 +112,9 @@ def refitted_heads(
             return layer.parameters(head), _margins(examples, features, head, held_out)
 
         words = "Refit the head on balanced groups" + " and counterfactual photos" * bool(share)
-        words += f" (C = {inverse_penalty:g}" + f", counter-examples count {upweight} times" * (upweight > 1)
+        words += f" (C = {inverse_penalty:g}" + f", counter-examples count {upweight} times" * (
+            upweight > 1
+        )
         name = "counterfactual_head" if share else "balanced_head"
         yield Candidate(name, f"{words})", margins, final)  # type: ignore[arg-type]
         reach(done / len(settings))
