@@ -42,6 +42,7 @@ from tokencx_worker.passes.progress import ignore
 
 METHOD = (
     "The commands `models probe` and `audit` with their defaults, one seed, and no group labels. "
+    "The thresholds for slices were chosen on resamples of these same sets. "
     "Names are suggested for `real` on ResNet-18 only. A worst group is "
     "that of the probe on the set's test split. A class's place counts as shown if a strong or "
     "possible finding is that class's alone, and is a slice or lies at the photo's edge."
@@ -108,8 +109,12 @@ def real(bench: Bench) -> Rows:
         by_group: dict[tuple[str, str], list[bool]] = {}
         for path, is_right in bench.outcomes(model, folder / "test").items():
             by_group.setdefault(groups[f"test/{path}"], []).append(is_right)
+        row: dict[str, Any] = {"worst_group_on_test": min(map(np.mean, by_group.values()))}
+        if not is_resnet and row["worst_group_on_test"] >= 0.7:  # too little shortcut to find
+            yield f"{name}, {bench.backbone}", row
+            continue
         audit = bench.audit(model, folder / "train", names=is_resnet)
-        row = _outcome(audit) | {"worst_group_on_test": min(map(np.mean, by_group.values()))}
+        row |= _outcome(audit)
         if name == "actions":
             row["classes_whose_place_is_shown"] = _places(audit)
         elif audit.slices:
