@@ -4,6 +4,7 @@ Each part runs the real commands, keeps its models and audits in WORK, and adds 
 `benchmarks/results/audits.json`. A second run goes on from what WORK holds.
 
   real      Linear probes on the sets of `biased/`, audited with no group labels.
+  variants  Other biased sets, made from the same data: reversed, blurred, tinted, or held out.
   controls  Probes on the balanced test sets, and on five pairs of everyday classes.
   planted   The nine models of `benchmarks.planted_models`, and the manual's stamp.
   tiles     The estimate that `probe` prints, against the accuracy on the test split.
@@ -18,21 +19,22 @@ import io
 import json
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFilter
 from sklearn.metrics import roc_auc_score
+from torch import Tensor
 
 from benchmarks.planted_models import LOOK_ALIKES, PLANTED, PLANTS, make_trial
 from benchmarks.storing import store
 from tokencx.cli import main as command_line
 from tokencx_core.catalog import find_model, model_names
-from tokencx_core.datasets import read_dataset
+from tokencx_core.datasets import Entry, read_dataset
 from tokencx_core.schemas.audit import Audit, Slice
 from tokencx_core.settings import Settings
 from tokencx_worker.explainer import ModelExplainer
@@ -49,6 +51,11 @@ METHOD = (
 )
 BACKBONES = {
     "dinov2-small": ("facebook/dinov2-small", "--crop", "0"),
+}
+# Each is made to nine in ten photos of one species, and to one in ten of its look-alike.
+EDITS: dict[str, Callable[[Image.Image], Image.Image]] = {
+    "birds-blurred": lambda photo: photo.filter(ImageFilter.GaussianBlur(min(photo.size) / 150)),
+    "birds-tinted": lambda photo: Image.blend(photo, Image.new("RGB", photo.size, "orange"), 0.25),
 }
 Rows = Iterator[tuple[str, dict[str, Any]]]
 
@@ -79,22 +86,25 @@ class Bench:
             (self.work / f"{name}.txt").write_text(printed)
         return name
 
-    def audit(self, model: str, *arguments: object, names: bool = False) -> Audit:
-        out, flag = self.work / "audits" / model, f"--{'' if names else 'no-'}suggest-names"
+    def audit(self, model: str, *arguments: object, names: bool = False, to: str = "") -> Audit:
+        out, flag = self.work / "audits" / (to or model), f"--{'' if names else 'no-'}suggest-names"
         self.tokencx("audit", *arguments, "--model", model, "--out", out, flag)
         return Audit.model_validate_json((out / "audit.json").read_bytes())
 
     def outcomes(self, model: str, photos: Path) -> dict[str, bool]:
         """Return whether the model is right on each photo."""
         if not (file := self.work / f"{model}-{photos.name}.json").exists():
-            spec = find_model(self.home, model)
-            loaded, found = load_model(Settings(home=self.home), spec), {}
-            for batch in loaded.batches(read_dataset(photos, spec.classes).entries, ignore):
-                best = ModelExplainer(loaded).logits([photo.input for photo in batch]).argmax(dim=1)
-                for photo, own in zip(batch, best.tolist(), strict=True):
-                    found[photo.entry.name] = own == photo.entry.class_id
+            found = {e.name: int(p.argmax()) == e.class_id for e, p in self.predict(model, photos)}
             file.write_text(json.dumps(found))
         return json.loads(file.read_text())
+
+    def predict(self, model: str, *folders: Path) -> Iterator[tuple[Entry, Tensor]]:
+        """Yield each photo with the model's probabilities."""
+        spec = find_model(self.home, model)
+        loaded = load_model(Settings(home=self.home), spec)
+        for batch in loaded.batches(read_dataset(folders, spec.classes).entries, ignore):
+            logits = ModelExplainer(loaded).logits([photo.input for photo in batch])
+            yield from zip((photo.entry for photo in batch), logits.softmax(dim=1), strict=True)
 
     def wants(self, name: str) -> bool:
         return not self.only or name in self.only
@@ -103,9 +113,7 @@ class Bench:
 def real(bench: Bench) -> Rows:
     for name in filter(bench.wants, ("styles", "xrays", "skin", "actions")):
         folder, is_resnet = bench.data / "biased" / name, bench.backbone == "resnet18"
-        with (folder / "groups.csv").open() as file:
-            groups = {row["file"]: (row["label"], row["group"]) for row in csv.DictReader(file)}
-        model = bench.probe(name, folder / "train")
+        groups, model = _groups(folder), bench.probe(name, folder / "train")
         by_group: dict[tuple[str, str], list[bool]] = {}
         for path, is_right in bench.outcomes(model, folder / "test").items():
             by_group.setdefault(groups[f"test/{path}"], []).append(is_right)
@@ -117,16 +125,39 @@ def real(bench: Bench) -> Rows:
         row |= _outcome(audit)
         if name == "actions":
             row["classes_whose_place_is_shown"] = _places(audit)
-        elif audit.slices:
-            training = [pair for path, pair in groups.items() if path.startswith("train/")]
-            usual = {
-                max((p for p in training if p[0] == own), key=training.count) for own, _ in training
-            }
-            first = audit.slices[0].against[:10]
-            row["truly_against_of_first_ten"] = sum(
-                groups[f"train/{p}"] not in usual for p in first
-            )
+        else:
+            row |= _first_ten(audit, _against(groups, "train"))
         yield f"{name}, {bench.backbone}", row
+
+
+def variants(bench: Bench) -> Rows:
+    def biased(name: str, against: set[str]) -> dict[str, Any]:
+        audit = bench.audit(bench.probe(name, bench.work / name), bench.work / name)
+        return _outcome(audit) | _first_ten(audit, against)
+
+    for name in ("styles", "xrays"):
+        folder = bench.data / "biased" / name
+        against = _against(_groups(folder), "test")
+        if bench.wants(f"{name}-held-out"):
+            model = bench.probe(name, folder / "train")
+            audit = bench.audit(model, folder / "test", to=f"{name}-held-out-{bench.backbone}")
+            yield f"{name}-held-out, {bench.backbone}", _outcome(audit) | _first_ten(audit, against)
+        if bench.wants(own := f"{name}-reversed"):
+            photos = {str(p.relative_to(folder / "test")) for p in folder.glob("test/*/*")}
+            rare = set(sorted(photos - against)[::10])
+            for path in against | rare:
+                _link(folder / "test" / path, bench.work / own / path)
+            yield f"{own}, {bench.backbone}", biased(own, rare)
+    for name in filter(bench.wants, EDITS):
+        against = set()
+        for number, species in enumerate(LOOK_ALIKES):
+            (bench.work / name / species).mkdir(parents=True, exist_ok=True)
+            for at, path in enumerate(sorted((bench.data / "birds" / species).iterdir())):
+                photo, is_against = Image.open(path).convert("RGB"), at % 10 == 0
+                photo = EDITS[name](photo) if bool(number) == is_against else photo
+                photo.save(bench.work / name / species / f"{at}.jpg", quality=95)
+                against |= {f"{species}/{at}.jpg"} if is_against else set()
+        yield f"{name}, {bench.backbone}", biased(name, against)
 
 
 def controls(bench: Bench) -> Rows:
@@ -135,10 +166,7 @@ def controls(bench: Bench) -> Rows:
     for number, pair in enumerate(zip(classes[::2], classes[1::2], strict=True), start=1):
         folders[f"pair-{number}"] = bench.work / f"pair-{number}"
         for photo in (photo for own in pair for photo in own.iterdir()):
-            link = folders[f"pair-{number}"] / photo.parent.name / photo.name
-            link.parent.mkdir(parents=True, exist_ok=True)
-            if not link.exists():
-                link.symlink_to(photo.resolve())
+            _link(photo, folders[f"pair-{number}"] / photo.parent.name / photo.name)
     for name in filter(bench.wants, folders):
         audit = bench.audit(bench.probe(name, folders[name]), folders[name])
         yield f"{name}, {bench.backbone}", _outcome(audit)
@@ -176,7 +204,9 @@ def labels(bench: Bench) -> Rows:
     audit = bench.audit(bench.backbone, *folders)
     names = {Path(path).name for path in wrong}
     is_wrong = [Path(photo.path).name in names for photo in audit.photos]
+    own = {e.path.name: float(p[e.class_id]) for e, p in bench.predict(bench.backbone, *folders)}
     scores = {
+        "low_confidence_in_the_label": [-own[Path(photo.path).name] for photo in audit.photos],
         "label_doubt": [photo.label_doubt for photo in audit.photos],
         "low_confidence_in_the_prediction": [-photo.probability for photo in audit.photos],
     }
@@ -198,6 +228,32 @@ def known(bench: Bench) -> Rows:
     is_flagged = [bool(row["shortcut"]) for row in rows]
     area = roc_auc_score(is_flagged, [best.get(int(row["class"]), 0) for row in rows])
     yield "vit_b16_orig", {"auc": area, "classes": len(rows), "flagged": sum(is_flagged)}
+
+
+def _groups(folder: Path) -> dict[str, tuple[str, str]]:
+    with (folder / "groups.csv").open() as file:
+        return {row["file"]: (row["label"], row["group"]) for row in csv.DictReader(file)}
+
+
+def _against(groups: dict[str, tuple[str, str]], split: str) -> set[str]:
+    """Return the photos of a split that are not in their class's usual training group."""
+    training = [pair for path, pair in groups.items() if path.startswith("train/")]
+    usual = {
+        max((p for p in {*training} if p[0] == own), key=training.count) for own, _ in training
+    }
+    own = (path for path in groups if path.startswith(split) and groups[path] not in usual)
+    return {path.removeprefix(f"{split}/") for path in own}
+
+
+def _first_ten(audit: Audit, against: set[str]) -> dict[str, int]:
+    first = audit.slices[0].against[:10] if audit.slices else []
+    return {"truly_against_of_first_ten": len(against.intersection(first))}
+
+
+def _link(photo: Path, link: Path) -> None:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    if not link.exists():
+        link.symlink_to(photo.resolve())
 
 
 def _outcome(audit: Audit) -> dict[str, Any]:
@@ -239,7 +295,9 @@ def _draw_the_manuals_tiles(root: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (real, controls, planted, tiles, labels, known)}
+    parts = {
+        part.__name__: part for part in (real, variants, controls, planted, tiles, labels, known)
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -67,7 +67,7 @@ def in_words(found: Rate) -> str:
     """Return a rate with its counts and its interval."""
     low, high = found.interval
     counts = f"{found.count} of {found.photos}"
-    return f"{percent(found.value)} ({counts}; likely {_points(low)} to {percent(high)})"
+    return f"{percent(found.value)} ({counts}; 95 % CI {_points(low)} to {percent(high)})"
 
 
 def _points(share: float) -> int:

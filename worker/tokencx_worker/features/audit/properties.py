@@ -21,26 +21,33 @@ from tokencx_worker.passes.reading import Decoded
 
 class Property(NamedTuple):
     name: str
-    low: str  # describes photos with a low value, after "they are"
+    low: str  # describes photos with a low value, after "they tend to be"
     high: str
+    noticeable: float  # the smallest difference that is worth words
 
 
+# `descriptions.colour_word` words these two together, since either alone can mislead.
+COLOUR = (
+    Property("colour temperature", "bluer", "less blue", 0.03),
+    Property("tint", "less red", "redder", 0.03),
+)
 IMAGE_PROPERTIES = (
-    Property("brightness", "darker", "brighter"),
-    Property("contrast", "lower in contrast", "higher in contrast"),
-    Property("saturation", "less colourful", "more colourful"),
-    Property("colour temperature", "bluer", "yellower"),
-    Property("tint", "greener", "redder"),
-    Property("sharpness", "blurrier", "sharper"),
-    Property("amount of texture", "smoother", "more textured"),
-    Property("share of flat colour", "poorer in flat colour", "richer in flat colour"),
-    Property("brightness of the corners", "darker in the corners", "brighter in the corners"),
+    Property("brightness", "darker", "brighter", 0.05),
+    Property("contrast", "lower in contrast", "higher in contrast", 0.025),
+    Property("saturation", "less colourful", "more colourful", 0.08),
+    *COLOUR,
+    Property("sharpness", "blurrier", "sharper", 0.2),
+    Property("amount of texture", "smoother", "more textured", 0.2),
+    Property("share of flat areas", "more textured", "smoother", 0.08),
+    Property("brightness of the corners", "darker in the corners", "brighter in the corners", 0.08),
 )
 FILE_PROPERTIES = (
-    Property("resolution", "smaller in pixels", "larger in pixels"),
-    Property("aspect ratio", "taller", "wider"),
-    Property("file size per pixel", "smaller in bytes per pixel", "larger in bytes per pixel"),
-    Property("JPEG quality", "saved at a lower JPEG quality", "saved at a higher JPEG quality"),
+    Property("resolution", "lower in resolution", "higher in resolution", 0.1),
+    Property("aspect ratio", "narrower", "wider", 0.05),
+    Property("file size", "stored in fewer bytes per pixel", "stored in more bytes per pixel", 0.2),
+    Property(
+        "JPEG quality", "saved at a lower JPEG quality", "saved at a higher JPEG quality", 0.1
+    ),
 )
 PROPERTIES = IMAGE_PROPERTIES + FILE_PROPERTIES
 

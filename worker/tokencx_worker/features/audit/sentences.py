@@ -38,11 +38,15 @@ _LIMITS = {
 }
 
 
-def listed(words: Sequence[str]) -> str:
+def listed(words: Sequence[str], last: str = "and") -> str:
     """Return "a, b and c", with a count in place of the end of a long list."""
     if len(words) > _MAX_LISTED:
         words = [*words[: _MAX_LISTED - 1], f"{len(words) - _MAX_LISTED + 1} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    return f" {last} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def quoted(labels: Sequence[str], last: str = "and") -> str:
+    return listed([f"“{label}”" for label in labels], last)
 
 
 def sentence_case(text: str) -> str:
@@ -82,12 +86,12 @@ def suspect_reasons(signs: Signs, label: str) -> Iterator[str]:
         if (value or 0) >= _WORTH_SAYING:
             yield sentence
     for value, sentence in (
-        (signs.flips, f"Pasted on photos that lack it, it turns {{}} of them into {label}."),
-        (signs.lift, f"Pasted on photos that lack it, it moves them {{}} of the way to {label}."),
+        (signs.flips, f"Pasting it on photos that lack it turns {{}} of them into “{label}”."),
+        (signs.lift, f"Pasting it on other photos moves them {{}} of the way to “{label}”."),
         (signs.without_object, "With the object's boxes hidden, the model often keeps the class."),
         (signs.loss, "Painting it over makes at least {} of the class's photos wrong."),
-        (signs.recovery, "Painting it over on other classes' photos puts at least {} right."),
-        (signs.errors, f"It decides whether at least {{}} of the photos are taken for {label}."),
+        (signs.recovery, "Painting it over corrects at least {} of other classes' photos with it."),
+        (signs.errors, f"It decides whether at least {{}} of the photos are taken for “{label}”."),
         (signs.share, "Where it shows, it holds {} of the class's evidence."),
     ):
         if value and value >= _WORTH_SAYING_OF_RELIANCE:
@@ -97,21 +101,21 @@ def suspect_reasons(signs: Signs, label: str) -> Iterator[str]:
 def suspect_findings(accuracy: Accuracies, label: str, *, is_labelled: bool) -> Iterator[str]:
     right = "is right on" if is_labelled else "keeps its prediction for"
     if accuracy.with_it:
-        yield f"With it, the model is right on {in_words(accuracy.with_it)} of {label}'s photos."
+        yield f"On “{label}” photos with it, the model is right on {in_words(accuracy.with_it)}."
     if accuracy.without_it and accuracy.with_it:
-        yield f"Without it, the model is right on {in_words(accuracy.without_it)} of them."
+        yield f"On those without it, the model is right on {in_words(accuracy.without_it)}."
     elif accuracy.without_it:
         found = in_words(accuracy.without_it)
-        yield f"No photo of {label} shows it, and the model is right on {found} of them."
+        yield f"No “{label}” photo shows it, and the model is right on {found} of them."
     elif accuracy.with_it:
-        yield f"Every photo of {label} shows it, so none tells how the model does without it."
+        yield f"Every “{label}” photo shows it, so none tells how the model does without it."
     if accuracy.erased:
         yield f"With it painted over, the model {right} {in_words(accuracy.erased)}."
     if accuracy.others_with_it:
         found = in_words(accuracy.others_with_it)
         yield f"Where another class's photo shows it, the model is right on {found}."
     if accuracy.others_erased:
-        yield f"Painted over there, the model is right on {in_words(accuracy.others_erased)}."
+        yield f"With it painted over on those, it is right on {in_words(accuracy.others_erased)}."
     if accuracy.pasted and accuracy.before_pasting:
         before = f", against {in_words(accuracy.before_pasting)} before" * is_labelled
         found = in_words(accuracy.pasted)
@@ -120,14 +124,18 @@ def suspect_findings(accuracy: Accuracies, label: str, *, is_labelled: bool) -> 
 
 def suspect_summary(suspect: Suspect) -> str:
     """Return the suspect and its most telling figure."""
-    accuracy, signs = suspect.accuracy, suspect.signs
-    said = f"The thing that is marked by {title(suspect)} seems to be no part of the object."
+    accuracy, signs, label = suspect.accuracy, suspect.signs, f"“{suspect.label}”"
+    name = f"“{suspect.name}”, " if suspect.name else ""
+    said = (
+        f"One of its cues for {label} ({name}{_numbered(suspect.concepts)}) does not seem to be "
+        "part of the object."
+    )
     if (others := accuracy.others_with_it) and others.photos >= 5 and others.value < 0.5:
-        found = f"{percent(others.value)} ({others.count} of {others.photos})"
+        found = counted(others)
         return f"{said} Where another class's photo shows it, the model is right on {found}."
     if (signs.flips or 0) >= _WORTH_SAYING_OF_RELIANCE:
         flipped = percent(signs.flips or 0)
-        return f"{said} Pasted on photos that lack it, it turns {flipped} into {suspect.label}."
+        return f"{said} Pasting it on photos that lack it turns {flipped} of them into {label}."
     return " ".join([said, *suspect.reasons[-1:]])
 
 
@@ -148,30 +156,37 @@ def slice_summary(found: FoundSlice, sides: Sequence[Side], labels: Sequence[str
     """Return the two kinds, how they follow the classes, and the accuracy against them."""
     partition, first = found.partition, sides[0]
     if partition.source == "surroundings":
-        said = [f"The photos of {first.classes[0]} have their own kind of surroundings."]
+        label = first.classes[0]
+        said = [f"The class “{label}” can be recognized from the outer part of a photo alone."]
+        kind, sign = "have these surroundings", "these surroundings"
     elif partition.source == "appearance":
-        how = f", and those of {first.name} are {first.description}" if first.description else ""
-        said = [f"Your photos fall into two kinds{how}."]
+        how = f", and those of {first.name} tend to be {first.description}"
+        said = [f"Your photos fall into two kinds{how * bool(first.description)}."]
+        kind, sign = f"are of {first.name}", first.name
     else:
         said = [f"Your photos fall into two kinds by {slice_title(found, sides)}."]
+        kind, sign = f"are of the kind “{first.name}”", "that kind"
     shares = {
         at: found.is_first[found.classes == at].mean() for at in sorted({*found.classes.tolist()})
     }
     most, least = max(shares, key=shares.__getitem__), min(shares, key=shares.__getitem__)
-    kind = {"appearance": "of {}", "surroundings": "in the {}"}.get(partition.source, "“{}”")
-    rest = "the other classes" if len(shares) > 2 else labels[least]
+    rest = "all others" if len(shares) > 2 else f"the “{labels[least]}” photos"
     others = percent(found.is_first[found.classes != most].mean())
-    said.append(
-        f"{percent(shares[most])} of {labels[most]} is {kind.format(first.name)}, and {others} "
-        f"of {rest}."
-    )
+    if found.association < _CLEAR_ASSOCIATION:
+        said.append(f"{percent(found.is_first.mean())} of them {kind}.")
+    else:
+        said.append(
+            f"{percent(shares[most])} of the “{labels[most]}” photos {kind}, compared with "
+            f"{others} of {rest}."
+        )
     against, with_it = (rate(found.is_right[found.is_against == side]) for side in (True, False))
     if found.association < _CLEAR_ASSOCIATION or found.goes_first[least] >= found.goes_first[most]:
-        said.append(f"The model takes “{first.name}” for a sign of {listed(first.classes)}.")
+        said.append(f"The model takes {sign} as a sign of {quoted(first.classes)}.")
+    aspect = "surroundings" if partition.source == "surroundings" else "kind"
     if against and with_it:
         said.append(
-            f"Where a photo's kind and class disagree, the model is right on {counted(against)}, "
-            f"and elsewhere on {percent(with_it.value)}."
+            f"Where a photo's {aspect} and class disagree, the model is right on "
+            f"{counted(against)}, and elsewhere on {percent(with_it.value)}."
         )
     elif against:
         said.append(f"Every photo goes against that, and the model is right on {counted(against)}.")
@@ -183,11 +198,11 @@ def slice_summary(found: FoundSlice, sides: Sequence[Side], labels: Sequence[str
 def side(one: Side) -> str:
     """Return a side's size, its classes and the words that describe it."""
     said = f"{sentence_case(one.name)}: {one.photos} photos"
-    said += f", which the model tends to call {listed(one.classes)}." if one.classes else "."
+    said += f", which the model tends to call {quoted(one.classes, 'or')}." if one.classes else "."
     if one.description:
-        said += f" They are {one.description}."
+        said += f" They tend to be {one.description}."
     if one.suggested_name:
-        said += f" A model-labelled guess at them is “{one.suggested_name}”."
+        said += f" A suggested name for them is “{one.suggested_name}” (model-labelled)."
     return said
 
 
@@ -196,8 +211,8 @@ def slice_findings(found: FoundSlice, sides: Sequence[Side]) -> Iterator[str]:
         own, others = found.without_middle
         label = sides[0].classes[0]
         yield (
-            f"With the middle of the photo painted over, the model still gives {label} to "
-            f"{counted(own)} of its photos, and to {percent(others.value)} of other classes'."
+            f"With the middle of the photo painted over, the model still predicts “{label}” for "
+            f"{counted(own)} of that class's photos, and for {percent(others.value)} of others."
         )
     if found.partition.source == "surroundings" and found.reason == "gradual":
         yield "If the outer part of these photos shows the object itself, this is no shortcut."
@@ -219,4 +234,5 @@ def counted(found: Rate) -> str:
 
 
 def _numbered(concepts: Sequence[int]) -> str:
-    return f"concept{'s' * (len(concepts) > 1)} {', '.join(map(str, concepts))}"
+    *first, last = map(str, concepts)
+    return f"concepts {', '.join(first)} and {last}" if first else f"concept {last}"

@@ -6,20 +6,19 @@ from itertools import chain, zip_longest
 import numpy as np
 
 from tokencx_core.schemas.audit import Side, Slice
+from tokencx_core.tasks import Floats
 from tokencx_worker.features.audit import sentences
+from tokencx_worker.features.audit.descriptions import colour_word, differences
 from tokencx_worker.features.audit.metadata import Groupings, best_match, group_accuracies
 from tokencx_worker.features.audit.naming import Namer
-from tokencx_worker.features.audit.partitions import auc
 from tokencx_worker.features.audit.pictures import Album
 from tokencx_worker.features.audit.predictions import Flags
-from tokencx_worker.features.audit.properties import IMAGE_PROPERTIES, PROPERTIES
+from tokencx_worker.features.audit.properties import COLOUR
 from tokencx_worker.features.audit.slices import FoundSlice
 from tokencx_worker.features.audit.survey import Survey, Surveyed, evenly
 from tokencx_worker.validation.rates import rate
 
 _EXAMPLES, _AGAINST_EXAMPLES = 6, 10
-_MIN_AUC = 0.85  # with which a property tells the sides apart, for it to describe them
-_MAX_WORDS = 3
 
 
 def slice_record(found: FoundSlice, album: Album, namer: Namer, columns: Groupings) -> Slice:
@@ -27,12 +26,15 @@ def slice_record(found: FoundSlice, album: Album, namer: Namer, columns: Groupin
     survey, partition = album.survey, found.partition
     examples = [_examples(found, survey, found.is_first == side) for side in (True, False)]
     present, sides = np.unique(found.classes), []
-    for at, is_first in enumerate((True, False)):
+    properties = survey.properties[found.rows]
+    for at, name in enumerate(_names(found, properties)):
+        is_first = not at
+        words = differences(properties, found.is_first == is_first)
         is_named = found.strength != "weak" and partition.source != "column"
         is_named &= is_first or partition.source != "surroundings" or len(present) == 2
         side = Side(
-            name=partition.sides[at],
-            description=_description(survey, found, found.is_first == is_first),
+            name=name,
+            description=sentences.listed([word for word in words if word != name]) or None,
             suggested_name=namer.side(examples[at], examples[1 - at]) if is_named else None,
             photos=int((found.is_first == is_first).sum()),
             classes=[survey.labels[own] for own in present if found.goes_first[own] == is_first],
@@ -77,13 +79,8 @@ def _examples(found: FoundSlice, survey: Survey, is_on_side: Flags) -> Sequence[
     return [*filter(None, chain(*zip_longest(*spread)))][:_EXAMPLES]
 
 
-def _description(survey: Survey, found: FoundSlice, is_on_side: Flags) -> str | None:
-    """Return the properties that set a side apart. Those that a person can see come first."""
-    telling = []
-    for prop, values in zip(PROPERTIES, survey.properties[found.rows].T, strict=True):
-        is_known = np.isfinite(values)
-        area = auc(values[is_known], is_on_side[is_known])
-        if max(area, 1 - area) >= _MIN_AUC and prop.name != found.partition.name:
-            word = prop.high if area > 0.5 else prop.low
-            telling.append((prop not in IMAGE_PROPERTIES, -abs(area - 0.5), word))
-    return sentences.listed([word for *_, word in sorted(telling)[:_MAX_WORDS]]) or None
+def _names(found: FoundSlice, properties: Floats) -> tuple[str, str]:
+    partition = found.partition
+    if partition.source == "property" and partition.name in (prop.name for prop in COLOUR):
+        return colour_word(properties, found.is_first), colour_word(properties, ~found.is_first)
+    return partition.sides

@@ -16,6 +16,7 @@ from tokencx_worker.features.audit.properties import PROPERTIES
 from tokencx_worker.features.audit.slices import MIN_PER_CLASS, correlation
 from tokencx_worker.features.audit.survey import Survey
 from tokencx_worker.validation.duplicates import Indices
+from tokencx_worker.validation.folds import FOLDS
 from tokencx_worker.validation.rates import in_words, percent, rate, sure_gap
 
 _MIN_FOR_FINDING = 10  # for any finding to count
@@ -58,7 +59,7 @@ def conclusion(audit: Audit, coverage: Coverage, repair_command: str | None) -> 
     """
     findings = _ranked(audit)
     leading = finding_of(audit, findings[0]) if findings else None
-    summary = "" if leading is None else _summary(leading)
+    summary = "" if leading is None else _summary(leading, coverage)
     is_strong = leading is not None and leading.strength == "strong"
     status: Status
     if reason := _no_basis(audit, coverage) or (not is_strong and _unreliable(audit, coverage)):
@@ -101,16 +102,16 @@ def accuracy_sentences(audit: Audit) -> Iterator[str]:
             continue
         judged = sum(photo.correct is not None for photo in photos.photos)
         which = "held-out photos" if own.photos < judged else "photos"
-        yield f"The model is right on {in_words(own)} of the {which} of {photos.source}."
+        yield f"On the {which} of {photos.source}, the model is right on {in_words(own)}."
         if fitted:
             yield (
-                "It has seen the training photos before. With its last layer fitted again without "
-                f"each of them (cross-fitting), it is right on {in_words(fitted)} of those."
+                f"On its training photos, the cross-validated accuracy is {in_words(fitted)}. For "
+                f"that figure, the last layer was refitted in each of {FOLDS} folds."
             )
         if binary := photos.binary:
             yield (
-                f"With {binary.positive} as the positive class, the "
-                f"{'cross-fitted ' * binary.is_cross_fitted}sensitivity is "
+                f"With “{binary.positive}” as the positive class, the "
+                f"{'cross-validated ' * binary.is_cross_fitted}sensitivity is "
                 f"{in_words(binary.sensitivity)}, the specificity {in_words(binary.specificity)}, "
                 f"and the AUC {binary.auc:.2f}."
             )
@@ -155,8 +156,12 @@ def limits(
         )
 
 
-def _summary(finding: Slice | Suspect) -> str:
-    return finding.summary if isinstance(finding, Slice) else sentences.suspect_summary(finding)
+def _summary(finding: Slice | Suspect, coverage: Coverage) -> str:
+    if isinstance(finding, Suspect):
+        return sentences.suspect_summary(finding)
+    if finding.accuracy_against and coverage.predictions.is_cross_fitted[coverage.sliced].any():
+        return f"{finding.summary} For training photos, these accuracies are cross-validated."
+    return finding.summary
 
 
 def _ranked(audit: Audit) -> list[Finding]:
@@ -254,7 +259,7 @@ def _weak_group(audit: Audit) -> Iterator[str]:
             rest = rate(at < own.count for own in others for at in range(own.photos))
             if (sure_gap(rest, worst.accuracy) or 0) >= _WEAK_GROUP:
                 yield (
-                    f"The worst group is {worst.label} with “{worst.group}” in the column "
+                    f"The worst group is “{worst.label}” with “{worst.group}” in the column "
                     f"“{column.name}”, at {percent(worst.accuracy.value)} "
                     f"({worst.accuracy.count} of {worst.accuracy.photos})."
                 )
@@ -262,9 +267,11 @@ def _weak_group(audit: Audit) -> Iterator[str]:
 
 def _checked(audit: Audit, coverage: Coverage) -> Iterator[str]:
     tested = sum((one.signs.loss, one.signs.lift) != (None, None) for one in audit.suspects)
-    yield (
-        f"Local shortcuts: {coverage.concept_groups} groups of concepts were ranked, and {tested} "
-        "of them tested by pasting and painting over."
+    groups = f"{coverage.concept_groups} group{'s' * (coverage.concept_groups != 1)}"
+    yield f"Local shortcuts, among {groups} of recurring concepts. " + (
+        f"Pasting and painting over tested the likeliest {tested}."
+        if tested
+        else "None was suspicious enough to be tested by pasting."
     )
     if len(sliced := coverage.sliced):
         classes = len(np.unique(coverage.predictions.label[sliced]))
@@ -304,20 +311,20 @@ def _next_steps(
             text = "Look at both kinds of photo, and decide whether their difference should matter."
         yield NextStep(text=text)
         if repair_command:
-            text = "If it should not, repair the model. The result is judged on real photos."
+            text = "If the model should not rely on it, repair the model."
             yield NextStep(text=text, command=repair_command)
         elif not held.is_training[coverage.labelled].any():
-            text = "If it should not, audit the training photos, and repair the model on those."
-            yield NextStep(text=f"{text} Keep these for testing.")
+            text = "To repair the model, audit its training photos and repair it on those."
+            yield NextStep(text=f"{text} Keep these photos for testing.")
         if isinstance(leading, Slice) and (rare := _rare_groups(leading)):
             yield NextStep(text=f"Collect more photos that go against it: {rare}.")
     elif status == "inconclusive":
-        text = f"Audit {_MIN_FOR_CLEAR} or more labelled photos of each class, best held-out ones."
+        text = f"Audit {_MIN_FOR_CLEAR} or more labelled photos of each class, ideally held out."
         if coverage.blind_classes:
             text = "Audit again without naming a bank, so that one is fitted to these photos."
         yield NextStep(text=text)
     if held.is_training[coverage.labelled].all() and status != "inconclusive":
-        text = "Confirm this on photos that the model was not trained on, best from another source."
+        text = "Confirm this on held-out photos, ideally from another source."
         yield NextStep(text=text)
     if audit.data and audit.data.leaks:
         yield NextStep(text="Move each group of leaking photos into one split, and train again.")
@@ -333,6 +340,7 @@ def _rare_groups(found: Slice) -> str:
     first, second = found.sides
     pairs = (first, second), (second, first)
     return ", and ".join(
-        f"{sentences.listed(own.classes)} like those shown for “{other.name}”"
+        f"{sentences.quoted(own.classes, 'or')} photos like the examples of “{other.name}”"
         for own, other in pairs
+        if own.classes
     )
