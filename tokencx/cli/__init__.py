@@ -12,6 +12,7 @@ import typer
 from tokencx.cli import banks, concepts, label_studio, models, naming, slim, tokens
 from tokencx.cli.audit import audit
 from tokencx.cli.build import build, index
+from tokencx.cli.compare import compare
 from tokencx.cli.evaluate import evaluate
 from tokencx.cli.explain import explain
 from tokencx.cli.repair import repair
@@ -29,6 +30,7 @@ app.command()(build_worker)
 app.command()(explain)
 app.command()(audit)
 app.command()(repair)
+app.command()(compare)
 app.command()(evaluate)
 banks.app.command()(build)
 banks.app.command()(index)

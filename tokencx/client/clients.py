@@ -16,6 +16,7 @@ from tokencx.client.answers import Answer
 from tokencx.client.calls import Call, ExplainArguments, ExportArguments, Retries, connection
 from tokencx.client.inputs import ImageInput, file_bytes
 from tokencx.client.jobs import PhotoResult, Procedure, ServedAudit
+from tokencx_core.schemas.compare import Comparison
 from tokencx_core.schemas.jobs import JobInfo
 from tokencx_core.schemas.listings import (
     BankInfo,
@@ -131,7 +132,7 @@ class Client:
         """Start a long task as a job. `wait` and `report` then give its outcome.
 
         Args:
-            task: One of "audit", "repair", "build", "concept_test" and "naming".
+            task: One of "audit", "compare", "repair", "build", "concept_test" and "naming".
             folder: The task's photos on the server, under its image roots.
             model: The model's name.
             options: The fields of the task's route, which `/docs` on the server lists.
@@ -154,7 +155,7 @@ class Client:
             offset += len(found)
 
     def report(self, job: JobInfo | str, format: Literal["html", "json"] = "html") -> bytes:
-        """Return the report of a finished audit, repair or concept test."""
+        """Return the report of a finished audit, comparison, repair or concept test."""
         return self._send(jobs.report(job, format))
 
     def cancel(self, job: JobInfo | str, *, purge: bool = False) -> JobInfo:
@@ -168,6 +169,10 @@ class Client:
     def audit_file(self, audit: ServedAudit, name: str) -> bytes:
         """Return `report.html`, `predictions.csv`, or a picture that the audit names."""
         return self._send(jobs.audit_file(audit.job, name))
+
+    def compare(self, folder: str, baseline: str, candidate: str, **options: Any) -> Comparison:
+        """Compare two models on a folder of the server, and wait for the result."""
+        return self._follow(jobs.compare(folder, baseline, candidate, options))
 
     def close(self) -> None:
         self._http.close()
@@ -296,6 +301,11 @@ class AsyncClient:
 
     async def audit_file(self, audit: ServedAudit, name: str) -> bytes:
         return await self._send(jobs.audit_file(audit.job, name))
+
+    async def compare(
+        self, folder: str, baseline: str, candidate: str, **options: Any
+    ) -> Comparison:
+        return await self._follow(jobs.compare(folder, baseline, candidate, options))
 
     async def aclose(self) -> None:
         await self._http.aclose()

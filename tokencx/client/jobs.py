@@ -18,6 +18,7 @@ from tokencx.client.inputs import ImageInput, file_bytes
 from tokencx_core.errors import InvalidOption, TokencxError, error_with, option
 from tokencx_core.jobs.kinds import KINDS, REPORT_FILE
 from tokencx_core.schemas.audit import Audit
+from tokencx_core.schemas.compare import Comparison
 from tokencx_core.schemas.jobs import JobInfo
 from tokencx_core.text import printable
 
@@ -118,6 +119,16 @@ def audit(folder: str, model: str, options: Mapping[str, Any]) -> Procedure[Serv
     yield from wait(job)
     found: ServedAudit = yield Call(f"{_url(job)}/audit", ServedAudit.model_validate_json)
     return found.model_copy(update={"job": job.id})
+
+
+def compare(
+    folder: str, baseline: str, candidate: str, options: Mapping[str, Any]
+) -> Procedure[Comparison]:
+    job: JobInfo = yield submit_task(
+        "compare", baseline, folder, {**options, "candidate": candidate}
+    )
+    yield from wait(job)
+    return Comparison.model_validate_json((yield report(job, "json")))
 
 
 def audit_file(job: str, name: str) -> Call[bytes]:

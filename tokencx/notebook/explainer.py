@@ -14,13 +14,19 @@ from tokencx_core.jobs.kinds import KINDS
 from tokencx_core.outputs import output_folder
 from tokencx_core.schemas.audit import AuditOptions
 from tokencx_core.schemas.build import BuildOptions
+from tokencx_core.schemas.compare import CompareOptions
 from tokencx_core.schemas.concept_test import ConceptTestOptions
 from tokencx_core.schemas.repair import RepairOptions
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from tokencx.notebook.reports import AuditReport, ConceptTestReport, RepairReport
+    from tokencx.notebook.reports import (
+        AuditReport,
+        ComparisonReport,
+        ConceptTestReport,
+        RepairReport,
+    )
 
 AnyPath = str | PathLike[str]
 Labels = Sequence[str] | Mapping[Any, Any] | AnyPath
@@ -179,6 +185,34 @@ class Explainer:
         asked = AuditOptions.parse(options).with_paths(Path.expanduser)
         with _reserved(out, "audit"):
             report = self._session.audit(photos, against, asked)
+            if out is not None:
+                report.write(out)
+        return report
+
+    @taking(CompareOptions)
+    def compare(
+        self,
+        photos: Any,
+        candidate: "Explainer",
+        out: AnyPath | None = "comparison",
+        **options: Any,
+    ) -> "ComparisonReport":
+        """Compare another model's accuracy and shortcuts with those of this one, the baseline.
+
+        The result has the fields of `compare.json`, such as `verdict` and `gates`, and shows its
+        report in a notebook.
+
+        Args:
+            photos: Labelled held-out photos, as a folder, a list or a map-style dataset.
+            candidate: The other model, in an `Explainer` that knows its labels and preprocessing.
+            out: Write `report.html` and `compare.json` into this folder. None writes nothing.
+        """
+        if not isinstance(candidate, Explainer):
+            raise InvalidOption("Give the candidate as `tokencx.Explainer(model, ...)`.")
+        other = candidate._session
+        asked = CompareOptions.parse(options | {"candidate": other.source.name})
+        with _reserved(out, "compare"):
+            report = self._session.compare(photos, other, asked.with_paths(Path.expanduser))
             if out is not None:
                 report.write(out)
         return report

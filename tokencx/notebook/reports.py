@@ -10,6 +10,7 @@ from pydantic import BaseModel, PrivateAttr
 
 from tokencx_bank_store.memory import ConceptBank
 from tokencx_core.schemas.audit import Audit
+from tokencx_core.schemas.compare import Comparison
 from tokencx_core.schemas.repair import Repair
 from tokencx_worker.features.concept_test.statistics.results import Results
 
@@ -39,6 +40,10 @@ class AuditReport(_Shown, Audit):
     """What an audit found."""
 
     _bank: ConceptBank | None = PrivateAttr(None)  # that its suspects' concepts belong to
+
+
+class ComparisonReport(_Shown, Comparison):
+    """How a candidate differs from a baseline."""
 
 
 class RepairReport(_Shown, Repair):

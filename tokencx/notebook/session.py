@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import groupby
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -17,11 +18,11 @@ from tokencx.client import Answer
 from tokencx.notebook.answers import NO_FEATURE_MAP, Answerer
 from tokencx.notebook.concepts import NamedBank, TestedConcepts
 from tokencx.notebook.datasets import Photos
-from tokencx.notebook.inputs import is_batch, items_of
+from tokencx.notebook.inputs import is_batch, is_indexed, items_of
 from tokencx.notebook.keywords import ModelKeywords
 from tokencx.notebook.models import LiveModule, StoredModel, warn, working
 from tokencx.notebook.preprocessing import Prepared, Preprocessor
-from tokencx.notebook.reports import AuditReport, ConceptTestReport, RepairReport
+from tokencx.notebook.reports import AuditReport, ComparisonReport, ConceptTestReport, RepairReport
 from tokencx_bank_store import BankStore
 from tokencx_bank_store.names import clean_name
 from tokencx_bank_store.saved import SavedConcepts, concept_names
@@ -33,6 +34,7 @@ from tokencx_core.models import check_name, storing
 from tokencx_core.preparing import named_by_option
 from tokencx_core.schemas.audit import AuditOptions
 from tokencx_core.schemas.build import BuildOptions
+from tokencx_core.schemas.compare import CompareOptions
 from tokencx_core.schemas.concept_test import ConceptTestOptions
 from tokencx_core.schemas.options import ModelOptions
 from tokencx_core.schemas.repair import RepairOptions
@@ -42,6 +44,9 @@ from tokencx_worker.models.in_memory import Function, PlacedSpec
 from tokencx_worker.models.loaded import LoadedModel, load_model
 from tokencx_worker.models.loading import WEIGHTS_FILE, save_weights
 from tokencx_worker.passes.progress import Event, Notice, OnProgress
+
+if TYPE_CHECKING:
+    from tokencx_worker.features.audit.run import Resources
 
 _MOST_OF_A_CLASS = 200  # that a bank takes unless it is told to take more
 
@@ -123,9 +128,7 @@ class Session:
 
     def audit(self, source: Any, against: Any, options: AuditOptions) -> AuditReport:
         from tokencx_worker.features.audit.naming import KnownNames
-        from tokencx_worker.features.audit.run import Resources, run
-        from tokencx_worker.features.name.siglip import Siglip
-        from tokencx_worker.models.pretrained import has_siglip
+        from tokencx_worker.features.audit.run import run
 
         with self.running(source) as (model, photos, progress):
             named = self.usable_bank(model, options.bank) if options.bank else None
@@ -136,13 +139,7 @@ class Session:
             known = KnownNames(
                 {at: named.names_of(at) for at in named.bank.class_ids} if named else {}
             )
-            resources = Resources(
-                trained_on=self.source.training_photos(),
-                names_of=lambda bank: known,
-                load_siglip=(lambda: Siglip(load_settings(home=self.home)))
-                if has_siglip()
-                else None,
-            )
+            resources = replace(self._audit_resources(), names_of=lambda bank: known)
             given: dict[str, Any] = {"bank": named and named.bank, "resources": resources}
             result = run(
                 model,
@@ -155,6 +152,33 @@ class Session:
         report = AuditReport.of(result.audit, result.html(), result.write)
         report._bank = result.bank
         return report
+
+    def compare(self, source: Any, other: "Session", options: CompareOptions) -> ComparisonReport:
+        from tokencx_worker.features.compare.run import Contender, run
+
+        if not (isinstance(source, str | PathLike) or is_indexed(source)):
+            raise InvalidOption(
+                "Both models must see the same photos in the same order; give a folder, a list "
+                "or a map-style dataset, such as a loader's `dataset`."
+            )
+
+        def contender(session: Session, model: LoadedModel, photos: Photos) -> Contender:
+            dataset = photos.dataset(model.spec, boxes=options.boxes, groups=options.groups)
+            return Contender(model, dataset, session._audit_resources())
+
+        with other.running(source) as (model, photos, _):
+            candidate = contender(other, model, photos)
+        with self.running(source) as (model, photos, progress):
+            result = run(contender(self, model, photos), candidate, options, progress)
+        return ComparisonReport.of(result.comparison, result.html(), result.write)
+
+    def _audit_resources(self) -> "Resources":
+        from tokencx_worker.features.audit.run import Resources
+        from tokencx_worker.features.name.siglip import Siglip
+        from tokencx_worker.models.pretrained import has_siglip
+
+        siglip = (lambda: Siglip(load_settings(home=self.home))) if has_siglip() else None
+        return Resources(trained_on=self.source.training_photos(), load_siglip=siglip)
 
     def repair(
         self, source: Any, audit: AuditReport | None, options: RepairOptions

@@ -27,6 +27,7 @@ from tokencx_core.recipes import check_kind
 from tokencx_core.roots import folder_under
 from tokencx_core.schemas.audit import AuditOptions, check_bank_kind
 from tokencx_core.schemas.build import ExemplarsOptions, StoredBuildOptions
+from tokencx_core.schemas.compare import CompareOptions
 from tokencx_core.schemas.concept_test import ConceptTestOptions
 from tokencx_core.schemas.naming import NamingOptions
 from tokencx_core.schemas.repair import RepairOptions
@@ -164,6 +165,11 @@ def _audit(store: BankStore, spec: ModelSpec, options: AuditOptions) -> dict[str
     return {}
 
 
+def _compare(store: BankStore, spec: ModelSpec, options: CompareOptions) -> dict[str, Any]:
+    options.check_models(spec, find_model(store.home, options.candidate))
+    return {}
+
+
 def _repair(store: BankStore, spec: ModelSpec, options: RepairOptions) -> dict[str, Any]:
     # The audit's folder is known to lie under a root, and its file may not link out of it.
     roots = (options.from_audit,) if options.from_audit else None
@@ -196,6 +202,7 @@ def _concept_test(store: BankStore, spec: ModelSpec, options: ConceptTestOptions
 
 _CHECKS: dict[str, Callable[[BankStore, ModelSpec, Any], dict[str, Any]]] = {
     "audit": _audit,
+    "compare": _compare,
     "repair": _repair,
     "build": _build,
     "naming": _naming,

@@ -10,6 +10,7 @@ from typing import Literal
 from tokencx_core.errors import InvalidOption, option
 from tokencx_core.schemas.audit import AUDIT_FILE, PICTURES, TABLE_FILE, AuditOptions
 from tokencx_core.schemas.build import ExemplarsOptions, IndexOptions, StoredBuildOptions
+from tokencx_core.schemas.compare import COMPARE_FILE, CompareOptions
 from tokencx_core.schemas.concept_test import ConceptTestOptions
 from tokencx_core.schemas.evaluate import EvaluateOptions
 from tokencx_core.schemas.naming import NamingOptions
@@ -77,6 +78,18 @@ _KINDS = (
         route="/audits/{model}",
         files=(AUDIT_FILE, REPORT_FILE, TABLE_FILE, PICTURES),
         needs_admin=False,
+    ),
+    TaskKind(
+        "compare",
+        CompareOptions,
+        "Compare a candidate's accuracy and shortcuts with those of this model, the baseline.",
+        model_help="Give this twice: first the baseline, then the candidate to replace it.",
+        photos_help="Compare the models on these held-out photos, best in class folders or with a "
+        "table of labels.",
+        route="/comparisons/{model}",
+        files=(COMPARE_FILE, REPORT_FILE, TABLE_FILE),
+        needs_admin=False,
+        second_model="candidate",
     ),
     TaskKind(
         "repair",

@@ -69,7 +69,8 @@ class JobRecord(BaseModel):
     @property
     def has_photos(self) -> bool:
         """Whether `Job.paths` lists them."""
-        return self.kind == "explain" or (self.kind == "audit" and self.state == "finished")
+        is_listed = self.kind in ("audit", "compare") and self.state == "finished"
+        return self.kind == "explain" or is_listed
 
     @property
     def takes_admin(self) -> bool:

@@ -9,7 +9,9 @@ from tokencx_core.errors import TokencxError
 from tokencx_core.text import printable
 
 State = Literal["queued", "running", "finished", "failed", "cancelled"]
-Kind = Literal["explain", "audit", "build", "concept_test", "exemplars", "naming", "repair"]
+Kind = Literal[
+    "explain", "audit", "build", "compare", "concept_test", "exemplars", "naming", "repair"
+]
 
 
 class Failure(BaseModel):
@@ -30,8 +32,8 @@ class JobInfo(BaseModel):
     options: dict[str, Any]
     folder: str | None = Field(description="Null where the photos were uploaded.")
     total: int | None = Field(
-        description="Photos; for `exemplars` and `naming` classes; for `audit` and `repair` 100 "
-        "steps. Null until they are counted."
+        description="Photos; for `exemplars` and `naming` classes; for `audit`, `compare` and "
+        "`repair` 100 steps. Null until they are counted."
     )
     done: int
     failed: int = Field(description="Photos that have an error in place of a result.")

@@ -29,7 +29,12 @@ def fill(template: Path, /, **values: object) -> str:
 def inline(picture: Image.Image) -> str:
     """The picture as the value of a `src`."""
     picture.save(data := io.BytesIO(), "JPEG", quality=80)
-    return f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}"
+    return data_url(data.getvalue())
+
+
+def data_url(jpeg: bytes) -> str:
+    """A JPEG file as the value of a `src`."""
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
 
 
 def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:

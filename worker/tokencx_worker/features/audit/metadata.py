@@ -22,14 +22,19 @@ Groupings = Mapping[str, Sequence[str | None]]
 
 
 def groupings(photos: Sequence[Surveyed], columns: Iterable[str]) -> Groupings:
-    """Return the columns that divide the photos into groups.
+    """Return the `groupings_of` the surveyed photos."""
+    return groupings_of([photo.entry.metadata for photo in photos], columns)
+
+
+def groupings_of(rows: Sequence[Mapping[str, str]], columns: Iterable[str]) -> Groupings:
+    """Return the columns that divide the photos, each given by its cells, into groups.
 
     A column of many numbers, such as ages, is cut into quartiles. A column of identifiers, whose
     values have fewer than five photos on average, has no groups to compare and is left out.
     """
     found: dict[str, Sequence[str | None]] = {}
     for column in columns:
-        cells = [printable(photo.entry.metadata.get(column, "")) or None for photo in photos]
+        cells = [printable(row.get(column, "")) or None for row in rows]
         if len({*cells}) > _MAX_VALUES:
             cells = _quartiles(cells) or cells
         counts = Counter(filter(None, cells))

@@ -25,7 +25,7 @@ from tokencx_worker.validation.linear_heads import cross_fitted_logits
 Flags = NDArray[np.bool_]
 
 NO_LABEL = -1
-_MEMORIZED = 0.98  # an accuracy that suggests training photos
+MEMORIZED = 0.98  # an accuracy that suggests training photos
 _CHUNK = 4096
 
 
@@ -110,7 +110,7 @@ def held_out_predictions(
         training = np.array([photo.entry.split == "train" for photo in photos])
         unknown = is_audited & [photo.entry.split in (None, "other") for photo in photos]
         judged = unknown & (label != NO_LABEL)
-        if is_guess := bool(judged.any() and is_right[judged].mean() >= _MEMORIZED):
+        if is_guess := bool(judged.any() and is_right[judged].mean() >= MEMORIZED):
             training |= unknown
 
     rows = np.flatnonzero(training & (label != NO_LABEL))

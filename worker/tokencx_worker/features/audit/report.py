@@ -1,6 +1,5 @@
 """An audit's result, and its files: `report.html`, `predictions.csv` and `audit.json`."""
 
-import base64
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from tokencx_core.schemas.audit import (
 )
 from tokencx_worker.features.audit import sentences
 from tokencx_worker.features.audit.verdict import accuracy_sentences, finding_of
-from tokencx_worker.reports.frame import fill, write_files
+from tokencx_worker.reports.frame import data_url, fill, write_files
 from tokencx_worker.validation.rates import in_words, percent
 
 _COLUMNS = (
@@ -63,7 +62,7 @@ class AuditResult:
             findings=[(one, finding_of(audit, one)) for one in audit.findings],
             accuracy_sentences=[*accuracy_sentences(audit)],
             most=_MAX_LISTED,
-            picture=lambda name: _data_url(self.pictures[name]),
+            picture=lambda name: data_url(self.pictures[name]),
             words=sentences,
             in_words=in_words,
             percent=percent,
@@ -84,10 +83,6 @@ class AuditResult:
             for stale in (folder / PICTURES).glob("*"):
                 if re.fullmatch(PICTURE_NAME, stale.name) and stale.name not in pictures:
                     stale.unlink()
-
-
-def _data_url(jpeg: bytes) -> str:
-    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
 
 
 def _table(audit: Audit) -> bytes:

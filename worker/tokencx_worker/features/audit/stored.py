@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
@@ -76,18 +76,10 @@ def run_audit(
     check_split_by(photos, options.split_by)
     check_gates(options, photos, has_against=against is not None)
 
-    def names_of(own: ConceptBank) -> KnownNames:
-        suggested = Suggestions(home, spec.name, own).names()
-        return KnownNames(ConceptNames(home).of_bank(spec.name, own), suggested)
-
-    resources = Resources(
-        plan.cache or PassCache.in_home(settings),
-        training_photos(home, spec),
-        names_of,
-        partial(Siglip, settings) if has_siglip() else None,
-        _repair_command(home, spec, photos, plan),
-        "cli" if plan.roots is None else "http",
-        plan.on_listing,
+    resources = replace(
+        home_resources(settings, spec, plan.cache or PassCache.in_home(settings), plan.roots),
+        repair_command=_repair_command(home, spec, photos, plan),
+        on_listing=plan.on_listing,
     )
     with alone_in(plan.out):
         loaded = load_model(settings, spec, may_be_fast=True)
@@ -97,6 +89,25 @@ def run_audit(
         _store_bank(home, spec, result)
         result.write(plan.out)
     return result.audit
+
+
+def home_resources(
+    settings: Settings, spec: ModelSpec, cache: PassCache, roots: Roots
+) -> Resources:
+    """Return what the home adds to an audit of one of its models."""
+    home = settings.home
+
+    def names_of(own: ConceptBank) -> KnownNames:
+        suggested = Suggestions(home, spec.name, own).names()
+        return KnownNames(ConceptNames(home).of_bank(spec.name, own), suggested)
+
+    return Resources(
+        cache,
+        training_photos(home, spec),
+        names_of,
+        partial(Siglip, settings) if has_siglip() else None,
+        front_end="cli" if roots is None else "http",
+    )
 
 
 def _photos_not_audit(against: Path) -> Path:

@@ -35,6 +35,7 @@ from tokencx_core.outputs import output_folder, written_by
 from tokencx_core.roots import Roots
 from tokencx_core.schemas.audit import Audit, AuditOptions
 from tokencx_core.schemas.build import ExemplarsOptions, IndexOptions, StoredBuildOptions
+from tokencx_core.schemas.compare import CompareOptions, Comparison
 from tokencx_core.schemas.concept_test import ConceptTestOptions
 from tokencx_core.schemas.evaluate import EvaluateOptions
 from tokencx_core.schemas.naming import NamingOptions
@@ -118,6 +119,33 @@ def audit(task: Launch, options: AuditOptions) -> Audit:
     assert task.out
     plan = AuditPlan(task.photos, task.out, options, task.roots, task.cache(), task.list_photos)
     return run_audit(task.settings, task.model, plan, task.progress)
+
+
+def compare(task: Launch, options: CompareOptions) -> Comparison:
+    settings, specs = task.settings, (task.spec, find_model(task.settings.home, options.candidate))
+    options.check_models(*specs)
+    tables: dict[str, Any] = {"boxes": options.boxes, "groups": options.groups}
+    datasets = [read_dataset(task.photos, own.classes, task.roots, **tables) for own in specs]
+
+    from tokencx_worker.features.audit.stored import home_resources
+    from tokencx_worker.features.compare.run import Contender, run
+    from tokencx_worker.models.loaded import load_model
+    from tokencx_worker.passes.resuming import alone_in
+
+    assert task.out
+    cache = task.cache()
+    with alone_in(task.out):
+        baseline, candidate = (
+            Contender(
+                load_model(settings, spec, may_be_fast=True),
+                photos,
+                home_resources(settings, spec, cache, task.roots),
+            )
+            for spec, photos in zip(specs, datasets, strict=True)
+        )
+        result = run(baseline, candidate, options, task.progress, on_listing=task.list_photos)
+        result.write(task.out)
+    return result.comparison
 
 
 def repair(task: Launch, options: RepairOptions) -> Repair:
@@ -313,5 +341,5 @@ def evaluate(task: Launch, options: EvaluateOptions) -> "Report":
 
 _LAUNCHERS: dict[str, Callable[[Launch, Any], Any]] = {
     each.__name__: each
-    for each in (audit, repair, build, index, exemplars, naming, concept_test, evaluate)
+    for each in (audit, compare, repair, build, index, exemplars, naming, concept_test, evaluate)
 }
