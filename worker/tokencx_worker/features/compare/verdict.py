@@ -40,7 +40,11 @@ def comparison_gates(
         own: The gates of the candidate's own audit, which must pass too.
         rates: The candidate's accuracy on the photos that go against the baseline's findings.
     """
-    gates, audited = [], {gate.name: gate for gate in own}
+    gates = []
+    audited = {
+        gate.name: gate.model_copy(update={"reason": f"The candidate was audited. {gate.reason}"})
+        for gate in own
+    }
     for name in options.fail_on:
         if name == "regression":
             passed = comparison.status in ("better", "same")
