@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tokencx_core.errors import UnsupportedModel
+from tokencx_core.errors import UnsupportedModel, option
 from tokencx_worker.engine.networks import renamed
 from tokencx_worker.models.importers.parts import listed
 from tokencx_worker.models.importers.swins import TRANSFORMERS
@@ -52,8 +52,8 @@ def _changed(
         raise UnsupportedModel(f"The adapter lacks a half of {module}; save it again.")
     if name is None or weights[name].shape != (len(up), *down.shape[1:]):
         raise UnsupportedModel(
-            f"The adapter changes {module}, which the base lacks or has in another shape; "
-            "name the model that it was trained on with --base."
+            f"The adapter changes {module}, which the base lacks or has in another shape; name "
+            f"the model that it was trained on with {option('base')}."
         )
     scale = _alpha(config, module) / len(down) ** (0.5 if config.get("use_rslora") else 1)
     rows = weights[name].float().flatten(1) + scale * up.flatten(1) @ down.flatten(1)

@@ -84,7 +84,7 @@ def convert(
         cause = " ".join(f"{type(failure).__name__}: {failure}".split())[:300]
         raise UnsupportedModel(
             f"The weights do not fit their configs or the flags ({cause}). Use the configs that "
-            "were saved with the model, unedited, and the --input-size of its training."
+            f"were saved with the model, unedited, and the {option('input_size')} of its training."
         ) from failure
     notes = *checkpoint.notes, *layout.parts.notes, *layout.notes
     return ConvertedModel(
@@ -103,7 +103,9 @@ def _choose_input(layout: Layout, checkpoint: Checkpoint, choices: Choices) -> N
 
 def _choose_pooling(layout: Layout, choices: Choices) -> None:
     if choices.pooling == "token" and "cls_token" not in layout.parts.inside:
-        raise InvalidOption("This model has no class token to choose; leave out --pooling.")
+        raise InvalidOption(
+            f"This model has no class token to choose; leave out {option('pooling')}."
+        )
     if choices.pooling:
         layout.arguments["global_pool"] = "avg" if choices.pooling == "mean" else choices.pooling
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tokencx_core.errors import TokencxError
+from tokencx_core.errors import TokencxError, option, spell
 from tokencx_core.models import with_activation
 from tokencx_worker.engine.networks.user_module import copy_of, unwrapped
 from tokencx_worker.engine.tuned.checked import seeded_pixels
@@ -126,12 +126,14 @@ def _other_choices(model: ConvertedModel, module: nn.Module, choices: Choices) -
     """Each other way to settle what the notes say was assumed."""
     said = " ".join(model.notes)
     poolings: list[Any] = [choices.pooling]
-    poolings += ["mean", "token", "max"] if "--pooling" in said and not choices.pooling else []
+    poolings += (
+        ["mean", "token", "max"] if option("pooling") in said and not choices.pooling else []
+    )
     between = [choices.head_activation]
-    if "--head-activation" in said:
+    if option("head_activation") in said:
         used = (_ACTIVATIONS.get(type(part)) for part in reversed([*module.modules()]))
         between += dict.fromkeys([*filter(None, used), "gelu", "tanh", "none"])
-    idle = re.findall(r"give --ignore ([\w.]*\w)", said)
+    idle = re.findall(r"give --ignore ([\w.]*\w)", spell(said, "cli"))
     ignored = [choices.ignore, *([*choices.ignore, name] for name in idle)]
     for activation, pooling, ignore in product(between, poolings, ignored):
         other = replace(choices, head_activation=activation, pooling=pooling, ignore=ignore)

@@ -10,6 +10,7 @@ import timm
 from PIL import Image
 
 from tokencx_core.catalog import IMAGENET, Crop
+from tokencx_core.errors import option
 
 Size = tuple[int, int]  # height, width
 Triple = tuple[float, float, float]
@@ -139,7 +140,7 @@ def from_transformers(
     if kind not in _CLASS_DEFAULTS:
         notes.append(
             f"tokencx does not know {named}, so it reads that config as a ViTImageProcessor's: "
-            "see --mean, --std and --crop."
+            f"see {option('mean')}, {option('std')} and {option('crop')}."
         )
     given = {name: value for name, value in config.items() if value is not None}
     fields = _CLASS_DEFAULTS["ViT"] | _CLASS_DEFAULTS.get(kind, {}) | given
@@ -191,7 +192,7 @@ def _not_followed(fields: list[str]) -> list[str]:
         return []
     return [
         f"tokencx cannot follow the preprocessing's {', '.join(fields)}, so the model sees photos "
-        "only as shown: see --input-size and --crop."
+        f"only as shown: see {option('input_size')} and {option('crop')}."
     ]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tokencx_core.errors import InvalidSetting, UnsupportedModel
+from tokencx_core.errors import InvalidSetting, UnsupportedModel, option
 from tokencx_worker.models.checkpoint import Checkpoint
 
 
@@ -71,6 +71,6 @@ def transformers_model(class_name: str, checkpoint: Checkpoint) -> Any:
         raise UnsupportedModel(
             f"The weights and config.json disagree on {len(unfit)} tensors, such as {min(unfit)}; "
             "save the whole model again with save_pretrained(). If the output does not depend on "
-            "one, name it with --ignore."
+            f"one, name it with {option('ignore')}."
         )
     return model.eval().requires_grad_(False)

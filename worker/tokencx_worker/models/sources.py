@@ -11,7 +11,7 @@ import timm
 from huggingface_hub import constants, model_info, snapshot_download, try_to_load_from_cache
 from torch import Tensor
 
-from tokencx_core.errors import DownloadFailed, InvalidOption, UnsupportedModel
+from tokencx_core.errors import DownloadFailed, InvalidOption, UnsupportedModel, option
 from tokencx_worker.models import adapters
 from tokencx_worker.models.checkpoint import Checkpoint, Choices
 from tokencx_worker.models.configs import read_json, read_preprocessor
@@ -51,7 +51,7 @@ def read_source(source: str, choices: Choices | None = None) -> Checkpoint:
     if (folder / ADAPTER_CONFIG).is_file() and (path.is_dir() or is_adapter):
         checkpoint = _adapted(folder, origin, choices.base)
     elif choices.base:
-        raise InvalidOption(f"{origin} has no {ADAPTER_CONFIG}; leave out --base.")
+        raise InvalidOption(f"{origin} has no {ADAPTER_CONFIG}; leave out {option('base')}.")
     else:
         checkpoint = _read(folder if path.is_dir() else path, origin)
         if (folder / ADAPTER_CONFIG).is_file():
@@ -132,7 +132,9 @@ def _adapted(folder: Path, origin: str, given: str | None) -> Checkpoint:
         made_by = (settings.get("auto_mapping") or {}).get("base_model_class")
         config["architectures"] = [made_by or "ForImageClassification"]
         if not own:
-            notes.append("The adapter has its own head, but no labels of its own: see --labels.")
+            notes.append(
+                f"The adapter has its own head, but no labels of its own: see {option('labels')}."
+            )
     weights = adapters.merged(base.weights, adapter, settings)
     preprocessor = preprocessor_in(folder) or base.preprocessor
     return Checkpoint(origin, weights, config, preprocessor, tuple(notes), base.folder)
@@ -150,14 +152,16 @@ def _base(folder: Path, origin: str, given: str | None, settings: dict[str, obje
         return _read(*_find(named, str(revision) if revision else None))
     except (UnsupportedModel, DownloadFailed) as error:
         raise UnsupportedModel(
-            f"{origin} is only a LoRA adapter, and its base cannot be read. {error.detail} "
-            f"Name the base with --base, or {adapters.MERGE}."
+            f"{origin} is only a LoRA adapter, and its base cannot be read. {error.message} Name "
+            f"the base with {option('base')}, or {adapters.MERGE}."
         ) from error
 
 
 def _with_head(weights: dict[str, Tensor], path: Path) -> dict[str, Tensor]:
     if not path.is_file():
-        raise InvalidOption(f"--head-from is {path}, which is no file; check the spelling.")
+        raise InvalidOption(
+            f"{option('head_from')} is {path}, which is no file; check the spelling."
+        )
     parts = {"backbone": weights, "head": read_weight_file(path)[0]}
     return {f"{part}.{name}": t for part, tensors in parts.items() for name, t in tensors.items()}
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from tokencx_core.errors import UnsupportedModel
+from tokencx_core.errors import UnsupportedModel, option
 from tokencx_worker.models.configs import read_json
 from tokencx_worker.models.importers.named import is_timm_name
 from tokencx_worker.models.importers.parts import listed
@@ -58,7 +58,7 @@ def choose_files(folder: Path, name: str) -> tuple[list[Path], list[str]]:
             f"Of {len(files)} checkpoints, {best[0].name} is used. Name another to use it."
         ]
     raise UnsupportedModel(
-        f"{name} holds {len(files)} checkpoints; name one of them with --from: "
+        f"{name} holds {len(files)} checkpoints; name one of them with {option('from')}: "
         f"{listed(str(file) for file in files)}."
     )
 

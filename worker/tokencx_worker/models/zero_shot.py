@@ -16,7 +16,7 @@ from torch.nn.functional import normalize
 
 from tokencx_core.classes import named_classes
 from tokencx_core.datasets.class_names import is_heading
-from tokencx_core.errors import InvalidOption, UnsupportedModel
+from tokencx_core.errors import InvalidOption, UnsupportedModel, option
 from tokencx_worker.models.checkpoint import Checkpoint, Choices
 from tokencx_worker.models.importers.layout import Layout
 from tokencx_worker.models.importers.parts import listed, plainly_named, prefixes_of
@@ -65,8 +65,8 @@ def without_text(
     is_bare = bool(text) and all(map(own.fullmatch, weights))
     if choices.prompts and not (is_bare and choices.labels):
         raise InvalidOption(
-            "--prompt needs --labels, and a whole CLIP or SigLIP without a trained head; "
-            "give those, or leave it out."
+            f"{option('prompt')} needs {option('labels')}, and a whole CLIP or SigLIP without a "
+            "trained head; give those, or leave it out."
         )
     if not text:
         return checkpoint, choices, None
@@ -79,7 +79,9 @@ def without_text(
         config = config | {"problem_type": "single_label_classification"}
         text.add(prefixes[0] + _PROJECTION)
     elif is_bare:
-        notes = ["The text tower is left out. For a zero-shot classifier, give --labels."]
+        notes = [
+            f"The text tower is left out. For a zero-shot classifier, give {option('labels')}."
+        ]
     kept = {name: tensor for name, tensor in weights.items() if name not in text}
     image = replace(checkpoint, weights=kept, config=config, notes=(*checkpoint.notes, *notes))
     return image, replace(choices, ignore=()), head
@@ -97,23 +99,27 @@ def _head(
     weights, prompts = checkpoint.weights, choices.prompts or [PROMPT]
     is_siglip = "logit_bias" in weights
     if wrong := [prompt for prompt in prompts if "{}" not in prompt]:
-        raise InvalidOption(f"--prompt {wrong[0][:80]!r} has no place for the label; write {{}}.")
+        raise InvalidOption(
+            f"{option('prompt')} {wrong[0][:80]!r} has no place for the label; write {{}}."
+        )
     if choices.activation == "regression" or choices.pooling or choices.head_activation:
         raise InvalidOption(
             "A zero-shot model compares a photo with texts as it was trained to; leave out "
-            "--pooling, --head-activation and --activation regression."
+            f"{option('pooling')}, {option('head_activation')} and "
+            f"{option('activation', 'regression')}."
         )
     if not is_siglip and (len(labels) < 2 or choices.activation == "sigmoid"):
         raise InvalidOption(
-            "CLIP only weighs labels against each other; give two or more and no --activation, "
-            "or use SigLIP."
+            "CLIP only weighs labels against each other; give two or more and no "
+            f"{option('activation')}, or use SigLIP."
         )
     words = [info.label.replace("_", " ") for info in named_classes(tuple(labels))]
     texts = [prompt.replace("{}", word) for word in words for prompt in prompts]
     model, tokenizer = _load(checkpoint)
     tokens = _tokenised(tokenizer, texts, model.config.text_config.max_position_embeddings)
     notes = [
-        f"Each label's text is {listed(map(repr, prompts))}, as in {texts[0]!r}: see --prompt.",
+        f"Each label's text is {listed(map(repr, prompts))}, as in {texts[0]!r}: see "
+        f"{option('prompt')}.",
         *_alike(labels, tokens.view(len(labels), -1)),
         *_spelt_in_bytes(tokenizer, texts, tokens),
     ]
@@ -122,7 +128,7 @@ def _head(
     elif is_siglip and not choices.activation:
         notes.append(
             "A softmax chooses among the labels. For SigLIP's own probability of each label, "
-            "which is often low, give --activation sigmoid."
+            f"which is often low, give {option('activation', 'sigmoid')}."
         )
     # CLIP is causal and reads its end token, so its padding changes nothing. SigLIP's does.
     tokens = tokens if is_siglip else tokens[:, : _longest(tokens)]
@@ -191,6 +197,6 @@ def _alike(labels: Sequence[str], tokens: Tensor) -> list[str]:
         if (other := first.setdefault(tuple(row), at)) != at:
             return [
                 f"{labels[other]!r} and {labels[at]!r} are one text to the model, so they always "
-                "tie. Reword one in --labels."
+                f"tie. Reword one in {option('labels')}."
             ]
     return []

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from tokencx_core.catalog import find_model
-from tokencx_core.errors import InvalidOption, TokencxError
+from tokencx_core.errors import InvalidOption, TokencxError, option
 from tokencx_core.images import model_input
 from tokencx_worker.features.tokens.context import RunContext
 from tokencx_worker.features.tokens.inputs.file import TokenFile
@@ -32,13 +32,17 @@ class Pictures:
 
     def __post_init__(self) -> None:
         if self.folder and not self.file.photos:
-            raise InvalidOption("--photos needs the images' names, as 'photos' in the token file.")
+            raise InvalidOption(
+                f"{option('photos')} needs the images' names, as 'photos' in the token file."
+            )
         is_given, self.folder = self.folder is not None, self.folder or self.file.folder
         if self.folder and not any((self.folder / n).is_file() for n in self.file.photos[:100]):
             lost = f"{self.folder} lacks the photos, such as {self.file.photos[0]}"
             if is_given:
-                raise InvalidOption(f"{lost}; give --photos the folder where those names start.")
-            self.context.say(f"{lost}; if they have moved, give --photos.")
+                raise InvalidOption(
+                    f"{lost}; give {option('photos')} the folder where those names start."
+                )
+            self.context.say(f"{lost}; if they have moved, give {option('photos')}.")
             self.folder = None
         source = self.file.source
         if self.vq:
@@ -47,7 +51,7 @@ class Pictures:
             try:
                 self.decoder = self._load(source.model)
             except TokencxError as error:
-                self.context.say(f"Nothing is decoded without --vq. {error.detail}")
+                self.context.say(f"Nothing is decoded without {option('vq')}. {error.message}")
 
     @property
     def available(self) -> bool:
@@ -57,14 +61,16 @@ class Pictures:
         source = self.file.source
         found = Vq(name, self.context.device, pixel_range=source.pixel_range if source else None)
         if not self.file.has_codebook(found.codebook):
-            raise InvalidOption(f"{name} has another codebook than the token file; check --vq.")
+            raise InvalidOption(
+                f"{name} has another codebook than the token file; check {option('vq')}."
+            )
         return found
 
     def require(self) -> None:
         if not self.available:
             raise InvalidOption(
                 "This needs the images. Name them as 'photos' in the token file and give "
-                "--photos, or give --vq the VQModel that decodes the grids."
+                f"{option('photos')}, or give {option('vq')} the VQModel that decodes the grids."
             )
 
     def photo(self, path: Path) -> Image.Image:

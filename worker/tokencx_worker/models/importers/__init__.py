@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tokencx_core.errors import UnsupportedModel
+from tokencx_core.errors import UnsupportedModel, option
 from tokencx_worker.models.checkpoint import Checkpoint, Choices
 from tokencx_worker.models.importers import (
     clips,
@@ -122,7 +122,9 @@ def read_layout(checkpoint: Checkpoint, choices: Choices) -> Layout:
     else:
         return _from_timm(weights, checkpoint, choices)
     if choices.architecture:
-        layout.notes.append("The weights are not under timm's names, so --architecture is unused.")
+        layout.notes.append(
+            f"The weights are not under timm's names, so {option('architecture')} is unused."
+        )
     return layout
 
 
@@ -158,8 +160,9 @@ def _from_timm(weights: dict[str, Tensor], checkpoint: Checkpoint, choices: Choi
         return searched
     raise UnsupportedModel(
         f"The weights are those of no network that tokencx knows: they start {listed(weights)}. "
-        "Save the whole model's state_dict(). If timm made it, name it with --architecture. If it "
-        "is your own design, load it in Python and save it with tokencx.Explainer(model).save()."
+        "Save the whole model's state_dict(). If timm made it, name it with "
+        f"{option('architecture')}. If it is your own design, load it in Python and save it with "
+        "tokencx.Explainer(model).save()."
     )
 
 

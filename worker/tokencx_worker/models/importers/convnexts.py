@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tokencx_core.errors import option
 from tokencx_worker.models.checkpoint import Choices
 from tokencx_worker.models.importers.layout import Layout, activation_of, require_agreement
 from tokencx_worker.models.importers.parts import Parts
@@ -47,7 +48,7 @@ def from_timm(parts: Parts, config: Mapping[str, Any], choices: Choices) -> Layo
     layout = _from_shapes(parts, "bicubic")
     layout.notes.append(
         "No file names the architecture, so the usual ConvNeXt, with GELU and mean pooling, is "
-        "assumed: see --architecture and --pooling."
+        f"assumed: see {option('architecture')} and {option('pooling')}."
     )
     return layout
 

@@ -8,7 +8,7 @@ from typing import Any
 from timm.layers.pos_embed import resample_abs_pos_embed
 from torch import nn
 
-from tokencx_core.errors import UnsupportedModel
+from tokencx_core.errors import UnsupportedModel, option
 from tokencx_worker.models.importers.parts import Parts
 from tokencx_worker.models.preprocessing import Preprocessing, Size
 
@@ -52,8 +52,8 @@ class Layout:
             grid = size[0] // self.patch, size[1] // self.patch
             if min(grid) < 2:
                 raise UnsupportedModel(
-                    f"The input must be {2 * self.patch} pixels or more each way; "
-                    "give a larger --input-size."
+                    f"The input must be {2 * self.patch} pixels or more each way; give a larger "
+                    f"{option('input_size')}."
                 )
             if size != (whole := (grid[0] * self.patch, grid[1] * self.patch)):
                 self.notes.append(f"The input is {whole[0]} x {whole[1]}, to make whole patches.")
@@ -70,8 +70,8 @@ class Layout:
             table, [*grid], [*self.grid], prefix, antialias=self.antialias
         )
         self.notes.append(
-            f"The position embedding is resampled from {self.grid[0]} x {self.grid[1]} patches "
-            f"to {grid[0]} x {grid[1]}: see --input-size."
+            f"The position embedding is resampled from {self.grid[0]} x {self.grid[1]} patches to "
+            f"{grid[0]} x {grid[1]}: see {option('input_size')}."
         )
         self.grid = grid
 

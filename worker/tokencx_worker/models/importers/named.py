@@ -11,7 +11,7 @@ import torch
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
 
-from tokencx_core.errors import UnsupportedModel
+from tokencx_core.errors import UnsupportedModel, option
 from tokencx_worker.engine.networks import classifier_names, create_network
 from tokencx_worker.models import preprocessing
 from tokencx_worker.models.checkpoint import Choices
@@ -44,7 +44,8 @@ def from_name(
 ) -> Layout:
     if not is_timm_name(name):
         raise UnsupportedModel(
-            f"timm {timm.__version__} has no {name!r}; give its timm name with --architecture."
+            f"timm {timm.__version__} has no {name!r}; give its timm name with "
+            f"{option('architecture')}."
         )
     arguments = dict(config.get("model_args") or {})
     if forbidden := [key for key in arguments if key.startswith(("pretrained", "checkpoint"))]:
@@ -71,7 +72,7 @@ def from_name(
         layout.patch = 1
     if not (pooling or choices.pooling or "architecture" in config):
         layout.notes.append(
-            f"No file gives the pooling, so {name}'s own is assumed: see --pooling."
+            f"No file gives the pooling, so {name}'s own is assumed: see {option('pooling')}."
         )
     return layout
 
@@ -155,8 +156,8 @@ def from_shapes(weights: Mapping[str, Tensor], choices: Choices) -> Layout | Non
     layout = from_name(names[0], weights, {}, choices)
     others = f" So do those of {listed(names[1:], most=8)}." if names[1:] else ""
     layout.notes.append(
-        f"No file names the architecture. The tensors of timm's {names[0]} fit, so it is assumed."
-        f"{others} See --architecture."
+        f"No file names the architecture. The tensors of timm's {names[0]} fit, so it is "
+        f"assumed.{others} See {option('architecture')}."
     )
     return layout
 
@@ -213,6 +214,7 @@ def _parts_for(network: Any, weights: Mapping[str, Tensor]) -> Parts:
     if 2 * sum(name in parts.inside for name in wanted) <= len(wanted):
         raise UnsupportedModel(
             f"The tensors are not those of timm's {network.pretrained_cfg['architecture']}, which "
-            f"start with {wanted[0]}; name the right model with --architecture, or name none."
+            f"start with {wanted[0]}; name the right model with {option('architecture')}, or name "
+            "none."
         )
     return parts

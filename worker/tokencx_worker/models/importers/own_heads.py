@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokencx_core.errors import option
+
 _MOST_LAYERS = 8
 _STATISTICS = {"running_mean", "running_var"}
 _TANH = re.compile(r"(^|\.)(pooler|pre_logits)(\.|$)")
@@ -111,9 +113,11 @@ def with_activations(
         due = after.get(layer.name, due)
     note = f"The head is read as {', '.join(map(str, steps))}."
     if hidden and not chosen:
-        note += " No file gives its activation, so that is assumed: see --head-activation."
+        note += (
+            f" No file gives its activation, so that is assumed: see {option('head_activation')}."
+        )
     if _TANH.search(first := layers[0].name):
-        note += f" If your model does not run {first}, give --ignore {first}."
+        note += f" If your model does not run {first}, give {option('ignore', first)}."
     return steps, [note]
 
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from torch import Tensor
 
-from tokencx_core.errors import InvalidOption, UnsupportedModel
+from tokencx_core.errors import InvalidOption, UnsupportedModel, option
 from tokencx_worker.engine.networks import joined, renamed
 
 # DataParallel and torch.compile add these, around a whole model or any part of it.
@@ -30,7 +30,7 @@ def lacking(names: Sequence[str]) -> UnsupportedModel:
     return UnsupportedModel(
         f"The checkpoint lacks {listed(names)}, as timm names the network's tensors. It may hold "
         "only the part that was trained; save the whole model's state_dict(). If it is whole, "
-        "and timm made it, name the model with --architecture."
+        f"and timm made it, name the model with {option('architecture')}."
     )
 
 
@@ -56,7 +56,9 @@ class Parts:
         for name in self.inside:
             if (new := renamed(name, rules)) in before:
                 both = listed(map(self.saved_name, (before[new], name)))
-                raise UnsupportedModel(f"{both} are one layer's; leave one out with --ignore.")
+                raise UnsupportedModel(
+                    f"{both} are one layer's; leave one out with {option('ignore')}."
+                )
             before[new] = name
         tensors = {new: self.inside[old] for new, old in before.items()}
         self._before = {new: self._before.get(old, old) for new, old in before.items()}
@@ -96,7 +98,9 @@ def plainly_named(weights: Mapping[str, Tensor], ignore: Sequence[str]) -> dict[
         names = names or [name for name in plain if f".{_WRAPPERS.sub('', part)}" in f".{name}."]
         if not names:
             tops = listed((name.partition(".")[0] for name in plain), most=8)
-            raise InvalidOption(f"--ignore {given[:80]} fits no tensor; their names start {tops}.")
+            raise InvalidOption(
+                f"{option('ignore', given[:80])} fits no tensor; their names start {tops}."
+            )
         for name in names:
             del plain[name]
     return plain
@@ -126,11 +130,11 @@ def split(weights: Mapping[str, Tensor], prefixes: Sequence[str]) -> Parts:
             names = [root for root in roots.values() if root and not root.endswith(".")]
             raise UnsupportedModel(
                 f"The checkpoint holds {len(prefixes)} networks; leave out all but one, as with "
-                f"--ignore {names[-1]}. They are {listed(names, most=8)}."
+                f"{option('ignore', names[-1])}. They are {listed(names, most=8)}."
             )
         notes.append(
             f"The checkpoint holds two sets of weights, and the averaged one, {roots[prefix]}, is "
-            f"used. For the other, give --ignore {roots[prefix]}."
+            f"used. For the other, give {option('ignore', roots[prefix])}."
         )
         own, other = f"{roots[prefix]}.", others[0].rstrip(".") + "." if others[0] else ""
         weights = {n: t for n, t in weights.items() if n.startswith(own) or not n.startswith(other)}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tokencx_core.catalog import Activation
-from tokencx_core.errors import InvalidOption, UnsupportedModel
+from tokencx_core.errors import InvalidOption, UnsupportedModel, option
 from tokencx_worker.engine.networks.outputs import logits_in
 from tokencx_worker.engine.networks.recorded import RecordedNetwork
 from tokencx_worker.engine.networks.user_module import LUMA
@@ -99,7 +99,7 @@ def record(layout: Layout, choices: Choices) -> Activation | None:
     runs: Any = layout.module
     name, size = layout.architecture, layout.preprocessing.size
     if choices.pooling:
-        raise InvalidOption(f"{name} pools as its own code does; leave out --pooling.")
+        raise InvalidOption(f"{name} pools as its own code does; leave out {option('pooling')}.")
     if runs.takes_grey:
         see_in_grey(layout, choices)
     images = seeded_pixels(2, size).permute(0, 3, 1, 2) / 127.5 - 1

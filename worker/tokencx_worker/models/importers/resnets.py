@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tokencx_core.errors import option
 from tokencx_worker.models.checkpoint import Choices
 from tokencx_worker.models.importers.layout import Layout, activation_of, require_agreement
 from tokencx_worker.models.importers.parts import Parts, Tensors
@@ -37,7 +38,7 @@ def from_timm(parts: Parts, config: Mapping[str, Any], choices: Choices) -> Layo
     layout = _from_shapes(parts)
     layout.notes.append(
         "No file names the architecture, so torchvision's ResNet, with ReLU and mean pooling, is "
-        "assumed: see --architecture and --pooling."
+        f"assumed: see {option('architecture')} and {option('pooling')}."
     )
     return layout
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokencx_core.errors import InvalidOption, UnsupportedModel
+from tokencx_core.errors import InvalidOption, UnsupportedModel, option
 from tokencx_worker.engine.networks import TOKEN_AND_MEAN, classifier_names, create_network
 from tokencx_worker.engine.networks.user_module import LUMA
 from tokencx_worker.models.checkpoint import Choices
@@ -88,8 +88,8 @@ def _take_normalisation(layout: Layout, rest: dict[str, Tensor], choices: Choice
         layout.knows_levels = True
         if not (choices.mean and choices.std):
             layout.notes.append(
-                f"{found['mean']} and {found['std']} are taken for the input's normalisation: "
-                "see --mean and --std."
+                f"{found['mean']} and {found['std']} are taken for the input's normalisation: see "
+                f"{option('mean')} and {option('std')}."
             )
 
 
@@ -98,8 +98,8 @@ def _refuse_unknown(names: list[str]) -> None:
         modules = list(dict.fromkeys(re.sub(r"\.(weight|bias)$", "", name) for name in names))
         raise UnsupportedModel(
             f"tokencx knows no place for {listed(names)}. If the model's output does not depend "
-            f"on that, give --ignore {modules[0]}. If it does, name the timm model with "
-            "--architecture, or merge it into the other weights."
+            f"on that, give {option('ignore', modules[0])}. If it does, name the timm model with "
+            f"{option('architecture')}, or merge it into the other weights."
         )
 
 
@@ -133,13 +133,13 @@ def _head(
                 return found
     ends = [each for each in layers if each.sizes[0] == features]
     cure = (
-        f"Keep one head, and leave out each other one, as with --ignore {ends[-1].name}."
+        f"Keep one head, and leave out each other one, as with {option('ignore', ends[-1].name)}."
         if len(ends) > 1
-        else f"Leave out what does not run, or the whole head, as with --ignore {layers[-1].name}; "
-        "`tokencx models probe` fits a new one."
+        else "Leave out what does not run, or the whole head, as with "
+        f"{option('ignore', layers[-1].name)}; `tokencx models probe` fits a new one."
     )
     if choices.pooling and own_heads.chain(layers, 2 * features):
-        raise InvalidOption("The head reads two poolings at once; leave out --pooling.")
+        raise InvalidOption(f"The head reads two poolings at once; leave out {option('pooling')}.")
     raise UnsupportedModel(
         f"The backbone gives {features} features, and the layers {listed(map(str, layers), 8)} "
         f"make no single head for them. {cure}"
@@ -148,7 +148,7 @@ def _head(
 
 def _read_both(layout: Layout, config: Mapping[str, Any]) -> None:
     layout.arguments["global_pool"] = TOKEN_AND_MEAN
-    layout.notes = [note for note in layout.notes if "--pooling" not in note]
+    layout.notes = [note for note in layout.notes if option("pooling") not in note]
     if not is_classifier(config):
         layout.notes.append(
             "The head is twice as wide as a token, so it is assumed to read the class token and "
@@ -165,13 +165,13 @@ def _placed(
 ) -> dict[str, Tensor]:
     layout.arguments["num_classes"] = layers[-1].sizes[1] if layers else 0
     if choices.head_activation and len(layers) < 2:
-        raise InvalidOption("The head has no hidden layer; leave out --head-activation.")
+        raise InvalidOption(f"The head has no hidden layer; leave out {option('head_activation')}.")
     if len(layers) < 2:
         tensors = layers[0].tensors if layers else {}
     elif len(heads) > 1:
         raise UnsupportedModel(
-            "A distilled network can have only a linear head; leave this one out with --ignore, "
-            "and fit one with `tokencx models probe`."
+            "A distilled network can have only a linear head; leave this one out with "
+            f"{option('ignore')}, and fit one with `tokencx models probe`."
         )
     else:
         pooler = activation_of(config, "tanh", "pooler_act")
@@ -200,7 +200,7 @@ def _shaped(
             raise UnsupportedModel(
                 f"{saved} has the shape {tuple(tensor.shape)}, where {layout.architecture} has "
                 f"{tuple(like.shape)}; put the model's own config.json beside the weights, or "
-                "give the --architecture and the --input-size of training."
+                f"give the {option('architecture')} and the {option('input_size')} of training."
             )
         weights[name] = tensor.reshape(like.shape)
     return weights
@@ -228,7 +228,10 @@ def see_in_grey(layout: Layout, choices: Choices) -> None:
     """Gives all three colours one mean and one std, so that they can be mixed afterwards."""
     own = layout.preprocessing
     if any(len(set(given)) > 1 for given in (choices.mean, choices.std) if given):
-        raise InvalidOption("The model takes grey photos; give one number for --mean and --std.")
+        raise InvalidOption(
+            f"The model takes grey photos; give one number for {option('mean')} and "
+            f"{option('std')}."
+        )
     mean, std = (triple(sum(values) / 3) for values in (own.mean, own.std))
     layout.preprocessing, layout.is_grey = replace(own, mean=mean, std=std), True
     layout.knows_preprocessing &= len(set(own.mean)) == len(set(own.std)) == 1

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tokencx_core.errors import UnsupportedModel
+from tokencx_core.errors import UnsupportedModel, option
 from tokencx_worker.engine.networks import TRANSFORMERS_VIT
 from tokencx_worker.models.checkpoint import Choices
 from tokencx_worker.models.importers.layout import (
@@ -46,8 +46,8 @@ def from_timm(parts: Parts, config: Mapping[str, Any], choices: Choices) -> Layo
         parts.rename(_LATE_HALVING)
     layout = _from_shapes(parts)
     layout.notes.append(
-        "No file names the architecture, so timm's Swin, with mean pooling, is assumed: "
-        "see --architecture and --pooling."
+        "No file names the architecture, so timm's Swin, with mean pooling, is assumed: see "
+        f"{option('architecture')} and {option('pooling')}."
     )
     return layout
 

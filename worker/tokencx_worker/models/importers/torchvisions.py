@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tokencx_core.errors import option
 from tokencx_worker.models.importers.layout import Layout
 from tokencx_worker.models.importers.named import as_torchvision_crops, has_all
 from tokencx_worker.models.importers.parts import Parts, Tensors, lacking, prefixes_of, split
@@ -102,7 +103,8 @@ def _layout(name: str, network: nn.Module, parts: Parts) -> Layout:
         usual = replace(usual, mean=triple(0.5), std=triple(0.5))
         notes.append(
             "It is assumed to have transform_input=True, as with torchvision's weights, which "
-            "makes ImageNet's mean and std into 0.5. If it has not, give --mean and --std."
+            f"makes ImageNet's mean and std into 0.5. If it has not, give {option('mean')} and "
+            f"{option('std')}."
         )
     has_head = name.startswith("squeezenet")
     return Layout(

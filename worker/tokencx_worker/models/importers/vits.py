@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokencx_core.catalog import IMAGENET
-from tokencx_core.errors import InvalidOption, UnsupportedModel
+from tokencx_core.errors import InvalidOption, UnsupportedModel, option
 from tokencx_worker.engine.networks import TRANSFORMERS_VIT
 from tokencx_worker.models.checkpoint import Choices
 from tokencx_worker.models.importers.layout import (
@@ -41,8 +41,8 @@ def from_timm(parts: Parts, config: Mapping[str, Any], choices: Choices) -> Layo
     size = (config.get("pretrained_cfg") or {}).get("input_size")
     layout = from_shapes(parts, choices.heads, size and pair(size[-2:]), choices.input_size)
     layout.notes.append(
-        "No file names the architecture, so timm's usual GELU and LayerNorm are assumed: "
-        "see --architecture."
+        "No file names the architecture, so timm's usual GELU and LayerNorm are assumed: see "
+        f"{option('architecture')}."
     )
     note_pooling(layout, choices)
     return layout
@@ -56,7 +56,9 @@ def from_torchvision(parts: Parts, config: Mapping[str, Any], choices: Choices) 
     if published:
         layout.preprocessing = imagenet(layout.preprocessing.size, "bilinear")
         if not choices.heads:
-            layout.notes.append(f"torchvision's {published} attention heads are assumed: --heads.")
+            layout.notes.append(
+                f"torchvision's {published} attention heads are assumed: {option('heads')}."
+            )
     return layout
 
 
@@ -107,7 +109,7 @@ def from_shapes(
     weights = parts.inside
     width, hidden = len(weights[PATCHES]), len(weights["blocks.0.mlp.fc1.weight"])
     if not heads and width % 64:
-        raise UnsupportedModel("No config.json gives the attention heads; give --heads.")
+        raise UnsupportedModel(f"No config.json gives the attention heads; give {option('heads')}.")
     registers = weights["reg_token"].shape[1] if "reg_token" in weights else 0
     prefix = registers + ("cls_token" in weights) + ("dist_token" in weights)
     positions, patch = weights["pos_embed"].shape[1], patch_of(weights)
@@ -139,8 +141,8 @@ def from_shapes(
         arguments["proj_bias"] = False
     if not heads:
         notes.append(
-            f"No file gives the attention heads, so {width // 64} of 64 channels each are assumed. "
-            "A wrong number gives wrong answers: see --heads."
+            f"No file gives the attention heads, so {width // 64} of 64 channels each are "
+            f"assumed. A wrong number gives wrong answers: see {option('heads')}."
         )
     return Layout(
         "deit_base_distilled_patch16_224" if "dist_token" in weights else "vit_base_patch16_224",
@@ -162,7 +164,9 @@ def patch_of(weights: Tensors) -> int:
 
 def checked_heads(heads: int, width: int) -> int:
     if heads < 1 or width % heads:
-        raise InvalidOption(f"{heads} attention heads do not divide {width}; correct --heads.")
+        raise InvalidOption(
+            f"{heads} attention heads do not divide {width}; correct {option('heads')}."
+        )
     return heads
 
 
@@ -179,7 +183,8 @@ def grid_of(
     if not squares:
         raise UnsupportedModel(
             f"The position embedding has {counts[0]} patches of {patch} pixels, which make no "
-            "square; give the height and width of training with --input-size, as 256x128."
+            f"square; give the height and width of training with {option('input_size')}, as "
+            "256x128."
         )
     return squares[0], []
 
@@ -188,7 +193,9 @@ def note_pooling(layout: Layout, choices: Choices) -> None:
     pooling = layout.arguments.get("global_pool")
     if not choices.pooling and pooling in ("token", "avg"):
         read = "the class token" if pooling == "token" else "the mean of the patches"
-        layout.notes.append(f"No file gives the pooling, so {read} is assumed: see --pooling.")
+        layout.notes.append(
+            f"No file gives the pooling, so {read} is assumed: see {option('pooling')}."
+        )
 
 
 def _unplace_registers(weights: Tensors) -> None:

@@ -16,7 +16,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import InvalidOption, option
 from tokencx_worker.engine.networks import fingerprint
 from tokencx_worker.features.statistics import Estimate
 from tokencx_worker.features.tokens.context import RunContext
@@ -91,7 +91,11 @@ class ExtractorRun:
     @classmethod
     def open(cls, context: RunContext, folder: Path) -> "ExtractorRun":
         if not (folder / WEIGHTS).is_file():
-            cure = "again to finish it" if (folder / CHECKPOINT).is_file() else "with it as --out"
+            cure = (
+                "again to finish it"
+                if (folder / CHECKPOINT).is_file()
+                else f"with it as {option('out')}"
+            )
             raise InvalidOption(
                 f"{folder} holds no trained extractor; run `tokencx tokens train` {cure}."
             )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import InvalidOption, option
 from tokencx_worker.features.statistics import average
 from tokencx_worker.features.tokens.context import RunContext, seed_from
 from tokencx_worker.features.tokens.extractor.run import (
@@ -46,7 +46,9 @@ def train(
 ) -> ExtractorRun:
     """Run again, it goes on after the last whole epoch."""
     if (out / TOKENS).resolve() == tokens.resolve():
-        raise InvalidOption(f"The run would write over {tokens}; give --out a folder of its own.")
+        raise InvalidOption(
+            f"The run would write over {tokens}; give {option('out')} a folder of its own."
+        )
     file = _prepared(read_tokens(tokens), concepts, plan.seed)
     record = TrainingRecord(plan=plan, tokens=file.digest())
     with alone_in(out):
@@ -55,10 +57,12 @@ def train(
             state, known = read_state(earlier)
             if (known.plan, known.tokens) != (plan, record.tokens):
                 what = "other tokens or concepts" if known.plan == plan else str(known.plan)
-                raise InvalidOption(f"{out} holds a run with {what}; give another --out.")
+                raise InvalidOption(f"{out} holds a run with {what}; give another {option('out')}.")
             record = known
         elif (out / TOKENS).exists() and read_tokens(out / TOKENS).digest() != record.tokens:
-            raise InvalidOption(f"{out} holds another {TOKENS}; give --out a folder of its own.")
+            raise InvalidOption(
+                f"{out} holds another {TOKENS}; give {option('out')} a folder of its own."
+            )
         file.write(out / TOKENS)
         if not (out / WEIGHTS).exists():
             _fit(ExtractorRun.fresh(context, out, file, record), state)
@@ -125,7 +129,9 @@ def _fit(run: ExtractorRun, state: Tensors) -> None:
         logits, labels = _answers(run, VALIDATION)
         checked = float(cross_entropy(logits, labels))
         if not math.isfinite(loss + checked):
-            raise InvalidOption("Training diverged; lower --rate, and give another --out.")
+            raise InvalidOption(
+                f"Training diverged; lower {option('rate')}, and give another {option('out')}."
+            )
         if all(checked < earlier.validation_loss for earlier in record.history):
             kept = {name: value.clone() for name, value in network.state_dict().items()}
             record.kept_epoch = epoch + 1

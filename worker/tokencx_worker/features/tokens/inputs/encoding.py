@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tokencx_core.datasets import ClassPhotos, Dataset, Entry, by_label, list_photos, read_dataset
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import InvalidOption, option
 from tokencx_core.tasks import Pixels
 from tokencx_worker.features.statistics import average
 from tokencx_worker.features.tokens.context import RunContext, draws_from
@@ -160,7 +160,7 @@ def from_vit(
         if len(fitted) * positions < entries:
             raise InvalidOption(
                 f"The training photos have {len(fitted) * positions} patches, too few for "
-                f"{entries} entries; lower --entries, or add photos."
+                f"{entries} entries; lower {option('entries')}, or add photos."
             )
 
         def fit() -> Tensors:
@@ -273,13 +273,13 @@ def _concepts(folder: Path) -> tuple[Dataset, list[ClassPhotos]]:
         return dataset, by_label(dataset, numbers_by_size=False)
     except InvalidOption as error:
         cure = "`tokencx tokens encode` takes photos that have no concept."
-        raise InvalidOption(f"{error.detail} {cure}") from None
+        raise InvalidOption(f"{error.message} {cure}") from None
 
 
 @contextmanager
 def _resumable(out: Path) -> Iterator[PassCache]:
     if os.path.lexists(out):
-        raise InvalidOption(f"{out} exists already; delete it, or give another --out.")
+        raise InvalidOption(f"{out} exists already; delete it, or give another {option('out')}.")
     out.parent.mkdir(parents=True, exist_ok=True)
     cache = PassCache(out.with_name(f"{out.name}.partial"))
     yield cache

@@ -190,7 +190,7 @@ def read_tokens(path: Path) -> TokenFile:
     try:
         return _checked(tensors, metadata, path.resolve().parent)
     except TokencxError as error:
-        raise InvalidOption(f"{path} is not a usable token file: {error.detail}.") from None
+        raise InvalidOption(f"{path} is not a usable token file: {error.message}.") from None
 
 
 def _checked(tensors: Tensors, metadata: dict[str, str], parent: Path) -> TokenFile:

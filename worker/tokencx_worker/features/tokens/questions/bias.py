@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import InvalidOption, option
 from tokencx_worker.features.statistics import Numbers, bootstrap, cliffs_delta
 from tokencx_worker.features.tokens.extractor.run import ExtractorRun
 from tokencx_worker.features.tokens.inputs.file import TEST, VALIDATION, read_tokens
@@ -64,7 +64,9 @@ def measure_bias(
     file = run.file
     pair = list(dict.fromkeys(map(file.concept, groups))) or list(range(len(file.concepts)))
     if len(pair) != 2:
-        raise InvalidOption(f"Bias compares two concepts, not {len(pair)}; give --group twice.")
+        raise InvalidOption(
+            f"Bias compares two concepts, not {len(pair)}; give {option('group')} twice."
+        )
     held_out = [file.images(VALIDATION, TEST, concept=concept) for concept in pair]
     grids = {"neutral": _grids(run, neutral)}
     if each := min(map(len, held_out)):  # in pairs, so that every draw stays even

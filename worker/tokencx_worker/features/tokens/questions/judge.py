@@ -7,7 +7,7 @@ from PIL import Image
 from torch import Tensor
 
 from tokencx_core.catalog import find_model
-from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass
+from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass, option
 from tokencx_worker.explainer import ModelExplainer
 from tokencx_worker.features.tokens.context import RunContext
 from tokencx_worker.features.tokens.inputs.file import TokenFile
@@ -31,7 +31,7 @@ class Judge:
         for pair in pairs:
             concept, sign, meant = pair.rpartition("=")
             if not sign:
-                raise InvalidOption(f"--as is {pair[:80]!r}; write CONCEPT=CLASS.")
+                raise InvalidOption(f"{option('as')} is {pair[:80]!r}; write CONCEPT=CLASS.")
             given[file.concept(concept)] = spec.classes.of_folder(meant.strip()).class_id
         self.classes = {at: given[at] if at in given else self._class(file, at) for at in concepts}
         model = load_model(context.settings, spec)
@@ -56,6 +56,6 @@ class Judge:
             return self.spec.classes.of_folder(info.synset if by_synset else info.label).class_id
         except (UnknownClass, AmbiguousClass) as error:
             raise InvalidOption(
-                f"Say which of {self.spec.name}'s classes is meant, with --as "
-                f"'{file.title(concept)}=CLASS'. {error.detail}"
+                f"Say which of {self.spec.name}'s classes is meant, with {option('as')} "
+                f"'{file.title(concept)}=CLASS'. {error.message}"
             ) from None

@@ -10,7 +10,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from tokencx_core.errors import InvalidOption, TokencxError
+from tokencx_core.errors import InvalidOption, TokencxError, option
 from tokencx_worker.engine.networks import heads
 from tokencx_worker.features.statistics import average, difference
 from tokencx_worker.features.tokens.context import draws_from
@@ -91,7 +91,7 @@ def check(
     if probability < 0.1:
         run.context.say(
             f"{judge_name} gives the unmasked images their class at {probability:.3f}, so it has "
-            "little to lose; check its classes, and --as."
+            f"little to lose; check its classes, and {option('as')}."
         )
     firsts = {int(file.labels[image]): (image, masks) for image, masks, _ in reversed(found)}
     return {

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import InvalidOption, option
 from tokencx_worker.engine.networks import heads
 from tokencx_worker.features.statistics import average, difference
 from tokencx_worker.features.tokens.context import draws_from
@@ -132,7 +132,9 @@ def search_codebook(
     else:
         starts = list(dict.fromkeys(map(file.image, images)))
     if not starts:
-        raise InvalidOption("No other concept has a test image to start from; give --image.")
+        raise InvalidOption(
+            f"No other concept has a test image to start from; give {option('image')}."
+        )
     if judge_name:
         pictures.require()
         needed = {concept, *file.labels[starts].tolist()} - {NO_CONCEPT}
