@@ -56,7 +56,7 @@ class Transform:
     """
 
     def __init__(self, function: Callable[..., Any], channels: int) -> None:
-        self._function, self._mode = function, "RGB"
+        self._mode = "RGB"
         self._ways: list[Callable[[Image.Image], Any]] = _ways_to_call(function)
         self.view = lru_cache(maxsize=4096)(self._measure_view)
         noise = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)

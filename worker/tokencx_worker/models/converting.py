@@ -11,7 +11,7 @@ from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidOption, UnsupportedModel, option
 from tokencx_core.models import with_activation
 from tokencx_worker.engine.methods.backbone import Backbone
-from tokencx_worker.engine.networks import create_network, fingerprint
+from tokencx_worker.engine.networks import empty_network, fingerprint
 from tokencx_worker.engine.networks import vit_checks as anatomy
 from tokencx_worker.engine.networks.cuts import CannotCut
 from tokencx_worker.engine.networks.vit import SplitViT
@@ -150,8 +150,7 @@ def _choose_pixels(layout: Layout, config: dict[str, Any], choices: Choices) -> 
 
 
 def _describe(name: str, checkpoint: Checkpoint, layout: Layout, choices: Choices) -> ModelSpec:
-    with torch.device("meta"):
-        network = create_network(layout.architecture, **layout.arguments)
+    network = empty_network(layout.architecture, **layout.arguments)
     is_vit, own = anatomy.can_split(network), layout.preprocessing
     labels, notes = choose_labels(network.num_classes, choices.labels, checkpoint.config)
     fields: dict[str, Any] = {

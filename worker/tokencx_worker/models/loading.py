@@ -15,7 +15,7 @@ from tokencx_core.catalog import ModelSpec, model_folder
 from tokencx_core.errors import DownloadFailed, InvalidSetting
 from tokencx_core.writes import write_atomically
 from tokencx_worker.engine.networks import (
-    create_network,
+    empty_network,
     from_transformers_layout,
     network_from_weights,
 )
@@ -54,8 +54,8 @@ def assemble(spec: ModelSpec, weights: Mapping[str, Tensor]) -> nn.Module:
     """timm's own network, frozen, from weights in timm's layout."""
     if spec.plain_vit:
         return network_from_weights(spec.architecture, weights, **spec.architecture_args)
-    # Built in full, since Swin and MaxViT compute tables that no file holds.
-    network: nn.Module = create_network(spec.architecture, **spec.architecture_args)
+    # It is built on the CPU, since Swin and MaxViT compute tables that no file holds.
+    network: nn.Module = empty_network(spec.architecture, "cpu", **spec.architecture_args)
     network.load_state_dict(as_timm_reads(weights, network))
     return network.eval().requires_grad_(False)
 

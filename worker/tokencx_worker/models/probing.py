@@ -23,7 +23,7 @@ from tokencx_core.models import check_name, storing, with_activation, write_spec
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Floats
 from tokencx_core.writes import write_atomically, writing
-from tokencx_worker.engine.networks import classifier_names, create_network, fingerprint
+from tokencx_worker.engine.networks import classifier_names, empty_network, fingerprint
 from tokencx_worker.models.loaded import LoadedModel, load_model
 from tokencx_worker.models.loading import (
     HEAD_FILE,
@@ -253,8 +253,7 @@ def _without_head(spec: ModelSpec, weights: Mapping[str, Tensor]) -> dict[str, T
 
 def _head_weights(spec: ModelSpec, weight: Tensor, bias: Tensor) -> dict[str, Tensor]:
     """Under timm's names. A classifier may be a 1 x 1 convolution, or follow a batch norm."""
-    with torch.device("meta"):
-        network = create_network(spec.architecture, **spec.architecture_args)
+    network = empty_network(spec.architecture, **spec.architecture_args)
     found: dict[str, Tensor] = {}
     for name in classifier_names(network):
         head = network.get_submodule(name).to_empty(device="cpu").requires_grad_(False)

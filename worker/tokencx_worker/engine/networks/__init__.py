@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from timm.layers.mlp import SwiGLUPacked
 from timm.layers.norm import LayerNorm
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tokencx_worker.engine.networks.variants import VARIANTS, head_of
 
@@ -128,12 +129,37 @@ def _create(architecture: str, **arguments: Any) -> Any:
     return network
 
 
+def empty_network(architecture: str, device: str = "meta", **arguments: Any) -> Any:
+    """Return `create_network`'s network with uninitialized parameters, to load weights into.
+
+    On the "meta" device it holds only shapes. On the CPU it also has its computed buffers.
+    """
+    with torch.device(device), _SkipInitialization():
+        return create_network(architecture, **arguments)
+
+
+class _SkipInitialization(TorchFunctionMode):
+    """Random initialization takes longer than a forward pass, even on the "meta" device."""
+
+    _STEPS = frozenset(
+        ("uniform_", "normal_", "kaiming_uniform_", "erfinv_", "mul_", "add_", "clamp_")
+    )
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        tensor = args[0] if args else kwargs.get("tensor")
+        if isinstance(tensor, nn.Parameter) and getattr(func, "__name__", "") in self._STEPS:
+            return tensor
+        return func(*args, **kwargs)
+
+
 def network_from_weights(
     architecture: str, weights: Mapping[str, Tensor], **arguments: Any
 ) -> nn.Module:
     """A frozen network that takes over `weights` without a second copy of them."""
-    with torch.device("meta"):
-        network: nn.Module = create_network(architecture, **arguments)
+    network: nn.Module = empty_network(architecture, **arguments)
     network.load_state_dict({name: value.float() for name, value in weights.items()}, assign=True)
     return network.eval().requires_grad_(False)
 

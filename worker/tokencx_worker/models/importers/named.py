@@ -12,7 +12,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
 
 from tokencx_core.errors import UnsupportedModel, option
-from tokencx_worker.engine.networks import classifier_names, create_network
+from tokencx_worker.engine.networks import classifier_names, empty_network
 from tokencx_worker.models import preprocessing
 from tokencx_worker.models.checkpoint import Choices
 from tokencx_worker.models.importers import vits
@@ -178,8 +178,7 @@ def _fitting_names(weights: Mapping[str, Tensor]) -> Iterator[str]:
 
 
 def _empty(name: str, arguments: Mapping[str, Any]) -> Any:
-    with torch.device("meta"):
-        return create_network(name, **{**arguments, "num_classes": 1})
+    return empty_network(name, **{**arguments, "num_classes": 1})
 
 
 def _backbone(network: Any) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tokencx_core.errors import InvalidOption, UnsupportedModel, option
-from tokencx_worker.engine.networks import TOKEN_AND_MEAN, classifier_names, create_network
+from tokencx_worker.engine.networks import TOKEN_AND_MEAN, classifier_names, empty_network
 from tokencx_worker.engine.networks.user_module import LUMA
 from tokencx_worker.models.checkpoint import Choices
 from tokencx_worker.models.importers import own_heads
@@ -53,8 +53,7 @@ def fill(layout: Layout, config: Mapping[str, Any], choices: Choices) -> dict[st
 
 
 def _empty(layout: Layout, **changes: Any) -> Any:
-    with torch.device("meta"):
-        return create_network(layout.architecture, **layout.arguments | changes)
+    return empty_network(layout.architecture, **layout.arguments | changes)
 
 
 def _left_over(
