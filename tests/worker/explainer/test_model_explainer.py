@@ -31,8 +31,6 @@ def test_activations_are_scipys_and_zero_for_a_class_with_no_basis(explainer):
         expected = scipy_activations(evidence.numpy(), bank.basis(targets[at]))
         np.testing.assert_allclose(found.values[at, 0].flatten(1).T, expected, atol=1e-4)
         np.testing.assert_allclose(found.logits[at], logits.detach(), atol=1e-4)
-    again = explainer.activations_of_tokens(explainer.tokens(PIXELS), targets)
-    torch.testing.assert_close(again.values, found.values)
     assert explainer.maps(PIXELS[1:2], [217])[0].classes[0].concepts.bank is None
 
 

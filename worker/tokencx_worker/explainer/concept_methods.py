@@ -21,7 +21,6 @@ from tokencx_worker.engine.concepts.bases import TableCache, recipe_of
 from tokencx_worker.engine.concepts.evidence import (
     check_targets,
     compute_evidence,
-    evidence_of_tokens,
 )
 from tokencx_worker.engine.concepts.place.dictionary import Dictionary
 from tokencx_worker.engine.concepts.place.tokens import patches_of, split_signs
@@ -61,10 +60,8 @@ class ConceptMethod(Protocol):
     def maps(self, inputs: Tensor, targets: Tensor, versus: Tensor | None) -> list[ImageMaps]:
         """Return the scores, heatmaps and saliency of each target in each image."""
 
-    def activations(
-        self, batch: Tensor, targets: Tensor, versus: Tensor | None, *, are_tokens: bool
-    ) -> Activations:
-        """Return the raw activations for one batch of inputs, or of their tokens."""
+    def activations(self, batch: Tensor, targets: Tensor, versus: Tensor | None) -> Activations:
+        """Return the raw activations for one batch of inputs."""
 
     def warnings(self, task: Task, maps: Sequence[ClassMaps]) -> Iterator[str]:
         """Yield what the reader of one photo's answer must know about these maps."""
@@ -96,16 +93,13 @@ class TokenCx:
             for logits, classes in zip(finite(found.logits), found.targets.tolist(), strict=True)
         ]
 
-    def activations(
-        self, batch: Tensor, targets: Tensor, versus: Tensor | None, *, are_tokens: bool
-    ) -> Activations:
+    def activations(self, batch: Tensor, targets: Tensor, versus: Tensor | None) -> Activations:
         bank, network = self._bank, self._model.fast_network or self._model.network
         assert bank is not None
         check_targets(targets, network.classes)
-        # From inputs the network runs once from end to end, as a user's own module expects.
-        found = (evidence_of_tokens if are_tokens else compute_evidence)(
+        found = compute_evidence(
             network,
-            batch.detach().to(network.device, network.dtype if are_tokens else batch.dtype),
+            batch.detach().to(network.device),
             targets.to(network.device),
             self._block,
             recipe_of(bank),
@@ -179,11 +173,9 @@ class Place:
         return [image for part in parts for image in part]
 
     @torch.no_grad()
-    def activations(
-        self, batch: Tensor, targets: Tensor, versus: Tensor | None, *, are_tokens: bool
-    ) -> Activations:
+    def activations(self, batch: Tensor, targets: Tensor, versus: Tensor | None) -> Activations:
         network = self._model.network
-        tokens = batch if are_tokens else self._model.tokens(batch, self._bank.block)
+        tokens = self._model.tokens(batch, self._bank.block)
         logits, classes, patches = self._forward(tokens.to(network.device), targets)
         in_bank = _has_basis(self._bank, classes)
         values = torch.zeros(*classes.shape, self._bank.rank, patches.shape[1])

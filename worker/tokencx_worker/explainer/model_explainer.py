@@ -103,13 +103,18 @@ class ModelExplainer:
             targets: The classes whose concepts are wanted. The default is the predicted class.
             versus: For each image, a class whose logit is subtracted from the target's, or None.
         """
-        return self._activations(inputs, targets, versus, are_tokens=False)
+        if self.bank is None:
+            raise InvalidOption(f"{self.model.spec.name} has no bank of concepts; build one first.")
+        count = len(inputs)
+        wanted, others = self._targets(targets, count), _versus(versus)
 
-    def activations_of_tokens(
-        self, tokens: Tensor, targets: Classes = None, versus: Classes = None
-    ) -> Activations:
-        """Return `activations` from the result of `tokens`, which saves most of a pass."""
-        return self._activations(tokens, targets, versus, are_tokens=True)
+        def run(rows: slice) -> Activations:
+            batch, own = stacked(inputs[rows]), None if others is None else others[rows]
+            return self._method.activations(batch, wanted[rows], own)
+
+        found = Activations(*map(torch.cat, zip(*self.model.in_batches(run, count), strict=True)))
+        finite(found.logits)
+        return found
 
     def maps(
         self, inputs: Inputs, targets: Classes = None, versus: Classes = None
@@ -174,22 +179,6 @@ class ModelExplainer:
             outcome = replace(outcome, named=map_saved_concepts(self.model, concepts, task.pixels))
         elapsed = (time.perf_counter() - started) * 1e3
         return replace(outcome, compute_ms=outcome.compute_ms + elapsed)
-
-    def _activations(
-        self, source: Inputs, targets: Classes, versus: Classes, *, are_tokens: bool
-    ) -> Activations:
-        if self.bank is None:
-            raise InvalidOption(f"{self.model.spec.name} has no bank of concepts; build one first.")
-        count = len(source)
-        wanted, others = self._targets(targets, count), _versus(versus)
-
-        def run(rows: slice) -> Activations:
-            batch, own = stacked(source[rows]), None if others is None else others[rows]
-            return self._method.activations(batch, wanted[rows], own, are_tokens=are_tokens)
-
-        found = Activations(*map(torch.cat, zip(*self.model.in_batches(run, count), strict=True)))
-        finite(found.logits)
-        return found
 
     def _targets(self, targets: Classes, count: int) -> Tensor:
         if isinstance(targets, Tensor):
