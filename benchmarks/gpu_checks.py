@@ -142,7 +142,7 @@ def check_cold(scale: Scale) -> str:
 def measure_speed(scale: Scale) -> str:
     """The explanation counts its copies to and from the host. The forward pass has none."""
     engine, figures = scale.engine(scale.vit()), {}
-    vit, bank = engine.vit, bank_for(engine.vit)
+    vit, bank = engine.network, bank_for(engine.network)
     resident = engine.resident.get(bank)
 
     def waited(call: Callable[..., object], *arguments: object) -> Call:

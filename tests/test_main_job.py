@@ -93,7 +93,7 @@ def test_a_sample_is_explained_as_plain_autograd_explains_it(
     cells = np.asarray(Image.open(SAMPLE).convert("L").resize((14, 14), Image.Resampling.BOX))
     assert cells[row, column] < 220 < np.median(cells)  # the horn lies on white
 
-    vit = used[-1].vit
+    vit = used[-1].network
     is_narrow = vit.dtype.itemsize == 2 or type(vit.products).__name__ == "Int8Products"
     assert is_narrow == (precision == "fast") and "FAILED ITS CHECK" not in caplog.text
     assert first["logit"] == pytest.approx(logit, abs=0.3 if is_narrow else 1e-3)

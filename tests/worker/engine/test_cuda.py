@@ -116,7 +116,7 @@ def test_a_card_without_bfloat16_gets_float16_and_float32_where_that_overflows()
         with pretend_cuda(capability=(7, 5)):
             engine = cuda_engine(SplitViT(host.network.to(CARD), host.mean, host.std), 1, 1)
             found = engine.explain(*asked)
-        assert engine.vit.dtype == torch.float16
+        assert engine.network.dtype == torch.float16
         torch.testing.assert_close(found.logits, expected.logits, rtol=1e-2, atol=1e-3)
         assert correlation(found.maps.saliency, expected.maps.saliency) > 0.99
 

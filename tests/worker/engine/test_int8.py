@@ -42,7 +42,7 @@ def test_the_largest_products_do_not_saturate():
 def test_int8_is_used_only_when_asked_for(precision, kind):
     network = seeded_network("vit_tiny_patch16_224", img_size=64, embed_dim=48, depth=4)
     vit = SplitViT(network, (0.5,) * 3, (0.5,) * 3)
-    assert type(choose_engine(vit, batch=8, block=2, precision=precision).vit.products) is kind
+    assert type(choose_engine(vit, batch=8, block=2, precision=precision).network.products) is kind
 
 
 @pytest.mark.parametrize("recipe", ["published", "parts"])

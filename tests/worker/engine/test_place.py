@@ -118,7 +118,7 @@ def test_codes_are_scipys_nnls_even_where_concepts_are_nearly_alike():
 @pytest.mark.parametrize("group", [1, 2, 3])
 def test_groups_give_the_logits_of_their_copies(tiny, group, arguments):
     split = small_split(tiny, group, **arguments)
-    network, count = split.vit.network, split.vit.prefix
+    network, count = split.network.network, split.network.prefix
     tokens = torch.randn(2, count + 35, 48).sign()
     grid = tokens[:, count:].mT.unflatten(2, (5, 7))
     means = torch.nn.functional.avg_pool2d(grid, group, ceil_mode=True)
@@ -132,7 +132,7 @@ def test_an_overlong_token_takes_its_neighbours_place(tiny):
     ramp = 20 + torch.arange(35.0)[None, :, None].expand(1, 35, 48) / 7
     tokens = torch.cat([torch.zeros(1, 1, 48), ramp], dim=1)
     tokens[0, 1 + 17] = -900  # the middle of the grid
-    torch.testing.assert_close(patches_of(small_split(tiny).vit, tokens), ramp)
+    torch.testing.assert_close(patches_of(small_split(tiny).network, tokens), ramp)
 
 
 def test_sobol_indices_match_those_of_ishigamis_function():

@@ -171,7 +171,7 @@ def test_a_wrong_kernel_is_reported_loudly_and_not_used(monkeypatch, caplog, fau
     wrong = "tokencx_worker.engine.tuned.fused.solve_fused"
     monkeypatch.setattr(wrong, lambda *inputs: fault(solve_fused(*inputs)))
     plain = Engine(small_vit())
-    assert checked.tuned_or_plain(lambda: FusedEngine(plain.vit, batch=8), plain, 2) is plain
+    assert checked.tuned_or_plain(lambda: FusedEngine(plain.network, batch=8), plain, 2) is plain
     assert [record.levelname for record in caplog.records] == ["ERROR"]
     assert "Mismatch" in caplog.text
 

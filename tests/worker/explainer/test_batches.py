@@ -28,7 +28,7 @@ def explainer(settings):
 
 @pytest.fixture
 def network(explainer):
-    return explainer.models.get("tiny").engine.vit.network
+    return explainer.models.get("tiny").engine.network.network
 
 
 def test_a_mixed_batch_matches_the_plain_method(explainer, network, make_bank):

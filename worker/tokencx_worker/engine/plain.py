@@ -29,8 +29,8 @@ class Explanations(NamedTuple):
 
 
 class Engine:
-    def __init__(self, vit: SplitNetwork, *, batch: int = 4, cache_bytes: int = 2**26) -> None:
-        self.vit = vit
+    def __init__(self, network: SplitNetwork, *, batch: int = 4, cache_bytes: int = 2**26) -> None:
+        self.network = network
         self.batch = batch  # the most images in one pass
         self.sizes: tuple[int, ...] = (1,)  # of the passes that `warm_up` must run
         self._tables = TableCache(cache_bytes)
@@ -49,9 +49,9 @@ class Engine:
         `versus`, int64 [images], holds a class whose logit is taken off each target's, or
         `versus.NO_CLASS` or `versus.RUNNER_UP`.
         """
-        check_targets(targets, self.vit.classes)
+        check_targets(targets, self.network.classes)
         if versus is not None:
-            check_versus(versus, self.vit.classes)
+            check_versus(versus, self.network.classes)
 
         def run(rows: slice) -> Explanations:
             others = None if versus is None else versus[rows]
@@ -94,10 +94,10 @@ class Engine:
         versus: Tensor | None = None,
     ) -> Evidence:
         """One pass of at most `batch` images. Its inputs are on the host, and its result is not."""
-        device = self.vit.device
+        device = self.network.device
         pixels, targets = pixels.to(device), targets.to(device)
         others = None if versus is None else versus.to(device)
-        return compute_evidence(self.vit, pixels, targets, block, recipe, others)
+        return compute_evidence(self.network, pixels, targets, block, recipe, others)
 
     def project(
         self, evidence: Tensor, classes: Sequence[int], bank: BasisSource | None

@@ -22,7 +22,7 @@ from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.checks import finite
 
 
-def weigh(
+def add_contributions(
     model: LoadedModel, task: Task, outcome: Outcome, between_passes: Callable[[], None]
 ) -> Outcome:
     """Return the outcome with the contributions and interventions that the task asks for.
@@ -30,7 +30,7 @@ def weigh(
     Raises `TooSlow` before any pass if they cannot be done by the task's deadline.
     """
     pixels = torch.tensor(task.pixels)
-    network = model.engine.vit if model.engine else model.network
+    network = model.engine.network if model.engine else model.network
     drops_tokens = isinstance(network, SplitViT)
 
     def passes_for(concepts: Concepts) -> float:

@@ -18,7 +18,7 @@ from tokencx_worker.engine.concepts.versus import NO_CLASS
 from tokencx_worker.engine.networks.heads import default_targets
 from tokencx_worker.explainer.attribution import attribute_task
 from tokencx_worker.explainer.concept_methods import Activations, concept_method
-from tokencx_worker.explainer.contributions import weigh
+from tokencx_worker.explainer.contributions import add_contributions
 from tokencx_worker.explainer.outcomes import ImageMaps, outcome_of, versus_of
 from tokencx_worker.explainer.outlines import add_outlines
 from tokencx_worker.explainer.saved_concepts import map_saved_concepts
@@ -170,7 +170,7 @@ class ModelExplainer:
         """Add what one task asks for beyond its maps: contributions, outlines, saved concepts."""
         started = time.perf_counter()
         if task.interventions or task.contributions:
-            outcome = weigh(self.model, task, outcome, between_passes)
+            outcome = add_contributions(self.model, task, outcome, between_passes)
         outcome = add_outlines(self.model, self._sam, task, outcome, between_passes)
         if task.concepts:
             if self._saved is None:

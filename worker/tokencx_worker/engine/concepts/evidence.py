@@ -49,7 +49,7 @@ def check_targets(targets: Tensor, classes: int) -> None:
 
 
 def compute_evidence(
-    vit: SplitNetwork,
+    network: SplitNetwork,
     pixels: Tensor,
     targets: Tensor,
     block: int,
@@ -63,12 +63,12 @@ def compute_evidence(
 
     `versus`, int64 [images], holds a class whose logit is taken off each target's: see `rivals`.
     """
-    tokens, logits, late = vit.forward_through(vit.normalise(pixels), block, recipe.rules)
-    return _backward(vit, tokens, logits, late, targets, recipe, versus)
+    tokens, logits, late = network.forward_through(network.normalise(pixels), block, recipe.rules)
+    return _backward(network, tokens, logits, late, targets, recipe, versus)
 
 
 def evidence_of_tokens(
-    vit: SplitNetwork,
+    network: SplitNetwork,
     tokens: Tensor,
     targets: Tensor,
     block: int,
@@ -77,12 +77,12 @@ def evidence_of_tokens(
 ) -> Evidence:
     """`compute_evidence`, from the tokens that leave `block`."""
     with torch.enable_grad():
-        logits, late = vit.tail(tokens.requires_grad_(), block, recipe.rules)
-    return _backward(vit, tokens, logits, late, targets, recipe, versus)
+        logits, late = network.tail(tokens.requires_grad_(), block, recipe.rules)
+    return _backward(network, tokens, logits, late, targets, recipe, versus)
 
 
 def _backward(
-    vit: SplitNetwork,
+    network: SplitNetwork,
     tokens: Tensor,
     logits: Tensor,
     late: Tensor,
@@ -94,26 +94,27 @@ def _backward(
         count = targets.shape[1]
         ranked = likeliest(logits, count)
         targets = torch.where(targets < 0, ranked.gather(1, (-1 - targets).clamp_min(0)), targets)
-        patches = tokens[:, vit.prefix :].float()
+        patches = tokens[:, network.prefix :].float()
         evidence = patches.new_empty(len(patches), count, *patches.shape[1:])
         weights = patches.new_empty(evidence.shape[:3])
-        gain = _FLOAT16_GAIN if vit.dtype == torch.float16 else 1.0
+        gain = _FLOAT16_GAIN if network.dtype == torch.float16 else 1.0
         others = None if versus is None else rivals(logits, targets, versus)
         for slot in range(count):
             chosen = torch.zeros_like(logits).scatter_(1, targets[:, slot, None], gain)
             if others is not None:
                 other = others[:, slot, None]
                 chosen.scatter_add_(1, other.clamp_min(0), (other != NO_CLASS) * -gain)
-            if vit.compares_texts:  # most of a text is the same for all labels, and points nowhere
+            # Most of a text is the same for all labels, and points nowhere.
+            if network.compares_texts:
                 chosen -= chosen.mean(dim=1, keepdim=True)
             by_token, by_late = torch.autograd.grad(
                 logits, (tokens, late), chosen, retain_graph=slot + 1 < count
             )
             gradient, weights[:, slot] = (
-                terms_without_sinks(patches, by_token[:, vit.prefix :])
-                if vit.has_sinks
-                else vit.evidence_terms(by_token, late, by_late)
+                terms_without_sinks(patches, by_token[:, network.prefix :])
+                if network.has_sinks
+                else network.evidence_terms(by_token, late, by_late)
             )
-            found = recipe.evidence_on(vit.grid, patches, gradient, weights[:, slot])
+            found = recipe.evidence_on(network.grid, patches, gradient, weights[:, slot])
             torch.div(found, found.amax(dim=(1, 2), keepdim=True) + EPSILON, out=evidence[:, slot])
     return Evidence(logits.detach(), targets, weights, evidence)

@@ -12,7 +12,7 @@ from tokencx_worker.engine.networks.split import SplitNetwork
 
 
 def keep_and_drop(
-    vit: SplitNetwork,
+    network: SplitNetwork,
     pixels: Tensor,
     heatmaps: Tensor,
     target: Target,
@@ -23,15 +23,15 @@ def keep_and_drop(
 
     pixels: uint8 [height, width, 3]; heatmaps: [rank, rows, columns] -> two of [rank].
     """
-    image = vit.normalise(pixels[None].to(vit.device))
-    maps = upsample(heatmaps.to(vit.device), vit.size)[:, None]
+    image = network.normalise(pixels[None].to(network.device))
+    maps = upsample(heatmaps.to(network.device), network.size)[:, None]
     masks = torch.cat([torch.zeros_like(maps[:1]), torch.ones_like(maps[:1]), maps, 1 - maps])
 
     def run(rows: slice) -> Tensor:
         parts = []
         for part in masks[rows].split(batch):
             between_passes()
-            parts.append(vit.logits(image * part))
+            parts.append(network.logits(image * part))
         return torch.cat(parts)
 
     logits = value_of(torch.cat(halving(run, len(masks))), target).cpu()

@@ -96,7 +96,7 @@ def tuned_or_plain(make_tuned: Callable[[], Engine], plain: Engine, block: int) 
 
 def warm_up(engine: Engine, block: int) -> Engine:
     """Run every shape, kernel and library that a request can need, so that none waits for one."""
-    vit = engine.vit
+    vit = engine.network
 
     def explain(images: int, targets: list[int], bank: SeededBank | None) -> None:
         pixels = torch.zeros(images, *vit.size, 3, dtype=torch.uint8)
@@ -118,7 +118,7 @@ def compare(tuned: Engine, plain: Engine, block: int, recipe: str) -> None:
 
     On CUDA the batch sizes replay every graph, with and without padding, and a launched pass.
     """
-    vit = plain.vit
+    vit = plain.network
     sizes = [size for size in (1, 2, 3, 8, 13, 32, 37) if size <= tuned.batch]
     if vit.device.type != "cuda":
         sizes = [4]

@@ -60,7 +60,8 @@ class CudaEngine(FusedEngine):
         block: int,
         versus: Tensor | None = None,
     ) -> Explanations:
-        with torch.cuda.device(self.vit.device):  # Triton launches on the thread's current device
+        # Triton launches on the thread's current device.
+        with torch.cuda.device(self.network.device):
             return super().explain_at_once(pixels, targets, bank, block, versus)
 
     def evidence(
@@ -88,12 +89,12 @@ class CudaEngine(FusedEngine):
         return Evidence(*(part[:count].clone() for part in self._found))
 
     def wait(self) -> None:
-        torch.cuda.current_stream(self.vit.device).synchronize()
+        torch.cuda.current_stream(self.network.device).synchronize()
 
     def _record(self, recipe: Recipe, size: int) -> torch.cuda.CUDAGraph:
         def run() -> None:
             pixels, targets, versus = self._pixels[:size], self._targets[:size], self._versus[:size]
-            found = compute_evidence(self.vit, pixels, targets, self._block, recipe, versus)
+            found = compute_evidence(self.network, pixels, targets, self._block, recipe, versus)
             for kept, part in zip(self._found, found, strict=True):
                 kept[:size] = part
 
@@ -101,9 +102,9 @@ class CudaEngine(FusedEngine):
 
     def _upload(self, tensor: Tensor) -> Tensor:
         """The copy runs while the previous pass computes."""
-        compute = torch.cuda.current_stream(self.vit.device)
+        compute = torch.cuda.current_stream(self.network.device)
         with torch.cuda.stream(self._card.copies):
-            copied = tensor.pin_memory().to(self.vit.device, non_blocking=True)
+            copied = tensor.pin_memory().to(self.network.device, non_blocking=True)
         compute.wait_stream(self._card.copies)
         copied.record_stream(compute)
         return copied

@@ -71,7 +71,7 @@ def add_outlines(
 def _early_tokens(model: LoadedModel, task: Task) -> Tensor | None:
     """[channels, rows, columns]. Early tokens tell what a patch looks like; later ones have mixed
     in the class, which the saliency holds already."""
-    split = model.engine.vit if model.engine else model.backbone.split
+    split = model.engine.network if model.engine else model.backbone.split
     if split is None:
         return None
     block, (rows, columns) = 1, split.grid

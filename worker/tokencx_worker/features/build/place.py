@@ -75,13 +75,13 @@ class PlaceFitter:
         self, class_id: int, rows: Tensor, photos: Sequence[Sized], stage: Callable[[str], None]
     ) -> FittedClass:
         """Fit one class to its [photos, tokens, channels]. Exemplars use unpooled patches."""
-        split, rows = self._split, rows.to(self._split.vit.device)
+        split, rows = self._split, rows.to(self._split.network.device)
         stage("fitting")
         tokens = split.pool(rows)
         plain = fit_plain(tokens, self.rank, self.seed)
         fit = refine(plain, self.recipe, split.logits, self.seed, activation=split.activation)
         dictionary, strongest = Dictionary(fit.basis()), Strongest()
-        for source, patches in zip(photos, patches_of(split.vit, rows), strict=True):
+        for source, patches in zip(photos, patches_of(split.network, rows), strict=True):
             strongest.add(source, dictionary.encode(patches).T)
         codes = torch.stack([dictionary.encode(groups) for groups in tokens.groups])
         explained = dictionary.explained_variance(tokens.groups, codes)

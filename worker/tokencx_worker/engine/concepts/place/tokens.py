@@ -24,20 +24,20 @@ class Tokens(NamedTuple):
         return [self.take(slice(at, at + size)) for at in range(0, len(self.groups), size)]
 
 
-def patches_of(vit: SplitNetwork, tokens: Tensor) -> Tensor:
+def patches_of(network: SplitNetwork, tokens: Tensor) -> Tensor:
     """[photos, prefix + patches, channels] -> the patch tokens, without the overlong ones.
 
     Many ViTs keep notes in a few tokens that are up to thirty times as long as the rest, and
     say little of their patch (Darcet and others, 2024). They would make up nearly all of the loss,
     and be every map's peak, so each is replaced by a mean of the ordinary tokens nearest to it.
     """
-    patches = tokens[:, vit.prefix :]
+    patches = tokens[:, network.prefix :]
     lengths = patches.norm(dim=-1)
     overlong = lengths > _LONGEST * lengths.median(dim=1, keepdim=True).values
     if not overlong.any():
         return patches
     patches = patches.clone()
-    places = torch.cartesian_prod(*map(torch.arange, vit.grid)).to(patches)
+    places = torch.cartesian_prod(*map(torch.arange, network.grid)).to(patches)
     for own, odd in zip(patches, overlong, strict=True):
         distances = (places[odd, None] - places[~odd]).square().sum(dim=-1)
         own[odd] = (-distances).softmax(dim=1) @ own[~odd]
@@ -62,17 +62,21 @@ class Split:
     """
 
     def __init__(
-        self, vit: SplitNetwork, block: int, group: int, activation: str = "softmax"
+        self, network: SplitNetwork, block: int, group: int, activation: str = "softmax"
     ) -> None:
-        self.vit, self.block, self.activation = vit, block, activation
-        rows, columns = (torch.arange(side, device=vit.device) // group for side in vit.grid)
+        self.network, self.block, self.activation = network, block, activation
+        rows, columns = (
+            torch.arange(side, device=network.device) // group for side in network.grid
+        )
         self.group_of = (rows[:, None] * (columns[-1] + 1) + columns).flatten()  # [patches]
         self._sizes = self.group_of.bincount().float()
 
     def pool(self, tokens: Tensor) -> Tokens:
         """tokens: [photos, prefix + patches, channels], as `trunk` gives them."""
         members = torch.nn.functional.one_hot(self.group_of).T / self._sizes[:, None]
-        return Tokens(tokens[:, : self.vit.prefix].clone(), members @ patches_of(self.vit, tokens))
+        return Tokens(
+            tokens[:, : self.network.prefix].clone(), members @ patches_of(self.network, tokens)
+        )
 
     def logits(self, prefix: Tensor, groups: Tensor) -> Tensor:
         """The logits with each group's vector copied to its patches. Gradients pass.
@@ -80,21 +84,21 @@ class Split:
         In a plain ViT, copies stay equal through every block, and n equal keys act as one whose
         score is raised by log n. So its blocks run on the groups, at a fraction of the cost.
         """
-        vit, count = self.vit, self.vit.prefix
+        network, count = self.network, self.network.prefix
         tokens = torch.cat([prefix.expand(len(groups), -1, -1), groups], dim=1)
-        if not isinstance(vit, SplitViT):
-            return vit.tail(self._copied(tokens), self.block)[0]
+        if not isinstance(network, SplitViT):
+            return network.tail(self._copied(tokens), self.block)[0]
         # Where only the class token is read, the tail spares most of the last block.
-        last = vit.depth - (vit.network.global_pool == "token")
+        last = network.depth - (network.network.global_pool == "token")
         raised = torch.nn.functional.pad(self._sizes.log(), (count, 0)).view(1, 1, 1, -1)
-        for layer in vit.network.blocks[self.block : last]:
+        for layer in network.network.blocks[self.block : last]:
             tokens = layer(tokens, attn_mask=raised)
         copied = self._copied(tokens)
-        if last < vit.depth:
-            return vit.tail(copied, last)[0]
-        logits: Tensor = vit.network.forward_head(vit.network.norm(copied))
+        if last < network.depth:
+            return network.tail(copied, last)[0]
+        logits: Tensor = network.network.forward_head(network.network.norm(copied))
         return logits
 
     def _copied(self, tokens: Tensor) -> Tensor:
-        count = self.vit.prefix
+        count = self.network.prefix
         return torch.cat([tokens[:, :count], tokens[:, count:][:, self.group_of]], dim=1)

@@ -92,7 +92,7 @@ class PlaceEvaluation:
                 log(LeftOut(group.place, f"{label} was left out. {_TOO_FEW}", label=label))
                 return None
             parts = (torch.cat([row[name] for row in rows]) for name in Tokens._fields)
-            return Tokens(*(part.to(split.vit.device) for part in parts))
+            return Tokens(*(part.to(split.network.device) for part in parts))
 
         usable, prefixes, steps = [], [], Steps(log, len(groups), "classes")
         for group in groups:

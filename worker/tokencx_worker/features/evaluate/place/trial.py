@@ -52,7 +52,7 @@ class Trial:
         rebuilt = self._fitted(method, 0).concepts.decode(self._codes(method, held))
         error = float((held.groups - rebuilt).square().mean())
         values = {"mse": error, "relative_mse": error / float(held.groups.square().mean())}
-        if split.vit.classes:
+        if split.network.classes:
             sides = held, Tokens(held.prefix, rebuilt)
             own, other = (
                 torch.cat([split.logits(*part) for part in side.parts(8)]) for side in sides
