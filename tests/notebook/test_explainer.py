@@ -102,6 +102,32 @@ def test_a_saved_model_answers_as_the_module_did_by_name_and_in_a_command(kind, 
         explainer.save("mine", home)
 
 
+@pytest.mark.parametrize("kind", ["vit", "cnn"])
+def test_an_answers_regions_are_those_that_a_command_exports(kind, tmp_path):
+    photo = coloured((60, 60, 90), seed=0).resize((900, 700))
+    photo.paste((230, 40, 40), (300, 200, 620, 480))
+    photo.save(path := tmp_path / "photo.jpg")
+    tokencx.Explainer(model := small(kind)).save("mine", home := tmp_path / "home")
+    line = f"explain {path} --model mine --home {home} --format coco --out {tmp_path}/out"
+    assert main(line.split()) == 0
+    (exported,) = json.loads((tmp_path / "out/tokencx-coco.json").read_text())["annotations"]
+
+    for answer in tokencx.explain(model, path), tokencx.explain("mine", path, home=home):
+        (region,), (rough,) = answer.regions(), answer.regions(refine="none")
+        x0, y0, x1, y1 = region.mask.box
+        assert [x0, y0, x1 - x0, y1 - y0] == pytest.approx(exported["bbox"], abs=2)
+        assert region.mask.area == pytest.approx(exported["area"], rel=0.002)
+        assert rough.mask.area != pytest.approx(exported["area"], rel=0.02)
+
+
+def test_regions_warn_if_the_module_has_changed_since_the_answer():
+    answer = tokencx.explain(model := cnn(), PHOTO, **KNOWN, **SAID)
+    model[-1].bias.data += 1
+
+    with pytest.warns(UserWarning, match="rougher than an export"):
+        assert answer.regions()
+
+
 def test_a_model_whose_preprocessing_cannot_be_stored_is_not_saved(tmp_path):
     equalizing = v1.Compose([v1.functional.equalize, *CROPPING.transforms])
 

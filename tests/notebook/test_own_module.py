@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import inspect
 import subprocess
 import sys
 import tempfile
@@ -460,18 +459,6 @@ def test_a_target_may_be_any_kind_of_number(target):
 def test_numbered_labels_are_a_warning_that_names_the_keyword():
     with pytest.warns(UserWarning, match="numbered: see labels="):
         tokencx.explain(cnn(), INPUT)
-
-
-METHODS = [each for name, each in vars(tokencx.Explainer).items() if name[0] != "_"]
-
-
-@pytest.mark.parametrize(
-    "function", [tokencx.explain, tokencx.Explainer, *filter(callable, METHODS)]
-)
-def test_every_argument_is_in_the_signature_and_in_the_docstring(function):
-    for each in inspect.signature(function).parameters.values():
-        assert each.kind != each.VAR_KEYWORD
-        assert each.name == "self" or f"{each.name}: " in function.__doc__
 
 
 def test_importing_tokencx_loads_no_torch():

@@ -86,6 +86,41 @@ def test_a_tensor_that_could_be_a_photo_is_refused_until_a_keyword_settles_it(sc
     np.testing.assert_allclose(as_photo, own_probabilities(model, as_input(SQUARE)), atol=1e-5)
 
 
+def test_a_normalized_page_whose_values_all_stay_above_0_is_not_normalized_again():
+    page = Image.new("RGB", (32, 32), (245, 245, 245))
+    page.paste((160, 160, 160), (4, 4, 28, 28))
+    model, tensor = cnn(), as_input(page)
+
+    with pytest.raises(InvalidOption, match="preprocessed=True"):
+        tokencx.explain(model, tensor, **KNOWN, **SAID)
+    answer = tokencx.explain(model, tensor, **KNOWN)
+
+    np.testing.assert_allclose(probabilities(answer), own_probabilities(model, tensor), atol=1e-5)
+
+
+def test_the_config_of_a_timm_model_is_not_applied_to_a_tensor():
+    model, small_input = small("cnn"), as_input(PHOTO.resize((24, 24)))
+
+    answer = tokencx.explain(model, small_input)
+
+    expected = own_probabilities(model, small_input)
+    np.testing.assert_allclose(probabilities(answer), expected, atol=1e-5)
+    with pytest.raises(InvalidOption, match="not yet normalized with the mean"):
+        tokencx.explain(model, to_tensor(SQUARE))
+
+
+def test_a_tiny_object_that_decides_the_class_gets_a_region():
+    model, photo = by_colour(), Image.new("RGB", (2000, 1500))
+    model[4] = nn.AdaptiveMaxPool2d(1)
+    photo.paste((255, 0, 0), (350, 1100, 380, 1130))
+
+    answer = tokencx.explain(model, photo, **KNOWN, **SAID | {"input_size": 448})
+
+    (region,) = answer.regions()
+    assert region.mask.to_array()[1115, 365]
+    assert region.mask.area < 100 * 100
+
+
 def test_a_loader_gives_an_answer_for_each_photo_that_its_sampler_picks():
     tensors = [as_input(coloured((90 + 40 * at, 90, 150), at)) for at in range(4)]
     loader = DataLoader([(each, 0) for each in tensors], batch_size=2, sampler=[3, 0, 1])

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from tokencx.client import Answer, Client
 from tokencx.client.inputs import PHOTO_ERRORS
 from tokencx.client.labels import default_model, vocabulary_on_server
+from tokencx.signatures import taking
 from tokencx_core.errors import InvalidOption
 from tokencx_core.exports import pictures
 from tokencx_core.regions import (
@@ -34,12 +35,18 @@ _CHUNK = 32
 _HEATMAP_SIDE = 224  # the App stretches a map without smoothing it
 
 
+@taking(ExplainOptions, "format", "file_name")
 def add_explanations(
     samples: Any, client: Client | None = None, *, prefix: str = "tokencx", **options: Any
 ) -> dict[str, str]:
     """Explain every image of a dataset or view, into fields whose names start with `prefix`.
 
-    `options` are those of `POST /explain`. Returns the files that were skipped, and why.
+    It returns the files that were skipped, each with the reason.
+
+    Args:
+        samples: A FiftyOne dataset of images, or a view of its samples.
+        client: The server to ask. The default is `tokencx.Client()`.
+        prefix: The start of the new fields' names.
     """
     parsed = ExplainOptions.parse(options)
     if samples.media_type not in ("image", None) or samples._is_generated:

@@ -15,6 +15,7 @@ from pydantic import Field, PlainSerializer, PlainValidator, PrivateAttr
 
 from tokencx.client.calls import RegionArguments
 from tokencx.client.inputs import ImageInput, file_bytes
+from tokencx.signatures import taking
 from tokencx_core.errors import MissingImage
 from tokencx_core.regions import Region, find_regions
 from tokencx_core.regions.choosing import check_classes
@@ -45,7 +46,10 @@ class SavedConcept(schemas.SavedConcept):
 
 
 class Answer(schemas.ExplainAnswer):
-    """As the last value of a notebook's cell, it shows its picture."""
+    """The explanation of one photo. It has the JSON answer's fields, with maps as float32 arrays.
+
+    As the last value of a notebook's cell, it shows its picture.
+    """
 
     explanations: list[Explanation]  # type: ignore[assignment]
     saved_concepts: list[SavedConcept] = Field([])  # type: ignore[assignment]
@@ -56,6 +60,7 @@ class Answer(schemas.ExplainAnswer):
     _explain_again: "Callable[[list[int]], Answer | None] | None" = PrivateAttr(None)
     _outlined: "Answer | None" = PrivateAttr(None)
 
+    @taking(RegionOptions, "shape")
     def regions(self, **options: Unpack[RegionArguments]) -> list[Region]:
         """Return the masks, polygons and boxes that the labeling formats would hold.
 
@@ -113,9 +118,13 @@ class Answer(schemas.ExplainAnswer):
         return state | {"__pydantic_private__": kept}
 
     def on_photo(self, values: ArrayLike, size: tuple[int, int] | None = None) -> Floats:
-        """Any of its maps, pixel for pixel on the upright photo: [height, width].
+        """Return a map with one value for each pixel of the upright photo: [height, width].
 
-        It is zero where the model did not look. `size` is the width and height of a resized copy.
+        It is zero outside `view`, where the model did not look.
+
+        Args:
+            values: One of this answer's maps, such as a `saliency` or a concept's `heatmap`.
+            size: The width and height of a resized copy of the photo to fit the map to.
         """
         from tokencx_core.exports import pictures
 
@@ -124,9 +133,11 @@ class Answer(schemas.ExplainAnswer):
     def picture(
         self, max_concepts: int | None = None, *, photo: ImageInput | None = None
     ) -> Image.Image:
-        """The sheet of the photo, its saliency and its concepts. It is drawn here too.
+        """Draw the photo with its saliency map and its concepts. This needs no server.
 
-        An answer that was loaded from JSON needs its `photo`, or a resized copy of it.
+        Args:
+            max_concepts: Draw only this many concepts, the strongest.
+            photo: The photo, or a resized copy of it. An answer loaded from JSON needs this.
         """
         options = RegionOptions.parse({"max_concepts": max_concepts})
         if (photo := self._photo if photo is None else photo) is None:

@@ -16,7 +16,9 @@ from tokencx.client.answers import Answer
 from tokencx.client.calls import Call, ExplainArguments, ExportArguments, Retries, connection
 from tokencx.client.inputs import ImageInput, file_bytes
 from tokencx.client.jobs import PhotoResult, Procedure, ServedAudit
-from tokencx_core.schemas.compare import Comparison
+from tokencx.signatures import documented_like, taking
+from tokencx_core.schemas.audit import AuditOptions
+from tokencx_core.schemas.compare import CompareOptions, Comparison
 from tokencx_core.schemas.jobs import JobInfo
 from tokencx_core.schemas.listings import (
     BankInfo,
@@ -41,8 +43,11 @@ TIMEOUT, RETRY_FOR = 130.0, 120.0  # seconds; a server gives a request 120 by de
 class Client:
     """A connection to a tokencx server. Threads may share it.
 
-    `url` and `api_key` default to `TOKENCX_URL` and `TOKENCX_API_KEY`. While the server is busy or
-    loading, a call waits as long as it is told to, for up to `retry_for` seconds in all.
+    Args:
+        url: The server's address. The default is `TOKENCX_URL`, or else http://127.0.0.1:8000.
+        api_key: The key to send. The default is `TOKENCX_API_KEY`.
+        timeout: How many seconds to wait for one response.
+        retry_for: For how many seconds to keep retrying while the server is busy or loading.
     """
 
     def __init__(
@@ -56,8 +61,14 @@ class Client:
         self._http = httpx.Client(**connection(url, api_key, timeout))
         self._retry_for = retry_for
 
+    @taking(ModelOptions)
     def explain(self, image: ImageInput, **options: Unpack[ExplainArguments]) -> Answer:
-        """Which concepts the model saw in a photo, where, and how strongly."""
+        """Explain one photo, and return the concepts that the model saw and where it saw them.
+
+        Args:
+            image: A path, a file's bytes, a binary file, a PIL image, or an array of height, width
+                and RGB channels.
+        """
         answer = self._send(_explain(image, options))
         photo, versus = answer._photo, options.get("versus")
         used = next((found.bank.name for found in answer.explanations if found.bank), None)
@@ -71,26 +82,49 @@ class Client:
         answer._explain_again = explain_again
         return answer
 
+    @taking(ExplainOptions)
     def export(self, image: ImageInput, format: str, **options: Unpack[ExportArguments]) -> bytes:
-        """The answer as a file: `png`, `label_studio`, `coco`, `labelme`, `cvat` or `json`."""
+        """Explain one photo, and return the answer as the content of a file.
+
+        Args:
+            image: A path, a file's bytes, a binary file, a PIL image, or an array of height, width
+                and RGB channels.
+            format: One of "png", "label_studio", "coco", "labelme", "cvat" and "json".
+        """
         return self._send(_export(image, format, options))
 
     def models(self) -> list[ModelInfo]:
+        """Return the server's models, each with its state."""
         return self._send(_MODELS).models
 
     def model(self, name: str) -> ModelDetail:
-        """One model, with its own labels."""
+        """Return one model, with its labels.
+
+        Args:
+            name: The model's name.
+        """
         return self._send(_model(name))
 
     def saved_concepts(self, model: str) -> list[ListedConcept]:
-        """What the option `concepts` may name."""
+        """Return a model's saved concepts, which the option `concepts` of `explain` may name.
+
+        Args:
+            model: The model's name.
+        """
         return self._send(_saved_concepts(model)).concepts
 
     def banks(self) -> list[BankInfo]:
+        """Return the banks of all models."""
         return self._send(_BANKS).banks
 
     def class_detail(self, model: str, target: str | int, bank: str | None = None) -> ClassDetail:
-        """A class's concepts and their names."""
+        """Return a class's concepts and their names.
+
+        Args:
+            model: The model's name.
+            target: The class, by label, synset or index.
+            bank: The bank's name. The default is the model's active bank.
+        """
         return self._send(_class_detail(model, target, bank))
 
     def exemplars(
@@ -101,15 +135,31 @@ class Client:
         bank: str | None = None,
         source: ExemplarSource | None = None,
     ) -> list[ExemplarInfo]:
-        """The places that show a concept best: in the bank's photos, or in indexed ones."""
+        """Return the image regions that show a class's concepts best.
+
+        Args:
+            model: The model's name.
+            target: The class, by label, synset or index.
+            concept: One concept's `id`. The default is all of the class's concepts.
+            bank: The bank's name. The default is the model's active bank.
+            source: "bank" for the bank's own photos, or "index" for those that were indexed later.
+        """
         return self._send(_exemplars(model, target, concept, bank, source)).exemplars
 
     def crop(
         self, model: str, target: str | int, exemplar: ExemplarInfo, bank: str | None = None
     ) -> bytes:
-        """The JPEG of an exemplar that has a `crop_url`."""
+        """Return the picture of an exemplar as a JPEG.
+
+        Args:
+            model: The model's name.
+            target: The class, by label, synset or index.
+            exemplar: A result of `exemplars` that has a `crop_url`.
+            bank: The bank's name. The default is the model's active bank.
+        """
         return self._send(_crop(model, target, exemplar, bank))
 
+    @taking(ModelOptions)
     def submit_photos(
         self,
         images: Iterable[ImageInput] | None = None,
@@ -122,7 +172,6 @@ class Client:
         Args:
             images: The photos to upload. They are held in memory until the server has them.
             folder: In their place, a folder or a list on the server, under its image roots.
-            options: Those of `explain`.
         """
         return self._send(jobs.submit_photos(images, folder, _query(ModelOptions, options)))
 
@@ -140,41 +189,82 @@ class Client:
         return self._send(jobs.submit_task(task, model, folder, options))
 
     def job(self, job: JobInfo | str) -> JobInfo:
-        """Return a job's current state and progress."""
+        """Return a job's current state and progress.
+
+        Args:
+            job: The job, or its id.
+        """
         return self._send(jobs.status(job))
 
     def wait(self, job: JobInfo | str) -> JobInfo:
-        """Wait until a job has finished. If it fails or is cancelled, raise the cause."""
+        """Wait until a job has finished. If it fails or is cancelled, raise the cause.
+
+        Args:
+            job: The job, or its id.
+        """
         return self._follow(jobs.wait(job))
 
     def results(self, job: JobInfo | str) -> Iterator[PhotoResult]:
-        """Yield the result of each photo of a job, in order, and wait for those still to come."""
+        """Yield the result of each photo of a job, in order, and wait for those still to come.
+
+        Args:
+            job: The job, or its id.
+        """
         offset = 0
         while found := self._follow(jobs.next_results(job, offset)):
             yield from found
             offset += len(found)
 
     def report(self, job: JobInfo | str, format: Literal["html", "json"] = "html") -> bytes:
-        """Return the report of a finished audit, comparison, repair or concept test."""
+        """Return the report of a finished task, such as an audit.
+
+        Args:
+            job: The job, or its id.
+            format: "html" for the page, or "json" for its data.
+        """
         return self._send(jobs.report(job, format))
 
     def cancel(self, job: JobInfo | str, *, purge: bool = False) -> JobInfo:
-        """Stop a job. With `purge`, also delete its results and uploads from the server."""
+        """Stop a job.
+
+        Args:
+            job: The job, or its id.
+            purge: Also delete its results and uploads from the server.
+        """
         return self._send(jobs.cancel(job, purge))
 
+    @taking(AuditOptions, *AuditOptions.local_fields())
     def audit(self, folder: str, model: str, **options: Any) -> ServedAudit:
-        """Audit a folder of the server, and wait for the findings. The arguments are `submit`'s."""
+        """Audit a folder on the server, and wait for the findings.
+
+        Args:
+            folder: The labelled photos, under the server's image roots.
+            model: The model's name.
+        """
         return self._follow(jobs.audit(folder, model, options))
 
     def audit_file(self, audit: ServedAudit, name: str) -> bytes:
-        """Return `report.html`, `predictions.csv`, or a picture that the audit names."""
+        """Return one of an audit's files.
+
+        Args:
+            audit: A result of `audit`.
+            name: "report.html", "predictions.csv", or a picture that the audit names.
+        """
         return self._send(jobs.audit_file(audit.job, name))
 
+    @taking(CompareOptions, *CompareOptions.local_fields())
     def compare(self, folder: str, baseline: str, candidate: str, **options: Any) -> Comparison:
-        """Compare two models on a folder of the server, and wait for the result."""
+        """Compare two models on a folder on the server, and wait for the result.
+
+        Args:
+            folder: Labelled held-out photos, under the server's image roots.
+            baseline: The name of the model to compare with.
+            candidate: The name of the new model.
+        """
         return self._follow(jobs.compare(folder, baseline, candidate, options))
 
     def close(self) -> None:
+        """Close the connection. A `with` block does this at its end."""
         self._http.close()
 
     def __enter__(self) -> Self:
@@ -208,8 +298,12 @@ class Client:
             time.sleep(pause)
 
 
+@documented_like(Client)
 class AsyncClient:
-    """`Client` for asyncio. Files are read and encoded off the event loop."""
+    """A `Client` for asyncio, with the same arguments, whose methods are awaited.
+
+    It reads and encodes files outside the event loop. `aclose` takes the place of `close`.
+    """
 
     def __init__(
         self,
@@ -308,6 +402,7 @@ class AsyncClient:
         return await self._follow(jobs.compare(folder, baseline, candidate, options))
 
     async def aclose(self) -> None:
+        """Close the connection. An `async with` block does this at its end."""
         await self._http.aclose()
 
     async def __aenter__(self) -> Self:

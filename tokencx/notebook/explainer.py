@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from tokencx.cli.slim import is_slim
-from tokencx.notebook.keywords import ModelKeywords, Resample, forwarding, split_keywords, taking
+from tokencx.notebook.keywords import ModelKeywords, Resample
+from tokencx.signatures import forwarding, split_keywords, taking
 from tokencx_core.catalog import Activation, ModelSpec
 from tokencx_core.errors import InvalidOption, TokencxError, UnsupportedModel, option
 from tokencx_core.jobs.kinds import KINDS
@@ -125,7 +126,7 @@ class Explainer:
             top_k: Explain this many of the most likely classes.
             versus: Explain the target's logit less that of this class, or of the "runner-up".
             method: One of the manual's methods, such as "grad_cam". The default is "token_cx".
-            contributions: Add each concept's contribution to the logit, at about 25 more passes.
+            contributions: Add each concept's contribution to the logit, at the cost of more passes.
             interventions: Add each concept's `keep` and `drop`, at two more passes for each.
             refine: Add the object's outline, from the photo's "edges" or from "sam".
             concepts: Also map these concepts, which `test_concept` has kept.

@@ -26,7 +26,11 @@ class _Shown(BaseModel):
         return cast(Self, shown)
 
     def write(self, folder: str | PathLike[str]) -> None:
-        """Write the report and its data into a folder. No file of another origin is replaced."""
+        """Write the HTML report and its data.
+
+        Args:
+            folder: Where to write them. Files that tokencx did not write are never replaced.
+        """
         assert self._write
         self._write(Path(folder).expanduser())
 
@@ -37,18 +41,18 @@ class _Shown(BaseModel):
 
 
 class AuditReport(_Shown, Audit):
-    """What an audit found."""
+    """The result of `Explainer.audit`, with the fields of `audit.json`."""
 
     _bank: ConceptBank | None = PrivateAttr(None)  # that its suspects' concepts belong to
 
 
 class ComparisonReport(_Shown, Comparison):
-    """How a candidate differs from a baseline."""
+    """The result of `Explainer.compare`, with the fields of `compare.json`."""
 
 
 class RepairReport(_Shown, Repair):
-    """What a repair changed."""
+    """The result of `Explainer.repair`, which says what the repair achieved."""
 
 
 class ConceptTestReport(_Shown, Results):
-    """What a concept test found."""
+    """The result of `Explainer.test_concept`, with the fields of `results.json`."""

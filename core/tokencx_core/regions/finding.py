@@ -42,11 +42,22 @@ _PART_OF_A_CELL = 0.2
 
 @dataclass(frozen=True, eq=False)
 class Region:
+    """The part of a photo that shows an object or a concept.
+
+    Attributes:
+        label: The name that a labeling tool shows.
+        mask: Its pixels. It is never empty, and may have several pieces.
+        peak: The x and y of the map's highest point.
+        explanation: The explanation of its class, or None for a saved concept.
+        concept: Its concept, or None for a whole object or a saved concept.
+        saved: Its saved concept, if it is one.
+    """
+
     label: str
-    mask: Mask  # never empty; may have several pieces
-    peak: tuple[float, float]  # x and y of the map's highest cell; within a refined region
-    explanation: Explanation | None  # None: a saved concept, which belongs to no class
-    concept: Concept | None  # None: the whole object, or a saved concept
+    mask: Mask
+    peak: tuple[float, float]
+    explanation: Explanation | None
+    concept: Concept | None
     saved: SavedConcept | None = None
 
     def __repr__(self) -> str:

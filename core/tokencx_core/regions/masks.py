@@ -18,7 +18,10 @@ BYTES_PER_PIXEL = 3  # the most that a format needs, while it holds a mask as a 
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """Run `i` covers `starts[i] <= x < ends[i]` of `rows[i]`. Runs are in order and never touch."""
+    """A set of a photo's pixels, stored as horizontal runs.
+
+    Run `i` covers `starts[i] <= x < ends[i]` of `rows[i]`. Runs are in order and never touch.
+    """
 
     width: int
     height: int
@@ -31,11 +34,12 @@ class Mask:
 
     @property
     def area(self) -> int:
+        """The number of its pixels."""
         return int((self.ends - self.starts).sum())
 
     @property
     def box(self) -> tuple[int, int, int, int]:
-        """x0, y0, x1, y1; the second corner lies just outside."""
+        """Its bounding box as x0, y0, x1, y1. The second corner lies just outside the mask."""
         return (
             int(self.starts.min()),
             int(self.rows[0]),
@@ -49,7 +53,7 @@ class Mask:
         return Mask(x1 - x0, y1 - y0, self.rows - y0, self.starts - x0, self.ends - x0)
 
     def to_array(self) -> NDArray[np.bool_]:
-        """[height, width]."""
+        """Return the mask as booleans: [height, width]."""
         counts = self.counts()
         return np.repeat(np.arange(len(counts)) % 2 == 1, counts).reshape(self.height, self.width)
 
@@ -116,7 +120,7 @@ class Mask:
         return Mask(self.width, self.height, self.rows[keep], self.starts[keep], self.ends[keep])
 
     def polygons(self) -> list[Ints]:
-        """Each piece's outer border, with few enough corners to correct by hand: [corners, xy]."""
+        """Return each piece's outer border as [corners, 2], simple enough to correct by hand."""
         tolerance = max(self.width, self.height) / 400
         rings = outlines.outer_rings(self.rows, self.starts, self.ends)
         return [outlines.simplify(ring, tolerance) for ring in rings]

@@ -34,10 +34,11 @@ REPEATABLE = ("target", "concepts", "classes")  # the options that are lists
 Refine = Annotated[
     Literal["edges", "sam", "none"] | None,
     Field(
-        description="How regions get their outline. `edges` spreads the map over like patches and "
-        "snaps it to the photo's edges. `sam` asks Segment Anything, which the worker needs as an "
-        "extra. `none` only enlarges the map. Default: `edges` for the labeling formats, else "
-        "`none`. In JSON it adds each explanation's `outline`, and changes no map.",
+        description="How regions get their outline. `edges` spreads the map over similar "
+        "patches and snaps it to the photo's edges. `sam` uses Segment Anything, for which the "
+        "worker needs an extra. `none` only enlarges the map. The default is `edges` for the "
+        "labeling formats, and otherwise `none`. In JSON it adds each explanation's `outline`, and "
+        "changes no map.",
     ),
 ]
 
@@ -76,13 +77,14 @@ class ModelOptions(_Options):
 
     model: str | None = Field(
         None,
-        description="Default: the first model that has the `bank`, else the first that is served.",
+        description="The model to explain. The default is the first one that has the `bank`, or "
+        "else the first one that is served.",
     )
     target: list[str] = Field(
         [],
         max_length=MAX_CLASSES,
-        description="A class index, synset or label; may repeat. Default: the top prediction, "
-        "or a regression's first output.",
+        description="The class to explain, by index, synset or label. You may give several. The "
+        "default is the top prediction, or a regression's first output.",
     )
     top_k: int = Field(
         1,
@@ -91,8 +93,12 @@ class ModelOptions(_Options):
         description="Explain the k most likely classes, or all if the model has fewer. "
         "It cannot be combined with `target`.",
     )
-    bank: str | None = Field(None, description="Default: the model's active bank.")
-    method: str = Field("token_cx", description="One of `GET /methods`.")
+    bank: str | None = Field(
+        None, description="The bank to use. The default is the model's active one."
+    )
+    method: str = Field(
+        "token_cx", description="The explanation method. `GET /methods` lists them."
+    )
     interventions: bool = Field(
         False,
         description="Add each concept's `keep` and `drop`, at two more forward passes for each. "
@@ -143,10 +149,11 @@ class RegionOptions(_Options):
     """How maps become regions."""
 
     regions: Literal["object", "concepts"] = Field(
-        "object", description="Labeling formats: one region for each class, or for each concept."
+        "object",
+        description="A labeling format gets one region for each class, or for each concept.",
     )
     shape: Literal["mask", "polygon", "box"] = Field(
-        "mask", description="Labeling formats: how a region is written."
+        "mask", description="How a labeling format writes a region."
     )
     threshold: float | None = Field(
         None,

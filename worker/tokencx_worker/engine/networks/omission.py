@@ -56,26 +56,24 @@ def _without_pixels(
     )
 
 
-def _without_tokens(
-    network: SplitViT, image: Tensor, left_out: Tensor
-) -> Callable[[Tensor], Tensor]:
+def _without_tokens(vit: SplitViT, image: Tensor, left_out: Tensor) -> Callable[[Tensor], Tensor]:
     """A head that pools the patches cannot do with none, so one blank patch stands for none."""
-    tokens = network.embed(image)[0]
-    kept = torch.cat([left_out.new_ones(len(left_out), network.prefix), ~left_out], dim=1)
-    if not anatomy.reads_prefix(network.network):
-        tokens = torch.cat([tokens, network.embed(torch.zeros_like(image))[0, -1:]])
+    tokens = vit.embed(image)[0]
+    kept = torch.cat([left_out.new_ones(len(left_out), vit.prefix), ~left_out], dim=1)
+    if not anatomy.reads_prefix(vit.network):
+        tokens = torch.cat([tokens, vit.embed(torch.zeros_like(image))[0, -1:]])
         kept = torch.cat([kept, left_out.all(dim=1, keepdim=True)], dim=1)
-    return lambda rows: _logits_of(network, tokens, kept[rows])
+    return lambda rows: _logits_of(vit, tokens, kept[rows])
 
 
-def _logits_of(network: SplitViT, tokens: Tensor, kept: Tensor) -> Tensor:
+def _logits_of(vit: SplitViT, tokens: Tensor, kept: Tensor) -> Tensor:
     """tokens: [tokens, channels]; kept: bool [n, tokens] -> [n, classes]."""
     lengths = kept.sum(dim=1).tolist()
     # Each row's kept tokens come first, in their order. Others pad it, and attention ignores them.
     places = (~kept).byte().argsort(dim=1, stable=True)[:, : max(lengths)]
     mask = kept.gather(1, places).log().to(tokens)[:, None, None]
-    rows = tokens[places.to(network.device)]
-    for layer in network.network.blocks[:-1]:
-        rows = network.block(layer, rows, mask=mask)
+    rows = tokens[places.to(vit.device)]
+    for layer in vit.network.blocks[:-1]:
+        rows = vit.block(layer, rows, mask=mask)
     ends = (row[None, :length] for row, length in zip(rows, lengths, strict=True))
-    return torch.cat([network.tail(row, network.depth - 1)[0] for row in ends])
+    return torch.cat([vit.tail(row, vit.depth - 1)[0] for row in ends])
