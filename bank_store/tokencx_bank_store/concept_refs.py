@@ -21,10 +21,6 @@ class BankConcepts:
     by_name: dict[str, list[int]]  # concepts that are tested together
 
 
-def is_pick(text: str) -> bool:
-    return _PICK.fullmatch(text) is not None
-
-
 def concepts_by_class(
     bank: ConceptBank, spec: ModelSpec, given: Sequence[str]
 ) -> dict[int, list[int]]:

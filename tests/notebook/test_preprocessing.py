@@ -112,6 +112,8 @@ def test_the_config_of_a_timm_model_is_not_applied_to_a_tensor():
 def test_a_tiny_object_that_decides_the_class_gets_a_region():
     model, photo = by_colour(), Image.new("RGB", (2000, 1500))
     model[4] = nn.AdaptiveMaxPool2d(1)
+    for weight in model.requires_grad_(False).parameters():  # so that no channel is always 0
+        weight += 0.02 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
     photo.paste((255, 0, 0), (350, 1100, 380, 1130))
 
     answer = tokencx.explain(model, photo, **KNOWN, **SAID | {"input_size": 448})
