@@ -146,7 +146,7 @@ class Session:
                 first,
                 options,
                 progress,
-                against=second and second.dataset(model.spec),
+                against=second.dataset(model.spec) if second else None,
                 **given,
             )
         report = AuditReport.of(result.audit, result.html(), result.write)
