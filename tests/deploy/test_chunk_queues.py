@@ -20,7 +20,7 @@ from tokencx_worker.serving.rq_chunks import RqChunks
 def on_rq(redis_server, tmp_path):
     """Makes one worker process's view of the queue."""
     settings = Settings(home=tmp_path, redis_url=redis_server.url, worker_lease=1)
-    return lambda: RqChunks(settings, ["other", "m"])
+    return lambda: RqChunks(settings)
 
 
 @pytest.fixture
@@ -110,6 +110,13 @@ def test_rq_sees_the_chunks_and_their_worker_and_can_suspend_it(on_rq, rq, tmp_p
     assert Worker.count(queue=rq) == 1
     queue.close()
     assert Worker.count(queue=rq) == 0
+
+
+def test_rq_lists_a_worker_under_a_model_that_was_added_later(on_rq, rq):
+    queue = on_rq()
+    for models in (["other"], ["other", "m"], ["m", "other"]):
+        queue.run_next(models, {}, die)
+        assert (Worker.count(rq.connection), Worker.count(queue=rq)) == (1, "m" in models)
 
 
 def test_a_chunk_that_is_cancelled_in_rq_cancels_its_job(on_rq, rq, tmp_path):

@@ -33,7 +33,7 @@ class RedisWorker:
         )
         self._models = self._explainer.models
         self._names = [status.name for status in self._models.status()]
-        self._chunks = ChunkWorker(settings, self._explainer, RqChunks(settings, self._names))
+        self._chunks = ChunkWorker(settings, self._explainer, RqChunks(settings))
         self._presence = Presence(settings, "worker", self._offered_models)
         self._models.held_back = lambda: self._presence.problem
         self._in_hand: list[Request] = []  # replaced, never changed, since another thread reads it

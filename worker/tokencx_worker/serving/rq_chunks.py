@@ -29,12 +29,11 @@ _TAKEN_UNTIL = "taken_until"  # in an RQ job's `meta`: where a worker has cut th
 
 
 class RqChunks:
-    """A `ChunkQueue`, whose workers RQ lists under `models`. Its methods raise Redis errors."""
+    """A `ChunkQueue`. Its methods raise what the Redis client raises."""
 
-    def __init__(self, settings: Settings, models: Sequence[str]) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._jobs, self._lease = Jobs(settings.home), settings.worker_lease
         self._redis = connect(Redis, settings)
-        self._models = models
         self._queue = cache(lambda model: JobQueue(chunk_queue_name(model), self._redis))
         self._workers: dict[int, RqWorker] = {}  # by thread
         self._renewed_at = 0.0
@@ -53,7 +52,7 @@ class RqChunks:
     def run_next(
         self, models: Sequence[str], sizes: Mapping[str, int], work: Callable[[Chunk], None]
     ) -> bool:
-        worker = self._worker()
+        worker = self._worker(models)
         for model in models:
             queue = self._queue(model).rq
             for id in queue.get_job_ids():
@@ -80,10 +79,13 @@ class RqChunks:
             for worker in self._workers.values():
                 worker.register_death()
 
-    def _worker(self) -> RqWorker:
-        thread = threading.get_ident()
+    def _worker(self, models: Sequence[str]) -> RqWorker:
+        """Return this thread's worker. Its queues cannot change, so a new model replaces it."""
+        thread, queues = threading.get_ident(), [self._queue(model).rq for model in sorted(models)]
+        if thread in self._workers and self._workers[thread].queues != queues:
+            self._workers.pop(thread).register_death()
         if thread not in self._workers:
-            worker = RqWorker([self._queue(model).rq for model in self._models], {}, self._lease)
+            worker = RqWorker(queues, {}, self._lease)
             worker.register_birth()
             worker.set_state(WorkerStatus.IDLE)
             self._workers[thread] = worker
