@@ -29,24 +29,30 @@ USER 10001
 EXPOSE 8000
 CMD ["tokencx", "api", "--host", "0.0.0.0", "--port", "8000"]
 
-# worker.lock pins the whole distribution with the extras that a server needs.
-FROM base AS torch-cpu
+# worker.lock pins the whole distribution with the extras that a server needs. It is split so that
+# torch has a layer of its own, which is not built again when another dependency changes.
+FROM base AS locks
 COPY requirements/worker.lock /tmp/
-# The locked versions of torch and torchvision, in PyTorch's own builds for the CPU.
 RUN grep -E '^torch(vision)?==' /tmp/worker.lock > /tmp/torch.lock \
-    && grep -vE '^(torch==|torchvision==|triton==|nvidia-|cuda-)' /tmp/worker.lock > /tmp/rest.lock
-RUN pip install --no-deps --index-url https://download.pytorch.org/whl/cpu --requirement /tmp/torch.lock \
-    && pip install --no-deps --requirement /tmp/rest.lock
+    && grep -E '^(triton==|nvidia-|cuda-)' /tmp/worker.lock > /tmp/cuda.lock \
+    && grep -vxFf /tmp/torch.lock -f /tmp/cuda.lock /tmp/worker.lock > /tmp/rest.lock
+
+FROM base AS torch-cpu
+# The locked versions of torch and torchvision, in PyTorch's own builds for the CPU.
+COPY --from=locks /tmp/torch.lock /tmp/
+RUN pip install --no-deps --index-url https://download.pytorch.org/whl/cpu --requirement /tmp/torch.lock
 
 FROM base AS torch-cuda
 # On a GPU, Triton compiles its launcher at run time.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
-COPY requirements/worker.lock /tmp/
-RUN pip install --no-deps --requirement /tmp/worker.lock
+COPY --from=locks /tmp/torch.lock /tmp/cuda.lock /tmp/
+RUN pip install --no-deps --requirement /tmp/torch.lock --requirement /tmp/cuda.lock
 
 FROM torch-${TORCH} AS worker
+COPY --from=locks /tmp/rest.lock /tmp/
+RUN pip install --no-deps --requirement /tmp/rest.lock
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/tokencx-*.whl
 USER 10001
 CMD ["tokencx", "worker"]

@@ -93,13 +93,14 @@ def test_redis_has_the_fix_of_cve_2025_49844():
 
 def test_the_cpu_image_installs_all_of_the_lock_but_cuda(tmp_path):
     lock = shutil.copy(ROOT / "requirements/worker.lock", tmp_path)
-    command = re.search(r"^RUN (grep .*\n.*)", DOCKERFILE, re.MULTILINE)[1]
+    command = re.search(r"^RUN (grep (.*\\\n)*.*)", DOCKERFILE, re.MULTILINE)[1]
     subprocess.run(command.replace("/tmp/", "./"), shell=True, check=True, cwd=tmp_path)
-    whole, torch, rest = (
+    whole, torch, cuda, rest = (
         set(re.findall(r"^(\S+)==", (tmp_path / name).read_text(), re.MULTILINE))
-        for name in (lock, "torch.lock", "rest.lock")
+        for name in (lock, "torch.lock", "cuda.lock", "rest.lock")
     )
     assert torch == {"torch", "torchvision"}
+    assert whole - rest == torch | cuda
     assert whole - rest == {name for name in whole if re.search("^torch|triton|nvidia|cuda", name)}
 
 
