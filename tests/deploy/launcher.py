@@ -17,6 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 POISON_GREY = 13
+_PRELOADED = ["tokencx.cli", "tokencx.server", "tokencx_worker.serving.redis_worker"]
 
 
 def only_waiting(run, seconds):
@@ -72,7 +73,7 @@ class Launched:
 
     def __init__(self, arguments, variables, log):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["tokencx.cli", "tokencx_worker.serving.redis_worker"])
+        context.set_forkserver_preload(_PRELOADED)
         self._process = context.Process(target=_run, args=(arguments, variables, log))
         self._process.start()
         self.pid, self._polling = self._process.pid, threading.Lock()

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from rq import Callback, Queue, Worker
+from rq import Callback, Queue
 from rq.command import send_stop_job_command
 from rq.serializers import JSONSerializer
 
@@ -21,6 +22,7 @@ from tokencx_bank_store import BankStore
 from tokencx_core.broker.job_queue import TASKS, JobQueue, chunk_queue_name
 from tokencx_core.jobs.store import Jobs
 
+pytestmark = pytest.mark.slow
 PHOTO = encode(picture())
 
 
@@ -34,7 +36,7 @@ def pool():
 @pytest.fixture
 def api(cluster, home, tiny):
     make_bank(home, tiny, "first")
-    return cluster.api()
+    return cluster.api(faults=True)
 
 
 def submit(api, folder):
@@ -114,9 +116,9 @@ def test_a_job_finishes_with_no_api_and_a_frozen_worker(cluster, api, tmp_path):
     assert [line["path"] for line in lines] == sorted(f"0/{n}.jpg" for n in range(60))
 
 
-def test_sigterm_drains_and_the_logs_follow_a_request(cluster, api, pool):
+def test_sigterm_drains_and_the_logs_follow_a_request(cluster, pool):
     worker = cluster.ready(cluster.start("worker", faults=True))
-    cluster.ready(api)
+    api = cluster.ready(cluster.api())  # not forked, to show that it loads no torch
     with cluster.holding(worker) as caught:
         asked = pool.submit(ask, api, PHOTO, "traced")
         caught()
@@ -146,7 +148,7 @@ def test_a_worker_runs_no_job_but_its_own(cluster, api, redis_server, tmp_path):
     for queue in queues:
         queue.enqueue("os.mkdir", made, on_failure=Callback("os.abort"))
         Queue(queue.name, redis, serializer=pickle).enqueue("os.mkdir", made)
-    workers = [cluster.start("worker", faults=True), cluster.start("build-worker")]
+    workers = [cluster.start("worker", faults=True), cluster.start("build-worker", faults=True)]
     wait_until(lambda: [queue.failed_job_registry.count for queue in queues] == [2, 2])
     assert ask(cluster.ready(api), PHOTO).status_code == 200
     assert not Path(made).exists()
@@ -158,19 +160,19 @@ def build(api, photos, name):
     return submitted(api.http.post("/banks/tiny/builds", json=body))
 
 
-@pytest.mark.slow
 def test_rqs_own_tools_see_and_cancel_the_jobs(cluster, api, redis_server, tmp_path):
     photos, redis = class_photos(tmp_path / "photos", 12, 8), redis_server.client
     tasks = Queue(TASKS, redis, serializer=JSONSerializer)
     cluster.ready(cluster.start("worker", faults=True))
-    urls = [build(cluster.ready(api), photos, name) for name in "abcd"]
+    job_when(api.http, submit(cluster.ready(api), photos / "0"))
+    urls = [build(api, photos, name) for name in "abcd"]
     wait_until(lambda: tasks.count == len(urls))
     running, by_rq, by_api, handed_back = tasks.job_ids
     api.http.delete(f"/jobs/{by_api}")
     tasks.fetch_job(by_rq).cancel()
     assert tasks.job_ids == [running, handed_back]
 
-    builder = cluster.start("build-worker")
+    builder = cluster.start("build-worker", faults=True)
     wait_until(lambda: tasks.fetch_job(running).is_started)
     assert tasks.started_job_registry.get_job_ids() == [running]
     send_stop_job_command(redis, running, JSONSerializer)
@@ -178,10 +180,10 @@ def test_rqs_own_tools_see_and_cancel_the_jobs(cluster, api, redis_server, tmp_p
         assert job_when(api.http, f"/jobs/{id}")["state"] == "cancelled"
 
     rq_info = [Path(sys.executable).with_name("rq"), "info", "--raw", "--url", redis_server.url]
-    printed = subprocess.check_output(rq_info, text=True)
-    assert f"queue {TASKS} " in printed
-    assert len(workers := Worker.all(redis)) == 2
-    assert all(f"worker {worker.name} " in printed for worker in workers)
+    printed = subprocess.check_output([*rq_info, "--serializer", "json"], text=True)
+    for name in (TASKS, chunk_queue_name("tiny")):
+        assert f"queue {name} " in printed
+        assert re.search(rf"^worker .* (idle|busy) {name}\.", printed, re.MULTILINE), printed
 
     stored = Jobs(cluster.home).get(handed_back)
     wait_until(lambda: stored.read().state == "running")
@@ -193,7 +195,7 @@ def test_rqs_own_tools_see_and_cancel_the_jobs(cluster, api, redis_server, tmp_p
 
 def test_a_killed_build_leaves_the_active_bank_and_resumes(cluster, api, home, tiny, tmp_path):
     photos = class_photos(tmp_path / "photos", 12, 8)
-    builder = cluster.start("build-worker")
+    builder = cluster.start("build-worker", faults=True)
     body = {"folder": str(photos), "name": "new", "activate": True}
     job = submitted(api.http.post("/banks/tiny/builds", json=body))
     first_class = home / "banks/tiny/.drafts/new/0.safetensors"
@@ -202,7 +204,7 @@ def test_a_killed_build_leaves_the_active_bank_and_resumes(cluster, api, home, t
         process.kill()
     assert BankStore(home).verify(tiny).name == "first"
     fitted_at = first_class.stat().st_mtime_ns
-    cluster.start("build-worker")
+    cluster.start("build-worker", faults=True)
     wait_until(first_class.with_name("9.safetensors").exists)
     assert first_class.stat().st_mtime_ns == fitted_at
     ended = job_when(api.http, job)

@@ -74,6 +74,7 @@ def test_a_dead_process_counts_no_more_but_an_emptied_redis_proves_nothing(
     assert redis_server.client.hlen(layout.PROCESSES) == 1
 
 
+@pytest.mark.slow
 def test_processes_with_another_home_are_not_ready_and_say_why(cluster, home, tiny, tmp_path):
     make_bank(home, tiny, "first")
     worker = cluster.ready(cluster.start("worker", faults=True))
@@ -83,8 +84,9 @@ def test_processes_with_another_home_are_not_ready_and_say_why(cluster, home, ti
         cluster.start(role, faults=True, home=other, heartbeat_file=alive)
         for role in ("worker", "build-worker")
     ]
-    api, stray = cluster.api(), cluster.api(home=other)
-    assert_problem(stray.http.get("/readyz"), 503, "not_ready", str(other))
+    api, stray = cluster.api(faults=True), cluster.api(faults=True, home=other)
+    assert_problem(stray.http.get("/readyz"), 503, "not_ready", "TOKENCX_HOME")
+    assert str(other) in stray.log.read_text()  # a caller with no key is not shown paths
     activation = stray.http.put("/banks/tiny/active", json={"bank": "first"})
     assert_problem(activation, 503, "not_ready", "TOKENCX_HOME")
     assert "tokencx_ready_models 0.0" in stray.http.get("/metrics").text

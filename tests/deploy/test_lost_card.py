@@ -18,8 +18,9 @@ if torch.cuda.is_available():
 from tests.pretend_cuda import pretend_cuda, ruin_the_card
 
 
+@pytest.mark.slow
 def test_it_hands_back_its_work_and_exits(home, cluster, redis_server, monkeypatch):
-    api, answers = cluster.api(), []
+    api, answers = cluster.api(faults=True), []
     settings = Settings(  # no lease runs out by itself
         home=home, models=("tiny",), redis_url=redis_server.url, max_batch=1, worker_lease=3600
     )

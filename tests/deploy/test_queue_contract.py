@@ -236,7 +236,7 @@ def test_an_offered_build_runs_while_explanations_go_on(rig, home, tmp_path):
     url = rig.settings.redis_url
     with Cluster(home, url and url.get_secret_value(), image_roots=photos) as cluster:
         if url:
-            cluster.start("build-worker")
+            cluster.start("build-worker", faults=True)
         outcome = rig.play(scenario, image_roots=(photos,))
     assert outcome.explanations[0].concepts.bank.name == "built"
 

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.api.support import make_bank
 from tests.deploy.cluster import ROOT, Cluster, class_photos, job_when, submitted
 
@@ -27,11 +29,17 @@ parameters = {{ "path.id" = "{job}" }}
 """
 
 
-def test_generated_requests_get_answers_that_fit_the_description(home, tiny, tmp_path):
+@pytest.mark.slow
+def test_generated_requests_get_answers_that_fit_the_description(
+    home, tiny, redis_server, tmp_path
+):
+    """There is no build worker, since the dozens of accepted long tasks would take minutes."""
     make_bank(home, tiny, "first")
     photos = class_photos(tmp_path / "photos", 1, 2)
-    with Cluster(home, api_keys="admin:key", image_roots=photos) as cluster:
-        server = cluster.ready(cluster.api("serve"))
+    settings = {"api_keys": "admin:key", "image_roots": photos, "max_jobs": 10_000}
+    with Cluster(home, redis_server.url, **settings) as cluster:
+        cluster.start("worker", faults=True)
+        server = cluster.ready(cluster.api(faults=True))
         server.http.auth = ("", "key")
         job = job_when(server.http, submitted(server.http.post("/jobs?folder=.")))
         (tmp_path / "schemathesis.toml").write_text(CONFIG.format(job=job["id"]))
