@@ -12,6 +12,7 @@ trials: .venv/installed-dev redis compose
 	$(BIN)/python -m tests.slow.deployment $(ARGS)
 
 # As root. With no BASE=IMAGE, the base image is made from Debian's packages.
+# BUILD_FLAGS are added to `buildah build`.
 check-images: .venv/installed-dev redis compose
 	@docker/install-tool buildah
 	$(if $(BASE),,buildah inspect --type image tokencx-base > /dev/null 2>&1 || docker/make-base tokencx-base)

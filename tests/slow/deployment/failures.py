@@ -88,7 +88,10 @@ def restart_redis(folder):
     photos = linked_photos(folder / "photos" / "many", 1000)
     classes = class_photos(folder / "photos" / "classes", 2, 4)
     with deployment(folder) as cluster:
-        worker, builder = cluster.start("worker", faults=True), cluster.start("build-worker")
+        worker, builder = (
+            cluster.start("worker", faults=True),
+            cluster.start("build-worker", faults=True),
+        )
         api = cluster.ready(cluster.api())
         job = submit(api, photos)
         with Callers(api, 4, pause=0.1) as callers:
@@ -147,7 +150,7 @@ def kill_build(folder):
     photos = class_photos(folder / "photos", 30, 8)
     with deployment(folder) as cluster:
         cluster.start("worker", faults=True)
-        builder, store = cluster.start("build-worker"), BankStore(cluster.home)
+        builder, store = cluster.start("build-worker", faults=True), BankStore(cluster.home)
         api, before = cluster.ready(cluster.api()), store.verify(TINY).sha256
         drafts = cluster.home / "banks/tiny/.drafts/new"
         with Callers(api, 2, pause=0.1) as callers:
@@ -157,7 +160,7 @@ def kill_build(folder):
                 process.kill()
             kept = {path: path.stat().st_mtime_ns for path in drafts.glob("*.safetensors")}
             untouched = store.verify(TINY).sha256 == before
-            cluster.start("build-worker")
+            cluster.start("build-worker", faults=True)
             wait_until((drafts / f"{len(kept) + 1}.safetensors").exists)
             resumed = all(path.stat().st_mtime_ns == when for path, when in kept.items())
             state = job_when(api.http, job)["state"]
@@ -179,7 +182,7 @@ def full_disk(folder):
             return None, {"reason": refusal}
         with deployment(folder) as cluster:
             cluster.logs = folder
-            cluster.start("worker", faults=True), cluster.start("build-worker")
+            cluster.start("worker", faults=True), cluster.start("build-worker", faults=True)
             api, store = cluster.ready(cluster.api()), BankStore(disk)
             with Callers(api, 2, pause=0.1) as callers:
                 job = _build(api, photos, "new", activate=True)

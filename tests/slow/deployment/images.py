@@ -1,12 +1,15 @@
 """The real Dockerfile, built and run by buildah, which needs no container engine.
 
 Each service and health check runs in its image, as the image's user, with the command, variables
-and volumes that `docker compose config` gives. The containers share this machine's network, so
-addresses move to free ports of 127.0.0.1, and Redis is this machine's own.
+and volumes that `docker compose config` gives. The containers share this machine's network, so the
+API moves to a free port of 127.0.0.1. Redis is this machine's own program, with compose's command.
+
+BASE names the base image. BUILD_FLAGS are added to `buildah build`, such as a pip.conf to mount.
 """
 
 import json
 import os
+import shlex
 import subprocess
 import time
 from contextlib import ExitStack
@@ -18,15 +21,17 @@ from tests.api.support import encode, picture, wait_until
 from tests.conftest import TINY
 from tests.deploy.cluster import (
     ROOT,
-    RedisServer,
     class_photos,
     compose_config,
+    find_program,
     free_port,
     submitted,
 )
 from tests.slow.deployment.rig import install
+from tokencx_core.broker.job_queue import TASKS, chunk_queue_name
 
 USER = 10001
+RQ_INFO = 'rq info --raw --serializer json --url "$TOKENCX_REDIS_URL"'
 SAMPLE = ROOT / "api/tokencx_api/web/static/samples/cat.jpg"
 
 
@@ -36,9 +41,18 @@ def _buildah(*words):
 
 def _build(target):
     flags = f"--isolation chroot --layers --file docker/Dockerfile --target {target}"
-    base = f"BASE={os.environ['BASE']}"
-    command = ["buildah", "build", *flags.split(), "--build-arg", base, "-t", f"tokencx-{target}"]
-    subprocess.run([*command, "."], check=True, cwd=ROOT)
+    flags += " --build-arg TORCH=cuda"  # Buildah 1.28 picks stages without an argument's default
+    flags += f" --build-arg BASE={os.environ['BASE']} {os.environ.get('BUILD_FLAGS', '')}"
+    command = ["buildah", "build", *shlex.split(flags), "--tag", f"tokencx-{target}", "."]
+    subprocess.run(command, check=True, cwd=ROOT)
+
+
+def _start_redis(service, folder):
+    (volume,) = service["volumes"]
+    shared = str(folder / volume["source"])
+    flags = [word.replace(volume["target"], shared) for word in service["command"][1:]]
+    program = find_program("redis-server", "valkey-server")
+    return subprocess.Popen([program, *flags], cwd=shared, stdout=subprocess.DEVNULL)
 
 
 class Container:
@@ -60,12 +74,16 @@ class Container:
         for volume in self.service["volumes"]:
             mode = "ro" if volume.get("read_only") else "rw"
             flags.append(f"--volume={self.folder / volume['source']}:{volume['target']}:{mode}")
+        flags += [f"--cap-drop={name}" for name in self.service["cap_drop"]]
         words = ["run", "--isolation=chroot", *flags, self.name, "--", *map(self._moved, command)]
-        return subprocess.Popen(["buildah", *words], **options)
+        return subprocess.Popen(["buildah", *words], stdin=subprocess.DEVNULL, **options)
+
+    def output(self, *command):
+        return self.start(*command, stdout=subprocess.PIPE, text=True).communicate()[0]
 
     def is_healthy(self):
         check = self.service["healthcheck"]["test"][1:]
-        return self.start(*check, stderr=subprocess.DEVNULL).wait() == 0
+        return self.start(*check, stderr=subprocess.DEVNULL).wait() == 0 or time.sleep(1)
 
 
 def _service_process(launcher):
@@ -100,6 +118,7 @@ def _use(http):
 
 
 def built_and_run(folder):
+    """Both images are built and started as compose.yaml says, and each feature is used once."""
     for target in ("api", "worker"):
         _build(target)
     services = compose_config(TOKENCX_MODELS="tiny", TOKENCX_API_KEYS="admin:trial")["services"]
@@ -108,11 +127,10 @@ def built_and_run(folder):
     for volume in ("weights", "redis-socket"):
         (folder / volume).mkdir()
     subprocess.run(["chown", "-R", f"{USER}:{USER}", folder], check=True)
-    redis_url = services["api"]["environment"]["TOKENCX_REDIS_URL"]
     port = str(free_port())
     with ExitStack() as stack:
-        redis = stack.enter_context(RedisServer(folder / "redis"))
-        addresses = {redis_url: redis.url, "0.0.0.0": "127.0.0.1", "8000": port}
+        stack.callback(stack.enter_context(_start_redis(services["redis"], folder)).kill)
+        addresses = {"0.0.0.0": "127.0.0.1", "8000": port}
         containers, running, checks = {}, {}, {}
         for name in ("api", "worker", "build-worker"):
             containers[name] = container = Container(services[name], folder, addresses)
@@ -125,6 +143,10 @@ def built_and_run(folder):
         url = f"http://127.0.0.1:{port}"
         with httpx.Client(base_url=url, auth=("", "trial"), timeout=120, trust_env=False) as http:
             checks |= _use(http)
+        listed = containers["api"].output("sh", "-c", RQ_INFO)
+        checks["rq info shows both queues"] = all(
+            f"idle {name}." in listed for name in (TASKS, chunk_queue_name("tiny"))
+        )
         command = "tokencx explain /photos/0 --format png --out sheets && ls sheets/*.png"
         checks["the working directory is writable"] = (
             containers["worker"].start("sh", "-c", command).wait() == 0

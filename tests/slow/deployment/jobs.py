@@ -136,7 +136,7 @@ def frozen(folder):
         seconds = {"job": round(time.monotonic() - start, 1)}
         for process in stopped:
             process.resume()
-        api, builder = cluster.api(), cluster.start("build-worker")
+        api, builder = cluster.api(), cluster.start("build-worker", faults=True)
         body = {"folder": str(classes), "name": "new"}
         build = submitted(api.http.post("/banks/tiny/builds", json=body))
         wait_until((cluster.home / "banks/tiny/.drafts/new/0.safetensors").exists)
