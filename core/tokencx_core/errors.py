@@ -249,6 +249,12 @@ class NotReady(TokencxError):
     code, status, retry_after = "not_ready", 503, 5
 
 
+class BucketUnreachable(TokencxError):
+    """A bucket does not answer, or refuses the server's credentials."""
+
+    code, status, retry_after = "bucket_unreachable", 503, 5
+
+
 class DeadlinePassed(TokencxError):
     """The request's time ran out before its answer was ready."""
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from tokencx_core.storage.buckets import local_path
 from tokencx_core.errors import InvalidOption, TokencxError, option
 from tokencx_core.writes import write_atomically, writing
 
@@ -46,6 +47,7 @@ def output_folder(
     Raises:
         InvalidOption: One of the files exists, and someone else wrote it.
     """
+    local_path(asked_by, folder)
     if os.path.lexists(folder) and not folder.is_dir():
         raise InvalidOption(f"{option(asked_by)} {folder} is a file; name a folder.")
     writers, names = _read(folder), list(names)

@@ -17,7 +17,8 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from tokencx_core.errors import InvalidSetting
+from tokencx_core.errors import InvalidOption, InvalidSetting
+from tokencx_core.storage.buckets import as_path
 
 DEFAULT_MODELS = ("vit_b16_orig", "vit_b16", "deit_b16_distilled")  # see `preferred_models`
 MIB = 2**20
@@ -77,8 +78,18 @@ class Settings(BaseSettings):
     @field_validator("image_roots", mode="before")
     @classmethod
     def _split_paths(cls, value: Any) -> Any:
-        paths = _split(value.replace(os.pathsep, ",")) if isinstance(value, str) else value
-        return tuple(Path(path).expanduser().resolve() for path in paths)
+        if isinstance(value, str):  # the colons before a URL's folder separate nothing
+            one = rf"\s*[a-zA-Z][\w+:-]+://[^/,]*[^,{os.pathsep}]*|[^,{os.pathsep}]+"
+            value = _split(",".join(re.findall(one, value)))
+        try:
+            return tuple(as_path(path).expanduser().resolve() for path in value)
+        except InvalidOption as error:
+            raise ValueError(error.detail.rstrip(".")) from None
+
+    @field_validator("image_roots")
+    @classmethod
+    def _keep_urls(cls, value: tuple[Path, ...]) -> tuple[Path, ...]:
+        return tuple(map(as_path, value))  # pydantic has made them plain paths
 
     @field_validator("api_keys", mode="before")
     @classmethod

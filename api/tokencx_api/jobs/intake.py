@@ -13,6 +13,7 @@ import orjson
 from filelock import FileLock, Timeout
 from starlette.requests import Request
 
+from tokencx_core.storage.buckets import BucketPath
 from tokencx_api.service import Service
 from tokencx_api.uploads import Fields, FormReader, Sink, is_form, merge_fields, read_body
 from tokencx_bank_store.job_inputs import job_checksums, pin
@@ -59,11 +60,13 @@ async def accept_photos(request: Request, service: Service, jobs: Jobs) -> Job:
 
         def submit() -> None:
             settled = pin(service.store, spec, options).options
-            source, paths = (None, iter(names)) if names else _photos_in(str(folder), settings)
+            source, paths, listed = (
+                (None, iter(names), {}) if names else _photos_in(str(folder), settings)
+            )
             total = job.write_paths(islice(paths, settings.max_job_images + 1))
             _check_count(total, settings)
             if source:
-                write_stamps(job, (source / path for path in job.paths()))
+                write_stamps(job, (listed.get(path) or source / path for path in job.paths()))
             record = JobRecord(
                 format_version=2,
                 kind="explain",
@@ -86,19 +89,23 @@ async def accept_photos(request: Request, service: Service, jobs: Jobs) -> Job:
     return job
 
 
-def _photos_in(given: str, settings: Settings) -> tuple[Path, Iterator[str]]:
-    """A subfolder that cannot be read counts as a photo, so that a result line says why."""
+def _photos_in(given: str, settings: Settings) -> tuple[Path, Iterator[str], dict[str, Path]]:
+    """Return the folder, the photos' paths in it, and the files that a listing has described.
+
+    A subfolder that cannot be read counts as a photo, so that a result line says why.
+    """
     source, roots = folder_under(settings.image_roots, given), settings.image_roots
     with suppress(NotFound):
-        if source.is_dir() and any(map(is_photo, walk(source, lambda *_: None, roots))):
-            return source, _walked(source, roots)
+        is_on_disk = not isinstance(source, BucketPath) and source.is_dir()
+        if is_on_disk and any(map(is_photo, walk(source, lambda *_: None, roots))):
+            return source, _walked(source, roots), {}
     try:  # this also says why a folder has no photos, and refuses a long list early
         found = list_photos(source, roots, most=settings.max_job_images)
     except InvalidOption as error:
         raise MissingImage(printable(error.detail)) from None
-    paths = [entry.relative for entry in found.entries]
-    paths += [Path(os.path.relpath(path, found.folder)).as_posix() for path in found.unreadable]
-    return found.folder, iter(paths)
+    listed = {entry.relative: entry.path for entry in found.entries}
+    lost = (Path(os.path.relpath(path, found.folder)).as_posix() for path in found.unreadable)
+    return found.folder, chain(listed, lost), listed
 
 
 def _walked(folder: Path, roots: Roots) -> Iterator[str]:

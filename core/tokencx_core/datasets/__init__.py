@@ -1,6 +1,6 @@
 """The one reader of photos and their labels, however a data set is laid out."""
 
-from tokencx_core.datasets.entries import Dataset, Entry
+from tokencx_core.datasets.entries import Dataset, Entry, prefetched
 from tokencx_core.datasets.groups import (
     ClassPhotos,
     by_class,
@@ -14,14 +14,13 @@ from tokencx_core.datasets.groups import (
 )
 from tokencx_core.datasets.listing import join, list_photos
 from tokencx_core.datasets.reading import Sources, read_dataset
-from tokencx_core.datasets.storage import InMemory, LocalFile, StoredImage
+from tokencx_core.datasets.storage import InMemory, StoredImage
 
 __all__ = [
     "ClassPhotos",
     "Dataset",
     "Entry",
     "InMemory",
-    "LocalFile",
     "Sources",
     "StoredImage",
     "by_class",
@@ -31,6 +30,7 @@ __all__ = [
     "list_photos",
     "listing_digest",
     "photo_seed",
+    "prefetched",
     "read_dataset",
     "scoped",
     "shuffled",

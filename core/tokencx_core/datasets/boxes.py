@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.datasets.tables import PHOTO, Row, read_bytes, read_rows, read_text
 from tokencx_core.errors import InvalidOption, TokencxError
-from tokencx_core.images.files import walk
+from tokencx_core.images.files import read_ahead, walk
 from tokencx_core.roots import Roots
 from tokencx_core.text import tidy
 
@@ -46,7 +46,8 @@ def read_boxes(path: Path, roots: Roots = None) -> list[Box]:
     if path.is_dir():
         files = list(walk(path, _stop, roots))
         voc = [file for file in files if file.suffix.lower() == ".xml"]
-        boxes = [box for file in voc for box in _voc(file, roots, file.parent.relative_to(path))]
+        fetched = read_ahead(voc, lambda file: file)
+        boxes = [box for own in fetched for box in _voc(own, roots, own.parent.relative_to(path))]
         boxes = boxes or list(_yolo(files, path, roots))
     else:
         boxes = list({".xml": _voc, ".json": _coco}.get(path.suffix.lower(), _table)(path, roots))
@@ -153,8 +154,8 @@ def _yolo(files: list[Path], folder: Path, roots: Roots) -> Iterator[Box]:
     """
     listed = next((file for file in files if file.name == "classes.txt"), None)
     names = dict(enumerate(read_text(listed, roots).splitlines() if listed else ()))
-    for file in files:
-        if file.suffix.lower() != ".txt" or file.name.startswith(("classes.", "README")):
+    for file in read_ahead((own for own in files if own.suffix.lower() == ".txt"), lambda own: own):
+        if file.name.startswith(("classes.", "README")):
             continue
         name = file.relative_to(folder).with_suffix("").as_posix()
         for number, line in enumerate(read_text(file, roots).splitlines(), start=1):

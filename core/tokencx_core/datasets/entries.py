@@ -1,13 +1,15 @@
 """The record of one photo, and the dataset that holds such records."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tokencx_core.images.files import read_ahead
+from tokencx_core.storage.parquet import Shard
 from tokencx_core.datasets.boxes import Box
 from tokencx_core.datasets.keypoints import Keypoint
 from tokencx_core.datasets.splits import Split
-from tokencx_core.datasets.storage import InMemory, LocalFile, StoredImage
+from tokencx_core.datasets.storage import InMemory, StoredImage
 from tokencx_core.errors import InvalidOption, TokencxError
 from tokencx_core.images.decoding import Photo, decode
 from tokencx_core.text import printable
@@ -58,8 +60,8 @@ class Entry:
 
     @property
     def path(self) -> Path:
-        """`location` as a path. Only a `LocalFile` is found there, so use `read` to open it."""
-        return self.source.path if isinstance(self.source, LocalFile) else Path(self.location)
+        """`location` as a path. It need not be a file on disk, so use `read` to open it."""
+        return self.source.path if isinstance(self.source, StoredImage) else Path(self.location)
 
     @property
     def class_id(self) -> int | None:
@@ -90,6 +92,11 @@ class Entry:
         return self.source.digest()
 
 
+def prefetched(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Yield the entries, while the next ones are fetched from their bucket if they lie in one."""
+    return read_ahead(entries, lambda e: e.source.path if isinstance(e.source, StoredImage) else None)
+
+
 @dataclass
 class Dataset:
     """Photos from folders, tables or memory, and what the reader decided about them.
@@ -102,6 +109,7 @@ class Dataset:
         notes: What the reader assumed or left out, in sentences for the user. `by_class` and
             `by_label` add to them.
         tables: The tables that were found among the photos.
+        shards: The Parquet files whose rows are the photos, if there are such.
     """
 
     sources: tuple[Path, ...]
@@ -110,6 +118,7 @@ class Dataset:
     unreadable: dict[Path, TokencxError] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     tables: list[Path] = field(default_factory=list)
+    shards: list[Shard] = field(default_factory=list)
 
     @classmethod
     def in_memory(cls, entries: Sequence[Entry], name: str = "the dataset") -> "Dataset":

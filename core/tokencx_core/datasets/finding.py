@@ -13,6 +13,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from tokencx_core.images.files import is_file
+from tokencx_core.storage.buckets import as_path, joined
 from tokencx_core.datasets.entries import Entry
 from tokencx_core.datasets.splits import Split, last_split
 from tokencx_core.datasets.tables import plain_number
@@ -93,7 +95,7 @@ class _Index:
 
     def __init__(self, table: Path, entries: Iterable[Entry], start: str) -> None:
         self._table, self._photos = table, []
-        folder_parts = cache(lambda folder: _parts(printable(str(Path(folder).absolute()))))
+        folder_parts = cache(lambda folder: _parts(printable(str(as_path(folder).absolute()))))
         folder_split = cache(last_split)
         for entry in entries:
             folder, name = os.path.split(entry.location)
@@ -185,8 +187,8 @@ class _Index:
         if len(best) != 1:
             return ()
         (old,), (text, photo) = best, seen[best[0]]
-        there = self._table.parent / text
-        if (real := inside(there, roots)) and os.path.isfile(real):  # noqa: PTH113
+        there = joined(self._table.parent, text)
+        if there and (real := inside(there, roots)) and is_file(real):
             return old if real == inside(photo.entry.path, roots) else ()
         has_evidence = most or photo.depth > 1 or _ABSOLUTE.match(text)
         return old if has_evidence and last_split(old) in (None, photo.split) else ()

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from tokencx_core.classes import EVERY_CLASS, ClassInfo, ClassList, named_classes
-from tokencx_core.datasets.entries import Dataset, Entry
+from tokencx_core.datasets.entries import Dataset, Entry, prefetched
 from tokencx_core.datasets.listing import join, list_photos
 from tokencx_core.datasets.reading import Sources, read_dataset
 from tokencx_core.errors import AmbiguousClass, InvalidOption, UnknownClass, option
@@ -170,10 +170,10 @@ def listing_digest(groups: Iterable[ClassPhotos], most: int | None = None, seed:
     """
     digest = hashlib.sha256()
     for group in groups:
-        used = {*group.photos(seed)[:most]}
+        used = {entry: entry.digest() for entry in prefetched(group.photos(seed)[:most])}
         for entry in group.entries:
             name = PurePosixPath(group.place.name, group.name_of(entry))
-            digest.update(os.fsencode(f"{name}\0{entry.digest() if entry in used else ''}\0"))
+            digest.update(os.fsencode(f"{name}\0{used.get(entry, '')}\0"))
     return digest.hexdigest()
 
 

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tokencx_core.storage.buckets import without_secrets
 from tokencx_core.classes import ClassList
 from tokencx_core.datasets.splits import Split, split_of, split_of_cell
 from tokencx_core.datasets.tables import (
@@ -15,6 +16,7 @@ from tokencx_core.datasets.tables import (
     Line,
     Table,
     as_label,
+    as_lines,
     columns_of,
     heading_key,
     is_unlabelled,
@@ -93,7 +95,36 @@ def read_label_table(path: Path, classes: ClassList | None, roots: Roots = None)
             a space or a comma holds one label or several.
         roots: The folders that may be read.
     """
-    files, columns, has_header = _read_columns(Table(path, roots))
+    return _label_table(path, *_read_columns(Table(path, roots)), classes)
+
+
+def label_table_of(
+    path: Path, records: list[dict[str, Any]], classes: ClassList | None, *, has_labels: bool
+) -> LabelTable:
+    """As `read_label_table`, for rows that hold their photos and so name no file.
+
+    Without `has_labels`, every column but the split's is metadata.
+    """
+    (_, header), *lines = as_lines(records)
+    files, columns = [""] * len(records), _columns(header, lines)
+    if has_labels:
+        return _label_table(path, files, columns, True, classes)
+    splits, columns, notes = _splits(path, columns, len(files))
+    rows = zip(splits, _records(columns, len(files)), strict=True)
+    return LabelTable(path, [Listed("", (), *row, {}, False) for row in rows], notes=notes)
+
+
+def is_label_heading(heading: str) -> bool:
+    return heading_key(heading) in _ANY_LABEL
+
+
+def _label_table(
+    path: Path,
+    files: list[str],
+    columns: list[_Column],
+    has_header: bool,
+    classes: ClassList | None,
+) -> LabelTable:
     splits, columns, notes = _splits(path, columns, len(files))
     has_boxes = any(column.key in _BOX for column in columns)
     says_labels = not has_header or bool(re.search("label|truth|classes", fold(path.stem)))
@@ -176,11 +207,15 @@ def _read_columns(table: Table) -> tuple[list[str], list[_Column], bool]:
             raise InvalidOption(
                 f"{table.path}, line {number} has no file; fill it in or delete the row."
             )
-    columns = [
+    columns = _columns(header, lines)
+    return list(map(without_secrets, columns.pop(at).cells)), columns, found is not None
+
+
+def _columns(header: list[str], lines: list[Line]) -> list[_Column]:
+    return [
         _Column(tidy(heading), heading_key(heading), [cells[place] for _, cells in lines])
         for place, heading in enumerate(header)
     ]
-    return columns.pop(at).cells, columns, found is not None
 
 
 def _is_header(cells: list[str]) -> bool:

@@ -2,23 +2,25 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
+from tokencx_core.datasets.shards import add_rows, shards_among
+from tokencx_core.storage.buckets import BucketPath, as_path, joined
 from tokencx_core.classes import ClassList
 from tokencx_core.datasets.entries import Dataset, Entry
 from tokencx_core.datasets.finding import match_rows
 from tokencx_core.datasets.folders import label_by_folders
 from tokencx_core.datasets.label_tables import LabelTable, read_list
 from tokencx_core.datasets.labelling import apply_table, references
-from tokencx_core.datasets.storage import LocalFile
+from tokencx_core.datasets.storage import StoredImage
 from tokencx_core.errors import InvalidOption, NotFound
-from tokencx_core.images.files import first_bytes, is_photo, walk
+from tokencx_core.images.files import files_among, first_bytes, is_photo, walk
 from tokencx_core.images.formats import HEAD_BYTES, other_kind
-from tokencx_core.roots import Roots, inside
+from tokencx_core.roots import Roots, exists
 
 TABLES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"}
 _LISTS = {*TABLES, ".txt", ".lst", ".list", ".xlsx", ".xls", ".ods"}  # a workbook gets its cure
@@ -39,19 +41,21 @@ def list_photos(source: Path, roots: Roots = None, *, most: int | None = None) -
     """List the photos at any depth of a folder, those that a table lists, or a single photo.
 
     Args:
-        source: The folder, table or photo. It is an error if it holds no photo.
+        source: The folder, table, Parquet file with images, or photo. It is an error if it holds no photo.
         roots: The only folders that may be read. None allows any.
-        most: The search of a folder ends at so many photos, and a longer table is refused.
+        most: The search of a folder ends once it has more photos, and a longer table is refused.
     """
-    if not os.path.exists(source):  # noqa: PTH110 (Path.exists raises where access is denied)
+    if not exists(source := as_path(source)):
         raise InvalidOption(f"{source}: No such file or folder.")
     if source.is_dir():
         return _in_folder(source, roots, most)
+    if shards := shards_among([source], roots):
+        return add_rows(Dataset((source,), source.parent, []), shards, roots, most)
     if is_list(source):
         return listed_photos(read_list(source, roots, most), None, roots)
     if not is_photo(source) and (other := other_kind(first_bytes(source, HEAD_BYTES, roots))):
         raise InvalidOption(f"{source}: The file is {other}.")
-    return Dataset((source,), source.parent, [Entry(LocalFile(source, roots), source.name)])
+    return Dataset((source,), source.parent, [Entry(StoredImage(source, roots), source.name)])
 
 
 def is_list(file: Path) -> bool:
@@ -93,9 +97,7 @@ def _distinct_ends(folders: set[Path]) -> dict[Path, str]:
     """The fewest last parts that tell the folders apart."""
     if len(folders) < 2:
         return dict.fromkeys(folders, "")
-    tries = (
-        {f: "".join(f"{part}/" for part in f.parts[1:][-n:]) for f in folders} for n in count(1)
-    )
+    tries = ({f: "".join(f"{part}/" for part in steps(f)[-n:]) for f in folders} for n in count(1))
     return next(ends for ends in tries if len({*ends.values()}) == len(folders))
 
 
@@ -105,8 +107,8 @@ def _in_folder(folder: Path, roots: Roots, most: int | None = None) -> Dataset:
     try:
         for path in walk(folder, found.unreadable.__setitem__, roots):
             if is_photo(path):
-                found.entries.append(Entry(LocalFile(path, roots), "/".join(path.parts[depth:])))
-                if len(found.entries) == most:
+                found.entries.append(Entry(StoredImage(path, roots), "/".join(path.parts[depth:])))
+                if most is not None and len(found.entries) > most:
                     break
             else:
                 others[suffix := path.suffix.lower()] += 1
@@ -114,10 +116,19 @@ def _in_folder(folder: Path, roots: Roots, most: int | None = None) -> Dataset:
                 found.tables += [path] if suffix in TABLES else []
     except NotFound as error:
         raise InvalidOption(error.detail) from None
+    if not found.entries and (shards := shards_among(found.tables, roots)):
+        return add_rows(found, shards, roots, most)
     if not found.entries:
         raise InvalidOption(
             f"{folder}: The folder holds no photos. {_why(found, others, examples, roots)}".strip()
         )
+    with suppress(InvalidOption):  # a table that cannot be read is reported where it is needed
+        if unused := [shard.path for shard in shards_among(found.tables, roots)]:
+            found.tables = [table for table in found.tables if table not in unused]
+            found.notes.append(
+                f"{folder} holds image files, so the photos inside its Parquet files are not "
+                f"read. To read those instead, name them, as in {unused[0]}."
+            )
     for note, suffixes in _NOT_READ.items():
         if present := sorted(suffixes & examples.keys()):
             total, example = sum(others[s] for s in present), examples[present[0]]
@@ -143,7 +154,7 @@ def listed_photos(table: LabelTable, classes: ClassList | None, roots: Roots) ->
     """
     source, folder = table.require_rows().path, table.path.parent
     files = dict.fromkeys(row.file for row in table.rows)
-    direct = {file: _at(file.replace("\\", "/"), folder, roots) for file in files}
+    direct = _files_at(files, folder, roots)
     paths, notes = [direct[row.file] for row in table.rows], []
     # A bare name may also mean a photo of another split, which only a search can tell.
     if not all(paths) or len({(row.file, row.split) for row in table.rows}) > len(files):
@@ -159,10 +170,13 @@ def listed_photos(table: LabelTable, classes: ClassList | None, roots: Roots) ->
         paths = [p if p in outside else entry.path if entry else None for p, entry in pairs]
 
     places = {path: full_path(path) for path in paths if path}
-    start = Path(os.path.commonpath([full_path(folder), *(p.parent for p in places.values())]))
+    start = common_folder([full_path(folder), *{place.parent for place in places.values()}])
     base = folder if start == full_path(folder) else start
     names = {path: place.relative_to(start).as_posix() for path, place in places.items()}
-    entries = {name: Entry(LocalFile(base / name, roots), name) for name in names.values()}
+    entries = {
+        name: Entry(StoredImage(path if isinstance(path, BucketPath) else base / name, roots), name)
+        for path, name in names.items()
+    }
     found = Dataset((source,), base, list(entries.values()), notes=notes)
     folder_notes = label_by_folders(found.entries, classes)
     listed = list(zip(paths, table.rows, strict=True))
@@ -172,17 +186,42 @@ def listed_photos(table: LabelTable, classes: ClassList | None, roots: Roots) ->
         for entry in found.entries:  # the user chose this split, whichever it is
             entry.split = None
     absent = NotFound(f"{source} lists it, and there is no such photo.")
-    found.unreadable = {folder / row.file: absent for path, row in listed if path is None}
+    found.unreadable = {_absent_at(folder, row.file): absent for path, row in listed if path is None}
     return found
 
 
-def _at(name: str, folder: Path, roots: Roots) -> Path | None:
-    """`find` writes paths from the working folder, wherever its list goes."""
-    bases = [folder, Path()] if roots is None and "/" in name else [folder]
-    paths = (Path(os.path.normpath(base / name)) for base in bases)
-    return next((p for p in paths if inside(p, roots) and os.path.isfile(p)), None)  # noqa: PTH113
+def _files_at(names: Iterable[str], folder: Path, roots: Roots) -> dict[str, Path | None]:
+    """Return the file that each row's path leads to, if there is one."""
+
+    def places(name: str) -> list[Path | None]:
+        # `find` writes paths from the working folder, wherever its list goes.
+        is_local = roots is None and not isinstance(folder, BucketPath)
+        bases = [folder, Path()] if is_local and "/" in name else [folder]
+        return [joined(base, name) for base in bases]
+
+    tried = {name: places(name.replace("\\", "/")) for name in names}
+    files = files_among(chain.from_iterable(tried.values()), roots)
+    return {name: next(filter(None, map(files.get, own)), None) for name, own in tried.items()}
+
+
+def _absent_at(folder: Path, name: str) -> Path:
+    """Where a listed photo was expected. In a bucket, that never leaves the table's folder."""
+    return folder / (name.lstrip("/") if isinstance(folder, BucketPath) else name)
 
 
 def full_path(path: Path) -> Path:
     """Absolute, with links left as they are."""
+    if isinstance(path, BucketPath):
+        return path.resolve()
     return Path(os.path.normpath(path.absolute()))
+
+
+def common_folder(folders: Sequence[Path]) -> Path:
+    """Return the deepest folder that holds these full paths. Different stores give `Path()`."""
+    return type(folders[0])(*os.path.commonprefix([folder.parts for folder in folders]))
+
+
+def steps(path: Path) -> tuple[str, ...]:
+    """Return a full path's parts without its root, and with a URL's protocol as a folder."""
+    protocol = [path.parts[0].replace(":", "_")] if isinstance(path, BucketPath) else []
+    return *protocol, *path.parts[1:]

@@ -1,18 +1,22 @@
 """Pixel masks: a table that pairs photos with pictures of their object."""
 
+import io
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
+from tokencx_core.images.files import files_among, opened
+from tokencx_core.storage.buckets import joined
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.datasets.boxes import require_same_shape
 from tokencx_core.datasets.tables import PHOTO, read_rows
-from tokencx_core.errors import InvalidOption, option
-from tokencx_core.roots import Roots, inside
+from tokencx_core.errors import InvalidOption, NotFound, option
+from tokencx_core.roots import Roots
 
 _HEADINGS = {**PHOTO, "mask": ("mask", "maskfile", "maskpath", "trimap", "segmentation")}
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP")
@@ -30,12 +34,11 @@ def read_masks(table: Path, folder: Path, roots: Roots = None) -> list[Mask]:
     masks = []
     wanted = "the columns file and mask"
     rows = read_rows(table, _HEADINGS, lambda names: {"file", "mask"} <= {*names}, wanted, roots)
-    for row in rows:
-        if not (name := row.cells["mask"].replace("\\", "/")):
-            continue
-        paths = table.parent / name, folder / name
-        found = [path for path in paths if inside(path, roots) and path.is_file()]
-        if not found:
+    named = [(row, name) for row in rows if (name := row.cells["mask"].replace("\\", "/"))]
+    places = {name: [joined(table.parent, name), joined(folder, name)] for _, name in named}
+    files = files_among(chain.from_iterable(places.values()), roots)
+    for row, name in named:
+        if not (found := [files[path] for path in places[name] if path in files]):
             raise InvalidOption(f"{row.place}: there is no mask {name!r} in {table.parent}.")
         masks.append(Mask(row.text("file"), row.cells.get("class", ""), found[0]))
     if not masks:
@@ -53,10 +56,14 @@ def draw_mask(
 ) -> NDArray[np.bool_]:
     """Mark the input's pixels that are mostly object. `photo` is the width and the height."""
     try:
-        with Image.open(path, formats=_FORMATS) as file:
+        with opened(path) as stored, Image.open(io.BytesIO(stored.read()), formats=_FORMATS) as file:
             image = ImageOps.exif_transpose(file)
             levels = _levels(image)
             is_object = np.isin(levels, list(values)) if values else _object(levels, image.mode)
+    except NotFound as error:
+        raise InvalidOption(error.detail) from None
+    except UnidentifiedImageError:
+        raise InvalidOption(f"The mask {path.name} cannot be read: it is no image.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InvalidOption(f"The mask {path.name} cannot be read: {error}.") from None
     require_same_shape("The mask has", image.size, photo)

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
+from tokencx_core.datasets.shards import label_by_shards, shards_among
+from tokencx_core.storage.buckets import as_path
 from tokencx_core.classes import ClassList
 from tokencx_core.datasets.boxes import read_boxes
 from tokencx_core.datasets.entries import Dataset, Entry
@@ -54,7 +56,8 @@ def read_dataset(
     Whatever the reader decided or left out is in the dataset's `notes`.
 
     Args:
-        sources: Folders, tables or lists of photos, or single photos.
+        sources: Folders, tables or lists of photos, Parquet files with images, or single photos.
+            Each of them, and each table below, may be a URL such as `s3://bucket/photos`.
         classes: A model's classes. With them, each labelled entry gets its `class_ids`.
         roots: The only folders that may be read. None allows any.
         listing: A table that chooses among the photos, and may label them.
@@ -66,7 +69,10 @@ def read_dataset(
     Raises:
         InvalidOption: A file cannot be read, or the labels can be read in two ways.
     """
-    named = [sources] if isinstance(sources, Path) else sources
+    named = list(map(as_path, [sources] if isinstance(sources, Path) else sources))
+    listing, boxes, masks, keypoints, groups = (
+        path and as_path(path) for path in (listing, boxes, masks, keypoints, groups)
+    )
     given = {full_path(path) for path in (listing, boxes, masks, keypoints, groups) if path}
     dataset = join([_labelled(source, classes, roots, given) for source in named])
     if masks:
@@ -101,9 +107,12 @@ def _matched(
 
 
 def _labelled(source: Path, classes: ClassList | None, roots: Roots, given: set[Path]) -> Dataset:
-    if is_list(source) and not source.is_dir():
+    if is_list(source) and not source.is_dir() and not shards_among([source], roots):
         return listed_photos(read_label_table(source, classes, roots), classes, roots)
     dataset = list_photos(source, roots)
+    if dataset.shards:
+        label_by_shards(dataset, classes, roots)
+        return dataset
     folder_notes = label_by_folders(dataset.entries, classes)
     dataset.tables = [table for table in dataset.tables if full_path(table) not in given]
     if not label_by_tables(dataset, classes, roots) and source.is_dir():

@@ -1,4 +1,4 @@
-"""Where a photo is kept: in a file or another store of encoded images, or in memory."""
+"""Where a photo is kept: as an encoded file, or in memory."""
 
 import hashlib
 import os
@@ -6,46 +6,44 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
-from typing import Protocol, cast
+from typing import cast
 
-from tokencx_core.errors import NotFound
-from tokencx_core.images.files import opened, read_file
+from tokencx_core.errors import DamagedImage, NotAnImage, NotFound
+from tokencx_core.images.files import container_of, opened, read_file, size_of
 from tokencx_core.roots import Roots
 
 
-class StoredImage(Protocol):
-    """The bytes of an image file, wherever they are kept."""
-
-    @property
-    def location(self) -> str:
-        """A path or URL that identifies the photo to the user."""
-
-    def read(self, max_bytes: int | None = None) -> bytes:
-        """Return the bytes, or raise a `TokencxError` that says why they cannot be read."""
-
-    def digest(self) -> str:
-        """Return a string that changes with the bytes, or "" if they cannot be read."""
-
-
 @dataclass(frozen=True, slots=True)
-class LocalFile:
-    """An image file on disk. With `roots`, it is read only if it lies under one of them."""
+class StoredImage:
+    """An image file on disk, an object in a bucket, or a row of a Parquet file.
+
+    With `roots`, it is read only if it lies under one of them.
+    """
 
     path: Path
     roots: Roots = None
 
     @property
     def location(self) -> str:
+        """The path or URL that identifies the photo to the user."""
         return os.fspath(self.path)
 
     def read(self, max_bytes: int | None = None) -> bytes:
+        """Return the bytes, or raise a `TokencxError` that says why they cannot be read."""
         return read_file(self.path, max_bytes, self.roots)
 
+    def size(self) -> int:
+        """Return the number of bytes, or 0 if the file is absent."""
+        return size_of(self.path, self.roots)
+
     def digest(self) -> str:
+        """Return a hash of the bytes, or "" if they cannot be read."""
         try:
+            if container_of(self.path) is not self.path:
+                return hashlib.sha256(self.read()).hexdigest()[:16]
             with opened(self.path, self.roots) as file:
                 return hashlib.file_digest(cast(BufferedReader, file), "sha256").hexdigest()[:16]
-        except NotFound:
+        except (NotFound, NotAnImage, DamagedImage):
             return ""
 
 

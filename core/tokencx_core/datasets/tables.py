@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from tokencx_core.storage.buckets import as_path
 from tokencx_core.classes import ClassList
 from tokencx_core.errors import InvalidOption, NotFound, TooLarge
 from tokencx_core.images.files import PHOTO_SUFFIXES, opened
@@ -86,7 +87,7 @@ class Table:
         self.path, self.text = path, text
         self._records: list[Line] | None = None
         if path.suffix.lower() == ".parquet":
-            self._records = _as_lines(_parquet(read_bytes(path, roots), path, max_rows))
+            self._records = as_lines(_parquet(read_bytes(path, roots), path, max_rows))
             return
         self.text = text or read_text(path, roots)
         if max_rows is not None:
@@ -94,7 +95,7 @@ class Table:
             if next(islice(filled, max_rows + _ROWS_ABOVE_HEADER, None), None):
                 raise _too_long(path, max_rows)
         if path.suffix.lower() in (".jsonl", ".ndjson"):
-            self._records = _as_lines(_json_lines(self.text, path))
+            self._records = as_lines(_json_lines(self.text, path))
 
     def under(self, is_header: Callable[[list[str]], bool]) -> tuple[list[str], list[Line]] | None:
         """Return the first line that is a header, and the rows below it, padded to its length."""
@@ -225,7 +226,7 @@ def read_text(path: Path, roots: Roots = None) -> str:
 def read_bytes(path: Path, roots: Roots) -> bytes:
     """Read a file. With `roots`, it must be a regular file under them, of a limited size."""
     try:
-        with opened(path, roots) as file:
+        with opened(as_path(path), roots) as file:
             data = file.read(-1 if roots is None else _MOST_BYTES_ON_A_SERVER + 1)
     except NotFound as error:
         raise InvalidOption(error.detail) from None
@@ -261,7 +262,7 @@ def _json_lines(text: str, path: Path) -> list[dict[str, Any]]:
     return records
 
 
-def _as_lines(records: list[dict[str, Any]]) -> list[Line]:
+def as_lines(records: list[dict[str, Any]]) -> list[Line]:
     """Each value as pandas would write it into a CSV."""
     header = list(dict.fromkeys(key for record in records for key in record))
     rows = ([record.get(key) for key in header] for record in records)

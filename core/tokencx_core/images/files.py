@@ -1,16 +1,25 @@
-"""Walks folders of photos, and reads files within a size limit and the image roots."""
+"""Walks folders of photos, and reads files within a size limit and the image roots.
+
+A path may also name an object in a bucket, or an image inside a Parquet file.
+"""
 
 import json
 import os
 import re
 import stat
+import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
+from itertools import chain, compress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
-from tokencx_core.errors import NotAnImage, NotFound, TokencxError, TooLarge
+from tokencx_core.storage.buckets import BucketPath, Status, as_path
+from tokencx_core.storage.parquet import ROW_PATH, Shard, read_shard
+from tokencx_core.storage.threads import concurrently
+from tokencx_core.errors import DamagedImage, DiskFull, InvalidOption, NotAnImage, NotFound, TokencxError, TooLarge
 from tokencx_core.images.decoding import Photo, decode
 from tokencx_core.roots import Roots, inside
 from tokencx_core.schemas.audit import PICTURES
@@ -27,7 +36,10 @@ _CLUTTER = {
 }
 _MOST_DEPTH = 64  # of folders
 _RECORD_START = re.compile(rb'\{"path":("(?:[^"\\]|\\.)*"),"format_version":[0-9]+,"stamp":"')
+_READ_AHEAD, _MOST_BYTES_AHEAD = 64, 32 * 2**20  # files, and the size of each
+_STATUS_SECONDS = 5  # for which a Parquet file in a bucket is taken to be unchanged
 
+T = TypeVar("T")
 OnUnreadable = Callable[[Path, TokencxError], None]
 
 
@@ -51,24 +63,144 @@ def read_photo(
 
 def read_file(path: Path, max_bytes: int | None, roots: Roots = None) -> bytes:
     """Return a photo's bytes. With `max_bytes`, a larger file is refused."""
-    with opened(path, roots) as file:
-        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
-        if max_bytes is None:
-            data = file.read()
-        elif size > max_bytes or len(data := file.read(size or max_bytes + 1)) > max_bytes:
-            raise TooLarge(
-                f"The file is over the limit of {max_bytes:,} bytes; "
-                "save it smaller or raise TOKENCX_MAX_IMAGE_BYTES."
-            )
+    path, end = as_path(path), None if max_bytes is None else max_bytes + 1
+    if (container := container_of(path)) is not path:
+        data = _read_row(container, int(path.parts[len(container.parts)]), roots)
+    elif isinstance(path, BucketPath):
+        _require_inside(path, roots)
+        _check_size(path.listed.size if path.listed else 0, max_bytes)
+        with _reading(path, roots):
+            data = path.fetch(0, end)
+    else:
+        with opened(path, roots) as file:
+            _check_size(size := os.fstat(file.fileno()).st_size, max_bytes)  # 0 for a pipe
+            data = file.read(-1 if end is None else size or end)
+    _check_size(len(data), max_bytes)
     if not data:
         raise NotAnImage("The file is empty.")
     return data
 
 
+def _check_size(size: int, max_bytes: int | None) -> None:
+    if max_bytes is not None and size > max_bytes:
+        raise TooLarge(
+            f"The file is over the limit of {max_bytes:,} bytes; "
+            "save it smaller or raise TOKENCX_MAX_IMAGE_BYTES."
+        )
+
+
+def container_of(path: Path) -> Path:
+    """Return the Parquet file that holds this image. Any other path is returned itself."""
+    if not (row := ROW_PATH.search(str(path))):
+        return path
+    file = path.parents[bool(row[2])]
+    if isinstance(file, BucketPath):
+        file.listed = _recent_status(file, time.monotonic() // _STATUS_SECONDS)
+        return path if file.listed and file.listed.is_folder else file
+    return path if os.path.isdir(file) else file  # noqa: PTH112 (Spark names folders so)
+
+
+@lru_cache(maxsize=1024)
+def _recent_status(file: BucketPath, period: float) -> Status | None:
+    return file.status()
+
+
+def shard_at(file: Path, roots: Roots) -> Shard | None:
+    """Return the footer of a Parquet file, if that has a column of images."""
+    _require_inside(file, roots)
+    return _shard(file, roots and tuple(roots), version_of(file))
+
+
+@lru_cache(maxsize=64)
+def _shard(file: Path, roots: Roots, version: object) -> Shard | None:
+    return read_shard(file, partial(opened, file, roots))
+
+
+def _read_row(file: Path, row: int, roots: Roots) -> bytes:
+    try:
+        shard = shard_at(file, roots)
+    except InvalidOption as error:  # the file was replaced after it was listed
+        raise DamagedImage(error.detail) from None
+    if shard is None:
+        raise NotAnImage(f"{file.name} has no column of images.")
+    return shard.image_bytes(partial(opened, file, roots), row, version_of(file))
+
+
+def version_of(path: Path) -> tuple[int, object] | None:
+    """Return a file's size and its time or ETag, or None if it is absent. A row has its file's."""
+    if isinstance(file := container_of(path), BucketPath):
+        return (status.size, status.version) if (status := file.status()) else None
+    with suppress(OSError, ValueError):
+        return (found := file.stat()).st_size, found.st_mtime_ns
+    return None
+
+
+def size_of(path: Path, roots: Roots = None) -> int:
+    """Return how many bytes a photo's file has, or 0 if it is absent."""
+    if container_of(path) is not path:
+        with suppress(NotFound, NotAnImage, DamagedImage):
+            return len(read_file(path, None, roots))
+        return 0
+    return found[0] if (found := version_of(path)) else 0
+
+
+def is_file(path: Path) -> bool:
+    """As `Path.is_file`, which would raise where access to a local folder is denied."""
+    file = container_of(path)
+    return file.is_file() if isinstance(file, BucketPath) else os.path.isfile(file)  # noqa: PTH113
+
+
+def files_among(paths: Iterable[Path | None], roots: Roots) -> dict[Path | None, Path]:
+    """Return the paths that are files under the roots. A bucket's folders are listed once each."""
+    allowed = [path for path in dict.fromkeys(paths) if path and inside(path, roots)]
+    folders = {path.parent: None for path in allowed if isinstance(path, BucketPath)}
+
+    def files_in(folder: BucketPath) -> list[BucketPath]:
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            return [child for child in _children(folder) if child.is_file()]
+        return []
+
+    listed = {file: file for files in concurrently(files_in, folders) for file in files}
+    return {
+        path: listed.get(path, path)  # type: ignore[call-overload]
+        for path in allowed
+        if (path in listed if isinstance(path, BucketPath) else is_file(path))
+    }
+
+
+def each_of(call: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
+    """Yield `call(path)` for each path in order. Calls for paths in a bucket run concurrently."""
+    in_bucket = paths and isinstance(paths[0], BucketPath)
+    return concurrently(call, paths) if in_bucket else map(call, paths)
+
+
+def read_ahead(items: Iterable[T], path_of: Callable[[T], Path | None]) -> Iterator[T]:
+    """Yield the items. Those in a bucket are fetched ahead, so that reading them does not wait.
+
+    The paths must come from a listing, since the image roots are only checked when they are read.
+    """
+
+    def fetched(item: T) -> T:
+        if isinstance(path := path_of(item), BucketPath):
+            # A photo's own fault shows again when it is read.
+            with suppress(OSError, NotFound, NotAnImage, DamagedImage, DiskFull):
+                if container_of(path) is path:
+                    path.keep(_MOST_BYTES_AHEAD)
+                else:
+                    read_file(path, None)
+        return item
+
+    for item in (items := iter(items)):
+        if isinstance(path_of(item), BucketPath):
+            yield from concurrently(fetched, chain([item], items), _READ_AHEAD)
+        else:
+            yield item
+
+
 def first_bytes(path: Path, count: int, roots: Roots = None) -> bytes:
     """Return the start of a file, or nothing if it is not a readable, regular file."""
     with suppress(NotFound):
-        if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where access is denied)
+        if is_file(path):
             with opened(path, roots) as file:
                 return file.read(count)
     return b""
@@ -77,7 +209,12 @@ def first_bytes(path: Path, count: int, roots: Roots = None) -> bytes:
 @contextmanager
 def opened(path: Path, roots: Roots = None) -> Iterator[BinaryIO]:
     """Open a file. With `roots`, it must be a regular file under one, and errors omit its path."""
-    try:
+    with _reading(path, roots):
+        if isinstance(path, BucketPath):
+            _require_inside(path, roots)
+            with path.reader() as file:
+                yield file
+            return
         if roots is None:
             with path.open("rb") as file:
                 yield file
@@ -91,6 +228,12 @@ def opened(path: Path, roots: Roots = None) -> Iterator[BinaryIO]:
             if not stat.S_ISREG(status.st_mode):
                 raise NotFound("The path is not a regular file; put a file there.")
             yield file
+
+
+@contextmanager
+def _reading(path: Path, roots: Roots) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise _unreadable(path, error, roots) from error
 
@@ -112,16 +255,18 @@ def walk(
     link counts as a file, so that reading it reports the cause.
     """
     real = _require_inside(folder, roots)
+    if isinstance(real, BucketPath):
+        yield from _walk_bucket(_listing(real, roots), on_unreadable, roots)
+        return
     if real in ancestors:
         return
-    if depth > _MOST_DEPTH:
-        raise NotFound(f"The folder is nested more than {_MOST_DEPTH} deep; move its photos up.")
+    _check_depth(depth)
     try:
         names = sorted(os.listdir(folder))  # noqa: PTH208 (paths would take far more memory)
     except OSError as error:
         raise _unreadable(folder, error, roots) from error
     for name in names:
-        if name in _CLUTTER or name.startswith("."):
+        if _is_clutter(name):
             continue
         path, mode = folder / name, stat.S_IFREG
         with suppress(OSError):
@@ -137,6 +282,53 @@ def walk(
             continue  # reading a named pipe would wait for ever
         elif not (_has_record(name, names) and is_sheet(path, roots)):
             yield path
+
+
+def _walk_bucket(
+    listing: list[BucketPath] | NotFound, on_unreadable: OnUnreadable, roots: Roots, depth: int = 0
+) -> Iterator[Path]:
+    """Yield the files in the same order as from a disk. Subfolders are listed concurrently."""
+    if isinstance(listing, NotFound):
+        raise listing
+    _check_depth(depth)
+    paths = [path for path in listing if not _is_clutter(path.name)]
+    names = [path.name for path in paths]
+    maybe_sheets = [path for path in paths if _has_record(path.name, names)]
+    are_sheets = concurrently(partial(is_sheet, roots=roots), maybe_sheets)
+    sheets = {*compress(maybe_sheets, are_sheets)}
+    below = concurrently(partial(_listing, roots=roots), filter(BucketPath.is_dir, paths))
+    for path in paths:
+        if path.is_dir():
+            try:
+                yield from _walk_bucket(next(below), on_unreadable, roots, depth + 1)
+            except NotFound as error:
+                on_unreadable(path, error)
+        elif path not in sheets:
+            yield path
+
+
+def _listing(folder: BucketPath, roots: Roots) -> list[BucketPath] | NotFound:
+    try:
+        return _children(folder)
+    except OSError as error:
+        return _unreadable(folder, error, roots)
+
+
+def _children(folder: BucketPath) -> list[BucketPath]:
+    try:
+        return folder.children()
+    except PermissionError:
+        folder.parent.status()  # which raises if the credentials are at fault, not this folder
+        raise
+
+
+def _is_clutter(name: str) -> bool:
+    return name in _CLUTTER or name.startswith(".")
+
+
+def _check_depth(depth: int) -> None:
+    if depth > _MOST_DEPTH:
+        raise NotFound(f"The folder is nested more than {_MOST_DEPTH} deep; move its photos up.")
 
 
 def _has_record(name: str, sorted_names: list[str]) -> bool:
@@ -156,9 +348,9 @@ def is_sheet(picture: Path, roots: Roots = None) -> bool:
 
 def recorded_photo(record: Path, roots: Roots = None) -> Path | None:
     """The photo that a line of `tokencx explain` is about; None for any other file."""
-    with suppress(ValueError):
+    with suppress(ValueError, InvalidOption):
         if start := _RECORD_START.match(first_bytes(record, 2**15, roots)):
-            return Path(json.loads(start[1]))
+            return as_path(json.loads(start[1]))
     return None
 
 

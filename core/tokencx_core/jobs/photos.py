@@ -9,21 +9,22 @@ from functools import lru_cache
 from itertools import accumulate, islice, repeat
 from pathlib import Path
 
+from tokencx_core.storage.buckets import BucketPath, as_path
 from tokencx_core.errors import NotFound
-from tokencx_core.images.files import read_file
+from tokencx_core.images.files import container_of, read_file, version_of
 from tokencx_core.jobs.store import Job, JobRecord
 from tokencx_core.roots import inside
 from tokencx_core.settings import Settings
 from tokencx_core.writes import writing
 
-_STAMPS = "stamps.txt"  # each file's size and time, in the order of the job's paths
+_STAMPS = "stamps.txt"  # each file's size and its time or ETag, in the order of the job's paths
 _ABSENT = "absent\n"
 _SUBFOLDER_SECONDS = 60  # for which a job waits for a part of its folder that has gone
 _STRIDE = 256  # lines between two remembered places of a file
 
 
 def photo_file(job: Job, record: JobRecord, index: int, path: str) -> Path:
-    return job.uploads / str(index) if record.folder is None else Path(record.folder) / path
+    return job.uploads / str(index) if record.folder is None else as_path(record.folder) / path
 
 
 def photo_roots(job: Job, record: JobRecord, settings: Settings) -> Sequence[Path]:
@@ -70,6 +71,8 @@ def has_changed(record: JobRecord, file: Path, stamp: str | None) -> bool:
 
 def has_entries(folder: Path) -> bool:
     """Whether a folder can be read and holds anything. A lost mount leaves an empty folder."""
+    if isinstance(folder, BucketPath):
+        return folder.is_dir()  # a prefix exists only as long as it holds something
     with suppress(OSError, ValueError), os.scandir(folder) as entries:
         return next(entries, None) is not None
     return False
@@ -79,7 +82,12 @@ def check_lost_photo(file: Path, roots: Sequence[Path]) -> None:
     """Raise `NotFound` if a photo that could not be found is worth waiting for.
 
     That is so if its whole folder went within the last minute, or if the photo is already back.
+    A bucket cannot be unmounted in part, so an object that it lacks is gone.
     """
+    if isinstance(as_path(file), BucketPath):
+        return
+    if (container := container_of(file)) is not file and container.exists():
+        return
     if os.path.isfile(file) and os.access(file, os.R_OK) and inside(file, roots):  # noqa: PTH113
         raise NotFound(f"{file.name!r} could not be read for a moment. The job goes on shortly.")
     if not has_entries(file.parent):
@@ -107,8 +115,4 @@ def _places(file: Path) -> list[int]:
 
 
 def _stamp(file: Path) -> str:
-    try:
-        status = file.stat()
-    except OSError:
-        return _ABSENT
-    return f"{status.st_size} {status.st_mtime_ns}\n"
+    return f"{found[0]} {found[1]}\n" if (found := version_of(file)) else _ABSENT

@@ -21,7 +21,7 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
-from tokencx_core.errors import DiskFull, TokencxError, UnknownJob
+from tokencx_core.errors import BucketUnreachable, DiskFull, TokencxError, UnknownJob
 from tokencx_core.jobs.heartbeat import Heartbeat
 from tokencx_core.jobs.kinds import KINDS
 from tokencx_core.schemas.jobs import Failure, Kind, State
@@ -180,8 +180,8 @@ class Job:
         self._change(state="queued", starts=0, error=failure, not_before=not_before)
 
     def stop_for(self, error: TokencxError) -> None:
-        """A full disk only holds a job up."""
-        if isinstance(error, DiskFull):
+        """A full disk or an unreachable bucket only holds a job up."""
+        if isinstance(error, DiskFull | BucketUnreachable):
             self.hand_back(error)
         else:
             self.end("failed", error)

@@ -8,12 +8,14 @@ holds a `Path` names an input, which a server reads only under its image roots.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from tokencx_core.errors import InvalidOption, option
+from tokencx_core.storage.buckets import as_path, local_path
 
 Seed = Annotated[
     int, Field(ge=0, lt=2**32, description="This seed decides everything that is random.")
@@ -94,21 +96,25 @@ class TaskOptions(BaseModel):
 
     def with_paths(self, convert: Callable[[Path], Path]) -> Self:
         """Return a copy in which every path, also in a list or a mapping, has been converted."""
-
-        def converted(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: converted(item) for key, item in value.items()}
-            if isinstance(value, list | tuple):
-                return type(value)(map(converted, value))
-            return convert(value) if isinstance(value, Path) else value
-
-        return self.model_copy(update={name: converted(value) for name, value in self})
+        return self.model_copy(update={name: _converted(value, convert) for name, value in self})
 
     @field_validator("*", mode="wrap")
     @classmethod
-    def _refuse_empty_path(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
-        """An empty text would stand for the current folder, or for a whole image root."""
+    def _check_paths(cls, given: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+        """An input may be a URL, and an output may not.
+
+        An empty text would stand for the current folder, or for a whole image root.
+        """
         value = validate(given)
         if isinstance(value, Path) and given == "":
             raise ValueError("the path is empty")
-        return value
+        name = info.field_name or ""
+        return _converted(value, partial(local_path, name) if cls.flag_of(name).local else as_path)
+
+
+def _converted(value: Any, convert: Callable[[Path], Path]) -> Any:
+    if isinstance(value, dict):
+        return {key: _converted(item, convert) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_converted(item, convert) for item in value)
+    return convert(value) if isinstance(value, Path) else value

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.datasets import Dataset, Entry, InMemory
-from tokencx_core.errors import TokencxError
+from tokencx_core.datasets import Dataset, Entry, InMemory, prefetched
+from tokencx_core.errors import BucketUnreachable, TokencxError
 from tokencx_core.images import Photo, model_input
 from tokencx_core.settings import Settings
 from tokencx_core.tasks import Pixels
@@ -95,12 +95,21 @@ def announce(dataset: Dataset, on_progress: OnProgress) -> None:
 
 
 def readable(
-    entries: Iterable[Entry], read: Callable[[Entry], T], on_progress: OnProgress
+    entries: Iterable[Entry],
+    read: Callable[[Entry], T],
+    on_progress: OnProgress,
+    expected: int | None = None,
 ) -> Iterator[T]:
-    """Yield `read(entry)` for each photo. One that cannot be read is reported and skipped."""
-    for entry in entries:
+    """Yield `read(entry)` for each photo. One that cannot be read is reported and skipped.
+
+    Photos in a bucket are fetched ahead, but only the `expected` first ones if that is given.
+    """
+    entries = iter(entries)
+    for entry in chain(prefetched(islice(entries, expected)), entries):
         try:
             found = read(entry)
+        except BucketUnreachable:
+            raise
         except TokencxError as error:
             on_progress(Skipped(entry.path, error.detail, error.code))
         else:
@@ -115,6 +124,6 @@ def batches(
     most: int | None = None,
 ) -> Iterator[list[T]]:
     """Yield the first `most` readable photos in lists of `size`, reading each list when asked."""
-    photos = islice(readable(entries, read, on_progress), most)
+    photos = islice(readable(entries, read, on_progress, most), most)
     while batch := list(islice(photos, size)):
         yield batch

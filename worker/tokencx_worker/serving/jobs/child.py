@@ -15,6 +15,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from tokencx_core.images.files import is_file
+from tokencx_core.storage.buckets import as_path
 from tokencx_bank_store import BankStore
 from tokencx_bank_store.job_inputs import first_replaced
 from tokencx_core.added_models import mark_as_served
@@ -130,7 +132,7 @@ class JobRun:
 
     def _require_paths(self) -> None:
         def require(path: Path) -> Path:
-            if not (os.path.isfile(path) or has_entries(path)):  # noqa: PTH113 (it never raises)
+            if not (is_file(path) or has_entries(path)):
                 raise _MustWait(
                     NotFound(
                         f"The job's folder or file {path.name!r} is gone, empty or unreadable. The "
@@ -140,7 +142,7 @@ class JobRun:
             return path
 
         if self._record.folder:
-            require(Path(self._record.folder))
+            require(as_path(self._record.folder))
         self._record.task_options().with_paths(require)
 
     def _count_start(self) -> None:
@@ -177,11 +179,11 @@ class JobRun:
         self._require_paths()
         if event.code == NotFound.code:
             try:
-                check_lost_photo(Path(event.path), self._settings.image_roots)
+                check_lost_photo(as_path(event.path), self._settings.image_roots)
             except NotFound as error:
                 raise _MustWait(error) from None
-        start = f"{Path(record.folder).as_posix()}/" if record.folder else ""
-        path = printable(Path(event.path).as_posix().removeprefix(start))
+        start = f"{as_path(record.folder).as_posix()}/" if record.folder else ""
+        path = printable(as_path(event.path).as_posix().removeprefix(start))
         if path not in self._skipped:
             self._skipped.add(path)
             record.failed += not isinstance(event, LeftOut)

@@ -15,11 +15,13 @@ from pathlib import Path
 import orjson
 from filelock import FileLock
 
+from tokencx_core.storage.buckets import BucketPath, as_path
+from tokencx_core.storage.threads import concurrently
 from tokencx_bank_store import ConceptNames
 from tokencx_core import images
 from tokencx_core.answers import NamesOf
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.errors import NotFound, TokencxError, TooLarge, WorkerDied
+from tokencx_core.errors import DamagedImage, NotAnImage, NotFound, TokencxError, TooLarge, WorkerDied
 from tokencx_core.images.files import read_file
 from tokencx_core.jobs.chunks import Chunk, Written
 from tokencx_core.jobs.photos import (
@@ -43,6 +45,7 @@ from tokencx_core.writes import writing
 log = logging.getLogger(__name__)
 
 _MOST_BYTES_A_PIXEL = 64  # that decoding takes
+_ONE_PHOTOS_FAULT = NotFound, NotAnImage, DamagedImage, TooLarge
 _ADDED_ON_READING = {"explanations": {"__all__": COMPUTED_FIELDS}}
 
 
@@ -60,6 +63,7 @@ class ChunkFiles:
         self._settings, self._memory_bytes, self._lock = settings, memory_bytes, lock
         self._job, self._chunk, self._record = Jobs(settings.home).get(chunk.job), chunk, record
         self._roots = photo_roots(self._job, record, settings)
+        self._folder = as_path(record.folder or self._job.uploads)
         self._paths = dict(enumerate(paths_of(self._job, chunk.start, chunk.stop), chunk.start))
         self._photos: dict[int, PreparedPhoto | TokencxError] = {}
         self._read_at = 0.0
@@ -68,12 +72,9 @@ class ChunkFiles:
 
     def read(self, spec: ModelSpec, make_task: partial[Task]) -> list[Task]:
         """One task for each photo that can be decoded."""
-        for index, path in self._paths.items():
-            if self._chunk.deaths >= MAX_STARTS:
-                self._photos[index] = WorkerDied(
-                    f"A process died each of {MAX_STARTS} times that it took this photo."
-                )
-            elif isinstance(data := self._bytes(index, path), TokencxError):
+        each = concurrently if isinstance(self._folder, BucketPath) else map
+        for index, data in zip(self._paths, each(self._bytes, self._paths), strict=True):
+            if isinstance(data, TokencxError):
                 self._photos[index] = data
             else:
                 self._photos[index] = self._prepared(data, spec, make_task)
@@ -117,25 +118,27 @@ class ChunkFiles:
                 except Exception as error:
                     yield index, failure_of(error)
 
-    def _bytes(self, index: int, path: str) -> bytes | TokencxError:
-        file = photo_file(self._job, self._record, index, path)
+    def _bytes(self, index: int) -> bytes | TokencxError:
+        if self._chunk.deaths >= MAX_STARTS:
+            return WorkerDied(f"A process died each of {MAX_STARTS} times that it took this photo.")
+        file = photo_file(self._job, self._record, index, self._paths[index])
         read = partial(read_file, file, self._settings.max_image_bytes, self._roots)
         try:
             with suppress(NotFound):
                 return read()
-        except TokencxError as error:
+        except _ONE_PHOTOS_FAULT as error:
             return error
         self._require_folders(index, file)
         try:
             return read()  # its folder may have come back just now
-        except TokencxError as error:
+        except _ONE_PHOTOS_FAULT as error:
             failure = error
         self._require_folders(index, file)
         return failure
 
     def _require_folders(self, index: int, file: Path) -> None:
         """A photo that is gone fails alone. A folder that is gone may come back."""
-        folder = Path(self._record.folder or self._job.uploads)
+        folder = self._folder
         # A list may name photos in several roots, and its job's folder then lies above them.
         if not (inside(folder, self._roots) or any(r.is_relative_to(folder) for r in self._roots)):
             raise NotFound(
