@@ -39,7 +39,7 @@ class ClassExemplars:
     def listed(self, concept: int | None, limit: int | None, source: Source | None) -> ExemplarList:
         """It reads the disk."""
         service, spec, bank, class_id = self.service, self.spec, self.bank, self.class_id
-        finder = PhotoFinder(service.settings.image_roots)
+        finder = PhotoFinder(service.settings.image_roots, skips_outages=True)
         kept = {(e.concept, e.rank) for e in service.store.crops(bank, "bank").exemplars(class_id)}
         indexed = service.store.crops(bank, "index").exemplars(class_id)
 

@@ -3,12 +3,14 @@
 import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from tokencx_bank_store.tables import Exemplar
-from tokencx_core.errors import NotFound
+from tokencx_core.errors import BucketUnreachable, NotFound
 from tokencx_core.images.files import read_file
 from tokencx_core.roots import inside
+from tokencx_core.storage.buckets import BucketPath
 
 
 def check_proportions(width: int, height: int, exemplar: Exemplar) -> None:
@@ -25,11 +27,14 @@ def check_proportions(width: int, height: int, exemplar: Exemplar) -> None:
 class PhotoFinder:
     """Finds a bank's `rel_path` under the image roots. It remembers folders: make one a request.
 
-    A root may be the folder that the bank was built from, one inside it, or the one above it.
+    A root may be the folder that the bank was built from, or one inside it. On a disk it may also
+    be the one above it.
     """
 
-    def __init__(self, roots: Sequence[Path]) -> None:
-        self._roots = roots
+    def __init__(self, roots: Sequence[Path], *, skips_outages: bool = False) -> None:
+        """With `skips_outages`, a bucket that does not answer counts as empty."""
+        self._roots, self._skips_outages, self._outage = roots, skips_outages, False
+        self._listings: dict[Path, dict[str, BucketPath]] = {}
         self._folders: dict[tuple[str, ...], list[list[Path]]] = {}
 
     def find(self, rel_path: str) -> Path | None:
@@ -40,8 +45,7 @@ class PhotoFinder:
         if parents not in self._folders:
             self._folders[parents] = self._candidates(parents)
         for folders in self._folders[parents]:
-            found = {Path(os.path.realpath(folder / name)) for folder in folders}
-            photos = [path for path in found if self._may_read(path)]
+            photos = list({path for folder in folders if (path := self._file(folder, name))})
             if photos:
                 # With train/a/1.jpg and val/a/1.jpg, no crop is better than the wrong one.
                 return photos[0] if len(photos) == 1 else None
@@ -56,18 +60,37 @@ class PhotoFinder:
             )
         return read_file(path, max_bytes, self._roots)
 
-    def _may_read(self, real_path: Path) -> bool:
-        is_inside = inside(real_path, self._roots) is not None
-        return is_inside and os.access(real_path, os.R_OK) and real_path.is_file()
+    def _file(self, folder: Path, name: str) -> Path | None:
+        if isinstance(folder, BucketPath):
+            return found if (found := self._listed(folder).get(name)) and found.is_file() else None
+        real = inside(folder / name, self._roots)
+        return real if real and os.access(real, os.R_OK) and real.is_file() else None
+
+    def _listed(self, folder: BucketPath) -> dict[str, BucketPath]:
+        """Return what lies in a folder of a bucket, which is listed once."""
+        if folder not in self._listings and not self._outage and inside(folder, self._roots):
+            self._listings[folder] = {}
+            try:
+                with suppress(OSError):
+                    self._listings[folder] = {child.name: child for child in folder.children()}
+            except BucketUnreachable:
+                if not self._skips_outages:
+                    raise
+                self._outage = True
+        return self._listings.get(folder, {})
+
+    def _is_folder(self, path: Path) -> bool:
+        return bool(self._listed(path)) if isinstance(path, BucketPath) else os.path.isdir(path)  # noqa: PTH112
 
     def _candidates(self, parents: tuple[str, ...]) -> list[list[Path]]:
         """Groups of folders that may hold the photo, the closest match first."""
         tails = [parents[start:] for start in range(max(len(parents), 1))]
-        children = [child for root in self._roots for child in root.glob("*/")]
+        on_disk = (root for root in self._roots if not isinstance(root, BucketPath))
+        children = [child for root in on_disk for child in root.glob("*/")]
         groups = [
             [base.joinpath(*tail) for base in bases]
             for tail in tails
             for bases in (*([root] for root in self._roots), children)
         ]
         groups.append([root for root in self._roots if (root.name,) == parents[-1:]])
-        return [list(filter(os.path.isdir, group)) for group in groups]
+        return [list(filter(self._is_folder, group)) for group in groups]

@@ -1,7 +1,8 @@
-"""Take a bank from a folder, for machines with no network."""
+"""Take a bank from a folder on disk or in a bucket."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,16 @@ from tokencx_bank_store.bank import FILES, Bank, bank_parts, refusing
 from tokencx_bank_store.bases import BASES
 from tokencx_bank_store.checksums import CHECKSUMS, read_checksums, sha256_of
 from tokencx_bank_store.config import read_config
+from tokencx_bank_store.export_folders import fetched
 from tokencx_bank_store.identity import claimed_models, model_called
 from tokencx_bank_store.paths import BUNDLED, companion_folder
 from tokencx_bank_store.store import BankStore
 from tokencx_bank_store.tables import DIAGNOSTICS, EXEMPLARS, write_diagnostics
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.errors import InvalidBank, NotFound
+from tokencx_core.images.files import walk
+from tokencx_core.roots import inside
+from tokencx_core.storage.buckets import BucketPath
 from tokencx_core.writes import writing
 
 DATASET_CHECKSUMS = f"checksums/{CHECKSUMS}"
@@ -33,6 +38,20 @@ def import_bank(store: BankStore, spec: ModelSpec, folder: Path, name: str) -> B
     with refusing(name, spec.name):
         _check_against_dataset(sources[0])
     return copy_bank(store, spec, Bank(spec, name, sources[0]), {})
+
+
+@contextmanager
+def on_disk(folder: Path, home: Path) -> Iterator[Path]:
+    """Yield the folder, or for one in a bucket a temporary copy of the banks in it."""
+    if not isinstance(folder, BucketPath):
+        yield folder
+        return
+    files = [file for file in walk(folder, lambda *_: None) if file.name in (*FILES, CHECKSUMS)]
+    if not files:
+        raise InvalidBank(f"{folder} holds no {BASES}; give the folder of a bank or an export.")
+    names = (file.relative_to(folder.resolve()).as_posix() for file in files if inside(file, None))
+    with fetched(folder, dict.fromkeys(names), home) as copy:
+        yield copy
 
 
 def models_in(folder: Path) -> list[str]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from tokencx_core.storage.buckets import local_path
 from tokencx_core.errors import InvalidOption, TokencxError, option
+from tokencx_core.storage.buckets import local_path
 from tokencx_core.writes import write_atomically, writing
 
 MANIFEST = ".tokencx-output"

@@ -18,7 +18,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tokencx_core.errors import InvalidOption, InvalidSetting
-from tokencx_core.storage.buckets import as_path
+from tokencx_core.storage.buckets import as_path, is_url
 
 DEFAULT_MODELS = ("vit_b16_orig", "vit_b16", "deit_b16_distilled")  # see `preferred_models`
 MIB = 2**20
@@ -137,6 +137,8 @@ class Settings(BaseSettings):
     @field_validator("home")
     @classmethod
     def _absolute(cls, value: Path) -> Path:
+        if is_url(value):
+            raise ValueError("the home must be a folder on a disk")
         return value.expanduser().resolve()
 
 

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tokencx_core.errors import DiskFull, TokencxError
+from tokencx_core.errors import DiskFull, InvalidOption, TokencxError
+from tokencx_core.storage.buckets import is_url
 
 _PATIENCE_SECONDS = 1.0  # with another writer of the same file
 # A cache may lie in a folder that the user named, so no file of another name is ever deleted.
@@ -22,6 +23,8 @@ _WINDOWS_SECONDS = 5.0  # with a process that holds the file open
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
     """Report a failed write under `folder` as one line."""
+    if is_url(folder):  # which would become a local folder called `s3:`
+        raise InvalidOption("Results cannot be written to a URL; name a path on disk.")
     try:
         yield
     except OSError as error:

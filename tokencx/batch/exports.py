@@ -17,7 +17,7 @@ from tokencx.batch.files import (
 )
 from tokencx.batch.tables import SCORE_COLUMNS, score_rows
 from tokencx.cli.terminal import complain, say
-from tokencx_core.datasets.listing import full_path
+from tokencx_core.datasets.listing import common_folder, full_path, steps
 from tokencx_core.errors import InvalidOption, NotFound, TooLarge
 from tokencx_core.exports import labelme
 from tokencx_core.exports.formats import FORMATS
@@ -26,6 +26,7 @@ from tokencx_core.images.files import first_bytes
 from tokencx_core.regions import Labeled, find_regions, why_not_drawn
 from tokencx_core.schemas.answer import ExplainAnswer
 from tokencx_core.schemas.options import RegionOptions
+from tokencx_core.storage.buckets import is_url
 from tokencx_core.writes import write_atomically
 
 _EXPORTS_STAMP = ".tokencx-exports"  # a version, and a digest of the records behind the exports
@@ -76,7 +77,7 @@ def write_exports(
         causes = [(str(path), cause) for path, cause in skipped.items()]
         write_atomically(listing, table(("path", "error"), causes))
 
-    root, left_out = Path(os.path.commonpath([*map(full_path, folders)])), set[Path]()
+    root, left_out = common_folder([*map(full_path, folders)]), set[Path]()
     undrawn: dict[str, set[Path]] = {}  # by the reason
 
     def labeled(item: PhotoFile, name: str) -> Iterator[Labeled]:
@@ -93,7 +94,8 @@ def write_exports(
     for name in output.formats:
         if name == "labelme":
             for item, file in _labelme_files(output.folder / name, root, done):
-                place = os.path.relpath(full_path(item.path), file.parent.resolve())
+                place = str(path := full_path(item.path))
+                place = place if is_url(path) else os.path.relpath(path, file.parent.resolve())
                 for photo in labeled(item, place):
                     file.parent.mkdir(parents=True, exist_ok=True)
                     write_atomically(file, labelme.export([photo], output.options.shape))
@@ -144,14 +146,21 @@ def _export_file(output: OutputFolder, format: str) -> Path:
     return output.folder / f"tokencx-{format}{FORMATS[format].suffix}"
 
 
+def _below(item: PhotoFile, root: Path) -> str:
+    path = full_path(item.path)
+    return "/".join(path.parts[len(root.parts) :] if root.parts else steps(path))
+
+
 def _known_as(item: PhotoFile, root: Path, format: str, output: OutputFolder) -> str:
-    relative = full_path(item.path).relative_to(root).as_posix()
+    relative = _below(item, root)
     if format != "label_studio":
         return relative
     if url := output.image_url:
-        is_url = url.startswith(("/", "http:", "https:"))  # a bucket's keys are not escaped
-        name = quote(os.fsencode(relative)) if is_url else relative
+        is_web = url.startswith(("/", "http:", "https:"))  # a bucket's keys are not escaped
+        name = quote(os.fsencode(relative)) if is_web else relative
         return f"{url}{name}" if url.endswith(("/", "=")) else f"{url}/{name}"
+    if is_url(item.path):  # Label Studio reads it through its own cloud storage
+        return str(item.path)
     return f"/data/local-files/?d={quote(os.fsencode(full_path(item.path).as_posix().lstrip('/')))}"
 
 
@@ -161,7 +170,7 @@ def _labelme_files(
     """LabelMe looks for a photo's stem. A file that a person has saved since is never replaced."""
     taken, kept, ours = set(), 0, labelme.UNCORRECTED_START
     for item in done:
-        photo = folder / full_path(item.path).relative_to(root)
+        photo = folder / _below(item, root)
         file = Path(f"{with_room_for_suffix(photo.with_suffix(''))}.json")
         if str(file).casefold() in taken:
             file = Path(f"{with_room_for_suffix(photo)}.json")

@@ -10,8 +10,9 @@ from itertools import count, takewhile
 from pathlib import Path
 
 from tokencx_core.datasets import Dataset, join
-from tokencx_core.images.files import is_sheet, recorded_photo
+from tokencx_core.images.files import container_of, is_sheet, recorded_photo
 from tokencx_core.schemas.answer import ExplainAnswer
+from tokencx_core.storage.buckets import BucketPath, is_url
 
 SCORES_FILE = "tokencx-scores.csv"
 _LONGEST_NAME = 255  # bytes, on the usual file systems
@@ -68,10 +69,7 @@ def without_clashes(parts: Sequence[Dataset], out: Path) -> Iterator[PhotoFile]:
         if not is_used(name):
             return True
         recorded = recorded_photo(out / f"{name}.json")
-        with suppress(OSError, ValueError):
-            if recorded and not recorded.samefile(photo):
-                return False
-        return is_ours(name)
+        return not (recorded and _is_another(recorded, photo)) and is_ours(name)
 
     # A photo keeps its results where an earlier run put them, even outside its folder's own.
     earlier = {
@@ -90,6 +88,16 @@ def without_clashes(parts: Sequence[Dataset], out: Path) -> Iterator[PhotoFile]:
         name = earlier.get(entry.path) or next(free)
         taken.add(str(name).casefold())
         yield PhotoFile(entry.path, name)
+
+
+def _is_another(recorded: Path, photo: Path) -> bool:
+    """Whether an earlier run's photo is not this one, and still exists. One in a bucket may."""
+    if isinstance(recorded, BucketPath):
+        return recorded != photo
+    with suppress(OSError, ValueError):
+        file = container_of(recorded)
+        return file.exists() if is_url(photo) else not file.samefile(container_of(photo))
+    return False
 
 
 def _names(wanted: str) -> Iterator[Path]:

@@ -5,7 +5,6 @@ import json
 import sys
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -19,9 +18,11 @@ from tokencx.cli.terminal import complain, progress_bar, say
 from tokencx.client.inputs import PHOTO_ERRORS
 from tokencx_core.datasets import Dataset, join, list_photos
 from tokencx_core.errors import InvalidOption, option
+from tokencx_core.images.files import size_of
 from tokencx_core.regions import with_known_classes
 from tokencx_core.schemas.options import ModelOptions
 from tokencx_core.settings import Settings
+from tokencx_core.storage.buckets import local_path
 
 _LISTED = 20
 
@@ -35,6 +36,8 @@ async def explain_paths(
     url: str | None,
 ) -> bool:
     """False if a photo was skipped. An error that is not one photo's own ends the run."""
+    if output:
+        local_path("out", output.folder)
     if not (parts := _gather(paths)):
         return False
     photos, complete = join(parts), len(parts) == len(paths)
@@ -98,7 +101,7 @@ async def _explain_all(
         """Photos in flight are held in memory, so their bytes are bounded too."""
         room = GROUPS_AT_ONCE * GROUP_BYTES - sum(size for _, size, _ in window)
         while upcoming and room > 0 and len(window) < GROUPS_AT_ONCE * GROUP_PHOTOS:
-            room -= (size := _size(item := upcoming.popleft()))
+            room -= (size := size_of((item := upcoming.popleft()).path))
             window.append((item, size, asyncio.create_task(recorder.line(item))))
 
     skipped = {}
@@ -124,9 +127,3 @@ async def _explain_all(
             task.cancel()
         await asyncio.gather(*(task for *_, task in window), return_exceptions=True)
     return skipped
-
-
-def _size(item: PhotoFile) -> int:
-    with suppress(OSError, ValueError):
-        return item.path.stat().st_size
-    return 0

@@ -1,4 +1,4 @@
-"""`tokencx banks`: list, pull, verify, activate and import."""
+"""`tokencx banks`: list, pull, verify, activate, export and import."""
 
 import json
 from collections.abc import Callable
@@ -9,9 +9,11 @@ import typer
 
 from tokencx.cli.terminal import Home, print_table, say
 from tokencx_core.errors import InvalidBank, InvalidOption, InvalidSetting, UnknownBank
+from tokencx_core.storage.buckets import as_path
 
 if TYPE_CHECKING:
     from tokencx_bank_store import Bank, BankStore
+    from tokencx_bank_store.exporting import Imported
     from tokencx_core.catalog import ModelSpec
 
 app = typer.Typer(help="List, fetch, check, switch, build and name banks.", no_args_is_help=True)
@@ -21,6 +23,12 @@ Model = Annotated[
     typer.Option(
         "--model", help="The bank belongs to this model. Name it only where that is ambiguous."
     ),
+]
+ExportFolder = Annotated[
+    Path, typer.Argument(help="Write into this new folder, or a URL such as s3://bucket/folder.")
+]
+Crops = Annotated[
+    bool, typer.Option("--crops", help="Include the exemplars' pictures, which show your photos.")
 ]
 
 
@@ -98,30 +106,120 @@ def activate(
     _report(store, store.open(spec, name))
 
 
+@app.command()
+def export(
+    name: Annotated[str, typer.Argument(help="Export the bank of this name.")],
+    folder: ExportFolder,
+    model: Model = None,
+    crops: Crops = False,
+    home: Home = None,
+) -> None:
+    """Copy a bank, with its concepts' names, to a folder or a bucket."""
+    from tokencx_bank_store.exporting import export_bank
+
+    spec, folder = owner_of(name, model, home), as_path(folder)
+    store, _ = _store_and_models(spec.name, home)
+    count = export_bank(store, spec, name, folder, crops=crops)
+    _report_export(f"{spec.name}/{name}", folder, count, crops)
+
+
 @app.command("import")
 def import_folder(
     folder: Annotated[
-        Path, typer.Argument(help="This folder holds a bank, or a copy of the published dataset.")
+        Path,
+        typer.Argument(
+            help="This folder or URL holds an export, a bank, or a copy of the published dataset."
+        ),
     ],
     model: Model = None,
-    name: Annotated[str, typer.Option(help="Store the bank under this name.")] = "imported",
+    name: Annotated[
+        str | None,
+        typer.Option(
+            help="Store the bank under this name.", show_default="an export's own, else imported"
+        ),
+    ] = None,
     activate: Annotated[
         bool, typer.Option("--activate", help="Activate the bank even if another one is active.")
     ] = False,
     home: Home = None,
 ) -> None:
-    """Copy banks from a folder, and activate them where no bank is active."""
+    """Copy banks from a folder or a bucket, and activate them where no bank is active."""
     from tokencx_bank_store import import_bank, models_in
+    from tokencx_bank_store.export_folders import read_manifest
+    from tokencx_bank_store.exporting import import_exported_bank
+    from tokencx_bank_store.importing import on_disk
+    from tokencx_core.settings import load_settings
 
-    models = [model] if model else models_in(folder)
-    if not models:
-        raise InvalidOption(f"{folder} does not say which model it is for; name it with --model.")
-    for each in models:
-        store, (spec,) = _store_and_models(each, home)
-        bank = import_bank(store, spec, folder, name)
+    def finish(store: "BankStore", spec: "ModelSpec", bank: "Bank") -> None:
         if activate or store.active(spec.name) is None:
-            store.activate(spec, name)
+            store.activate(spec, bank.name)
         _report(store, bank)
+
+    if manifest := read_manifest(folder := as_path(folder)):
+        if manifest.kind == "model":
+            raise InvalidOption(f"{folder} holds a model; use `tokencx models import`.")
+        store, (spec,) = _store_and_models(model or manifest.model, home)
+        done = import_exported_bank(store, spec, folder, manifest, name)
+        finish(store, spec, done.banks[0])
+        _report_kept_names(done)
+        return
+    with on_disk(folder, load_settings(home=home).home) as copy:
+        if not (models := [model] if model else models_in(copy)):
+            raise InvalidOption(
+                f"{folder} does not say which model it is for; name it with --model."
+            )
+        for each in models:
+            store, (spec,) = _store_and_models(each, home)
+            finish(store, spec, import_bank(store, spec, copy, name or "imported"))
+
+
+def export_model(
+    name: Annotated[str, typer.Argument(help="Export the model of this name.")],
+    folder: ExportFolder,
+    crops: Crops = False,
+    home: Home = None,
+) -> None:
+    """Copy a model, with its banks, names and saved concepts, to a folder or a bucket."""
+    from tokencx_bank_store import exporting
+
+    store, (spec,) = _store_and_models(name, home)
+    count = exporting.export_model(store, spec, folder := as_path(folder), crops=crops)
+    _report_export(name, folder, count, crops)
+
+
+def import_model(
+    folder: Annotated[Path, typer.Argument(help="`models export` wrote this folder or URL.")],
+    name: Annotated[
+        str | None, typer.Option(help="Store the model under this name.", show_default="its own")
+    ] = None,
+    home: Home = None,
+) -> None:
+    """Copy an exported model, with its banks, from a folder or a bucket."""
+    from tokencx_bank_store import BankStore, exporting
+    from tokencx_bank_store.export_folders import MANIFEST, read_manifest
+    from tokencx_core.settings import load_settings
+
+    if not (manifest := read_manifest(folder := as_path(folder))):
+        raise InvalidOption(
+            f"{folder} holds no {MANIFEST}; for a checkpoint, use `tokencx models add`."
+        )
+    store = BankStore(load_settings(home=home).home)
+    done = exporting.import_model(store, folder, manifest, name)
+    typer.echo(f"Imported {done.spec.name}.")
+    for bank in done.banks:
+        _report(store, bank)
+    _report_kept_names(done)
+
+
+def _report_export(what: str, folder: Path, count: int, crops: bool) -> None:
+    typer.echo(f"Exported {what} to {folder} ({count} files).")
+    if not crops:
+        say("Exemplar pictures are cut from your photos, and were left out; --crops adds them.")
+
+
+def _report_kept_names(done: "Imported") -> None:
+    if done.kept_names:
+        say(f"Concepts that have another name here keep it ({done.kept_names} in all).")
 
 
 def owner_of(bank: str, model: str | None, home: Path | None) -> "ModelSpec":

@@ -9,7 +9,8 @@ from tokencx_core.errors import TokencxError
 _WITHOUT_TORCH = (
     ["api"],
     ["label-studio"],
-    *(["banks", word] for word in ("list", "pull", "verify", "activate", "import")),
+    *(["banks", word] for word in ("list", "pull", "verify", "activate")),
+    *([group, word] for group in ("banks", "models") for word in ("export", "import")),
     *([group, word] for group in ("concepts", "models") for word in ("list", "remove")),
 )
 _NEEDS_TORCH = (

@@ -17,6 +17,7 @@ from tokencx_core.jobs.kinds import KINDS, REPORT_FILE, TaskKind
 from tokencx_core.outputs import output_folder
 from tokencx_core.schemas.gates import Gate
 from tokencx_core.schemas.task import TaskOptions
+from tokencx_core.storage.buckets import as_path
 from tokencx_core.text import one_line
 
 GATE_FAILED = 3  # the exit code of a task that ran well, and whose result fails a gate
@@ -94,7 +95,7 @@ def _run(
 
     guard = output_folder(out, kind.name, kind.files) if out else nullcontext()
     with guard, reporting() as progress:
-        sources = photos if isinstance(photos, list) else [photos]
+        sources = list(map(as_path, photos if isinstance(photos, list) else [photos]))
         result = launch(kind, Launch(settings, model, sources, out, progress), options)
     return show(result, Asked(model, options, out))
 

@@ -34,6 +34,7 @@ from tokencx_core.schemas.listings import (
     ModelList,
 )
 from tokencx_core.schemas.options import ExplainOptions, ModelOptions
+from tokencx_core.storage.buckets import as_path
 
 T = TypeVar("T")
 
@@ -488,7 +489,7 @@ def _class_path(model: str, target: str | int) -> str:
 
 
 def _path(image: ImageInput) -> Path | None:
-    return Path(image).expanduser().absolute() if isinstance(image, str | os.PathLike) else None
+    return as_path(image).expanduser().absolute() if isinstance(image, str | os.PathLike) else None
 
 
 def _query(kind: type[ModelOptions], options: Mapping[str, Any]) -> dict[str, Any]:

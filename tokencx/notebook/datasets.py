@@ -30,8 +30,9 @@ from tokencx.notebook.transforms import Levels
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.classes import ClassInfo
 from tokencx_core.datasets import Dataset, Entry, InMemory, read_dataset
-from tokencx_core.errors import InvalidOption, TokencxError, option
+from tokencx_core.errors import BucketUnreachable, InvalidOption, TokencxError, option
 from tokencx_core.images import Photo
+from tokencx_core.storage.buckets import as_path
 from tokencx_worker.passes.reading import Decoded, PhotoReader, PreparedInput, RoundedPixels
 
 _LABEL_KEYS = "label", "labels", "target"
@@ -123,7 +124,7 @@ class Photos:
         for entry in self.dataset(None).entries:
             try:
                 return self.reader.prepare(entry)
-            except InvalidOption:
+            except (InvalidOption, BucketUnreachable):
                 raise
             except TokencxError as error:
                 failure = error
@@ -197,7 +198,7 @@ def _folders(source: Any) -> list[Path]:
     """Return the paths that `read_dataset` takes, or none if the photos are in memory."""
     named = source if isinstance(source, list | tuple) else [source]
     is_named = all(isinstance(each, str | PathLike) for each in named)
-    return [Path(each).expanduser() for each in named] if is_named else []
+    return [as_path(each).expanduser() for each in named] if is_named else []
 
 
 def _each(

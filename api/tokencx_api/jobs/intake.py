@@ -13,7 +13,6 @@ import orjson
 from filelock import FileLock, Timeout
 from starlette.requests import Request
 
-from tokencx_core.storage.buckets import BucketPath
 from tokencx_api.service import Service
 from tokencx_api.uploads import Fields, FormReader, Sink, is_form, merge_fields, read_body
 from tokencx_bank_store.job_inputs import job_checksums, pin
@@ -33,6 +32,7 @@ from tokencx_core.jobs.store import Job, JobRecord, Jobs
 from tokencx_core.roots import Roots, folder_under
 from tokencx_core.schemas.options import ModelOptions
 from tokencx_core.settings import Settings
+from tokencx_core.storage.buckets import BucketPath
 from tokencx_core.text import printable
 from tokencx_core.writes import sync, writing
 
@@ -66,7 +66,7 @@ async def accept_photos(request: Request, service: Service, jobs: Jobs) -> Job:
             total = job.write_paths(islice(paths, settings.max_job_images + 1))
             _check_count(total, settings)
             if source:
-                write_stamps(job, (listed.get(path) or source / path for path in job.paths()))
+                write_stamps(job, (listed.get(p) if listed else source / p for p in job.paths()))
             record = JobRecord(
                 format_version=2,
                 kind="explain",

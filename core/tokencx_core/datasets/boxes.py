@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.datasets.tables import PHOTO, Row, read_bytes, read_rows, read_text
 from tokencx_core.errors import InvalidOption, TokencxError
-from tokencx_core.images.files import read_ahead, walk
+from tokencx_core.images.files import walk
+from tokencx_core.images.prefetch import read_ahead
 from tokencx_core.roots import Roots
 from tokencx_core.text import tidy
 

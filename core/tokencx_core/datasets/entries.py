@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokencx_core.images.files import read_ahead
-from tokencx_core.storage.parquet import Shard
 from tokencx_core.datasets.boxes import Box
 from tokencx_core.datasets.keypoints import Keypoint
 from tokencx_core.datasets.splits import Split
 from tokencx_core.datasets.storage import InMemory, StoredImage
 from tokencx_core.errors import InvalidOption, TokencxError
 from tokencx_core.images.decoding import Photo, decode
+from tokencx_core.images.prefetch import read_ahead
+from tokencx_core.storage.parquet import Shard
 from tokencx_core.text import printable
 
 
@@ -94,7 +94,9 @@ class Entry:
 
 def prefetched(entries: Iterable[Entry]) -> Iterator[Entry]:
     """Yield the entries, while the next ones are fetched from their bucket if they lie in one."""
-    return read_ahead(entries, lambda e: e.source.path if isinstance(e.source, StoredImage) else None)
+    return read_ahead(
+        entries, lambda e: e.source.path if isinstance(e.source, StoredImage) else None
+    )
 
 
 @dataclass

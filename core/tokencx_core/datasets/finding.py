@@ -13,13 +13,13 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from tokencx_core.images.files import is_file
-from tokencx_core.storage.buckets import as_path, joined
 from tokencx_core.datasets.entries import Entry
 from tokencx_core.datasets.splits import Split, last_split
 from tokencx_core.datasets.tables import plain_number
 from tokencx_core.errors import InvalidOption
+from tokencx_core.images.files import is_file
 from tokencx_core.roots import Roots, inside
+from tokencx_core.storage.buckets import as_path, joined
 from tokencx_core.text import printable, tidy
 
 Parts = tuple[str, ...]  # the parts of a path, in lower case

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokencx_core.storage.buckets import without_secrets
 from tokencx_core.classes import ClassList
 from tokencx_core.datasets.splits import Split, split_of, split_of_cell
 from tokencx_core.datasets.tables import (
@@ -25,6 +24,7 @@ from tokencx_core.datasets.tables import (
 from tokencx_core.errors import InvalidOption
 from tokencx_core.images.files import PHOTO_SUFFIXES
 from tokencx_core.roots import Roots
+from tokencx_core.storage.buckets import without_secrets
 from tokencx_core.text import fold, tidy
 
 _FILE = (*PHOTO["file"], "imageindex", "idcode", "fname", "id", "name")

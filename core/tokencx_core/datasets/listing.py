@@ -5,22 +5,23 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, count
+from itertools import chain, count, takewhile
 from pathlib import Path
 
-from tokencx_core.datasets.shards import add_rows, shards_among
-from tokencx_core.storage.buckets import BucketPath, as_path, joined
 from tokencx_core.classes import ClassList
 from tokencx_core.datasets.entries import Dataset, Entry
 from tokencx_core.datasets.finding import match_rows
 from tokencx_core.datasets.folders import label_by_folders
 from tokencx_core.datasets.label_tables import LabelTable, read_list
 from tokencx_core.datasets.labelling import apply_table, references
+from tokencx_core.datasets.shards import add_rows, shards_among
 from tokencx_core.datasets.storage import StoredImage
 from tokencx_core.errors import InvalidOption, NotFound
-from tokencx_core.images.files import files_among, first_bytes, is_photo, walk
+from tokencx_core.images.files import first_bytes, is_photo, walk
 from tokencx_core.images.formats import HEAD_BYTES, other_kind
+from tokencx_core.images.prefetch import files_among
 from tokencx_core.roots import Roots, exists
+from tokencx_core.storage.buckets import BucketPath, as_path, joined
 
 TABLES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"}
 _LISTS = {*TABLES, ".txt", ".lst", ".list", ".xlsx", ".xls", ".ods"}  # a workbook gets its cure
@@ -41,7 +42,7 @@ def list_photos(source: Path, roots: Roots = None, *, most: int | None = None) -
     """List the photos at any depth of a folder, those that a table lists, or a single photo.
 
     Args:
-        source: The folder, table, Parquet file with images, or photo. It is an error if it holds no photo.
+        source: The folder, table, Parquet file or photo. It is an error if it holds no photo.
         roots: The only folders that may be read. None allows any.
         most: The search of a folder ends once it has more photos, and a longer table is refused.
     """
@@ -186,7 +187,9 @@ def listed_photos(table: LabelTable, classes: ClassList | None, roots: Roots) ->
         for entry in found.entries:  # the user chose this split, whichever it is
             entry.split = None
     absent = NotFound(f"{source} lists it, and there is no such photo.")
-    found.unreadable = {_absent_at(folder, row.file): absent for path, row in listed if path is None}
+    found.unreadable = {
+        _absent_at(folder, row.file): absent for path, row in listed if path is None
+    }
     return found
 
 
@@ -218,7 +221,8 @@ def full_path(path: Path) -> Path:
 
 def common_folder(folders: Sequence[Path]) -> Path:
     """Return the deepest folder that holds these full paths. Different stores give `Path()`."""
-    return type(folders[0])(*os.path.commonprefix([folder.parts for folder in folders]))
+    levels = zip(*(folder.parts for folder in folders), strict=False)
+    return type(folders[0])(*(same[0] for same in takewhile(lambda at: len({*at}) == 1, levels)))
 
 
 def steps(path: Path) -> tuple[str, ...]:

@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from tokencx_core.images.files import files_among, opened
-from tokencx_core.storage.buckets import joined
 from tokencx_core.catalog import ModelSpec
 from tokencx_core.datasets.boxes import require_same_shape
 from tokencx_core.datasets.tables import PHOTO, read_rows
 from tokencx_core.errors import InvalidOption, NotFound, option
+from tokencx_core.images.files import opened
+from tokencx_core.images.prefetch import files_among
 from tokencx_core.roots import Roots
+from tokencx_core.storage.buckets import joined
 
 _HEADINGS = {**PHOTO, "mask": ("mask", "maskfile", "maskpath", "trimap", "segmentation")}
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP")
@@ -56,7 +57,10 @@ def draw_mask(
 ) -> NDArray[np.bool_]:
     """Mark the input's pixels that are mostly object. `photo` is the width and the height."""
     try:
-        with opened(path) as stored, Image.open(io.BytesIO(stored.read()), formats=_FORMATS) as file:
+        with (
+            opened(path) as stored,
+            Image.open(io.BytesIO(stored.read()), formats=_FORMATS) as file,
+        ):
             image = ImageOps.exif_transpose(file)
             levels = _levels(image)
             is_object = np.isin(levels, list(values)) if values else _object(levels, image.mode)

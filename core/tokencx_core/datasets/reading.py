@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
-from tokencx_core.datasets.shards import label_by_shards, shards_among
-from tokencx_core.storage.buckets import as_path
 from tokencx_core.classes import ClassList
 from tokencx_core.datasets.boxes import read_boxes
 from tokencx_core.datasets.entries import Dataset, Entry
@@ -31,10 +29,12 @@ from tokencx_core.datasets.listing import (
     listed_photos,
 )
 from tokencx_core.datasets.masks import read_masks
+from tokencx_core.datasets.shards import label_by_shards, shards_among
 from tokencx_core.datasets.splits import says_nothing, split_of, splits_among
 from tokencx_core.datasets.tables import as_label
 from tokencx_core.errors import InvalidOption
 from tokencx_core.roots import Roots, inside
+from tokencx_core.storage.buckets import as_path
 
 Sources = Path | Sequence[Path]  # each a folder, a table or list of photos, or a photo
 T = TypeVar("T")

@@ -13,7 +13,8 @@ from tokencx_core.datasets.labelling import apply_table
 from tokencx_core.datasets.splits import Split, last_split, split_of_cell, splits_among
 from tokencx_core.datasets.storage import StoredImage
 from tokencx_core.errors import InvalidOption, NotFound, TooLarge
-from tokencx_core.images.files import each_of, opened, shard_at
+from tokencx_core.images.files import opened, shard_at
+from tokencx_core.images.prefetch import each_of
 from tokencx_core.roots import Roots
 from tokencx_core.storage.parquet import Shard
 from tokencx_core.text import tidy
@@ -33,7 +34,9 @@ def add_rows(dataset: Dataset, shards: list[Shard], roots: Roots, most: int | No
     if not (total := sum(shard.starts[-1] for shard in shards)):
         raise InvalidOption(f"{dataset} holds no photos, since its Parquet files have no rows.")
     if most is not None and total > most:
-        raise TooLarge(f"The Parquet files have over {most:,} rows, which is the limit; name fewer.")
+        raise TooLarge(
+            f"The Parquet files have over {most:,} rows, which is the limit; name fewer."
+        )
     by_path, depth = {shard.path: shard for shard in shards}, len(dataset.folder.parts)
     names = each_of(lambda path: by_path[path].names(partial(opened, path, roots)), [*by_path])
     for path, own in zip(by_path, names, strict=True):

@@ -12,11 +12,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tokencx_core.storage.buckets import as_path
 from tokencx_core.classes import ClassList
 from tokencx_core.errors import InvalidOption, NotFound, TooLarge
 from tokencx_core.images.files import PHOTO_SUFFIXES, opened
 from tokencx_core.roots import Roots
+from tokencx_core.storage.buckets import as_path
 from tokencx_core.text import fold, tidy, to_text
 
 # For each column, the headings that stand for it, the likeliest first.

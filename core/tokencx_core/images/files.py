@@ -9,20 +9,27 @@ import re
 import stat
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
-from itertools import chain, compress
+from itertools import compress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
-from tokencx_core.storage.buckets import BucketPath, Status, as_path
-from tokencx_core.storage.parquet import ROW_PATH, Shard, read_shard
-from tokencx_core.storage.threads import concurrently
-from tokencx_core.errors import DamagedImage, DiskFull, InvalidOption, NotAnImage, NotFound, TokencxError, TooLarge
+from tokencx_core.errors import (
+    DamagedImage,
+    InvalidOption,
+    NotAnImage,
+    NotFound,
+    TokencxError,
+    TooLarge,
+)
 from tokencx_core.images.decoding import Photo, decode
 from tokencx_core.roots import Roots, inside
 from tokencx_core.schemas.audit import PICTURES
+from tokencx_core.storage.buckets import BucketPath, Status, as_path
+from tokencx_core.storage.parquet import ROW_PATH, Shard, read_shard
+from tokencx_core.storage.threads import concurrently
 
 PHOTO_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp"),
@@ -36,10 +43,8 @@ _CLUTTER = {
 }
 _MOST_DEPTH = 64  # of folders
 _RECORD_START = re.compile(rb'\{"path":("(?:[^"\\]|\\.)*"),"format_version":[0-9]+,"stamp":"')
-_READ_AHEAD, _MOST_BYTES_AHEAD = 64, 32 * 2**20  # files, and the size of each
 _STATUS_SECONDS = 5  # for which a Parquet file in a bucket is taken to be unchanged
 
-T = TypeVar("T")
 OnUnreadable = Callable[[Path, TokencxError], None]
 
 
@@ -64,10 +69,11 @@ def read_photo(
 def read_file(path: Path, max_bytes: int | None, roots: Roots = None) -> bytes:
     """Return a photo's bytes. With `max_bytes`, a larger file is refused."""
     path, end = as_path(path), None if max_bytes is None else max_bytes + 1
+    if isinstance(path, BucketPath):
+        _require_inside(path, roots)  # before any request
     if (container := container_of(path)) is not path:
         data = _read_row(container, int(path.parts[len(container.parts)]), roots)
     elif isinstance(path, BucketPath):
-        _require_inside(path, roots)
         _check_size(path.listed.size if path.listed else 0, max_bytes)
         with _reading(path, roots):
             data = path.fetch(0, end)
@@ -148,53 +154,6 @@ def is_file(path: Path) -> bool:
     """As `Path.is_file`, which would raise where access to a local folder is denied."""
     file = container_of(path)
     return file.is_file() if isinstance(file, BucketPath) else os.path.isfile(file)  # noqa: PTH113
-
-
-def files_among(paths: Iterable[Path | None], roots: Roots) -> dict[Path | None, Path]:
-    """Return the paths that are files under the roots. A bucket's folders are listed once each."""
-    allowed = [path for path in dict.fromkeys(paths) if path and inside(path, roots)]
-    folders = {path.parent: None for path in allowed if isinstance(path, BucketPath)}
-
-    def files_in(folder: BucketPath) -> list[BucketPath]:
-        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            return [child for child in _children(folder) if child.is_file()]
-        return []
-
-    listed = {file: file for files in concurrently(files_in, folders) for file in files}
-    return {
-        path: listed.get(path, path)  # type: ignore[call-overload]
-        for path in allowed
-        if (path in listed if isinstance(path, BucketPath) else is_file(path))
-    }
-
-
-def each_of(call: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
-    """Yield `call(path)` for each path in order. Calls for paths in a bucket run concurrently."""
-    in_bucket = paths and isinstance(paths[0], BucketPath)
-    return concurrently(call, paths) if in_bucket else map(call, paths)
-
-
-def read_ahead(items: Iterable[T], path_of: Callable[[T], Path | None]) -> Iterator[T]:
-    """Yield the items. Those in a bucket are fetched ahead, so that reading them does not wait.
-
-    The paths must come from a listing, since the image roots are only checked when they are read.
-    """
-
-    def fetched(item: T) -> T:
-        if isinstance(path := path_of(item), BucketPath):
-            # A photo's own fault shows again when it is read.
-            with suppress(OSError, NotFound, NotAnImage, DamagedImage, DiskFull):
-                if container_of(path) is path:
-                    path.keep(_MOST_BYTES_AHEAD)
-                else:
-                    read_file(path, None)
-        return item
-
-    for item in (items := iter(items)):
-        if isinstance(path_of(item), BucketPath):
-            yield from concurrently(fetched, chain([item], items), _READ_AHEAD)
-        else:
-            yield item
 
 
 def first_bytes(path: Path, count: int, roots: Roots = None) -> bytes:
@@ -309,17 +268,9 @@ def _walk_bucket(
 
 def _listing(folder: BucketPath, roots: Roots) -> list[BucketPath] | NotFound:
     try:
-        return _children(folder)
+        return folder.children()
     except OSError as error:
         return _unreadable(folder, error, roots)
-
-
-def _children(folder: BucketPath) -> list[BucketPath]:
-    try:
-        return folder.children()
-    except PermissionError:
-        folder.parent.status()  # which raises if the credentials are at fault, not this folder
-        raise
 
 
 def _is_clutter(name: str) -> bool:

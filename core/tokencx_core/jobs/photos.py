@@ -9,12 +9,12 @@ from functools import lru_cache
 from itertools import accumulate, islice, repeat
 from pathlib import Path
 
-from tokencx_core.storage.buckets import BucketPath, as_path
 from tokencx_core.errors import NotFound
 from tokencx_core.images.files import container_of, read_file, version_of
 from tokencx_core.jobs.store import Job, JobRecord
 from tokencx_core.roots import inside
 from tokencx_core.settings import Settings
+from tokencx_core.storage.buckets import BucketPath, as_path
 from tokencx_core.writes import writing
 
 _STAMPS = "stamps.txt"  # each file's size and its time or ETag, in the order of the job's paths
@@ -47,7 +47,8 @@ def was_there(job: Job, index: int) -> bool:
     return not stamps.exists() or _lines(stamps, index, index + 1) != [_ABSENT.encode()]
 
 
-def write_stamps(job: Job, files: Iterable[Path]) -> None:
+def write_stamps(job: Job, files: Iterable[Path | None]) -> None:
+    """Store a stamp for each of the job's paths. None stands for a photo that was not found."""
     with writing(job.folder), (job.folder / _STAMPS).open("w") as stored:
         stored.writelines(map(_stamp, files))
 
@@ -114,5 +115,5 @@ def _places(file: Path) -> list[int]:
         return list(islice(accumulate(map(len, lines), initial=0), 0, None, _STRIDE))
 
 
-def _stamp(file: Path) -> str:
-    return f"{found[0]} {found[1]}\n" if (found := version_of(file)) else _ABSENT
+def _stamp(file: Path | None) -> str:
+    return f"{found[0]} {found[1]}\n" if file and (found := version_of(file)) else _ABSENT

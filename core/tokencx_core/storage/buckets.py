@@ -86,7 +86,7 @@ class BucketPath(_NativePath):
             try:
                 return Status.of(request(url := self.url, lambda fs: fs.info(url)))
             except PermissionError:  # a policy for `photos/*` does not cover the key `photos`
-                return Status(is_folder=True) if self.children() else None
+                return Status(is_folder=True) if self._list() else None
         except (FileNotFoundError, NotADirectoryError):
             return None
         except PermissionError:
@@ -105,10 +105,21 @@ class BucketPath(_NativePath):
         return (status := self.status()) is not None and not status.is_folder
 
     def iterdir(self) -> Generator[Self, None, None]:
-        yield from self.children()
+        yield from self._list()
 
     def children(self) -> list[Self]:
         """Return what lies right below this prefix, from all pages of its listing, by name."""
+        try:
+            return self._list()
+        except PermissionError:
+            self._blame_credentials()
+            raise
+
+    def _blame_credentials(self) -> None:
+        """Raise `BucketUnreachable` if access is denied to more than this one object or prefix."""
+        (self.parent if len(self.parts) > 2 else self).status()
+
+    def _list(self) -> list[Self]:
         url, found = self.url, []
         own, infos = request(url, lambda fs: (fs._strip_protocol(url), fs.ls(url, detail=True)))
         for info in infos:
@@ -136,7 +147,7 @@ class BucketPath(_NativePath):
         try:
             return request(url, read)
         except PermissionError:
-            self.parent.status()  # which raises if the credentials are at fault, not this object
+            self._blame_credentials()
             raise
 
     def keep(self, max_bytes: int) -> None:
@@ -146,6 +157,17 @@ class BucketPath(_NativePath):
             data = self.fetch(0, listed.size + 1)
             if len(data) == listed.size:  # else it has changed since
                 SPOOL.put([((self, listed), data)])
+
+    def download(self, file: Path) -> None:
+        request(url := self.url, lambda fs: fs.get_file(url, os.fspath(file)))
+
+    def upload(self, file: Path) -> None:
+        try:
+            request(url := self.url, lambda fs: fs.put_file(os.fspath(file), url))
+        except FileNotFoundError:
+            raise InvalidOption(
+                f"Cannot write {self}: create its bucket or folder first."
+            ) from None
 
     def reader(self) -> io.BufferedReader:
         """Open the object. Only the ranges that are read are fetched."""

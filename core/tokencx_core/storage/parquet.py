@@ -102,7 +102,9 @@ def read_shard(path: Path, opener: Opener) -> Shard | None:
     from pyarrow import types
 
     def is_bytes(kind: Any) -> bool:
-        return bool(types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind))
+        return bool(
+            types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind)
+        )
 
     def is_plain(kind: Any) -> bool:
         inner = getattr(kind, "value_type", kind)
@@ -160,7 +162,10 @@ def _features(metadata: dict[bytes, bytes] | None) -> dict[str, Any]:
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         found = json.loads((metadata or {})[b"huggingface"])["info"]["features"]
         # Older versions write a list of labels as a JSON list.
-        return {name: {"feature": own[0]} if isinstance(own, list) else {**own} for name, own in found.items()}
+        return {
+            name: {"feature": own[0]} if isinstance(own, list) else {**own}
+            for name, own in found.items()
+        }
     return {}
 
 

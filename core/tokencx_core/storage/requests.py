@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any, TypeVar
 
-from tokencx_core.errors import BucketUnreachable, InvalidOption
+from tokencx_core.errors import BucketUnreachable, DiskFull, InvalidOption
 from tokencx_core.storage.threads import CONCURRENT_READS
 
 T = TypeVar("T")
@@ -40,6 +40,8 @@ def request(url: str, call: Callable[[Any], T]) -> T:
         except InvalidOption:
             raise
         except Exception as error:
+            if getattr(error, "errno", None) == errno.ENOSPC:
+                raise DiskFull(f"Cannot copy {url}: the disk is full.") from None
             for kind, number in _FINAL.items():
                 if isinstance(error, kind):
                     raise kind(number, os.strerror(number), url) from None

@@ -30,7 +30,8 @@ def digest(*parts: object) -> str:
 @contextmanager
 def alone_in(folder: Path) -> Iterator[None]:
     """Lock a folder for one run, or raise if another run holds it."""
-    folder.mkdir(parents=True, exist_ok=True)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / ".lock", timeout=0):
             yield

@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from torch.nn.functional import normalize
 
 from tests.deploy.cluster import class_photos
-from tokencx_core.datasets import Entry, LocalFile
+from tokencx_core.datasets import Entry, StoredImage
 from tokencx_worker.engine.concepts.recipes import RECIPES
 from tokencx_worker.features.build.borrowing import Lending
 from tokencx_worker.features.build.build import BuildPlan, build_bank
@@ -23,7 +23,7 @@ def photos_of(parts, count):
     seen = (parts + torch.randn(count, *parts.shape)).repeat(1, 6, 1)
     evidence = normalize((seen + 0.5 * torch.randn_like(seen) - 0.5).relu(), dim=-1)
     return evidence, [
-        (Entry(LocalFile(Path(f"{n}.jpg")), f"{n}.jpg"), (8, 8)) for n in range(count)
+        (Entry(StoredImage(Path(f"{n}.jpg")), f"{n}.jpg"), (8, 8)) for n in range(count)
     ]
 
 

@@ -13,8 +13,8 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, interpolate
 
-from tokencx_core.datasets import LocalFile
-from tokencx_core.errors import TokencxError
+from tokencx_core.datasets import StoredImage
+from tokencx_core.errors import DamagedImage, NotAnImage, NotFound
 from tokencx_core.tasks import Pixels
 from tokencx_worker.passes.reading import Decoded
 
@@ -98,9 +98,9 @@ def measure_file(photo: Decoded) -> list[float]:
     """Return a photo's `FILE_PROPERTIES`. Those that it does not have are NaN."""
     (width, height), source = photo.size, photo.entry.source
     density = quality = math.nan
-    if isinstance(source, LocalFile):  # a photo in a bucket would have to be fetched again
-        with suppress(TokencxError, OSError):
-            density = math.log(source.path.stat().st_size / (width * height))
+    if isinstance(source, StoredImage):
+        with suppress(NotFound, NotAnImage, DamagedImage, OSError, ValueError):
+            density = math.log(source.size() / (width * height))
             if file_format(photo.entry.name) == "JPEG":
                 with Image.open(io.BytesIO(source.read()), formats=["JPEG"]) as image:
                     steps = getattr(image, "quantization", {}).get(0, [math.nan])

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, normalize
 
 from tokencx_core.datasets import Entry
-from tokencx_core.errors import TokencxError
+from tokencx_core.errors import BucketUnreachable, TokencxError
 from tokencx_core.tasks import Floats, Pixels
 from tokencx_worker.engine.networks.omission import logits_without
 from tokencx_worker.engine.networks.split import SplitNetwork
@@ -149,6 +149,8 @@ class Survey:
         def image(photo: Surveyed) -> Editable:
             try:
                 return as_editable(self.model.read(photo.entry).input)
+            except BucketUnreachable:
+                raise
             except TokencxError as error:
                 raise PhotoLost(photo.entry, error.detail) from None
 

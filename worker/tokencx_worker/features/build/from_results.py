@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from tokencx_bank_store import Bank, BankStore
 from tokencx_core.catalog import find_model
-from tokencx_core.datasets import Entry, LocalFile
+from tokencx_core.datasets import Entry, StoredImage
 from tokencx_core.errors import InvalidOption
 from tokencx_core.jobs.photos import has_changed, photo_file, photo_roots, read_stamps
 from tokencx_core.jobs.store import Job, JobRecord
@@ -56,7 +56,7 @@ def _by_class(
             on_progress(Skipped(file, "The file has changed or gone since the job ran."))
             continue
         size = result["image"]["width"], result["image"]["height"]
-        photo = Entry(LocalFile(file, roots), result["path"]), size
+        photo = Entry(StoredImage(file, roots), result["path"]), size
         for concept in explanation["concepts"]:
             peak = concept["score"], concept["peak"]["patch_id"]
             strongest[explanation["class_id"]].add_peak(photo, concept["id"], *peak)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.datasets import Dataset, Entry, LocalFile, in_turns, read_dataset
-from tokencx_core.errors import InvalidOption, TokencxError, option
+from tokencx_core.datasets import Dataset, Entry, StoredImage, in_turns, prefetched, read_dataset
+from tokencx_core.errors import BucketUnreachable, InvalidOption, TokencxError, option
 from tokencx_core.methods import TOKEN_CX
 from tokencx_core.schemas.evaluate import EvaluateOptions
 from tokencx_worker.features.evaluate.case import Case, NoScore
@@ -81,7 +81,10 @@ class MapEvaluation:
         for bank in filter(None, (contender.bank for contender in contenders)):
             model.check_bank(bank)
         mapper, ledger = ContenderMapper(model, options.seed), Ledger.extend(out, setup)
-        todo = [list(_lacking(ledger, entry, contenders, self._metrics)) for entry in entries]
+        todo = [
+            list(_lacking(ledger, entry, contenders, self._metrics))
+            for entry in prefetched(entries)
+        ]
         steps = Steps(log, sum(map(len, todo)), "scores")
         for at, (entry, lacking) in enumerate(zip(entries, todo, strict=True)):
             if not lacking:
@@ -144,7 +147,7 @@ def _lacking(
     ledger.saw(entry.name, stamp)
     marks = {
         "boxes": digest(sorted({repr((box.corners, box.frame)) for box in entry.boxes})),
-        "masks": LocalFile(entry.mask).digest() if entry.mask else "",
+        "masks": StoredImage(entry.mask).digest() if entry.mask else "",
         "keypoints": digest(sorted((point.part, point.x, point.y) for point in entry.keypoints)),
     }
     for metric in (name for name in metrics if METRICS[name].applies(entry)):
@@ -170,6 +173,8 @@ def _score_photo(
 ) -> Iterator[Score]:
     try:
         photo = mapper.model.read(entry)
+    except BucketUnreachable:
+        raise
     except TokencxError as error:
         yield from (score.model_copy(update={"failure": error.detail}) for _, score in lacking)
         return
@@ -189,6 +194,8 @@ def _score_photo(
             score.values = values
         except NoScore as error:
             score.failure = str(error)
+        except BucketUnreachable:
+            raise
         except TokencxError as error:
             score.failure = error.detail
         yield score

@@ -13,8 +13,9 @@ from tokencx_bank_store.exemplar_photos import PhotoFinder, check_proportions
 from tokencx_bank_store.memory import ConceptBank, MemoryBank
 from tokencx_core import images
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.errors import InvalidOption, TokencxError
+from tokencx_core.errors import BucketUnreachable, InvalidOption, TokencxError
 from tokencx_core.settings import Settings
+from tokencx_core.storage.buckets import as_path
 from tokencx_worker.passes.progress import OnProgress, Skipped
 
 FindPhoto = Callable[[str], Path | None]  # from an exemplar's `rel_path` to its file
@@ -27,7 +28,7 @@ class ExemplarView(NamedTuple):
 
 def photos_under(settings: Settings, folders: Sequence[Path] = ()) -> FindPhoto:
     """Return a function that looks for a photo in the folders, and then under the image roots."""
-    for folder in folders:
+    for folder in (folders := list(map(as_path, folders))):
         if not folder.is_dir():
             raise InvalidOption(f"{folder} is no folder; name one that the bank was built from.")
     return PhotoFinder([*(folder.resolve() for folder in folders), *settings.image_roots]).find
@@ -83,6 +84,8 @@ class ExemplarViews:
                         bit_depth=self.spec.bit_depth,
                     )
                     check_proportions(photo.width, photo.height, first)
+                except BucketUnreachable:
+                    raise
                 except TokencxError as error:
                     self.on_progress(Skipped(path, error.detail, error.code))
                     continue

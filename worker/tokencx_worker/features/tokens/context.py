@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from tokencx_core.datasets import Entry, LocalFile
+from tokencx_core.datasets import Entry, StoredImage
 from tokencx_core.errors import TokencxError
 from tokencx_core.images import Photo
 from tokencx_core.settings import Settings
@@ -27,7 +27,7 @@ class RunContext:
 
     def photo(self, photo: Entry | Path, at_least: int, bit_depth: int | None = None) -> Photo:
         """Decode a photo within the settings' limits. The error for a bad one names it."""
-        entry = Entry(LocalFile(photo), photo.name) if isinstance(photo, Path) else photo
+        entry = Entry(StoredImage(photo), photo.name) if isinstance(photo, Path) else photo
         try:
             return PhotoReader.of(self.settings).photo(entry, at_least, bit_depth)
         except TokencxError as error:

@@ -11,6 +11,8 @@ from torch import Tensor
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import InvalidOption, TokencxError, option
 from tokencx_core.images import model_input
+from tokencx_core.images.files import is_file
+from tokencx_core.storage.buckets import as_path
 from tokencx_worker.features.tokens.context import RunContext
 from tokencx_worker.features.tokens.inputs.file import TokenFile
 from tokencx_worker.features.tokens.inputs.vq import Vq, middle_square
@@ -35,8 +37,9 @@ class Pictures:
             raise InvalidOption(
                 f"{option('photos')} needs the images' names, as 'photos' in the token file."
             )
-        is_given, self.folder = self.folder is not None, self.folder or self.file.folder
-        if self.folder and not any((self.folder / n).is_file() for n in self.file.photos[:100]):
+        is_given = self.folder is not None
+        self.folder = as_path(self.folder) if self.folder else self.file.folder
+        if self.folder and not any(is_file(self.folder / n) for n in self.file.photos[:100]):
             lost = f"{self.folder} lacks the photos, such as {self.file.photos[0]}"
             if is_given:
                 raise InvalidOption(

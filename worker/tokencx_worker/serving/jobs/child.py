@@ -15,19 +15,19 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tokencx_core.images.files import is_file
-from tokencx_core.storage.buckets import as_path
 from tokencx_bank_store import BankStore
 from tokencx_bank_store.job_inputs import first_replaced
 from tokencx_core.added_models import mark_as_served
 from tokencx_core.catalog import find_model
 from tokencx_core.errors import NotFound, TokencxError, UnknownModel, WorkerDied, option, spell
+from tokencx_core.images.files import is_file
 from tokencx_core.jobs.kinds import KINDS
 from tokencx_core.jobs.photos import check_lost_photo, has_entries
 from tokencx_core.jobs.store import MAX_STARTS, Job, JobRecord, Jobs
 from tokencx_core.logs import request_id, start_logging
 from tokencx_core.roots import folder_under
 from tokencx_core.settings import Settings
+from tokencx_core.storage.buckets import as_path
 from tokencx_core.text import printable
 from tokencx_worker.passes.progress import Event, LeftOut, Notice, Progress, Skipped
 from tokencx_worker.serving.jobs.launch import Launch, launch

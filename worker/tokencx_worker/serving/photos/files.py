@@ -15,13 +15,18 @@ from pathlib import Path
 import orjson
 from filelock import FileLock
 
-from tokencx_core.storage.buckets import BucketPath, as_path
-from tokencx_core.storage.threads import concurrently
 from tokencx_bank_store import ConceptNames
 from tokencx_core import images
 from tokencx_core.answers import NamesOf
 from tokencx_core.catalog import ModelSpec
-from tokencx_core.errors import DamagedImage, NotAnImage, NotFound, TokencxError, TooLarge, WorkerDied
+from tokencx_core.errors import (
+    DamagedImage,
+    NotAnImage,
+    NotFound,
+    TokencxError,
+    TooLarge,
+    WorkerDied,
+)
 from tokencx_core.images.files import read_file
 from tokencx_core.jobs.chunks import Chunk, Written
 from tokencx_core.jobs.photos import (
@@ -38,6 +43,8 @@ from tokencx_core.roots import inside
 from tokencx_core.schemas.answer import COMPUTED_FIELDS
 from tokencx_core.schemas.jobs import Failure
 from tokencx_core.settings import Settings
+from tokencx_core.storage.buckets import BucketPath, as_path
+from tokencx_core.storage.threads import concurrently
 from tokencx_core.tasks import Outcome, Task
 from tokencx_core.text import printable
 from tokencx_core.writes import writing
@@ -144,12 +151,15 @@ class ChunkFiles:
             raise NotFound(
                 "The job's folder is not under this worker's TOKENCX_IMAGE_ROOTS; add it there."
             )
+        if isinstance(folder, BucketPath) and not inside(folder, self._roots):
+            return  # no request goes beyond the roots
         if not has_entries(folder):  # a disk that is not mounted leaves an empty one
             raise NotFound(
                 "The job's folder is gone, empty or unreadable. It goes on once the photos are "
                 "back; or cancel it."
             )
-        if not has_entries(file.parent) and was_there(self._job, index):
+        is_on_disk = not isinstance(file, BucketPath)
+        if is_on_disk and not has_entries(file.parent) and was_there(self._job, index):
             check_lost_photo(file, self._roots)
 
     def _prepared(

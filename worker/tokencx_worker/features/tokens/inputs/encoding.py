@@ -69,7 +69,7 @@ class _Encoding:
         announce(self.dataset, self.log)
         steps = Steps(self.context.on_progress, total, "photos read")
         for label, entries in groups.items():
-            found = readable(entries, partial(self._item, label), self.log)
+            found = readable(entries, partial(self._item, label), self.log, most)
             for item in islice(found, most):
                 items.append(item)
                 steps.advance()

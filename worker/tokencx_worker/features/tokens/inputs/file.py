@@ -19,6 +19,7 @@ from torch import Tensor
 
 from tokencx_core.classes import ClassInfo, ClassList, imagenet_classes
 from tokencx_core.errors import InvalidOption, NotFound, TokencxError, UnknownClass
+from tokencx_core.storage.buckets import as_path, is_url
 from tokencx_core.text import one_line, tidy
 from tokencx_worker.features.tokens.context import draws_from
 from tokencx_worker.passes.cache import Tensors
@@ -234,6 +235,7 @@ def _checked(tensors: Tensors, metadata: dict[str, str], parent: Path) -> TokenF
         source = Source.model_validate_json(metadata["source"]) if "source" in metadata else None
     except ValidationError:
         source = None  # a generator's own note under the same name
+    start = as_path(folder if isinstance(folder, str) else metadata["folder"]).expanduser()
     quantisation = _literal(metadata.get("quantisation", ""))
     return TokenFile(
         tokens,
@@ -245,9 +247,7 @@ def _checked(tensors: Tensors, metadata: dict[str, str], parent: Path) -> TokenF
         else None,
         None if distances is None else distances.float().reshape(tokens.shape),
         photos,
-        parent / Path(folder if isinstance(folder, str) else metadata["folder"]).expanduser()
-        if photos
-        else None,
+        (start if is_url(start) else parent / start) if photos else None,
         source,
         quantisation if source and isinstance(quantisation, dict) else None,
         tuple(metadata.get("warnings", "").splitlines()),

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokencx_core.errors import InvalidOption
+from tokencx_core.images.files import is_file
+from tokencx_core.storage.buckets import as_path
 from tokencx_worker.features.tokens.extractor.run import ExtractorRun
 from tokencx_worker.features.tokens.inputs.encoding import encoder_of, quantise
 from tokencx_worker.features.tokens.inputs.file import NO_CONCEPT
@@ -33,9 +34,9 @@ def explain_images(
     asked = None if concept is None else file.concept(concept)
     encoder, untrained = cache(lambda: encoder_of(run.context, file)), run.untrained()
     for name in names:
-        if name not in file.photos and Path(name).is_file():
+        if name not in file.photos and is_file(as_path(name)):
             pixels = encoder().pixels(
-                run.context.photo(Path(name), encoder().side, encoder().bit_depth)
+                run.context.photo(as_path(name), encoder().side, encoder().bit_depth)
             )
             grid, _ = quantise(encoder(), encoder().features(pixels), file.codebook)
             image, own = None, NO_CONCEPT

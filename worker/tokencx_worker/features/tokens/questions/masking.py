@@ -10,7 +10,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from tokencx_core.errors import InvalidOption, TokencxError, option
+from tokencx_core.errors import BucketUnreachable, InvalidOption, TokencxError, option
 from tokencx_worker.engine.networks import heads
 from tokencx_worker.features.statistics import average, difference
 from tokencx_worker.features.tokens.context import draws_from
@@ -80,6 +80,8 @@ def check(
             masks = masks_of(file.tokens[image], own[at], control[at], tokens, sizes, scoring)
             try:
                 picture = pictures.image(image)
+            except BucketUnreachable:
+                raise
             except TokencxError as error:
                 run.context.on_progress(Skipped(Path(file.name(image)), error.detail, error.code))
             else:
