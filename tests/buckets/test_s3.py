@@ -8,7 +8,7 @@ import fsspec
 import pytest
 import s3fs
 
-from tests.api.support import assert_problem, encode, make_bank, picture, serving
+from tests.api.support import StuckQueue, assert_problem, encode, make_bank, picture, serving
 from tests.buckets.s3 import KEY, SECRET
 from tests.buckets.shards import write_shard
 from tests.deploy.cluster import class_photos, job_when, results, submitted
@@ -20,8 +20,10 @@ from tokencx_core.datasets import list_photos, read_dataset
 from tokencx_core.datasets.masks import draw_mask
 from tokencx_core.errors import BucketUnreachable, InvalidOption, NotAnImage, NotFound, TooLarge
 from tokencx_core.images.files import read_file
+from tokencx_core.jobs.store import Jobs
 from tokencx_core.storage.buckets import as_path
 from tokencx_worker.passes.reading import batches
+from tokencx_worker.serving.jobs.child import JobRun
 
 pytestmark = pytest.mark.slow
 
@@ -203,14 +205,27 @@ def test_a_server_reads_only_its_prefixes_and_waits_for_its_bucket(s3, settings,
         assert "x-photo-changed" not in client.get(f"{url}/images/0").headers
         s3.put("photos/team/a/0/0.jpg", PHOTO)
         assert client.get(f"{url}/images/0").headers["x-photo-changed"] == "true"
-
-        s3.proxy.breaks = lambda line: ".jpg" in line
-        body = {"folder": "a", "name": "second", "rank": 2}
-        url = submitted(client.post("/banks/tiny/builds", json=body))
-        waiting = job_when(client, url, lambda job: job["error"])
-        assert (waiting["state"], waiting["error"]["code"]) == ("queued", "bucket_unreachable")
     stored = b"".join(file.read_bytes() for file in (settings.home / "jobs").rglob("*.json*"))
     assert b"dummy" not in stored
+
+
+def test_a_long_task_waits_for_its_bucket_and_then_finishes(s3, settings, tiny, tmp_path):
+    url = s3.put_folder("photos/task", class_photos(tmp_path / "photos", 2, 3))
+    settings = settings.model_copy(update={"image_roots": (as_path(url),)})
+    with serving(settings, StuckQueue()) as client:
+        body = {"folder": url, "name": "second", "rank": 2}
+        id = submitted(client.post("/banks/tiny/builds", json=body)).rpartition("/")[2]
+    job = Jobs(settings.home).get(id)
+
+    def attempt(breaks):
+        s3.proxy.breaks = breaks
+        JobRun(settings, job, job.read()).run()
+        return (record := job.read()).state, record.failed, record.error and record.error.code
+
+    assert attempt(lambda line: True) == ("queued", 0, "bucket_unreachable")
+    assert attempt(lambda line: "/1/2.jpg" in line) == ("queued", 0, "bucket_unreachable")
+    assert attempt(lambda line: False) == ("finished", 0, None)
+    assert BankStore(settings.home).verify(tiny, "second").class_ids == (0, 1)
 
 
 def test_an_exemplars_photo_is_found_in_a_bucket(s3):

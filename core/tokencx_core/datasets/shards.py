@@ -10,7 +10,7 @@ from tokencx_core.classes import ClassList
 from tokencx_core.datasets.entries import Dataset, Entry
 from tokencx_core.datasets.label_tables import is_label_heading, label_table_of
 from tokencx_core.datasets.labelling import apply_table
-from tokencx_core.datasets.splits import Split, last_split, split_of_cell, splits_among
+from tokencx_core.datasets.splits import Split, split_of, split_of_cell, splits_among
 from tokencx_core.datasets.storage import StoredImage
 from tokencx_core.errors import InvalidOption, NotFound, TooLarge
 from tokencx_core.images.files import opened, shard_at
@@ -119,8 +119,10 @@ def _splits(dataset: Dataset) -> list[Split | None]:
     """A shard is called `train-00000-of-00004.parquet`, or lies in a folder `train`."""
     stems = [re.sub(r"-[0-9]+-of-[0-9]+.*", "", shard.path.stem) for shard in dataset.shards]
     among = splits_among(stems)
+    # The Hub's own conversion calls the first gigabytes of a large split `partial-train`.
+    folders = [own.path.absolute().parent.name.removeprefix("partial-") for own in dataset.shards]
     found = [
-        among.get(stem) or split_of_cell(stem) or last_split(shard.path.absolute().parts[-2:-1])
-        for stem, shard in zip(stems, dataset.shards, strict=True)
+        among.get(stem) or split_of_cell(stem) or split_of(folder)
+        for stem, folder in zip(stems, folders, strict=True)
     ]
     return [split or "other" for split in found] if any(found) else found
