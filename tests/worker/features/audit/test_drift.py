@@ -27,6 +27,7 @@ def drawn(seed):
     return SimpleNamespace(
         logits=rng.normal(size=(2 * HALF, 2)),
         features=rng.normal(size=(2 * HALF, 8)).astype("f4"),
+        appearance=rng.normal(size=(2 * HALF, 8)).astype("f4"),
         statistics=rng.normal(size=(2 * HALF, 8)).astype("f4"),
         properties=rng.normal(size=(2 * HALF, len(PROPERTIES))),
         groups=np.arange(2 * HALF),

@@ -6,7 +6,7 @@ shares that part among its tests, so that a thousand classes do not drown the ot
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -42,7 +42,8 @@ class Trait:
         rows: The photos that are counted, of both sets.
         scores: One for each of `rows`. A photo has the trait if this is positive, and the higher,
             the more clearly.
-        subject: The predicted class, the index of the slice or candidate, or a property's word.
+        subject: The predicted class, the candidate's index, a property's word, or the slice's
+            index with "side" or "against".
         class_id: The class within which it is counted, if not among all photos.
         min_shift: The least change of its prevalence that is reported.
         p_value: That of its own test. The default is Fisher's test of the two prevalences.
@@ -111,10 +112,9 @@ class TwoSets:
         return all(is_labelled[self.is_second == side].mean() >= 0.9 for side in (False, True))
 
     @cached_property
-    def by_class(self) -> dict[int, Indices]:
-        """The rows by label, or else by prediction. A mix of both would turn errors into drift."""
-        classes = self.predictions.label if self.has_labels else self.predictions.predicted
-        return {at: self.rows[classes == at] for at in np.unique(classes).tolist() if at >= 0}
+    def classes(self) -> Indices:
+        """The labels, or else the predictions. A mix of both would turn errors into drift."""
+        return self.predictions.label if self.has_labels else self.predictions.predicted
 
     @property
     def is_memorized(self) -> bool:
@@ -177,29 +177,27 @@ def _classes(sets: TwoSets) -> Iterator[Trait]:
 
 
 def _slices(sets: TwoSets, slices: Sequence[FoundSlice]) -> Iterator[Trait]:
+    """How common each slice's rarer side is, and how often a photo's class goes against it."""
     for index, found in enumerate(slices):
-        if found.partition.source != "column":  # the second set need not have that column
-            yield from _overall_and_by_class(
-                sets, "slice", index, found.partition.scores, np.unique(found.classes).tolist()
-            )
+        if found.partition.source == "column":  # the second set need not have that column
+            continue
+        scores = found.partition.scores
+        yield Trait("slice", sets.rows, scores, (index, "side"))
+        rows = sets.rows[np.isin(sets.classes, found.classes)]
+        against = scores[rows] * np.where(found.goes_first[sets.classes[rows]], -1, 1)
+        yield Trait("slice", rows, against, (index, "against"))
 
 
 def _concepts(sets: TwoSets, candidates: Sequence[Candidate]) -> Iterator[Trait]:
+    """A concept can also move from one class to another, at the same overall prevalence."""
+    by_class = {at: sets.rows[sets.classes == at] for at in np.unique(sets.classes).tolist()}
     for index, one in enumerate(candidates):
-        scores = np.zeros(len(sets.is_second), np.float32)
+        scores = np.zeros(len(sets.rows), np.float32)
         scores[[photo.row for photo in one.shown]] = [*one.shown.values()]
-        classes = sets.survey.neighbourhood(one.group.class_id)
-        yield from _overall_and_by_class(sets, "concept", index, scores, classes)
-
-
-def _overall_and_by_class(
-    sets: TwoSets, kind: DriftKind, index: int, scores: NDArray[np.floating], classes: Iterable[int]
-) -> Iterator[Trait]:
-    """A trait can move from one class to another while its overall prevalence stays the same."""
-    yield Trait(kind, sets.rows, scores, index)
-    for class_id in classes if len(sets.by_class) > 1 else ():
-        if (rows := sets.by_class.get(class_id)) is not None:
-            yield Trait(kind, rows, scores[rows], index, class_id, _MIN_SHIFT_IN_CLASS)
+        yield Trait("concept", sets.rows, scores, index)
+        for class_id in sets.survey.neighbourhood(one.group.class_id):
+            if len(by_class) > 1 and (rows := by_class.get(class_id)) is not None:
+                yield Trait("concept", rows, scores[rows], index, class_id, _MIN_SHIFT_IN_CLASS)
 
 
 def _properties(sets: TwoSets) -> Iterator[Trait]:
@@ -216,11 +214,12 @@ def _distances(sets: TwoSets) -> Iterator[Trait]:
     drawn = np.random.default_rng(sets.seed).permutation(sets.rows[sets.is_tested])
     sides = (drawn[sets.is_second[drawn] == side] for side in (False, True))
     rows = np.concatenate([own[:_MAX_FOR_DISTANCES] for own in sides])
-    values = sets.survey.statistics if sets.is_memorized else sets.survey.features
-    distances, is_second = two_samples.squared_distances(values[rows]), sets.is_second[rows]
-    novelty = two_samples.novelty(distances, is_second)
+    survey, is_second = sets.survey, sets.is_second[rows]
+    views = [survey.features, survey.appearance][: 0 if sets.is_memorized else 2]
+    views = [two_samples.standardized(view[rows]) for view in (*views, survey.statistics)]
+    novelty = two_samples.novelty(views[0], is_second)
     yield Trait("unfamiliar", rows, _beyond(novelty, sets, rows, UNFAMILIAR))
-    p_value, witness = two_samples.kernel_test(distances, is_second, sets.seed)
+    p_value, witness = two_samples.kernel_test(views, is_second, sets.seed)
     yield Trait("overall", rows, witness, p_value=p_value)
 
 

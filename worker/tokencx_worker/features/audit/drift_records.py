@@ -87,7 +87,7 @@ class DriftRecords:
         examples = [album.example(photo, sets.predictions) for photo in photos[:_EXAMPLES]]
         finding = None
         if trait.kind == "slice":
-            finding = audits.Finding(kind="slice", index=trait.subject)
+            finding = audits.Finding(kind="slice", index=trait.subject[0])
         elif trait.kind == "concept":
             group = self.suspects.candidates[trait.subject].group
             for at, (example, photo) in enumerate(zip(examples, photos, strict=False)):
@@ -108,23 +108,21 @@ class DriftRecords:
         )
 
     def _summary(self, shift: FoundShift) -> str:
-        trait, (before, after) = shift.trait, map(sentences.counted, (shift.before, shift.after))
-        among = ""
-        if trait.class_id is not None:
-            how = "labelled" if self.sets.has_labels else "predicted as"
-            among = f"among the photos {how} {self.sets.survey.labels[trait.class_id]}, "
+        before, after = map(sentences.counted, (shift.before, shift.after))
         moved = "rose" if shift.rise > 0 else "fell"
-        said = f"{among}the share of photos {self._having(trait)} {moved} from {before} to {after}."
-        return sentences.sentence_case(said)
+        return f"The share of photos {self._having(shift.trait)} {moved} from {before} to {after}."
 
     def _having(self, trait: Trait) -> str:
         """Return the words that follow "the share of photos"."""
         match trait.kind:
             case "class":
                 return f"that are predicted as {self.sets.survey.labels[trait.subject]}"
+            case "slice" if trait.subject[1] == "against":
+                which = "label" if self.sets.has_labels else "predicted class"
+                return f"whose {which} goes against slice {trait.subject[0] + 1}"
             case "slice":
-                side = self.slices[trait.subject].partition.sides[0]
-                return f"on the side “{side}” of slice {trait.subject + 1}"
+                side = self.slices[trait.subject[0]].partition.sides[0]
+                return f"on the side “{side}” of slice {trait.subject[0] + 1}"
             case "concept":
                 group = self.suspects.candidates[trait.subject].group
                 thing = audits.Thing(**self.suspects.described(group, "", 0))
