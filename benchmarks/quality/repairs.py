@@ -40,7 +40,6 @@ from tokencx_core.settings import Settings
 from tokencx_worker.engine.networks.split import SplitNetwork
 from tokencx_worker.features.audit.survey import Survey, survey
 from tokencx_worker.features.repair.run import Resources, run
-from tokencx_worker.features.repair.tokens import LastBlockInputs
 from tokencx_worker.features.repair.verdict import change_interval
 from tokencx_worker.models.loaded import LoadedModel, load_model
 from tokencx_worker.models.probing import training_photos
@@ -68,7 +67,8 @@ def real(bench: Bench) -> Rows:
         model = _loaded(bench, bench.probe(name, folder / "train"))
         with (folder / "groups.csv").open() as file:
             pairs = {row["file"]: (row["label"], row["group"]) for row in csv.DictReader(file)}
-        train, test = (_surveyed(bench, model, folder / split) for split in ("train", "test"))
+        train = _surveyed(bench, model, folder / "train")
+        test = _surveyed(bench, model, folder / "test", block=model.network.depth - 1)
         seen = [pairs[f"train/{photo.name}"] for photo in train.photos]
         score = partial(_scores, test, [pairs[f"test/{p.name}"] for p in test.photos], seen)
         yield f"{name}, before", score(test.logits.argmax(axis=1))
@@ -119,9 +119,7 @@ def _on_test(
     seed: int,
 ) -> dict[str, Any]:
     report, network = _repaired(bench, test.model, photos, {**given, "seed": seed})
-    inputs = LastBlockInputs(test.model, test.cache)
-    tokens = (inputs.of(photo, lambda own=photo: [test.image(own)]) for photo in test.photos)
-    predicted = np.concatenate([_predicted(network, own) for own in tokens])
+    predicted = np.concatenate([_predicted(network, test.tokens(own)[None]) for own in test.photos])
     return score(predicted) | _said(report)
 
 
@@ -234,9 +232,9 @@ def _loaded(bench: Bench, name: str) -> LoadedModel:
     return load_model(Settings(home=bench.home), find_model(bench.home, name))
 
 
-def _surveyed(bench: Bench, model: LoadedModel, photos: Path) -> Survey:
+def _surveyed(bench: Bench, model: LoadedModel, photos: Path, block: int | None = None) -> Survey:
     entries = read_dataset(photos, model.spec.classes).entries
-    return survey(model, entries, PassCache(bench.home / "cache"))
+    return survey(model, entries, PassCache(bench.home / "cache"), block=block)
 
 
 def _audit(bench: Bench, model: LoadedModel, photos: Path) -> Path:

@@ -75,7 +75,7 @@ class RepairOptions(TaskOptions):
     training: bool | None = Field(
         None,
         description="Say whether the model was trained on these photos. If so, its accuracy "
-        "before the repair is cross-fitted. The default is decided as in an audit.",
+        "before the repair is cross-validated. The default is decided as in an audit.",
     )
     remedy: Literal["auto", "head", "tuning"] = Field(
         "auto",

@@ -17,6 +17,7 @@ from tokencx_worker.validation.duplicates import Indices
 HELD_OUT = -1  # the fold of photos that nothing ever learns from
 MIN_AGAINST = 5  # real counter-examples, to balance groups by or to judge by
 _PRIOR_PHOTOS = 3  # how many real photos a group's edited photos, or similar groups, count for
+_CHUNK = 4096  # rows, whose logits are in memory at once
 _BANDWIDTH = 0.7  # of the smoothed accuracy, in standard deviations of the margins
 
 
@@ -32,6 +33,7 @@ class Examples:
         versions: Its index in `VERSIONS`, which is 0 for a real photo.
         folds: Its fold, or `HELD_OUT`.
         donor_folds: The fold of the photo that was pasted on it, or else its own.
+        class_count: How many classes the model has.
         is_multi_label: Each class is judged on its own.
     """
 
@@ -42,6 +44,7 @@ class Examples:
     versions: Indices
     folds: Indices
     donor_folds: Indices
+    class_count: int
     is_multi_label: bool = False
 
     @cached_property
@@ -60,34 +63,41 @@ class Examples:
 
     @cached_property
     def known(self) -> Indices:
-        """The classes that have training photos."""
-        return np.unique(
-            [at for row in np.flatnonzero(self.is_training) for at in self.labels[row]]
-        )
+        """The classes with training photos in two folds, so that every fit has some."""
+        rows = np.flatnonzero(self.is_training & self.is_real)
+        pairs = {(at, self.folds[row]) for row in rows for at in self.labels[row]}
+        return np.flatnonzero(np.bincount([at for at, _ in pairs]) > 1)
+
+    @cached_property
+    def training_folds(self) -> list[int]:
+        return [int(fold) for fold in np.unique(self.folds[self.is_training])]
+
+    @cached_property
+    def can_be_balanced(self) -> bool:
+        """Whether enough real training photos go against the shortcut to learn from them."""
+        return bool((self.is_training & self.is_real & self.is_against).sum() >= MIN_AGAINST)
 
     def without(self, folds: Sequence[int]) -> Flags:
         """Return the training rows that hold no pixel of any photo of these folds."""
         is_touched = np.isin(self.folds, folds) | np.isin(self.donor_folds, folds)
         return np.asarray(self.is_training & ~is_touched)
 
-    def targets(self, rows: Indices, classes: int) -> Flags:
+    def targets(self, rows: Indices) -> Flags:
         """Return bool [rows, classes]."""
-        found = np.zeros((len(rows), classes), bool)
+        found = np.zeros((len(rows), self.class_count), bool)
         for own, row in zip(found, rows, strict=True):
             own[[*self.labels[row]]] = True
         return found
 
     def margins(self, rows: Indices, logits: Floats) -> Floats:
         """Return how far each row is from being wrong. It is positive exactly if it is right."""
-        targets = self.targets(rows, logits.shape[1])
+        targets = self.targets(rows)
         if self.is_multi_label:
             return np.asarray(np.where(targets, logits, -logits)[:, self.known].min(axis=1))
         own, rivals = (np.where(side, logits, -np.inf).max(axis=1) for side in (targets, ~targets))
         return np.asarray(own - rivals)
 
-    def weights(
-        self, used: Flags, upweight: float = 1, edited_share: float = 0
-    ) -> NDArray[np.float64]:
+    def weights(self, used: Flags, edited_share: float = 0) -> NDArray[np.float64]:
         """Return weights with the same total for each class, and within it for each group.
 
         A group of very few photos gets less, so that one photo cannot decide. Edited photos are
@@ -95,12 +105,12 @@ class Examples:
 
         Args:
             used: The rows that may have a weight.
-            upweight: A factor for the real groups that go against the shortcut.
             edited_share: The share of the total weight that edited photos get.
         """
+        used = used & (np.isin(self.classes, self.known) | self.is_multi_label)
         real, edited = used & self.is_real, used & ~self.is_real
         sizes = np.bincount(self.cells, real)[self.cells]
-        found = _balanced(real * np.where(self.is_against, upweight, 1) / (sizes + 1), self.classes)
+        found = _balanced(real / (sizes + 1), self.classes)
         if edited_share and edited.any():
             extra = _balanced(edited.astype(float), 3 * self.classes + self.versions)
             found = (1 - edited_share) * found + edited_share * extra
@@ -121,6 +131,11 @@ class Candidate:
     description: str
     margins: Floats
     fit: Callable[[], tuple[dict[str, Tensor], Floats]]
+
+
+def in_chunks(rows: Indices) -> list[Indices]:
+    """Split rows, so that the logits of a large dataset need not be in memory at once."""
+    return np.array_split(rows, len(rows) // _CHUNK + 1)
 
 
 def score(examples: Examples, margins: Floats, used: Flags) -> float:
@@ -156,7 +171,7 @@ def margins_of_selection(examples: Examples, candidates: Sequence[Candidate]) ->
     estimate the whole procedure (compare Tsamardinos and others, Machine Learning 107, 2018).
     """
     found = np.zeros(len(examples.folds), np.float32)
-    for fold in np.unique(examples.folds[examples.is_training]).tolist():
+    for fold in examples.training_folds:
         is_own = examples.folds == fold
         found[is_own] = best_of(examples, candidates, examples.without([fold])).margins[is_own]
     return found

@@ -1,8 +1,7 @@
 """Refitting a model's last linear layer on balanced groups, and on counterfactual photos.
 
-This is deep feature reweighting (Kirichenko and others, ICLR 2023). With few counter-examples a
-head memorizes them, and equal weights leave part of the shortcut. So their groups may also be
-upweighted, as in JTT (Liu and others, ICML 2021). Cross-validation chooses both settings.
+This is deep feature reweighting (Kirichenko and others, ICLR 2023), with weights in place of
+subsets. Each setting is fitted once for each fold, and the new head is the mean of those fits.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,18 +15,18 @@ from numpy.typing import NDArray
 from scipy import optimize
 from torch import Tensor, nn
 
+from tokencx_core.schemas.repair import RemedyName
 from tokencx_core.tasks import Floats
 from tokencx_worker.features.audit.survey import Survey
-from tokencx_worker.features.repair.examples import MIN_AGAINST, Candidate, Examples
+from tokencx_worker.features.repair.examples import Candidate, Examples, in_chunks
+from tokencx_worker.features.repair.offsets import GroupOffsets, HeadsByFold, mean_head
 from tokencx_worker.validation.duplicates import Indices
 from tokencx_worker.validation.linear_heads import Head, fit_logistic
 
-_INVERSE_PENALTIES = 0.3, 0.03, 0.01, 0.003, 0.001  # scikit-learn's C
-# Pairs of the counter-examples' extra weight and the edited photos' share of all weight.
-_BALANCED = (1, 0), (2, 0), (4, 0), (8, 0)
-_COUNTERFACTUAL = (1, 0.5), (1, 0.9), (2, 0.5), (4, 0.5)
+_INVERSE_PENALTIES = 0.1, 0.01, 1.0, 0.001  # scikit-learn's C, the most often useful first
+_EDITED_SHARES = 0.5, 0.9  # of all weight
 _LARGE = 2e7  # photos times features times classes, beyond which fewer settings are tried
-_CHUNK = 4096
+_SAMPLE = 4096  # photos, from which the old head's usual logits are taken
 
 
 @dataclass(frozen=True)
@@ -79,71 +78,95 @@ def refitted_heads(
     examples: Examples, features: Floats, layer: HeadLayer, reach: Callable[[float], None]
 ) -> Iterator[Candidate]:
     """Yield a cross-validated candidate for each setting that applies to these examples."""
-    is_real = examples.is_training & examples.is_real
-    has_groups = (is_real & examples.is_against).sum() >= MIN_AGAINST
     is_large = features.size * len(examples.known) > _LARGE
-    step = 2 if is_large else 1
-    mixes = [*_BALANCED[::step]] if has_groups else []
-    mixes += _COUNTERFACTUAL[: 4 if has_groups and not is_large else 2] * (
-        not examples.is_real.all()
+    shares = [0.0] * examples.can_be_balanced
+    shares += _EDITED_SHARES[: 1 if is_large else None] * (not examples.is_real.all())
+    settings = [*product(shares, _INVERSE_PENALTIES[: 2 if is_large else None])]
+    offsets, candidate = (
+        GroupOffsets(examples, features),
+        partial(_candidate, examples, features, layer),
     )
-    settings = [*product(mixes, _INVERSE_PENALTIES[:: step + is_large])]
-    held_out = np.flatnonzero(~examples.is_training)
-    for done, ((upweight, share), inverse_penalty) in enumerate(settings, start=1):
-
-        def fit(folds: list[int], mix: tuple[float, float], inverse_penalty: float) -> Head:
-            weights = examples.weights(examples.without(folds), *mix)
-            return _fit(examples, features, weights, inverse_penalty, layer.head)
-
-        own = partial(fit, mix=(upweight, share), inverse_penalty=inverse_penalty)
-        margins = np.zeros(len(features), np.float32)
-        for fold in np.unique(examples.folds[examples.is_training]).tolist():
-            rows = np.flatnonzero(examples.folds == fold)
-            margins[rows] = _margins(examples, features, own([fold]), rows)
-
-        def final(
-            fit: Callable[[list[int]], Head] = own, margins: Floats = margins
-        ) -> tuple[dict[str, Tensor], Floats]:
-            head = fit([])
-            if len(examples.known) == len(head.bias):
-                scale = _temperature(margins[is_real], examples.weights(is_real)[is_real])
-                scale *= 2 if layer.signs else 1  # one logit is the whole difference of two
-                head = Head(scale * head.weight, scale * head.bias)
-            return layer.parameters(head), _margins(examples, features, head, held_out)
-
+    for done, (share, inverse_penalty) in enumerate(settings, start=1):
+        heads = {
+            fold: _fit(
+                examples,
+                features,
+                examples.weights(examples.without([fold]), share),
+                inverse_penalty,
+            )
+            for fold in examples.training_folds
+        }
+        name: RemedyName = "counterfactual_head" if share else "balanced_head"
         words = "Refit the head on balanced groups" + " and counterfactual photos" * bool(share)
-        words += f" (C = {inverse_penalty:g}" + f", counter-examples count {upweight} times" * (
-            upweight > 1
-        )
-        name = "counterfactual_head" if share else "balanced_head"
-        yield Candidate(name, f"{words})", margins, final)  # type: ignore[arg-type]
+        setting = f"(C = {inverse_penalty:g})"
+        yield candidate(name, f"{words} {setting}", heads, mean_head(heads))
+        if examples.can_be_balanced:
+            even = {fold: offsets.removed(heads, fold) for fold in heads}
+            words += f", and remove the groups' offsets {setting}"
+            yield candidate(name, words, even, offsets.removed(heads))
         reach(done / len(settings))
 
 
-def _fit(
+def _candidate(
     examples: Examples,
     features: Floats,
-    weights: NDArray[np.float64],
-    inverse_penalty: float,
-    old: Head,
+    layer: HeadLayer,
+    name: RemedyName,
+    description: str,
+    heads: HeadsByFold,
+    final: Head,
+) -> Candidate:
+    """Score `heads` on their folds. They and `final` have a row for each of `examples.known`."""
+    margins = np.zeros(len(features), np.float32)
+    for fold, head in heads.items():
+        rows = np.flatnonzero(examples.folds == fold)
+        margins[rows] = _margins(
+            examples, features, _whole(examples, features, head, layer.head), rows
+        )
+
+    def fit() -> tuple[dict[str, Tensor], Floats]:
+        head, is_real = (
+            _whole(examples, features, final, layer.head),
+            examples.is_training & examples.is_real,
+        )
+        if len(examples.known) == examples.class_count:
+            scale = _temperature(margins[is_real], examples.weights(is_real)[is_real])
+            scale *= 2 if layer.signs else 1  # one logit is the whole difference of two
+            head = Head(scale * head.weight, scale * head.bias)
+        held_out = np.flatnonzero(~examples.is_training)
+        return layer.parameters(head), _margins(examples, features, head, held_out)
+
+    return Candidate(name, description, margins, fit)
+
+
+def _fit(
+    examples: Examples, features: Floats, weights: NDArray[np.float64], inverse_penalty: float
 ) -> Head:
-    """Return a whole head. The rows of classes with no photo stay exactly as they were."""
+    """Return a head with a row for each of `examples.known`."""
+    known = examples.known
+    if not examples.is_multi_label:
+        targets = np.searchsorted(known, examples.classes).clip(max=len(known) - 1)
+        return fit_logistic(features, targets, weights, inverse_penalty)
+    rows = []
+    for class_id in known:
+        has_it = np.array([class_id in own for own in examples.labels], np.intp)
+        totals = np.bincount(has_it, weights, 2).clip(min=1e-9)
+        balanced = weights * weights.sum() / 2 / totals[has_it]
+        own = fit_logistic(features, has_it, balanced, inverse_penalty)
+        rows.append([part[1] - part[0] for part in own])
+    return Head(*map(np.array, zip(*rows, strict=True)))
+
+
+def _whole(examples: Examples, features: Floats, new: Head, old: Head) -> Head:
+    """Return a head for all classes. The rows that `new` lacks stay exactly as they were."""
     known, weight, bias = examples.known, old.weight.copy(), old.bias.copy()
-    if examples.is_multi_label:
-        for class_id in known:
-            has_it = np.array([class_id in own for own in examples.labels], np.intp)
-            totals = np.bincount(has_it, weights, 2).clip(min=1e-9)
-            balanced = weights * weights.sum() / 2 / totals[has_it]
-            own = fit_logistic(features, has_it, balanced, inverse_penalty)
-            weight[class_id], bias[class_id] = (part[1] - part[0] for part in own)
+    if examples.is_multi_label or len(known) == len(bias):
+        weight[known], bias[known] = new
         return Head(weight, bias)
-    targets = np.searchsorted(known, examples.classes).clip(max=len(known) - 1)
-    new = fit_logistic(features, targets, weights, inverse_penalty)
-    if len(known) == len(bias):
-        return new
     # The refitted classes must compete with the others as they did. So they keep their mean logit,
     # and the usual distance of the highest from it.
-    sample = features[np.flatnonzero(weights)[:: -(-len(features) // _CHUNK)]]
+    rows = np.flatnonzero(examples.is_training & examples.is_real)
+    sample = features[rows[:: len(rows) // _SAMPLE + 1]]
     before, after = (own.logits(sample) for own in (Head(weight[known], bias[known]), new))
     old_lead, new_lead = ((own.max(axis=1) - own.mean(axis=1)).mean() for own in (before, after))
     for whole, part in zip((weight, bias), new, strict=True):
@@ -153,7 +176,7 @@ def _fit(
 
 
 def _margins(examples: Examples, features: Floats, head: Head, rows: Indices) -> Floats:
-    parts = np.array_split(rows, len(rows) // _CHUNK + 1)
+    parts = in_chunks(rows)
     return np.concatenate([examples.margins(own, head.logits(features[own])) for own in parts])
 
 

@@ -15,7 +15,7 @@ from tokencx_worker.engine.networks.split import SplitNetwork
 from tokencx_worker.features.audit.stages import Stage
 from tokencx_worker.features.audit.survey import Survey, evenly
 from tokencx_worker.features.repair.counterfactuals import MAX_EDITED, Case, Editor
-from tokencx_worker.features.repair.examples import MIN_AGAINST, Candidate, Examples, best_of
+from tokencx_worker.features.repair.examples import Candidate, Examples, best_of
 from tokencx_worker.features.repair.heads import HeadLayer, head_layer, refitted_heads
 from tokencx_worker.features.repair.tokens import LastBlockInputs
 from tokencx_worker.features.repair.tuning import TuningSet, tune
@@ -55,8 +55,7 @@ class Remedies:
         found = []
         if layer and remedy != "tuning":
             found += refitted_heads(examples, features, layer, refitting.called("Refitting").reach)
-        against = examples.is_training & examples.is_real & examples.is_against
-        can_tune = bool(self.cases) or against.sum() >= MIN_AGAINST
+        can_tune = bool(self.cases) or examples.can_be_balanced
         if can_tune and (not found or (remedy == "auto" and self._needs_tuning(found))):
             found.append(self._tuning(tuning.called("Tuning")))
         return found, before
@@ -101,11 +100,11 @@ class Remedies:
     def _tuning(self, stage: Stage) -> Candidate:
         """Tuning is slow, so it is cross-validated on two halves: the odd and the even folds."""
         examples, stages = self.examples, stage.split(1, 1, 2)
-        folds = np.unique(examples.folds[examples.is_training])
+        folds = examples.training_folds
         margins = np.zeros(len(examples.folds), np.float32)
         for half, own in zip((folds[::2], folds[1::2]), stages, strict=False):
             rows = np.flatnonzero(np.isin(examples.folds, half))
-            margins[rows] = self._margins(self._tune(half.tolist(), own)[0], rows)
+            margins[rows] = self._margins(self._tune(half, own)[0], rows)
 
         def fit() -> tuple[dict[str, Tensor], Floats]:
             network, tuned = self._tune([], stages[2])
@@ -132,7 +131,7 @@ class Remedies:
         def tokens(at: int) -> Tensor:
             return torch.cat([self._original(rows[at]), *map(self._edited, cases[at : at + 1])])
 
-        labels = torch.from_numpy(examples.targets(rows, len(self.survey.labels)))
+        labels = torch.from_numpy(examples.targets(rows))
         activation = "softmax" if model.spec.sides else model.spec.activation
         given = TuningSet(tokens, labels, torch.from_numpy(weights), activation)
         seed, block = self.options.seed, self._inputs.block

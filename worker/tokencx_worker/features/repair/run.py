@@ -27,6 +27,7 @@ from tokencx_worker.features.repair.examples import (
     Candidate,
     Examples,
     best_of,
+    in_chunks,
     margins_of_selection,
 )
 from tokencx_worker.features.repair.files import RepairResult, pictures_of
@@ -141,15 +142,14 @@ def _repair(
     strata = (classes * (len(shortcut.names) + 1) + shortcut.groups)[is_training]
     folds, count = np.full(len(photos), HELD_OUT), min(round(1 / options.held_out), _MAX_FOLDS)
     folds[is_training] = assign_folds(strata, together[is_training], seed, count)
-    for fold in np.unique(folds[is_training]):
-        if len({*classes[is_training & (folds != fold)]}) < 2:
-            raise InvalidOption(
-                "Too few of the photos are independent of each other to hold any out; add photos"
-                + (f", or give another {option('split_by')}." if split_by else " of other scenes.")
-            )
     editor = Editor(surveyed, shortcut.artefacts)
     cases = editor.cases([p for p in surveyed.photos if not p.is_against], folds, seed)
     examples = _examples(surveyed, shortcut, classes, folds, cases)
+    if len(examples.known) < 2 - examples.is_multi_label:
+        raise InvalidOption(
+            "Too few of the photos are independent of each other to hold any out; add photos"
+            + (f", or give another {option('split_by')}." if split_by else " of other scenes.")
+        )
     remedies = Remedies(surveyed, examples, editor, cases, options, resources.tunable)
     candidates, edited_before = remedies.candidates(stage)
 
@@ -281,13 +281,14 @@ def _examples(
         versions=np.array([0] * len(classes) + [1, 2] * len(cases)),
         folds=folds[hosts],
         donor_folds=folds[donors],
+        class_count=len(surveyed.labels),
         is_multi_label=surveyed.model.spec.multi_label,
     )
 
 
 def _was_right(surveyed: Survey, examples: Examples, old: Predictions) -> Flags:
     """Return where the old model is right. On its training photos, that is cross-fitted."""
-    parts = np.array_split(np.arange(len(surveyed.photos)), len(surveyed.photos) // 4096 + 1)
+    parts = in_chunks(np.arange(len(surveyed.photos)))
     own = np.concatenate([examples.margins(rows, surveyed.logits[rows]) for rows in parts]) > 0
     return np.where(old.is_cross_fitted, old.is_right & (own | (not examples.is_multi_label)), own)
 
@@ -317,9 +318,9 @@ def _unchecked(surveyed: Survey, examples: Examples, best: Candidate | None) -> 
     if best and (lacking := len(surveyed.labels) - len(examples.known)):
         kept = "exactly as they were" if best.remedy.endswith("head") else "close to what they were"
         yield (
-            f"{lacking} of the model's {len(surveyed.labels)} classes have no training photo here. "
-            f"Their logits stay {kept}, but nothing shows whether the repaired classes now take "
-            "some of their photos."
+            f"{lacking} of the model's {len(surveyed.labels)} classes have too few training photos "
+            f"here, or none. Their logits stay {kept}, but nothing shows whether the repaired "
+            "classes now take some of their photos."
         )
 
 

@@ -33,6 +33,7 @@ from tokencx_worker.validation.duplicates import Indices, large_array
 from tokencx_worker.validation.linear_heads import balancing_weights, fit_logistic
 
 NO_GROUP = -1
+_MAX_GROUPS = 500
 _SAME_PHOTOS = 0.6  # the correlation from which a suspect is taken to be a slice's cause
 _MIN_AUDITED = 0.2  # the share of the photos from which a slice is extended to the others
 _MAX_LOCAL_AREA = 0.4  # of a photo: a larger concept is a style or a scene, and cannot be pasted
@@ -140,10 +141,10 @@ def from_column(
 ) -> Shortcut:
     """Return a metadata column. `photos` are the surveyed ones, with all their metadata."""
     cells = next(iter(groupings(photos, [column]).values()), ())
-    if len(names := sorted({*filter(None, cells)})) < 2:
+    if not 2 <= len(names := sorted({*filter(None, cells)})) <= _MAX_GROUPS:
         raise InvalidOption(
-            f"The column {column!r} does not divide the photos into groups: it has one value, or "
-            f"nearly one for each photo. For identifiers, use {option('split_by')}."
+            f"The column {column!r} must divide the photos into 2 to {_MAX_GROUPS} groups, of five "
+            f"photos or more on average. For identifiers, use {option('split_by')}."
         )
     numbers = {name: at for at, name in enumerate(names)}
     groups = np.array([numbers[cell] if cell else NO_GROUP for cell in cells])
