@@ -67,8 +67,7 @@ def real(bench: Bench) -> Rows:
         model = _loaded(bench, bench.probe(name, folder / "train"))
         with (folder / "groups.csv").open() as file:
             pairs = {row["file"]: (row["label"], row["group"]) for row in csv.DictReader(file)}
-        train = _surveyed(bench, model, folder / "train")
-        test = _surveyed(bench, model, folder / "test", block=model.network.depth - 1)
+        train, test = (_surveyed(bench, model, folder / split) for split in ("train", "test"))
         seen = [pairs[f"train/{photo.name}"] for photo in train.photos]
         score = partial(_scores, test, [pairs[f"test/{p.name}"] for p in test.photos], seen)
         yield f"{name}, before", score(test.logits.argmax(axis=1))
@@ -119,7 +118,9 @@ def _on_test(
     seed: int,
 ) -> dict[str, Any]:
     report, network = _repaired(bench, test.model, photos, {**given, "seed": seed})
-    predicted = np.concatenate([_predicted(network, test.tokens(own)[None]) for own in test.photos])
+    batches = (test.photos[start : start + 8] for start in range(0, len(test.photos), 8))
+    tokens = (torch.stack([*map(test.tokens, batch)]) for batch in batches)
+    predicted = np.concatenate([_predicted(network, own, test.block) for own in tokens])
     return score(predicted) | _said(report)
 
 
@@ -133,7 +134,10 @@ def _on_moved(bench: Bench, kind: str, seed: int) -> dict[str, Any]:
     for name, classes in ("moved", trial.moved(trial.plant)), ("clean", trial.held_out):
         tokens = [trunk_tokens(network, own, PassCache(bench.work / "tokens")) for own in classes]
         for when, own in ("before", model.network), ("after", network):
-            right = [np.mean(_predicted(own, each) == at) for at, each in enumerate(tokens)]
+            right = [
+                np.mean(_predicted(own, each, own.depth - 1) == at)
+                for at, each in enumerate(tokens)
+            ]
             found[f"{name}_{when}"] = float(np.mean(right))
     return found | _said(report)
 
@@ -201,7 +205,7 @@ def _dfr(train: Survey, pairs: Sequence[Pair], test: Survey, seed: int) -> np.nd
 
     def logits(parts: list[np.ndarray], c: float, inputs: np.ndarray) -> np.ndarray:
         rows = np.concatenate([draws.permutation(p)[: min(map(len, parts))] for p in parts])
-        head = LogisticRegression(penalty="l1", C=c, solver="liblinear", random_state=seed)
+        head = LogisticRegression(l1_ratio=1, C=c, solver="liblinear", random_state=seed)
         return head.fit(features[rows], labels[rows]).decision_function(inputs)
 
     def worst_group(c: float) -> float:
@@ -224,17 +228,17 @@ def _labels(photos: Survey) -> np.ndarray:
 
 
 @torch.no_grad()
-def _predicted(network: SplitNetwork, tokens: Tensor) -> np.ndarray:
-    return network.tail(tokens, network.depth - 1)[0].argmax(dim=1).numpy()
+def _predicted(network: SplitNetwork, tokens: Tensor, block: int) -> np.ndarray:
+    return network.tail(tokens, block)[0].argmax(dim=1).numpy()
 
 
 def _loaded(bench: Bench, name: str) -> LoadedModel:
     return load_model(Settings(home=bench.home), find_model(bench.home, name))
 
 
-def _surveyed(bench: Bench, model: LoadedModel, photos: Path, block: int | None = None) -> Survey:
+def _surveyed(bench: Bench, model: LoadedModel, photos: Path) -> Survey:
     entries = read_dataset(photos, model.spec.classes).entries
-    return survey(model, entries, PassCache(bench.home / "cache"), block=block)
+    return survey(model, entries, PassCache(bench.home / "cache"))
 
 
 def _audit(bench: Bench, model: LoadedModel, photos: Path) -> Path:

@@ -17,6 +17,7 @@ from tokencx_worker.validation.duplicates import Indices
 HELD_OUT = -1  # the fold of photos that nothing ever learns from
 MIN_AGAINST = 5  # real counter-examples, to balance groups by or to judge by
 _PRIOR_PHOTOS = 3  # how many real photos a group's edited photos, or similar groups, count for
+_LEAD = 0.25  # half the standard deviation of one photo's outcome
 _CHUNK = 4096  # rows, whose logits are in memory at once
 _BANDWIDTH = 0.7  # of the smoothed accuracy, in standard deviations of the margins
 
@@ -125,12 +126,14 @@ class Candidate:
         margins: Each training row's margin under a model that did not learn from it.
         fit: Fits it to all training rows. It returns the new parameters by name, and the margins
             of the `HELD_OUT` rows.
+        is_default: It is the remedy's usual setting, which another must beat clearly.
     """
 
     remedy: RemedyName
     description: str
     margins: Floats
     fit: Callable[[], tuple[dict[str, Tensor], Floats]]
+    is_default: bool = True
 
 
 def in_chunks(rows: Indices) -> list[Indices]:
@@ -160,8 +163,13 @@ def score(examples: Examples, margins: Floats, used: Flags) -> float:
 
 
 def best_of(examples: Examples, candidates: Sequence[Candidate], used: Flags) -> Candidate:
-    """Return the candidate with the highest `score` on these rows."""
-    return max(candidates, key=lambda one: score(examples, one.margins, used))
+    """Return the candidate with the highest `score` on these rows.
+
+    With few counter-examples the best of many settings is mostly the luckiest. So a setting other
+    than a default must lead by about half a standard error.
+    """
+    lead = _LEAD / np.sqrt((used & examples.is_against).sum() + 1)
+    return max(candidates, key=lambda c: score(examples, c.margins, used) + lead * c.is_default)
 
 
 def margins_of_selection(examples: Examples, candidates: Sequence[Candidate]) -> Floats:

@@ -5,7 +5,7 @@ subsets. Each setting is fitted once for each fold, and the new head is the mean
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
@@ -23,7 +23,7 @@ from tokencx_worker.features.repair.offsets import GroupOffsets, HeadsByFold, me
 from tokencx_worker.validation.duplicates import Indices
 from tokencx_worker.validation.linear_heads import Head, fit_logistic
 
-_INVERSE_PENALTIES = 0.1, 0.01, 1.0, 0.001  # scikit-learn's C, the most often useful first
+_INVERSE_PENALTIES = 0.03, 0.3, 0.003  # scikit-learn's C. The first is the default.
 _EDITED_SHARES = 0.5, 0.9  # of all weight
 _LARGE = 2e7  # photos times features times classes, beyond which fewer settings are tried
 _SAMPLE = 4096  # photos, from which the old head's usual logits are taken
@@ -81,7 +81,7 @@ def refitted_heads(
     is_large = features.size * len(examples.known) > _LARGE
     shares = [0.0] * examples.can_be_balanced
     shares += _EDITED_SHARES[: 1 if is_large else None] * (not examples.is_real.all())
-    settings = [*product(shares, _INVERSE_PENALTIES[: 2 if is_large else None])]
+    settings = [*product(shares, _INVERSE_PENALTIES[: 1 if is_large else None])]
     offsets, candidate = (
         GroupOffsets(examples, features),
         partial(_candidate, examples, features, layer),
@@ -99,11 +99,15 @@ def refitted_heads(
         name: RemedyName = "counterfactual_head" if share else "balanced_head"
         words = "Refit the head on balanced groups" + " and counterfactual photos" * bool(share)
         setting = f"(C = {inverse_penalty:g})"
-        yield candidate(name, f"{words} {setting}", heads, mean_head(heads))
-        if examples.can_be_balanced:
+        is_default, can_correct = inverse_penalty == _INVERSE_PENALTIES[0], examples.can_be_balanced
+        plain = candidate(name, f"{words} {setting}", heads, mean_head(heads))
+        yield replace(plain, is_default=is_default and not can_correct)
+        if can_correct:
             even = {fold: offsets.removed(heads, fold) for fold in heads}
             words += f", and remove the groups' offsets {setting}"
-            yield candidate(name, words, even, offsets.removed(heads))
+            yield replace(
+                candidate(name, words, even, offsets.removed(heads)), is_default=is_default
+            )
         reach(done / len(settings))
 
 

@@ -18,6 +18,7 @@ from tokencx_worker.validation.rates import in_words, percent, rate, sure_gap
 
 _SMALL_GAP, _MAX_GAP = 0.1, 0.25  # between photos with and against it: measured, and at worst
 _NOISE, _SURE_LOSS = 0.03, 0.1  # in accuracy
+_Z = 1.96  # for intervals at 95 %
 _WANTED = 30  # counter-examples in a group, which give its accuracy to about 17 points
 _MOST_LISTED = 4
 _HEADLINES: dict[Verdict, str] = {
@@ -31,7 +32,7 @@ _HEADLINES: dict[Verdict, str] = {
 def change_interval(before: Flags, after: Flags) -> tuple[float, float]:
     """Return Agresti and Min's 95 % interval for the change of a paired proportion."""
     won, lost, total = (after & ~before).sum() + 0.5, (before & ~after).sum() + 0.5, len(after) + 2
-    half = 1.96 * math.sqrt(won + lost - (won - lost) ** 2 / total)
+    half = _Z * math.sqrt(won + lost - (won - lost) ** 2 / total)
     return max(float(won - lost - half) / total, -1), min(float(won - lost + half) / total, 1)
 
 
@@ -96,15 +97,20 @@ class Judgement:
 
     @cached_property
     def is_worse(self) -> bool:
-        """Whether the new model loses more elsewhere than it gains against the shortcut.
+        """Whether the new model loses against the shortcut, or loses more elsewhere than it gains.
 
-        With too few real counter-examples the pastes stand in for the gain, but they never make up
-        for a sure and large loss on real photos.
+        The gain rests on few photos, so the loss must exceed it by its standard error. With too
+        few real counter-examples the pastes stand in for the gain, but they never make up for a
+        sure and large loss on real photos.
         """
         elsewhere, against = self.rows.get("elsewhere"), self._enough_against
-        gained, lost = _gain(against or self.rows.get("pasted")), -_gain(elsewhere)
+        gain = against or self.rows.get("pasted")
+        gained, lost = _gain(gain), -_gain(elsewhere)
+        error = (gain.change[1] - gain.change[0]) / (2 * _Z) if gain and gain.change else 0
         is_sure_loss = elsewhere and elsewhere.change and elsewhere.change[1] < -_SURE_LOSS
-        return bool(gained < -_NOISE or lost > gained + _NOISE or (is_sure_loss and not against))
+        return bool(
+            gained < -_NOISE or lost > gained + max(error, _NOISE) or (is_sure_loss and not against)
+        )
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -194,12 +200,12 @@ class Judgement:
 
     @property
     def _is_gap_closed(self) -> bool:
-        """Whether no group surely lags, and the photos against it surely do about as well."""
-        against, elsewhere = self.rows["against"].after, self.rows["elsewhere"].after
-        overall, gap = self.rows["all"].after, elsewhere.value - against.value
-        slack = math.hypot(
-            elsewhere.interval[1] - elsewhere.value, against.value - against.interval[0]
+        """Whether the photos with and against it surely do about as well, and no group lags."""
+        low, high = sorted(
+            (self.rows[n].after for n in ("against", "elsewhere")), key=lambda own: own.value
         )
+        overall, gap = self.rows["all"].after, high.value - low.value
+        slack = math.hypot(high.interval[1] - high.value, low.value - low.interval[0])
         lags = any((sure_gap(overall, row.after) or 0) > _SMALL_GAP for row in self.groups)
         return gap <= _SMALL_GAP and gap + slack <= _MAX_GAP and not lags
 
