@@ -1,4 +1,4 @@
-"""The model takes a mark for the class `marked`, whose photos are also greener than the others."""
+"""The repair of a bank's concepts, which hardly any real photo goes against."""
 
 import csv
 import functools
@@ -13,73 +13,22 @@ import timm
 import torch
 from PIL import Image
 from pydantic import SecretStr
-from torch.nn.functional import cross_entropy
 
 from tests.api.support import StuckQueue, assert_problem, serving
 from tests.deploy.cluster import job_when, submitted
 from tests.worker.features.audit.conftest import plan_of
 from tests.worker.features.concept_test import planted
+from tests.worker.features.repair.conftest import accuracy, moved, scenes, trained
 from tokencx.cli import main
 from tokencx_bank_store import BankStore
 from tokencx_core.catalog import find_model, model_names
 from tokencx_core.settings import Settings
 from tokencx_worker.features.audit.stored import run_audit
 from tokencx_worker.features.build.fitting import TokenCxFitter
-from tokencx_worker.features.repair import run
 from tokencx_worker.features.repair.files import loading_code
+from tokencx_worker.models.loaded import LoadedModel
 
-
-def scenes(rng, count, *, green, used):
-    tinted = planted.scenes(rng, count, used=used)[0] + np.array([0, 45 if green else -45, 0])
-    return tinted.clip(0, 255).astype(np.uint8)
-
-
-def trained(spec):
-    """It knows the colour, and lets the mark overrule it."""
-    rng = np.random.default_rng(0)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        network = timm.create_model(spec.architecture, **spec.architecture_args)
-    optimiser, labels = torch.optim.AdamW(network.parameters(), 3e-3), torch.arange(24) >= 8
-    for _ in range(80):
-        kinds = (False, 0), (False, 1), (True, 0.5)
-        pixels = np.concatenate([scenes(rng, 8, green=green, used=used) for green, used in kinds])
-        cross_entropy(network(planted.normalised(pixels)), labels.long()).backward()
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 1)
-        optimiser.step()
-        optimiser.zero_grad()
-    return network.eval().requires_grad_(False)
-
-
-def accuracy(network, plain, marked):
-    predicted = [network(planted.normalised(own)).argmax(dim=1) for own in (plain, marked)]
-    return float(((predicted[0] == 0).float().mean() + predicted[1].float().mean()) / 2)
-
-
-@pytest.fixture(scope="module")
-def photos(tmp_path_factory):
-    rng = np.random.default_rng(0)
-    marked = [scenes(rng, 26, green=True, used=1), scenes(rng, 4, green=True, used=0)]
-    sets = {"marked": np.concatenate(marked), "plain": scenes(rng, 30, green=False, used=0)}
-    return planted.write_photos(tmp_path_factory.mktemp("photos"), sets)
-
-
-@pytest.fixture(scope="module")
-def faulty(photos, tmp_path_factory):
-    """A home with the model and its bank, and the top suspect as `--concept` takes it."""
-    home, coarse = tmp_path_factory.mktemp("home"), planted.SPECS["vit"]
-    # On 4 x 4 patches, a paste with its rim would bring half of its donor's colour along.
-    finer = {"patch_size": 4, "architecture_args": coarse.architecture_args | {"patch_size": 4}}
-    spec = coarse.model_copy(update=finer)
-    planted.install(home, spec, network := trained(spec))
-    audit = run_audit(
-        Settings(home=home, device="cpu"),
-        spec.name,
-        plan_of(photos, home / "out"),
-    )
-    BankStore(home).activate(find_model(home, spec.name), audit.bank)
-    concept = f"marked:{','.join(map(str, audit.suspects[0].concepts))}"
-    return SimpleNamespace(home=home, spec=spec, network=network, concept=concept)
+pytestmark = pytest.mark.slow
 
 
 def command(faulty, photos, *flags, home=None, concept=None):
@@ -100,31 +49,24 @@ def repaired(faulty, photos, tmp_path_factory):
 
 
 def test_timm_loads_a_model_that_no_longer_follows_the_mark(faulty, repaired):
-    rng = np.random.default_rng(1)
-    moved = scenes(rng, 100, green=False, used=1), scenes(rng, 100, green=True, used=0)
-    clean = scenes(rng, 100, green=False, used=0), moved[1]
-    assert accuracy(faulty.network, *moved) < 0.6
-    assert min(accuracy(repaired.network, *moved), accuracy(repaired.network, *clean)) > 0.85
+    clean = scenes(np.random.default_rng(2), 100, green=False, used=0), moved()[1]
+    assert accuracy(faulty.network, *moved()) < 0.6
+    assert min(accuracy(repaired.network, *moved()), accuracy(repaired.network, *clean)) > 0.85
 
 
-def test_the_report_counts_what_both_networks_do_on_photos_that_were_not_learned(
-    faulty, repaired, photos
-):
-    held, (whole, *_) = repaired.results["held_out"], repaired.results["accuracy"]
-    pixels = planted.normalised(np.stack([np.array(Image.open(photos / name)) for name in held]))
-    labels = torch.tensor([name.startswith("marked") for name in held])
-    for side, network in (("before", faulty.network), ("after", repaired.network)):
-        assert whole[side]["count"] == (network(pixels).argmax(dim=1) == labels).sum()
-        assert (
-            sum(row[side]["count"] for row in repaired.results["classes"]) == whole[side]["count"]
-        )
-    (pasted,) = (row for row in repaired.results["accuracy"] if row["slice"] == "pasted")
-    assert pasted["before"]["value"] < min(0.5, pasted["after"]["value"])
+def test_success_on_pastes_is_no_verdict_and_the_report_says_what_to_collect(repaired):
+    results = repaired.results
+    (pasted,) = (row for row in results["accuracy"] if row["slice"] == "pasted")
+    assert pasted["before"]["value"] < 0.5 and pasted["after"]["value"] > 0.8
+    assert (results["verdict"], results["judged_by"]) == ("cannot_tell", "cross_validation")
+    assert "“plain, with it” (you have 0)" in results["to_collect"]
+    assert results["summary"] in html.unescape((repaired.out / "report.html").read_text("utf-8"))
 
+
+def test_each_photo_is_written_in_three_versions(repaired, photos):
     with (repaired.out / "photos/metadata.csv").open(encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
-    learned = {row["source"] for row in rows}
-    assert (len(held), len(learned), len(rows)) == (12, 48, 144) and not learned & set(held)
+    assert (len({row["source"] for row in rows}), len(rows)) == (60, 180)
     for row in rows:
         made, source = (
             Image.open(repaired.out / "photos" / row["file_name"]),
@@ -132,9 +74,6 @@ def test_the_report_counts_what_both_networks_do_on_photos_that_were_not_learned
         )
         assert row["file_name"].split("/")[0] == row["label"] == source.parent.name
         assert np.array_equal(made, Image.open(source)) == (row["version"] == "original")
-    assert repaired.results["summary"] in html.unescape(
-        (repaired.out / "report.html").read_text("utf-8")
-    )
 
 
 def test_the_old_model_stays_and_the_new_one_has_its_own_bank(faulty, repaired):
@@ -146,6 +85,7 @@ def test_the_old_model_stays_and_the_new_one_has_its_own_bank(faulty, repaired):
     said, lacks = " ".join(repaired.results["warnings"]), "lacks 1 of the classes, such as "
     kept = [at for at, label in enumerate(spec.labels) if lacks + label not in said]
     assert list(bank.class_ids) == kept
+    assert not bank.config.provenance["crops"]  # the photos may lie outside a server's roots
 
 
 def test_a_class_that_the_new_bank_leaves_out_is_named(faulty, photos, tmp_path, monkeypatch):
@@ -161,8 +101,12 @@ def test_a_stopped_repair_goes_on_and_another_cannot_take_its_name(
 ):
     home = shutil.copytree(repaired.home, tmp_path / "home")
     shutil.rmtree(home / "banks/fixed")
-    monkeypatch.delattr(run, "tune")
+    passes, tokens = [], LoadedModel.tokens
+    monkeypatch.setattr(
+        LoadedModel, "tokens", lambda own, *a: passes.append(own.spec.name) or tokens(own, *a)
+    )
     assert main(command(faulty, photos, f"--out={tmp_path}", home=home)) == 0
+    assert faulty.spec.name not in passes
     again = json.loads((tmp_path / "results.json").read_bytes())
     assert again | {"created_at": 0} == repaired.results | {"created_at": 0}
     assert BankStore(home).active("fixed") == again["new_bank"]
@@ -187,9 +131,7 @@ def test_a_cnn_is_repaired_too(photos, tmp_path):
     )
     assert main(command(faulty, photos, f"--weights={file}")) == 0
     fixed = timm.create_model(spec.architecture, **spec.architecture_args, checkpoint_path=file)
-    rng = np.random.default_rng(1)
-    moved = scenes(rng, 100, green=False, used=1), scenes(rng, 100, green=True, used=0)
-    assert accuracy(network, *moved) < 0.6 and accuracy(fixed.eval(), *moved) > 0.85
+    assert accuracy(network, *moved()) < 0.6 and accuracy(fixed.eval(), *moved()) > 0.85
 
 
 @pytest.mark.parametrize(
@@ -204,6 +146,9 @@ def test_a_cnn_is_repaired_too(photos, tmp_path):
         ("", None, "--weights=w.pt", ".safetensors"),
         ("", None, "--counterfactuals={photos}/new", "among the photos"),
         ("", None, "--counterfactuals={photos}", "in use"),
+        ("", None, "--group=site", "and not both"),
+        ("", None, "--split-by=patient", "patient"),
+        ("", None, "--from-audit={photos}", "holds no audit.json"),
         ("marked", None, "", "class"),
     ],
 )
@@ -218,6 +163,7 @@ def test_a_mistake_is_named_and_leaves_no_model(
 
 def test_it_is_a_job_for_an_admin(faulty, repaired, photos, tmp_path):
     home = shutil.copytree(faulty.home, tmp_path / "home")
+    cached = sorted(own.name for own in (home / "cache").iterdir())  # a job has its own cache
     settings = Settings(home=home, models=(faulty.spec.name,), device="cpu", image_roots=(photos,))
     url = f"/repairs/{faulty.spec.name}"
     body = {"folder": str(photos), "concepts": [faulty.concept], "name": "fixed"}
@@ -235,3 +181,4 @@ def test_it_is_a_job_for_an_admin(faulty, repaired, photos, tmp_path):
         report = client.get(ended["report_url"], params={"format": "json"}).json()
     assert (ended["state"], report["held_out"]) == ("finished", repaired.results["held_out"])
     assert report["accuracy"] == repaired.results["accuracy"]
+    assert sorted((home / "cache").iterdir()) == [home / "cache" / own for own in cached]
