@@ -113,7 +113,7 @@ class Bench:
 def real(bench: Bench) -> Rows:
     for name in filter(bench.wants, ("styles", "xrays", "skin", "actions")):
         folder, is_resnet = bench.data / "biased" / name, bench.backbone == "resnet18"
-        groups, model = _groups(folder), bench.probe(name, folder / "train")
+        groups, model = read_groups(folder), bench.probe(name, folder / "train")
         by_group: dict[tuple[str, str], list[bool]] = {}
         for path, is_right in bench.outcomes(model, folder / "test").items():
             by_group.setdefault(groups[f"test/{path}"], []).append(is_right)
@@ -126,7 +126,7 @@ def real(bench: Bench) -> Rows:
         if name == "actions":
             row["classes_whose_place_is_shown"] = _places(audit)
         else:
-            row |= _first_ten(audit, _against(groups, "train"))
+            row |= _first_ten(audit, against_usual_group(groups, "train"))
         yield f"{name}, {bench.backbone}", row
 
 
@@ -137,7 +137,7 @@ def variants(bench: Bench) -> Rows:
 
     for name in ("styles", "xrays"):
         folder = bench.data / "biased" / name
-        against = _against(_groups(folder), "test")
+        against = against_usual_group(read_groups(folder), "test")
         if bench.wants(f"{name}-held-out"):
             model = bench.probe(name, folder / "train")
             audit = bench.audit(model, folder / "test", to=f"{name}-held-out-{bench.backbone}")
@@ -230,12 +230,12 @@ def known(bench: Bench) -> Rows:
     yield "vit_b16_orig", {"auc": area, "classes": len(rows), "flagged": sum(is_flagged)}
 
 
-def _groups(folder: Path) -> dict[str, tuple[str, str]]:
+def read_groups(folder: Path) -> dict[str, tuple[str, str]]:
     with (folder / "groups.csv").open() as file:
         return {row["file"]: (row["label"], row["group"]) for row in csv.DictReader(file)}
 
 
-def _against(groups: dict[str, tuple[str, str]], split: str) -> set[str]:
+def against_usual_group(groups: dict[str, tuple[str, str]], split: str) -> set[str]:
     """Return the photos of a split that are not in their class's usual training group."""
     training = [pair for path, pair in groups.items() if path.startswith("train/")]
     usual = {
