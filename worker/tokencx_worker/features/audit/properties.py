@@ -34,7 +34,7 @@ COLOUR = (
 IMAGE_PROPERTIES = (
     Property("brightness", "darker", "brighter", 0.05),
     Property("contrast", "lower in contrast", "higher in contrast", 0.025),
-    Property("saturation", "less colourful", "more colourful", 0.08),
+    Property("saturation", "less colourful", "more colourful", 0.12),
     *COLOUR,
     Property("sharpness", "blurrier", "sharper", 0.2),
     Property("amount of texture", "smoother", "more textured", 0.2),

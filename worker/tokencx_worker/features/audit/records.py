@@ -1,7 +1,7 @@
 """From an audit's measurements to the records of `audit.json`, and the pictures that they name."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -22,7 +22,7 @@ from tokencx_worker.features.audit.partitions import auc
 from tokencx_worker.features.audit.pictures import Album
 from tokencx_worker.features.audit.predictions import NO_LABEL, Predictions
 from tokencx_worker.features.audit.signs import MIN_SUSPICION, strength
-from tokencx_worker.features.audit.slices import FoundSlice
+from tokencx_worker.features.audit.slices import FoundSlice, correlation
 from tokencx_worker.features.audit.survey import Survey, Surveyed
 from tokencx_worker.features.audit.suspects import Candidate
 from tokencx_worker.validation.duplicates import Indices
@@ -30,6 +30,7 @@ from tokencx_worker.validation.rates import rate
 
 _CROPS, _CROPS_OF_WEAK = 8, 3
 _WEIGHED_ERRORS, _EXPLAINED_ERRORS = 4, 60  # of each set
+_SAME_PHOTOS = 0.6  # the correlation from which a suspect and a slice may be one shortcut
 _NEGATIVE_LABELS = {"normal", "healthy", "benign", "negative", "good", "ok", "no", "none", "other"}
 
 
@@ -55,7 +56,7 @@ class SuspectRecords:
                 found[photo].append(index)
         return dict(found)
 
-    def suspects(self, columns: Groupings) -> list[audits.Suspect]:
+    def suspects(self, columns: Groupings, slices: Sequence[FoundSlice]) -> list[audits.Suspect]:
         survey, found = self.album.survey, []
         is_labelled = any(photo.class_ids for photo in survey.photos)
         for index, one in enumerate(self.suspected):
@@ -69,7 +70,7 @@ class SuspectRecords:
                 suspicion=one.suspicion,
                 strength=grade,
                 reasons=[*sentences.suspect_reasons(one.signs, label)],
-                findings=[*findings, *sentences.goes_with(match, "It")],
+                findings=[*findings, *sentences.goes_with(match, "It"), *_same_as(one, slices)],
                 signs=one.signs,
                 accuracy=one.accuracy,
                 photos=[photo.name for photo in one.shown if not photo.is_against],
@@ -261,3 +262,11 @@ class PhotoRecords:
                 for photo, logits in zip(self.survey.photos, self.survey.logits, strict=True)
             ]
         return [p.is_right if len(p.class_ids) == 1 else None for p in self.survey.photos]
+
+
+def _same_as(suspect: Candidate, slices: Sequence[FoundSlice]) -> Iterator[str]:
+    rows = [photo.row for photo in suspect.shown]
+    for number, one in enumerate(slices, start=1):
+        shared = abs(correlation(np.isin(one.rows, rows), one.is_first))
+        if one.strength != "weak" and shared >= _SAME_PHOTOS:
+            yield f"It mostly shows on one side of slice {number}, so it may be the same shortcut."

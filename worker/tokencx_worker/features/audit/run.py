@@ -197,7 +197,7 @@ def _analyse(
         seed=seed,
         created_at=datetime.now(UTC).replace(microsecond=0),
         warnings=[printable(spell(warning, resources.front_end)) for warning in warnings],
-        suspects=suspects.suspects(columns),
+        suspects=suspects.suspects(columns, slices),
         slices=[slice_record(one, album, namer, columns) for one in slices],
         columns=column_accuracies(columns, labelled, predictions, surveyed.labels),
         data=data_checks(album, predictions, copies, doubtful, splits, options.split_by),

@@ -91,7 +91,7 @@ def suspect_reasons(signs: Signs, label: str) -> Iterator[str]:
         (signs.without_object, "With the object's boxes hidden, the model often keeps the class."),
         (signs.loss, "Painting it over makes at least {} of the class's photos wrong."),
         (signs.recovery, "Painting it over corrects at least {} of other classes' photos with it."),
-        (signs.errors, f"It decides whether at least {{}} of the photos are taken for “{label}”."),
+        (signs.errors, f"Where it shows, at least {{}} more photos are taken for “{label}”."),
         (signs.share, "Where it shows, it holds {} of the class's evidence."),
     ):
         if value and value >= _WORTH_SAYING_OF_RELIANCE:
@@ -117,7 +117,7 @@ def suspect_findings(accuracy: Accuracies, label: str, *, is_labelled: bool) -> 
     if accuracy.others_erased:
         yield f"With it painted over on those, it is right on {in_words(accuracy.others_erased)}."
     if accuracy.pasted and accuracy.before_pasting:
-        before = f", against {in_words(accuracy.before_pasting)} before" * is_labelled
+        before = f", compared with {counted(accuracy.before_pasting)} before" * is_labelled
         found = in_words(accuracy.pasted)
         yield f"With it pasted on other classes' photos, the model {right} {found}{before}."
 
