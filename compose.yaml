@@ -4,7 +4,7 @@ name: tokencx
 x-environment: &environment
   TOKENCX_HOME: /var/lib/tokencx
   TOKENCX_REDIS_URL: ${TOKENCX_REDIS_URL:-unix:///run/redis/redis.sock}
-  TOKENCX_IMAGE_ROOTS: /photos
+  TOKENCX_IMAGE_ROOTS: ${TOKENCX_IMAGE_ROOTS:-/photos}
 
 x-service: &service
   restart: unless-stopped

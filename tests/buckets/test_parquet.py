@@ -148,3 +148,6 @@ def test_a_full_spool_starts_afresh_but_keeps_one_group_whole():
     assert [*map(spool.get, (1, 2, 3))] == [b"abc", b"def", b"ghi"]
     spool.put([(4, b"j")])
     assert [*map(spool.get, (1, 4))] == [None, b"j"]
+    spool.put([(1, b"abc"), (2, b"def")])  # it was needed again, so the spool grows
+    spool.put([(5, b"k")])
+    assert [*map(spool.get, (1, 4, 5))] == [b"abc", b"j", b"k"]

@@ -16,6 +16,7 @@ from tokencx_core.storage.spool import SPOOL
 _SCHEME = re.compile(r"[a-z][a-z0-9+_-]+:", re.IGNORECASE)
 _CHAIN = re.compile(r"::\w+:/")
 _QUERY = re.compile(r"\?[\w-]+=")
+_SECRET = re.compile(r"(?<=://)[^/]*:[^@]*@|\?.*(sig|token|key|credential)[\w-]*=.*", re.IGNORECASE)
 # What the file systems call a value that changes with an object's content.
 _VERSIONS = ("ETag", "etag", "generation", "blob_id", "LastModified", "mtime", "created")
 
@@ -236,8 +237,8 @@ def as_path(given: str | os.PathLike[str]) -> Path:
 
 
 def without_secrets(text: str) -> str:
-    """Return a row's URL without its password and its query, where a presigned URL has its key."""
-    return re.sub(r"(?<=://)[^/]*:[^@]*@|\?.*", "", text) if is_url(text) else text
+    """Return a row's URL without its password, and without the query of a presigned URL."""
+    return _SECRET.sub("", text) if is_url(text) else text
 
 
 def local_path(name: str, given: Path) -> Path:

@@ -46,6 +46,8 @@ def request(url: str, call: Callable[[Any], T]) -> T:
                 if isinstance(error, kind):
                     raise kind(number, os.strerror(number), url) from None
             cause = type(error.__cause__ if type(error) is OSError and error.__cause__ else error)
+        if cause.__name__ == "ParamValidationError":
+            raise InvalidOption(f"{url} is not a valid URL; check the bucket's name.")
         if "Credential" in cause.__name__:
             raise BucketUnreachable(
                 f"Cannot open {url}: no credentials were found for its bucket ({cause.__name__})."
