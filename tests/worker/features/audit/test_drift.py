@@ -8,10 +8,10 @@ from scipy import stats
 
 from tests.worker.features.audit.conftest import MODEL, plan_of
 from tokencx.cli import main
-from tokencx_core.datasets import list_photos
+from tokencx_core.datasets import Dataset, Entry, list_photos
 from tokencx_core.errors import InvalidOption
 from tokencx_core.schemas.audit import Audit
-from tokencx_worker.features.audit.drift import TwoSets, find_shifts
+from tokencx_worker.features.audit.drift import TwoSets, find_shifts, representative
 from tokencx_worker.features.audit.properties import PROPERTIES
 from tokencx_worker.features.audit.stored import run_audit
 from tokencx_worker.validation import two_samples
@@ -31,13 +31,17 @@ def drawn(seed):
         statistics=rng.normal(size=(2 * HALF, 8)).astype("f4"),
         properties=rng.normal(size=(2 * HALF, len(PROPERTIES))),
         groups=np.arange(2 * HALF),
-        may_be_memorized=np.zeros(2 * HALF, bool),
+        is_training=np.zeros(2 * HALF, bool),
+        is_head_only=False,
+        label=np.full(2 * HALF, -1),
     )
 
 
 def shifts_of(photos):
     photos.predicted = photos.logits.argmax(axis=1)
-    sets = TwoSets(photos, photos, IS_SECOND, photos.groups, photos.groups, seed=0)
+    sets = TwoSets(
+        photos, photos, IS_SECOND, photos.groups >= 0, photos.groups, photos.groups, seed=0
+    )
     return {shift.trait.kind: shift for shift in reversed(find_shifts(sets, [], [])[0])}
 
 
@@ -70,7 +74,7 @@ def test_a_new_combination_of_familiar_things_is_found_though_no_prevalence_chan
     photos.features[:, 4:] += np.where(IS_SECOND, first, second)[:, None]
     found = shifts_of(photos)
     assert found.keys() == {"unfamiliar", "overall"} and found["unfamiliar"].after.value > 0.9
-    photos.may_be_memorized = ~IS_SECOND  # tuning alone moves the training photos' features
+    photos.is_training = ~IS_SECOND  # tuning alone moves the training photos' features
     assert shifts_of(photos) == {}
 
 
@@ -92,10 +96,19 @@ def test_a_mark_on_every_unlabelled_photo_fails_the_gate_and_its_photos_are_show
     assert main([*map(str, (*words, *flags))]) == 3
     drift = Audit.model_validate_json((tmp_path / "out" / "audit.json").read_bytes()).against.drift
     shift = drift.shifts[0]
-    assert "predicted as marked rose from 0 % (0 of 20) to 83 % (10 of 12)" in shift.summary
+    assert "predicted as “marked” rose from 0 % (0 of 20) to 83 % (10 of 12)" in shift.summary
     assert (shift.photos_from, {*shift.photos}) == ("against", {f"{n}.png" for n in range(10)})
     assert (tmp_path / "out" / shift.examples[0].picture).is_file()
-    assert f"Gate drift: FAILED. {drift.verdict}" in capsys.readouterr().out
+    assert "Gate drift: FAILED. The second set differs" in capsys.readouterr().out
+
+
+def test_a_limit_on_each_class_does_not_change_the_mix_that_is_compared():
+    entries = [Entry(None, "", class_ids=(int(n >= 80),)) for n in range(100)]
+    unlabelled = [Entry(None, "") for _ in range(100)]
+    photos = [SimpleNamespace(entry=own, is_against=False) for own in entries[60:]]
+    photos += [SimpleNamespace(entry=own, is_against=True) for own in unlabelled[:20]]
+    is_counted = representative(photos, [*map(Dataset.in_memory, (entries, unlabelled))], 0)
+    assert [part.sum() for part in np.split(is_counted, 3)] == [20, 5, 20]
 
 
 def test_an_audit_that_an_earlier_release_stored_is_refused_as_the_second_set(

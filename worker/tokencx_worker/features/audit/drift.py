@@ -5,7 +5,7 @@ two sets. Each kind of trait gets an equal part of the significance level, and H
 shares that part among its tests, so that a thousand classes do not drown the other kinds.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokencx_core.datasets import Dataset
 from tokencx_core.schemas.audit import DriftKind, Rate
 from tokencx_worker.features.audit.predictions import NO_LABEL, Flags, Predictions
 from tokencx_worker.features.audit.properties import IMAGE_PROPERTIES
 from tokencx_worker.features.audit.slices import FoundSlice
-from tokencx_worker.features.audit.survey import Survey
+from tokencx_worker.features.audit.survey import Survey, Surveyed
 from tokencx_worker.features.audit.suspects import Candidate
 from tokencx_worker.features.statistics import holm
 from tokencx_worker.validation import two_samples
@@ -28,7 +29,8 @@ from tokencx_worker.validation.rates import rate
 SIGNIFICANCE = 0.01  # over all tests together. It is strict, since a gate may run every day.
 MIN_PHOTOS = 30  # in each set, to rule drift out
 EXTREME, UNFAMILIAR = 0.1, 0.05  # the share of the audited photos that lie beyond each threshold
-_MIN_SHIFT, _MIN_SHIFT_IN_CLASS, _MIN_SHIFT_OF_COPIES = 0.05, 0.3, 0.2
+_MIN_SHIFT, _MIN_SHIFT_IN_CLASS = 0.05, 0.3
+_MIN_SHIFT_OF_COPIES = _MIN_SHIFT_IF_MEMORIZED = 0.2
 _MIN_FOR_DISTANCES, _MAX_FOR_DISTANCES = 5, 1000  # photos of each set
 _ONLY_RISES = "unfamiliar", "duplicates", "overall"
 
@@ -76,6 +78,7 @@ class TwoSets:
 
     Attributes:
         is_second: For each photo, whether it is of the second set.
+        is_counted: The `representative` photos.
         duplicates: For each photo, its group of near-duplicates.
         groups: The same, merged with the groups of `split_by`.
     """
@@ -83,6 +86,7 @@ class TwoSets:
     survey: Survey
     predictions: Predictions
     is_second: Flags
+    is_counted: Flags
     duplicates: Indices
     groups: Indices
     seed: int
@@ -101,7 +105,7 @@ class TwoSets:
         return [*map(int, np.bincount(self.is_second[self.is_tested], minlength=2))]
 
     def one_of_each(self, groups: Indices) -> Flags:
-        order = np.random.default_rng(self.seed).permutation(len(groups))
+        order = np.random.default_rng(self.seed).permutation(self.rows[self.is_counted])
         first = np.unique((2 * groups + self.is_second)[order], return_index=True)[1]
         return np.isin(self.rows, order[first])
 
@@ -119,7 +123,30 @@ class TwoSets:
     @property
     def is_memorized(self) -> bool:
         """Whether the network may have been tuned on some photos, which changes their features."""
-        return bool(self.predictions.may_be_memorized.any())
+        return bool(self.predictions.is_training.any() and not self.predictions.is_head_only)
+
+    @property
+    def min_shift_of_predictions(self) -> float:
+        """A model makes no errors on memorized photos, which alone moves its predictions a bit."""
+        return _MIN_SHIFT_IF_MEMORIZED if self.is_memorized else _MIN_SHIFT
+
+
+def representative(photos: Sequence[Surveyed], sampled: Sequence[Dataset], seed: int) -> Flags:
+    """Return photos whose classes have the proportions that they have in their whole dataset.
+
+    A limit on the photos of each class evens the classes out, which would pass for drift.
+    `sampled` holds both datasets if there was such a limit, and is empty otherwise.
+    """
+    is_counted = np.ones(len(photos), bool)
+    for is_second, dataset in enumerate(sampled):
+        totals, rows = Counter(entry.class_id for entry in dataset.entries), defaultdict(list)
+        for row in np.random.default_rng(seed).permutation(len(photos)).tolist():
+            if photos[row].is_against == is_second:
+                rows[photos[row].entry.class_id].append(row)
+        share = min(len(own) / totals[class_id] for class_id, own in rows.items())
+        for class_id, own in rows.items():
+            is_counted[own[round(share * totals[class_id]) :]] = False
+    return is_counted
 
 
 def find_shifts(
@@ -135,16 +162,18 @@ def find_shifts(
         *_distances(sets),
         _duplicates(sets),
     ):
-        tested = _sides(trait, sets, sets.is_tested[trait.rows] | (trait.kind == "duplicates"))
+        tested = _sides(
+            trait, sets, sets.is_counted if trait.kind == "duplicates" else sets.is_tested
+        )
         if all(map(len, tested)) and any(map(np.any, tested)):
             families[trait.kind].append((trait, tested))
     shifts = [one for own in families.values() for one in _shifts(own, sets, len(families))]
     return sorted(shifts, key=lambda shift: -abs(shift.rise)), sum(map(len, families.values()))
 
 
-def _sides(trait: Trait, sets: TwoSets, is_counted: Flags | bool = True) -> list[Flags]:
+def _sides(trait: Trait, sets: TwoSets, is_counted: Flags) -> list[Flags]:
     """Return, for each set, which of its counted photos have the trait."""
-    is_second = sets.is_second[trait.rows]
+    is_second, is_counted = sets.is_second[trait.rows], is_counted[trait.rows]
     return [trait.scores[is_counted & side] > 0 for side in (~is_second, is_second)]
 
 
@@ -159,7 +188,7 @@ def _shifts(
     for (trait, tested), p in zip(family, p_values, strict=True):
         if p * families > SIGNIFICANCE:
             continue
-        before, after = map(rate, _sides(trait, sets))
+        before, after = map(rate, _sides(trait, sets, sets.is_counted))
         assert before and after
         is_rise = trait.kind in _ONLY_RISES or tested[1].mean() > tested[0].mean()
         if (after.value - before.value) * (1 if is_rise else -1) >= trait.min_shift:
@@ -173,7 +202,7 @@ def _classes(sets: TwoSets) -> Iterator[Trait]:
     for class_id in present[1:] if len(present) == 2 else present:
         logits = sets.survey.logits[:, class_id]
         scores = (logits - logits.min() + 1) * (predicted == class_id)
-        yield Trait("class", sets.rows, scores, class_id)
+        yield Trait("class", sets.rows, scores, class_id, min_shift=sets.min_shift_of_predictions)
 
 
 def _slices(sets: TwoSets, slices: Sequence[FoundSlice]) -> Iterator[Trait]:
@@ -185,7 +214,8 @@ def _slices(sets: TwoSets, slices: Sequence[FoundSlice]) -> Iterator[Trait]:
         yield Trait("slice", sets.rows, scores, (index, "side"))
         rows = sets.rows[np.isin(sets.classes, found.classes)]
         against = scores[rows] * np.where(found.goes_first[sets.classes[rows]], -1, 1)
-        yield Trait("slice", rows, against, (index, "against"))
+        least = _MIN_SHIFT if sets.has_labels else sets.min_shift_of_predictions
+        yield Trait("slice", rows, against, (index, "against"), min_shift=least)
 
 
 def _concepts(sets: TwoSets, candidates: Sequence[Candidate]) -> Iterator[Trait]:
@@ -233,4 +263,5 @@ def _beyond(
     values: NDArray[np.floating], sets: TwoSets, rows: Indices, share: float
 ) -> NDArray[np.floating]:
     """Return how far each value lies above all but `share` of the audited photos' values."""
-    return np.asarray(values - np.quantile(values[~sets.is_second[rows]], 1 - share))
+    audited = values[(sets.is_counted & ~sets.is_second)[rows]]
+    return np.asarray(values - np.quantile(audited, 1 - share))

@@ -33,6 +33,7 @@ _ORDER = "duplicates", "class", "slice", "unfamiliar", "concept", "property", "o
 class DriftRecords:
     sets: TwoSets
     slices: Sequence[FoundSlice]
+    slice_records: Sequence[audits.Slice]
     suspects: SuspectRecords
 
     def fields(self) -> dict[str, Any]:
@@ -75,7 +76,8 @@ class DriftRecords:
         if self.sets.is_memorized:
             yield (
                 "The model may know its training photos by heart, so appearance was judged by "
-                "colour and texture alone. Audit held-out photos for a fuller test."
+                "colour and texture alone, and small changes in the predictions were ignored. "
+                "Audit held-out photos for a fuller test."
             )
 
     def _shift(self, number: int, shift: FoundShift) -> audits.DriftShift:
@@ -83,6 +85,7 @@ class DriftRecords:
         is_rise = shift.rise > 0
         order = np.argsort(-trait.scores, kind="stable")
         rows = trait.rows[order[trait.scores[order] > 0]]
+        rows = rows[sets.is_counted[rows]]
         photos = [sets.survey.photos[row] for row in rows[sets.is_second[rows] == is_rise]]
         examples = [album.example(photo, sets.predictions) for photo in photos[:_EXAMPLES]]
         finding = None
@@ -116,13 +119,14 @@ class DriftRecords:
         """Return the words that follow "the share of photos"."""
         match trait.kind:
             case "class":
-                return f"that are predicted as {self.sets.survey.labels[trait.subject]}"
+                return f"that are predicted as “{self.sets.survey.labels[trait.subject]}”"
             case "slice" if trait.subject[1] == "against":
                 which = "label" if self.sets.has_labels else "predicted class"
-                return f"whose {which} goes against slice {trait.subject[0] + 1}"
+                return f"whose {which} is unusual for their side of slice {trait.subject[0] + 1}"
             case "slice":
-                side = self.slices[trait.subject[0]].partition.sides[0]
-                return f"on the side “{side}” of slice {trait.subject[0] + 1}"
+                side = self.slice_records[trait.subject[0]].sides[0]
+                how = f" ({side.description})" if side.description else ""
+                return f"on the side “{side.name}”{how} of slice {trait.subject[0] + 1}"
             case "concept":
                 group = self.suspects.candidates[trait.subject].group
                 thing = audits.Thing(**self.suspects.described(group, "", 0))

@@ -38,7 +38,8 @@ def audit_gates(audit: Audit, coverage: Coverage, options: AuditOptions) -> list
     for name in options.fail_on:
         if name == "drift":
             assert audit.against and audit.against.drift
-            passed, reason = audit.against.drift.status == "none", audit.against.drift.verdict
+            drift = audit.against.drift
+            passed, reason = drift.status == "none", first_sentence(drift.verdict)
         elif audit.status in ("shortcut", name):
             passed, reason = False, f"The audit's status is “{audit.status}”."
         elif audit.status == "possible" and not doubt:
@@ -97,6 +98,11 @@ def _group_rates(audit: Audit) -> Iterator[tuple[str, Rate]]:
                 (f"other classes with suspect {number}", suspect.accuracy.others_with_it),
             )
             yield from ((name, own) for name, own in pairs if own)
+
+
+def first_sentence(verdict: str) -> str:
+    """Return the sentence that gives a verdict's outcome, without the figures that follow."""
+    return verdict.partition(". ")[0].removesuffix(".") + "."
 
 
 def in_column(label: str, column: str, value: str) -> str:

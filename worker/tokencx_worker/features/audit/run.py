@@ -21,7 +21,7 @@ from tokencx_core.text import printable
 from tokencx_worker.features.audit.bank import BankMaps, fit_bank
 from tokencx_worker.features.audit.concept_groups import ConceptGroup
 from tokencx_worker.features.audit.data_checks import data_checks, doubtful_labels
-from tokencx_worker.features.audit.drift import TwoSets
+from tokencx_worker.features.audit.drift import TwoSets, representative
 from tokencx_worker.features.audit.drift_records import DriftRecords
 from tokencx_worker.features.audit.gates import audit_gates, check_gates
 from tokencx_worker.features.audit.metadata import column_accuracies, groupings
@@ -168,10 +168,11 @@ def _analyse(
     classes, copies = model.spec.classes, members(duplicates)
     positive = None if options.positive is None else classes.resolve(options.positive).class_id
     sets = PhotoRecords(surveyed, predictions, suspects, slices, copies, positive)
-    compared = None
+    compared, described = None, [slice_record(one, album, namer, columns) for one in slices]
     if len(datasets) > 1:
-        both = TwoSets(surveyed, predictions, ~is_audited, duplicates, together, seed)
-        drift = DriftRecords(both, slices, suspects).fields()
+        is_counted = representative(photos, datasets if options.per_class else (), seed)
+        both = TwoSets(surveyed, predictions, ~is_audited, is_counted, duplicates, together, seed)
+        drift = DriftRecords(both, slices, described, suspects).fields()
         compared = Against(**dict(sets.of_set(sources[1], is_against=True)), **drift)
     is_explained = np.zeros(len(photos), bool)  # by a finding, and so not by a wrong label
     for one in slices:
@@ -198,7 +199,7 @@ def _analyse(
         created_at=datetime.now(UTC).replace(microsecond=0),
         warnings=[printable(spell(warning, resources.front_end)) for warning in warnings],
         suspects=suspects.suspects(columns, slices),
-        slices=[slice_record(one, album, namer, columns) for one in slices],
+        slices=described,
         columns=column_accuracies(columns, labelled, predictions, surveyed.labels),
         data=data_checks(album, predictions, copies, doubtful, splits, options.split_by),
         split_by=options.split_by,

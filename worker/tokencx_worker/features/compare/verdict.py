@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from tokencx_core.schemas.audit import Rate
 from tokencx_core.schemas.compare import ComparedGroup, CompareOptions, Comparison, Outcome
 from tokencx_core.schemas.gates import Gate
-from tokencx_worker.features.audit.gates import accuracy_gate, in_column
+from tokencx_worker.features.audit.gates import accuracy_gate, first_sentence, in_column
 from tokencx_worker.validation.rates import percent
 
 _UNSEEN_LOSS = 0.05  # beyond the tolerance: a loss that the photos must be able to rule out
@@ -48,7 +48,7 @@ def comparison_gates(
     for name in options.fail_on:
         if name == "regression":
             passed = comparison.status in ("better", "same")
-            gates.append(Gate(name=name, passed=passed, reason=comparison.verdict))
+            gates.append(Gate(name=name, passed=passed, reason=first_sentence(comparison.verdict)))
             continue
         counted = (
             one for one in comparison.findings if name == "possible" or one.strength == "strong"
