@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from tokencx_bank_store.checksums import sha256_of
 from tokencx_core.catalog import NAME_PATTERN
-from tokencx_core.errors import InvalidOption
+from tokencx_core.errors import InvalidOption, NotAnImage, TooLarge
 from tokencx_core.images.files import is_file, read_file
 from tokencx_core.images.prefetch import each_of
 from tokencx_core.storage.buckets import BucketPath
@@ -53,7 +53,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         return None
     try:
         return Manifest.model_validate_json(to_text(read_file(file, _MOST_MANIFEST_BYTES), file))
-    except ValueError:
+    except (ValueError, NotAnImage, TooLarge):
         raise InvalidOption(
             f"{file} is damaged, or needs a newer tokencx; export it again, or upgrade."
         ) from None

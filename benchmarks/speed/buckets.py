@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("job", choices=["explain", "build"])
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
-    parser.add_argument("--photos", type=int, default=64)
+    parser.add_argument("--photos", type=int, default=40)
     parser.add_argument("--pairs", type=int, default=4)
     parser.add_argument("--delay", type=int, default=30, help="in milliseconds")
     options = parser.parse_args()

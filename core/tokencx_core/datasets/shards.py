@@ -65,10 +65,10 @@ def label_by_shards(dataset: Dataset, classes: ClassList | None, roots: Roots) -
                 if name == column:
                     entry.labels, entry.is_negative = labels, table[name][row] == []
             records.append({name: cell for name, cell in record.items() if name != column})
-    table = label_table_of(dataset.sources[0], records, classes, has_labels=column is None)
-    notes = apply_table(table, list(zip(dataset.entries, table.rows, strict=True)), classes)
+    rest = label_table_of(dataset.sources[0], records, classes, has_labels=column is None)
+    notes = apply_table(rest, list(zip(dataset.entries, rest.rows, strict=True)), classes)
     if column is not None:
-        notes = [*table.notes, f"The labels are from the column {column!r} of {dataset}."]
+        notes = [*rest.notes, f"The labels are from the column {column!r} of {dataset}."]
     dataset.notes += notes
 
 
