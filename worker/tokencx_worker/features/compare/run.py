@@ -13,6 +13,7 @@ from tokencx_worker.features.audit import run as audits
 from tokencx_worker.features.audit.gates import require_labels
 from tokencx_worker.features.audit.pictures import outlined
 from tokencx_worker.features.audit.predictions import MEMORIZED, splits_of
+from tokencx_worker.features.audit.report import AuditResult
 from tokencx_worker.features.audit.stages import Stage
 from tokencx_worker.features.compare.accuracy import compared_groups
 from tokencx_worker.features.compare.findings import Followed
@@ -75,7 +76,7 @@ def run(
             f"are not, set {option('training')} to false."
         )
 
-    def audit(one: Contender, stage: Stage, **own: object) -> audits.AuditResult:
+    def audit(one: Contender, stage: Stage, **own: object) -> AuditResult:
         asked = AuditOptions.parse(options.model_dump(include={"suggest_names", "seed"}) | own)
         relay = stage.called(f"Auditing {one.model.spec.name}").relay
         return audits.run(one.model, one.photos, asked, relay, resources=one.resources)
