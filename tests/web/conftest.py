@@ -1,30 +1,43 @@
 """One real server, with keys, and one Chromium. Every test also checks the console."""
 
 import shutil
+from pathlib import Path
 
-import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.api.support import listening, make_bank, wait_until
+from tests.api.support import listening, make_bank
 from tests.deploy.cluster import class_photos
 from tests.labeling.own import OWN, furnish, install
 from tests.web.marks import WeighingQueue
-from tests.web.support import ADMIN, MARKUP, PATIENCE, READER, tab
+from tests.web.support import ADMIN, MARKUP, PATIENCE, READER, real_server, tab
 from tokencx_api.app import create_app
 from tokencx_core.settings import Settings
 from tokencx_worker.features.build.build import BuildPlan, build_bank
-from tokencx_worker.serving.embedded import EmbeddedQueue
+
+# With no GPU, Chromium would emulate one. It would also render its own toolbar for each context.
+LEAN = [
+    "--disable-gpu",
+    "--disable-software-rasterizer",
+    "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,"
+    "SpareRendererForSitePerProcess",
+]
 
 
-@pytest.fixture(scope="package")
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     """It holds the shared server's `home`, and its image `root`."""
     return tmp_path_factory.mktemp("web").resolve()
 
 
-@pytest.fixture(scope="package")
-def api(home_template, folder, tiny):
+@pytest.fixture(scope="session")
+def shared_settings(home_template, folder, tiny):
     """`built` is active, and its photos have gone. `bare` has no crops."""
     home = shutil.copytree(home_template, folder / "home")
     photos = class_photos(folder / "root" / "photos", 2, 3)
@@ -42,28 +55,23 @@ def api(home_template, folder, tiny):
     shutil.rmtree(gone)
     make_bank(home, tiny, "bare", rank=2, activate=False)
     (photos / "1" / "broken.jpg").write_bytes(b"not a photo")
-    with (
-        listening(create_app(settings, EmbeddedQueue(settings))) as port,
-        httpx.Client(
-            base_url=f"http://127.0.0.1:{port}",
-            auth=("", ADMIN),
-            timeout=PATIENCE / 1000,
-            # httpx and uvicorn both drop an idle connection after 5 s, which is a race.
-            limits=httpx.Limits(max_keepalive_connections=0),
-        ) as client,
-    ):
-        wait_until(lambda: client.get("/readyz").is_success)
-        yield client
+    return settings
 
 
 @pytest.fixture(scope="package")
+def api(shared_settings):
+    with real_server(shared_settings) as client:
+        yield client
+
+
+@pytest.fixture(scope="package")  # Playwright's event loop must not outlive these tests
 def browser():
     names = ("chromium", "chromium-browser", "google-chrome")
     program = next(filter(None, map(shutil.which, names)), None)
     assert program, "Chromium is not on PATH; `make test` installs it"
     expect.set_options(timeout=PATIENCE)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        yield playwright.chromium.launch(executable_path=program, args=LEAN)
 
 
 @pytest.fixture

@@ -3,15 +3,21 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
-from tests.labeling.own import MarkQueue
+from tests.labeling import own
+from tests.web.support import on_screen
 from tokencx_core.tasks import ClassScore, OutlineMap
 
-ALONE, VERSUS = (1.2, 2.1), (0.9, -0.4)  # the contributions of the concepts 0 and 1
+# The contributions of the concepts 0 and 1.
+ALONE, VERSUS, TWIN = (1.2, 2.1), (0.9, -0.4), (5.0, 0.5)
 
 
-class WeighingQueue(MarkQueue):
-    """Concept 1 is the red mark, and concept 0 a weaker one in a corner."""
+class WeighingQueue(own.MarkQueue):
+    """Concept 1 is the red mark, and concept 0 a weaker one in a corner.
+
+    Their regions show a tail and a face, unless the photo is explained as the class `twin`.
+    """
 
     async def explain(self, task):
         outcome = await super().explain(task)
@@ -26,10 +32,24 @@ def _weighed(explained, task):
     if len(found.scores) != 2:
         return explained
     found.scores[0], found.heatmaps[0, -1, 0], found.shares[:] = 3, 1, (0.375, 0.625)
+    found = replace(found, shows=("tail", "face") if explained.class_id == 0 else ())
     if task.contributions:
-        values = np.float32(ALONE if task.versus is None else VERSUS)
+        values = np.float32(VERSUS if task.versus else TWIN if explained.class_id else ALONE)
         errors, total = np.zeros(2, np.float32), float(values.sum())
         found = replace(found, contributions=values, contribution_errors=errors, joint_drop=total)
     versus = None if task.versus is None else ClassScore(task.versus, 0.3, 8)
     outline = task.refine and OutlineMap(task.refine, np.uint8(255 * explained.saliency))
     return replace(explained, concepts=found, versus=versus, outline=outline)
+
+
+def assert_on_the_mark(frame, box):
+    """The layer changes the photo around the mark, and what the model did not see is pale."""
+    shown = on_screen(frame, own.SIZE)
+    rows, columns = np.indices(own.SIZE[::-1])
+    is_coloured = np.ptp(shown, axis=2) > 25
+    is_changed = is_coloured & (np.abs(shown - np.array(own.marked())).max(axis=2) > 25)
+    is_changed &= own.pixels_of(np.add(own.VIEW, (6, 6, -6, -6)))
+    centre = [(box[0] + box[2]) / 2, (box[1] + box[3]) / 2]
+    found = [np.median(columns[is_changed]), np.median(rows[is_changed])]
+    assert found == pytest.approx(centre, abs=12)
+    assert shown[120, 520].min() > 170 > shown[70, 290].max()

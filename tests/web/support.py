@@ -1,18 +1,55 @@
 """Steps that the browser tests share."""
 
+import io
+import os
 import re
 from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
+import numpy as np
+import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
-from tests.api.support import wait_until
+from tests.api.support import listening, wait_until
+from tokencx_api.app import create_app
 from tokencx_core.jobs.store import Jobs
+from tokencx_worker.serving import embedded
+from tokencx_worker.serving.jobs.child import JobRun
 
 ADMIN, READER = "admin-key-0123456789", "reader-key-0123456789"
 MARKUP = "<img src=x onerror=alert(1)> & 'ö'"
 AXE = Path(__file__).parents[2] / "node_modules" / "axe-core" / "axe.min.js"
-PATIENCE = 180_000  # milliseconds; only a failing test waits for it
+PATIENCE = int(os.environ.get("BROWSER_PATIENCE_MS", 180_000))  # only a failing test waits for it
+
+
+def _run_in_thread(settings, job, _):
+    with job.held(wait=1) as record:
+        if record is not None:
+            JobRun(settings, job, record).run()
+
+
+@contextmanager
+def real_server(settings):
+    """An admin's client of a server with the real worker, once it is ready.
+
+    Long tasks run in the server's process, since a child would import torch for each of them.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(embedded, "run_in_child", _run_in_thread)
+        with (
+            listening(create_app(settings, embedded.EmbeddedQueue(settings))) as port,
+            httpx.Client(
+                base_url=f"http://127.0.0.1:{port}",
+                auth=("", ADMIN),
+                timeout=PATIENCE / 1000,
+                # httpx and uvicorn both drop an idle connection after 5 s, which is a race.
+                limits=httpx.Limits(max_keepalive_connections=0),
+            ) as client,
+        ):
+            wait_until(lambda: client.get("/readyz").is_success)
+            yield client
 
 
 @contextmanager
@@ -23,11 +60,11 @@ def tab(browser, origin, console):
         permissions=["clipboard-read", "clipboard-write"],
     )
     context.set_default_timeout(PATIENCE)
-    page, own = context.new_page(), (f"{origin}/", "blob:", "data:")
-    page.on("console", lambda line: line.type == "error" and console.append(line.text))
-    page.on("pageerror", lambda error: console.append(str(error)))
-    page.on("request", lambda sent: sent.url.startswith(own) or console.append(sent.url))
-    yield page
+    own = (f"{origin}/", "blob:", "data:")
+    context.on("console", lambda line: line.type == "error" and console.append(line.text))
+    context.on("weberror", lambda raised: console.append(str(raised.error)))
+    context.on("request", lambda sent: sent.url.startswith(own) or console.append(sent.url))
+    yield context.new_page()
     context.close()
 
 
@@ -115,7 +152,16 @@ def expect_loaded(image):
         return image.complete && image.naturalWidth > 0
             && (!frame || frame.style.getPropertyValue("--ratio") !== "");
     }"""
-    wait_until(lambda: image.evaluate(is_shown))
+    wait_until(lambda: image.evaluate(is_shown) or image.page.wait_for_timeout(30))
+
+
+def on_screen(frame, size=None):
+    """The pixels of a photo under its one layer, as the browser draws them."""
+    expect(frame.locator("img")).to_have_count(2)
+    for image in frame.locator("img").all():
+        expect_loaded(image)
+    shown = Image.open(io.BytesIO(frame.screenshot())).convert("RGB")
+    return np.array(shown.resize(size or shown.size), int)
 
 
 def expect_logged(page, console, words):
@@ -132,11 +178,18 @@ def expect_logged(page, console, words):
 def check_access(page):
     """No serious axe-core finding and no sideways scrolling: wide and light, narrow and dark."""
     assert AXE.exists(), "axe-core is missing; `make test` or `npm ci` installs it"
-    page.evaluate(AXE.read_text("utf-8"))
-    for scheme, width in (("dark", 340), ("light", 1200)):
+    if page.evaluate("typeof axe === 'undefined'"):
+        page.evaluate(AXE.read_text("utf-8"))
+    serious = """async (runOnly) => {
+        const {violations} = await axe.run({runOnly, preload: false, resultTypes: ["violations"]});
+        return violations
+            .filter(({impact}) => ["serious", "critical"].includes(impact))
+            .map(({id, nodes}) => [id, nodes[0].html]);
+    }"""
+    # The markup is the same in both, so the second run has only the rules that depend on the style.
+    by_style = ["color-contrast", "link-in-text-block", "scrollable-region-focusable"]
+    for scheme, width, rules in (("dark", 340, None), ("light", 1200, by_style)):
         page.emulate_media(color_scheme=scheme)
         page.set_viewport_size({"width": width, "height": 800})
-        found = page.evaluate("axe.run({preload: false, resultTypes: ['violations']})")
-        serious = [v for v in found["violations"] if v["impact"] in ("serious", "critical")]
-        assert not serious, [(v["id"], v["nodes"][0]["html"]) for v in serious]
+        assert page.evaluate(serious, rules) == []
         assert page.evaluate("document.documentElement.scrollWidth") <= width

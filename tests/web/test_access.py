@@ -42,6 +42,7 @@ def test_no_photo_is_served_or_decoded_without_a_key(api):
     with httpx.Client(base_url=api.base_url) as keyless:
         assert keyless.get(exemplar["crop_url"]).status_code == 401
         assert keyless.get(exemplar["photo_url"]).status_code == 401
+        assert keyless.get("/web/folders").status_code == 401
         assert keyless.post("/web/preview", content=encode(picture())).status_code == 401
 
 
@@ -52,12 +53,16 @@ def test_the_policy_lets_no_text_become_markup(page, console):
     expect_logged(page, console, "TrustedHTML")
 
 
-def test_the_reference_works_under_its_policy(page):
-    page.get_by_role("link", name="API").click()
-    page.get_by_role("button", name="/healthz").first.click()
-    page.get_by_role("button", name="Try it out").click()
-    page.get_by_role("button", name="Execute").click()
-    expect(page.locator(".live-responses-table")).to_contain_text('"alive"')
+def test_the_reference_works_under_its_policy_and_leaves_the_work_in_its_tab(page):
+    upload(page, encode(picture()))
+    with page.context.expect_page() as opened:
+        page.get_by_role("link", name="API").click()
+    reference = opened.value
+    reference.get_by_role("button", name="/healthz").first.click()
+    reference.get_by_role("button", name="Try it out").click()
+    reference.get_by_role("button", name="Execute").click()
+    expect(reference.locator(".live-responses-table")).to_contain_text('"alive"')
+    expect(page.locator(".concept").first).to_be_visible()
 
 
 @needs_nginx
@@ -77,4 +82,4 @@ def test_the_page_works_under_a_proxys_prefix(browser, api, console, tmp_path):
             as_files({"a.png": encode(picture())})
         )
         button(page, "Start audit").click()
-        expect(page.locator(".tile canvas")).to_have_count(1)
+        expect(page.locator(".tile .layer")).to_have_count(1)

@@ -27,7 +27,10 @@ def job(api):
 
 def test_an_audit_sums_up_each_concept_and_sorts_the_photos_by_any(page, api):
     page.goto("/#audit?task=explain")
-    page.get_by_label("Or a folder on the server").fill("photos")
+    page.get_by_label("Or a folder on the server").fill("photos/")
+    expect(page.locator("datalist option")).to_have_count(2)
+    expect(page.locator("datalist option").first).to_have_attribute("value", "photos/0")
+    page.get_by_label("Or a folder on the server").fill(" photos ")
     page.get_by_placeholder("Each photo's prediction").fill("tench")
     button(page, "Start audit").click()
     expect(page.get_by_role("heading", name="tench 6 photos")).to_be_visible()
@@ -48,13 +51,13 @@ def test_an_audit_sums_up_each_concept_and_sorts_the_photos_by_any(page, api):
     for k in range(3):
         cells = page.get_by_role("row", name=f"Concept {k}").get_by_role("cell")
         leads = (scores.argmax(axis=1) == k).sum()
-        means = [f"{shares[:, k].mean():.0%}", f"{scores[:, k].mean():.2f}"]
+        means = [f"{100 * shares[:, k].mean():.0f} %", f"{scores[:, k].mean():.2f}"]
         expect(cells).to_have_text([*means, f"{leads} of 6"])
-        page.get_by_label("Sort photos by").select_option(f"Concept {k}")
+        page.get_by_label("Sort photos by").select_option(str(k))
         expect(page.locator(".tile .path")).to_have_text(paths[np.argsort(-scores[:, k])].tolist())
     page.get_by_label("Order").select_option("Smallest share first")
     expect(page.locator(".tile .path")).to_have_text(paths[np.argsort(shares[:, 2])].tolist())
-    expect(page.locator(".tile canvas")).to_have_count(6)
+    expect(page.locator(".tile .layer")).to_have_count(6)
     expect_loaded(page.locator(".tile img").first)
     check_access(page)
     page.locator(".tile").first.click()
@@ -84,7 +87,28 @@ def test_uploads_make_one_job_and_show_though_the_bank_lacks_their_class(page, a
     expect(names).to_have_text(list(photos))
     assert names.first.evaluate("(name) => name.scrollWidth <= name.clientWidth")
     expect_loaded(page.locator(".tile img").first)
-    expect(page.locator(".tile canvas")).to_have_count(2)
+    expect(page.locator(".tile .layer")).to_have_count(2)
+
+    job = f"/jobs/{page.url.partition('job=')[2]}"
+    expect(page.get_by_text("This job expires on")).to_contain_text("results and uploads")
+    button(page, "Delete it now").click()
+    button(page, "Delete it").click()
+    expect(page.get_by_role("heading", name="church 2 photos")).to_have_count(0)
+    assert api.get(job).status_code == 404
+
+
+def test_concepts_of_one_name_are_told_apart_in_the_sort(page, api):
+    concepts = [f"/banks/tiny/classes/0/concepts/{k}" for k in range(3)]
+    for concept in concepts:
+        api.put(concept, json={"name": "fin"}).raise_for_status()
+    page.goto(f"/#audit?job={explained(api)}")
+    menu = page.get_by_label("Sort photos by")
+    expect(menu).to_be_visible()
+    assert sorted(menu.locator("option").all_inner_texts()) == [
+        f"Concept {k}: fin" for k in range(3)
+    ]
+    for concept in concepts:
+        api.put(concept, json={"name": None}).raise_for_status()
 
 
 def test_each_job_names_its_bank_its_class_and_how_it_ended(page, api, job):
@@ -117,8 +141,8 @@ def test_a_replaced_file_gets_a_warning_and_not_the_old_map(page, api, folder):
     page.goto(f"/#audit?job={id}")
     changed = page.locator(".tile", has_text="has changed since the job")
     expect(changed.locator(".path")).to_have_text(["1.jpg"])
-    expect(page.locator(".tile canvas")).to_have_count(2)
-    expect(changed.locator("canvas")).to_have_count(0)
+    expect(page.locator(".tile .layer")).to_have_count(2)
+    expect(changed.locator(".layer")).to_have_count(0)
 
 
 def test_a_jobs_photos_become_exemplars_and_its_link_never_leads_to_another_bank(

@@ -17,17 +17,18 @@ from tests.web.support import (
     expect_logged,
     upload,
 )
+from tokencx_core.jobs.store import JobRecord, Jobs
 from tokencx_core.recipes import DEFAULT_RECIPE, RecipeName
 
 
 def test_a_class_is_found_and_a_crop_opens_its_photo(page, api):
     page.get_by_role("link", name="Banks").click()
-    page.get_by_label("Search the classes").fill("goldf")
+    page.get_by_label("Search classes and concepts").fill("goldf")
     expect(page.locator("a.choice")).to_have_text(["goldfish#1", "goldfinchnot in bank"])
     page.get_by_role("link", name="goldfish").click()
     expect(page.get_by_role("heading", name="goldfish")).to_be_visible()
     fit = api.get("/banks/tiny/classes/1").json()["diagnostics"]["explained_variance"]
-    expect(page.locator(".facts")).to_contain_text(f"explained variance{fit:.1%}")
+    expect(page.locator(".facts")).to_contain_text(f"explained variance{100 * fit:.1f} %")
     crop = page.locator(".crop").first
     expect_loaded(crop.locator("img"))
     check_access(page)
@@ -46,16 +47,25 @@ def test_a_class_is_found_and_a_crop_opens_its_photo(page, api):
     expect(crop).to_be_focused()
 
 
-def test_a_name_stays_text_and_reaches_answers_and_exports(page):
+def test_a_name_stays_text_and_reaches_the_search_the_answers_and_the_exports(page):
     upload(page, encode(picture()))
     choose_class(page, "goldfish")
     page.get_by_role("link", name="Name these concepts").click()
+    page.get_by_label("Name of concept 1").fill("  ")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("Type a name first.")).to_be_visible()
     page.get_by_label("Name of concept 1").fill(MARKUP)
     page.keyboard.press("Enter")
     expect(page.get_by_role("heading", name=MARKUP)).to_be_visible()
     expect(page.get_by_text("Saved.")).to_be_visible()
     page.keyboard.type(" and more")
     expect(page.get_by_text("Saved.")).to_have_count(0)
+
+    page.get_by_role("link", name="tench").click()
+    page.get_by_label("Search classes and concepts").fill("ONERROR")
+    expect(page.locator("a.found")).to_have_text([f"goldfish, concept 1{MARKUP}"])
+    page.keyboard.press("Enter")
+    expect(page.locator(".sought").get_by_role("heading", name=MARKUP)).to_be_visible()
 
     page.get_by_role("link", name="Explain", exact=True).click()
     expect(page.locator(".concept").get_by_role("heading", name=MARKUP)).to_be_visible()
@@ -82,15 +92,16 @@ def test_a_build_is_started_once_watched_across_a_reload_and_activated(page, api
     expect(page.get_by_role("alert")).to_contain_text("not a folder under TOKENCX_IMAGE_ROOTS")
     expect_logged(page, console, "422")
 
-    page.get_by_label("Folder").fill("three")
-    button(page, "Start build").dblclick()
-    expect(page.get_by_role("progressbar")).to_be_visible()
+    page.get_by_label("Folder").fill("three ")
     held = Held(page, r"/jobs/\w+$")
+    button(page, "Start build").dblclick()
+    held.wait()
+    held.routes.clear()  # the reload ends those requests
     page.reload()
     typed = page.get_by_label("Name of concept 0")
     typed.fill("half a na")
     held.let_go()
-    expect(page.get_by_text("Build of new finished")).to_be_visible()
+    expect(page.get_by_text("Build of new for tiny finished")).to_be_visible()
     assert [job["bank"] for job in api.get("/jobs").json()["jobs"]].count("new") == 1
     expect(page.get_by_text("2 photos could not be used")).to_be_visible()
     expect(page.locator(".warning")).to_contain_text(re.compile("church.* left out"))
@@ -101,6 +112,8 @@ def test_a_build_is_started_once_watched_across_a_reload_and_activated(page, api
     expect(page.get_by_text("Activated new")).to_be_visible()
     assert api.get("/models").json()["models"][0]["active_bank"] == "new"
     expect(page.locator("article.named")).to_have_count(2)
+    page.get_by_role("link", name="See its concepts").first.click()
+    expect(page.get_by_label("Name of concept 0")).to_be_in_viewport()
 
     page.locator("[data-key=bank]").select_option("built")
     button(page, "Activate").click()
@@ -119,7 +132,7 @@ def test_a_place_bank_for_all_is_built_and_its_concepts_are_ranked_and_named(pag
     button(page, "Start build").click()
     button(page, "Activate places").click()
     expect(page.get_by_role("heading", name="all photos")).to_be_visible()
-    expect(page.get_by_label("Search the classes")).to_be_hidden()
+    expect(page.locator(".classes")).to_have_count(0)
     concepts = api.get("/banks/tiny/classes/-1").json()["concepts"]
     top = max(concepts, key=lambda concept: concept["importance"])
     first = page.locator("article.named").first
@@ -130,3 +143,21 @@ def test_a_place_bank_for_all_is_built_and_its_concepts_are_ranked_and_named(pag
     expect(page.locator("article.named")).to_have_count(25)
     button(page, "Show more concepts").click()
     expect(page.locator("article.named")).to_have_count(26)
+
+
+def test_only_this_models_builds_are_listed_and_one_with_no_names_can_be_activated(
+    own_page, tmp_path
+):
+    page, said = own_page, "all is built, with no names. The hub refused."
+    for model, bank in (("own", "classes"), ("own", "all"), ("bare", "all")):
+        record = JobRecord(kind="build", model=model, bank=bank, options={"name": bank}, folder="f")
+        record.notes = [said] if bank == "all" else []
+        (job := Jobs(tmp_path).new()).submit(record)
+        job.end("finished")
+    page.get_by_role("link", name="Banks").click()
+    builds = page.get_by_role("region", name="Build a bank")
+    expect(builds.get_by_text("Build of")).to_have_text(
+        ["Build of all for own finished.", "Build of classes for own finished."]
+    )
+    expect(builds.get_by_text(said)).to_be_visible()
+    expect(button(builds, "Activate all")).to_be_visible()

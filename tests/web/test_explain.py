@@ -19,10 +19,14 @@ from tests.web.support import (
     download,
     expect_loaded,
     expect_logged,
+    on_screen,
     settled,
     upload,
 )
-from tokencx_core.exports.pictures import upsample
+from tokencx_bank_store import BankStore
+from tokencx_bank_store.suggestions import Suggestion, Suggestions
+from tokencx_core.exports.sheet_content import sections
+from tokencx_core.schemas.answer import ExplainAnswer
 
 PHOTO = encode(picture(5))
 
@@ -47,70 +51,83 @@ def test_a_sample_shows_its_classes_and_concepts_by_keyboard(page, api):
     choose_class(page, "tench")
     [weighed] = explain(api, data, target=0, contributions=True)["explanations"]
     expect(page.locator(".sentence h2")).to_have_text(weighed["summary"])
-    concepts = sorted(weighed["concepts"], key=lambda each: -each["contribution"])
     cards = page.locator(".concept")
-    expect(cards).to_contain_text([f"Concept {each['id']}" for each in concepts])
+    expect(cards).to_contain_text([group["title"] for group in weighed["groups"]])
     expect_loaded(cards.locator(".crop img").first)
     check_access(page)
 
 
-def test_a_map_dims_the_right_pixels_of_a_rotated_oblong_photo_and_keeps_its_colours(page, api):
-    upright, exif = picture(3, size=(120, 200)), Image.Exif()
+@pytest.mark.parametrize("brightness", [1, 0.05])
+def test_the_overlay_is_the_sheets_on_a_rotated_oblong_photo_however_dark(page, api, brightness):
+    upright, exif = picture(3, size=(120, 200)).point(lambda v: v * brightness), Image.Exif()
     exif[0x0112] = 6
     upload(page, encode(upright.transpose(Image.Transpose.ROTATE_90), exif=exif))
     choose_class(page, "tench")
-    frame = page.locator(".overview .overlay").last
-    expect_loaded(frame.locator("img"))
-
-    def screen(opacity):
-        page.get_by_label("Opacity").fill(opacity)
-        return Image.open(io.BytesIO(frame.screenshot())).convert("RGB")
-
-    def distance(shown, expected):
-        return np.quantile(np.abs(np.array(shown, float) - expected), 0.8)  # but for the outline
-
-    bare, covered = screen("0"), screen("100")
-    assert bare.width / bare.height == pytest.approx(120 / 200, abs=0.01)
-    photo = np.array(upright.resize(bare.size), float)
-    assert distance(bare, photo) < 6
-
-    def painted(values):
-        return photo * (1 - 0.8 * (1 - upsample(values, covered.size)) ** 2)[..., None]
-
-    expected = saliency(explain(api, encode(upright), target=0))
-    assert distance(covered, painted(expected)) < 6
-    for wrong in (expected.T, expected[::-1], expected[:, ::-1], np.roll(expected, 1, axis=0)):
-        assert distance(covered, painted(wrong)) > 15
-
-
-@pytest.mark.parametrize(("bank", "power"), [("built", 1), ("bare", 2)])
-def test_each_place_carries_its_strongest_concept(page, api, bank, power):
-    upload(page, PHOTO)
-    page.get_by_label("Bank").select_option(bank)
-    choose_class(page, "tench")
-    concepts = explain(api, PHOTO, target=0, bank=bank)["explanations"][0]["concepts"]
-    active = np.array([each["score"] * np.ravel(each["heatmap"]) ** power for each in concepts])
-    ids = [concepts[patch.argmax()]["id"] for patch in active.T]
-    second, first = np.sort(active, axis=0)[-2:]
-    is_clear = (first > 0.15 * concepts[0]["score"]) & (first > 1.2 * second)
-    read = """(canvas) => Array.from({length: 25}, (_, at) => {
-        const [x, y] = [at % 5, Math.floor(at / 5)].map((cell) => (cell + 0.5) * canvas.width / 5);
-        return [...canvas.getContext("2d").getImageData(x, y, 1, 1).data.slice(0, 3)];
-    })"""
-    shown = np.array(page.locator(".parts canvas").evaluate(read))
-    okabe_ito = np.array([(230, 159, 0), (86, 180, 233), (0, 158, 115)])
-    assert len(set(np.array(ids)[is_clear])) > 1
-    assert np.abs(shown - okabe_ito[ids])[is_clear].max() < 6
-
-
-def test_the_numbers_on_a_tall_photo_can_be_read(page):
-    upload(page, encode(picture(5, size=(60, 400))))
-    choose_class(page, "tench")
     frame = page.locator(".overview .overlay").first
-    expect_loaded(frame.locator("img"))
-    outer, pin = frame.bounding_box(), frame.locator(".pin").first.bounding_box()
-    assert pin["height"] > 18
-    assert outer["x"] <= pin["x"] <= outer["x"] + outer["width"] - pin["width"]
+    covered = on_screen(frame)
+    page.get_by_label("Opacity").fill("0")
+    bare = on_screen(frame)
+    size = bare.shape[1::-1]
+    assert size[0] / size[1] == pytest.approx(120 / 200, abs=0.01)
+    photo = upright.resize(size)
+    assert np.quantile(np.abs(bare - photo), 0.8) < 6
+
+    answer = ExplainAnswer(**explain(api, encode(upright), target=0, contributions=True))
+    layer = sections(answer, None)[0].tiles[0].layer((384, 640)).resize(size)
+
+    def distance(layer):
+        expected = Image.alpha_composite(photo.convert("RGBA"), layer).convert("RGB")
+        return np.abs(covered - expected).mean()
+
+    for turn in (Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM):
+        assert distance(layer) < 4 < distance(layer.transpose(turn)) / 2
+    assert ((covered - bare).max(axis=2) > 60).mean() > 0.03
+
+
+def test_a_suggestion_is_accepted_in_both_panels_and_overwrites_nobodys_name(
+    page, api, folder, tiny, console
+):
+    bank = BankStore(folder / "home").open(tiny, "built")
+    names = {
+        k: Suggestion(name=name, kind="part", confidence=0.8, labelled_by="a test")
+        for k, name in enumerate(["fin", "eye", "scale"])
+    }
+    Suggestions(folder / "home", "tiny", bank).write_names({0: names})
+    upload(page, PHOTO)
+    page.get_by_label("Compare side by side").check()
+    for panel in page.locator(".panel").all():
+        choose_class(panel, "tench")
+    fin, eye = (button(page, f"Accept “{names[k].name}” for concept {k}") for k in (0, 1))
+    expect(fin).to_have_count(2)
+    fin.first.click()
+    expect(page.locator(".concept h3", has_text="fin")).to_have_count(2)
+    expect(fin).to_have_count(0)
+    settled(page)
+
+    api.put("/banks/tiny/classes/0/concepts/1", json={"name": "gill"}).raise_for_status()
+    eye.first.click()
+    expect(page.get_by_role("alert")).to_contain_text("somebody has named it “gill”")
+    expect(page.locator(".concept h3", has_text="gill")).to_have_count(2)
+    expect_logged(page, console, "409")
+    stored = api.get("/banks/tiny/classes/0").json()["concepts"]
+    assert [concept["name"] for concept in stored] == ["fin", "gill", None]
+    settled(page)
+    Suggestions(folder / "home", "tiny", bank).write_names({0: {}})
+    for k in (0, 1):
+        api.put(f"/banks/tiny/classes/0/concepts/{k}", json={"name": None}).raise_for_status()
+
+
+def test_a_method_with_one_map_for_all_classes_offers_no_contrast_and_no_stale_download(page):
+    upload(page, PHOTO)
+    page.get_by_role("button", name="Why not").click()
+    expect(page.locator(".sentence h2")).to_contain_text(", not ")
+    held = Held(page, "method=attention_rollout")
+    page.get_by_label("Method").select_option("attention_rollout")
+    expect(button(page, "Download")).to_be_disabled()
+    held.let_go()
+    expect(page.locator(".sentence")).to_contain_text("a map, and no concepts")
+    expect(page.get_by_role("button", name=re.compile("Why not| vs "))).to_have_count(0)
+    assert "attention_rollout" in download(page, page, "json").suggested_filename
 
 
 def test_two_classes_banks_or_methods_stand_side_by_side(page):
@@ -224,5 +241,7 @@ def test_a_method_that_outlasts_a_request_runs_as_a_job(page, api, console):
     page.get_by_label("Method").select_option("occlusion")
     expect(page.locator(".sentence")).to_contain_text("a map, and no concepts")
     expect_logged(page, console, "422")
+    expect(page.get_by_label("Format").locator("option:enabled")).to_have_text(["JSON"])
+    expect(button(page, "Copy curl call")).to_be_hidden()
     answer = json.loads(download(page, page, "json").path().read_bytes())
     assert saliency(answer) == pytest.approx(saliency(explain(api, PHOTO, method="occlusion")))

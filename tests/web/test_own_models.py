@@ -1,31 +1,13 @@
 """The page with a model that crops, its own labels, a bank for all photos and saved concepts."""
 
-import io
 import json
 
-import numpy as np
-import pytest
-from PIL import Image
 from playwright.sync_api import expect
 
 from tests.api.support import encode
 from tests.labeling import own
-from tests.web.support import button, check_access, expect_loaded, upload
-
-INSIDE = np.add(own.VIEW, (6, 6, -6, -6))
-
-
-def assert_on_the_mark(frame, box):
-    """The outline of the map is centred on the mark, and what was not seen is pale."""
-    expect_loaded(frame.locator("img"))
-    expect(frame.locator("canvas")).to_have_count(1)
-    shown = np.array(
-        Image.open(io.BytesIO(frame.screenshot())).convert("RGB").resize(own.SIZE), int
-    )
-    rows, columns = np.nonzero((shown.max(axis=2) > 110) & own.pixels_of(INSIDE))
-    centre = [(box[0] + box[2]) / 2, (box[1] + box[3]) / 2]
-    assert [columns.mean(), rows.mean()] == pytest.approx(centre, abs=10)
-    assert shown[120, 520].min() > 170 > shown[70, 290].max()
+from tests.web.marks import assert_on_the_mark
+from tests.web.support import button, check_access, settled, upload
 
 
 def test_maps_lie_on_the_marks_and_labels_stay_text(own_page):
@@ -55,8 +37,8 @@ def test_a_bank_for_all_shows_the_strongest_concepts_and_the_rest_on_demand(own_
     page = own_page
     page.get_by_label("Model").select_option("bare")
     upload(page, own.turned())
-    expect(page.get_by_text("21 of 100 are active here")).to_be_visible()
-    names = [f"Concept {k}" for k in (42, *range(20))]
+    expect(page.get_by_text("21 of 100 are present in this photo")).to_be_visible()
+    names = [f"concept {k}" for k in (42, *range(20))]
     for shown in (8, 16):
         expect(page.locator(".concept h3 bdi")).to_have_text(names[:shown])
         button(page, "Show more concepts").click()
@@ -91,5 +73,34 @@ def test_an_audit_is_sorted_by_a_saved_concept(own_page):
     check_access(page)
     button(page, "Show all 100 concepts").click()
     expect(rows).to_have_count(1 + 100)
-    page.get_by_label("Sort photos by").select_option("Concept 42")
+    page.get_by_label("Sort photos by").select_option(label="Concept 42")
     assert_on_the_mark(page.locator(".tile .overlay").first, own.RED)
+
+
+def test_two_models_stand_side_by_side_on_one_photo(own_page):
+    page = own_page
+    upload(page, own.turned())
+    page.get_by_label("Compare side by side").check()
+    left, right = (page.get_by_role("region", name=name) for name in ("Explanation", "Comparison"))
+    right.get_by_label("Second model").select_option("bare")
+    expect(page.locator(".panel > .model")).to_have_text(["own", "bare"])
+    expect(right.locator(".sentence h2")).to_contain_text("this photo:")
+    expect(left.locator(".sentence h2")).to_contain_text(f"{own.FIRST}:")
+    settled(page)
+
+
+def test_a_bank_follows_the_model_and_a_link_finds_the_model_of_its_bank(own_page):
+    page = own_page
+    page.get_by_role("link", name="Banks").click()
+    search, model = page.get_by_label("Search classes and concepts"), page.get_by_label("Model")
+    search.fill("2020")
+    search.press("Enter")
+    expect(page.get_by_role("heading", name="2020")).to_be_visible()
+    model.select_option("bare")
+    expect(page.get_by_role("heading", name="all photos")).to_be_visible()
+    expect(search).to_have_value("")
+
+    page.goto("/#banks?bank=classes&class=4")
+    expect(page.get_by_role("heading", name="a-b")).to_be_visible()
+    expect(model).to_have_value("own")
+    expect(page.get_by_role("alert")).to_have_count(0)

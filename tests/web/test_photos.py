@@ -15,9 +15,9 @@ def expect_shown(page, width):
     expect(page.locator(".overview img").first).to_have_js_property("naturalWidth", width)
 
 
-def drop(page, *paths):
+def drop(page, *paths, items=()):
     """Through the browser's own input, as a file manager would."""
-    data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
+    data = {"items": list(items), "files": list(map(str, paths)), "dragOperationsMask": 1}
     session = page.context.new_cdp_session(page)
     for step in ("dragEnter", "dragOver", "drop"):
         session.send("Input.dispatchDragEvent", {"type": step, "x": 300, "y": 120, "data": data})
@@ -51,12 +51,15 @@ def test_what_is_no_photo_is_refused_in_plain_words(page, console, tmp_path):
     heic = whole.getvalue()
     files = {
         "empty.jpg": (b"", "empty.jpg is empty."),
+        "clip.mp4": (b"\0" * 100, "clip.mp4 is a video."),
         "notes.json": (b'{"a": 1}', "is not an image"),
         "cut.heic": (heic[: len(heic) // 2], "damaged or cut short"),
     }
     expect(button(page, "Choose photos")).to_be_visible()
     drop(page, tmp_path)
     expect(page.get_by_role("alert")).to_contain_text(f"{tmp_path.name} is a folder")
+    drop(page, items=[{"mimeType": "text/uri-list", "data": "https://example.org/a.jpg"}])
+    expect(page.get_by_role("alert")).to_contain_text("That was an address")
     for name, (data, words) in files.items():
         (tmp_path / name).write_bytes(data)
         drop(page, tmp_path / name)

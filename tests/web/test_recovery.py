@@ -65,3 +65,14 @@ def test_keys_that_are_turned_on_under_an_open_tab_bring_the_key_form(stranger, 
     expect_logged(page, console, "401")
     page.keyboard.press("Enter")
     expect(page.locator("article.named").first).to_be_visible()
+
+
+def test_a_request_that_is_not_repeated_speaks_of_the_past(page, console):
+    page.get_by_role("link", name="Banks").click()
+    lose_once(page, r"/concepts/0\?")
+    page.get_by_label("Name of concept 0").fill("fin")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_have_text(
+        "That request got no answer from the server. Try it again."
+    )
+    expect_logged(page, console, "ERR_CONNECTION_REFUSED")

@@ -47,5 +47,11 @@ def test_the_preview_follows_the_refinement_and_the_threshold_as_the_download_do
         assert overlap(masks[-1], downloaded(page)) > 0.9
     assert overlap(masks[0], masks[1]) < 0.98
     assert masks[2].sum() < 0.8 * masks[1].sum()
+    page.get_by_label("Opacity").fill("0")
+    expect(page.locator(".regions canvas")).to_have_css("opacity", "1")
+    page.get_by_label("Shape").select_option("polygon")
+    coco = json.loads(download(page, page, "coco").path().read_bytes())
+    polygons = sum(len(each["segmentation"]) for each in coco["annotations"])
+    expect(page.get_by_text("as in the download")).to_contain_text(f" in {polygons} polygon")
     button(page, "Copy curl call").click()
     expect(page.locator(".exports pre")).to_contain_text("refine=none&threshold=0.6")

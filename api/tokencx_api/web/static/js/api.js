@@ -13,7 +13,8 @@ const WORDS = {
   damaged_image: "This photo is damaged or cut short, so it cannot be read. Try another copy.",
 };
 
-/** Tells of `trouble`, whose detail is null once it is over, and of a key that is `refused`. */
+// Its events: `trouble`, whose detail is null once it is over, a key that is `refused`, and a
+// change of the `models` that are ready.
 export const server = new EventTarget();
 const troubles = new Map(); // of the requests that wait for the server
 

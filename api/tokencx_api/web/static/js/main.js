@@ -3,9 +3,9 @@
 import { forgetKey, json, server, setKey } from "./api.js";
 import { auditView } from "./audit/view.js";
 import { banksView } from "./banks/view.js";
-import { failure, field, fill, form, h, latest, note, pause, select } from "./dom.js";
+import { failure, field, fill, form, h, latest, note, once, pause, select } from "./dom.js";
 import { explainView } from "./explain/view.js";
-import { findBank, loadModel, readyNames, state } from "./state.js";
+import { findBank, loadModel, loadModels, state } from "./state.js";
 
 const MODEL = "tokencx-model";
 const [session, trouble, notice, place] = ["session", "trouble", "notice", "view"].map((id) =>
@@ -98,9 +98,8 @@ function askForKey(wasRefused) {
 }
 
 async function readyModels(signal) {
-  const { models } = await json("models", { signal });
-  const ready = readyNames(models);
-  if (ready.length) return ready;
+  const models = await loadModels(signal);
+  if (state.models.length) return state.models;
   const say = ({ name, reason }) =>
     reason
       ? failure(`${name} is not ready. ${reason}`)
@@ -124,6 +123,11 @@ server.addEventListener("trouble", ({ detail }) => {
   told = detail;
 });
 server.addEventListener("refused", () => state.access.allowed && askForKey(false));
+server.addEventListener("models", () => state.model && drawSession());
+// A model may be added while the page is open. The menu is brought up to date before it is used.
+const lookForModels = once(h("div"), (signal) => state.model && loadModels(signal));
+addEventListener("focus", () => lookForModels());
+session.addEventListener("pointerenter", () => lookForModels());
 addEventListener("hashchange", () => route());
 document.querySelector(".top nav").addEventListener("click", ({ target }) => {
   if (target.hash && target.hash === location.hash) route();

@@ -1,6 +1,6 @@
 // What the views share: the caller's rights, the served models, and the facts of the chosen one.
 
-import { json } from "./api.js";
+import { json, server } from "./api.js";
 
 export const state = {
   access: {},
@@ -40,20 +40,26 @@ export async function loadBanks() {
   keep({ model, banks: await listOf("banks", model) });
 }
 
-export const readyNames = (models) =>
-  models.filter((model) => model.state === "ready").map(({ name }) => name);
+/** Reads the server's models, and keeps the names of those that are ready. */
+export async function loadModels(signal) {
+  const { models } = await json("models", { signal });
+  const ready = models.filter((model) => model.state === "ready").map(({ name }) => name);
+  const hasChanged = String(ready) !== String(state.models);
+  state.models = ready;
+  if (hasChanged) server.dispatchEvent(new Event("models"));
+  return models;
+}
 
 /** Reads the facts of any model, under the names that `state` has for those of the chosen one. */
 export async function factsOf(model, signal) {
-  const [{ models }, { methods }, banks, saved] = await Promise.all([
-    json("models", { signal }),
+  const [models, { methods }, banks, saved] = await Promise.all([
+    loadModels(signal),
     json("methods", { signal }),
     listOf("banks", model, signal),
     listOf("concepts", model, signal),
   ]);
   const { has_head, activation, multi_label, digest } =
     models.find(({ name }) => name === model) ?? {};
-  state.models = readyNames(models);
   const head = { headless: has_head === false, activation, multiLabel: multi_label };
   return { model, ...head, digest, methods, banks, saved };
 }

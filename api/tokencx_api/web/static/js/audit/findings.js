@@ -7,7 +7,7 @@ import { downloads, leftOut } from "../parts/jobs.js";
 import { listOf } from "../state.js";
 import { errorsOf, overallAccuracy } from "./accuracy.js";
 import { dataChecks } from "./data.js";
-import { differences } from "./drift.js";
+import { driftSection } from "./drift.js";
 import { leadCard } from "./leads.js";
 import { auditFile } from "./photos.js";
 import { repairOffer } from "./repair.js";
@@ -65,7 +65,7 @@ export async function readAudit(job, _, signal) {
       ]),
     ),
     status === "clear" && checked,
-    against && section(`What differs in ${against.source}`, differences(job, audit)),
+    against && driftSection(job, audit),
     accuracy && section("Accuracy", accuracy),
     otherLeads(context, leading),
     audit.data && section("The data", dataChecks(job, audit)),

@@ -6,8 +6,10 @@ import {
   fill,
   form,
   h,
+  latest,
   note,
   once,
+  pause,
   percent,
   quiet,
   section,
@@ -17,10 +19,11 @@ import {
   warning,
 } from "../dom.js";
 import { downloads, leftOut, nameInput } from "../parts/jobs.js";
-import { link, state } from "../state.js";
+import { link, loadModels, state } from "../state.js";
 import { rateBar, written } from "./chart.js";
 import { leadTitle, thingTitle } from "./leads.js";
 
+const NOTICED_WITHIN = 10; // seconds, in which a worker starts to load a new model
 const HELD_OUT = ["valid", "test"];
 const EDITED = ["pasted", "erased"]; // the rows of a repair that are not of real photos
 // Each verdict's headline, and the audit's status whose colour it takes.
@@ -91,7 +94,9 @@ export async function readRepair(job, _, signal) {
   const [headline, status] = VERDICTS[repair.verdict];
   const edited = accuracy.filter(({ slice }) => EDITED.includes(slice));
   const real = accuracy.filter((row) => !edited.includes(row));
-  const folded = (title, rows) => rows.length > 0 && unfolding(title, () => beforeAndAfter(rows));
+  const wasTried = remedies.length > 0 || repair.format_version === 1;
+  const chart = (rows) => beforeAndAfter(rows, wasTried);
+  const folded = (title, rows) => rows.length > 0 && unfolding(title, () => chart(rows));
   const audited = job.options.audit_job;
   return [
     h(
@@ -110,7 +115,7 @@ export async function readRepair(job, _, signal) {
     section(
       "Accuracy on real photos",
       quiet("No photo was scored by a model that the repair had trained on it."),
-      beforeAndAfter(real),
+      chart(real),
       folded("By class and group", groups),
       folded("By class", classes),
       folded("On edited photos, which do not count for the verdict", edited),
@@ -120,19 +125,37 @@ export async function readRepair(job, _, signal) {
       "What to do next",
       repair.to_collect && h("p", repair.to_collect),
       note(repair.next_step),
-      repair.is_kept &&
-        h(
-          "a",
-          { href: link("explain", { model: repair.model, compare: repair.new_model }) },
-          `See ${repair.model} and ${repair.new_model} side by side on a photo`,
-        ),
+      repair.is_kept && sideBySide(repair, signal),
       downloads(job, [["Download the report", job.report_url, "report.html"]]),
     ),
   ];
 }
 
+/** The link to both models on one photo. It comes once the server has loaded the new one. */
+function sideBySide({ model, new_model: compare }, signal) {
+  const place = h("div", { "aria-live": "polite" });
+  async function offer() {
+    const giveUp = performance.now() + 1000 * NOTICED_WITHIN;
+    for (; ; await pause(0.5)) {
+      const listed = (await loadModels(signal)).find(({ name }) => name === compare);
+      if (listed ? listed.state !== "loading" : performance.now() > giveUp) break;
+      fill(place, quiet(`Waiting for the server to load ${compare}…`));
+    }
+    const absent = [model, compare].find((name) => !state.models.includes(name));
+    const words = `See ${model} and ${compare} side by side on a photo`;
+    fill(
+      place,
+      absent
+        ? quiet(`This server does not serve ${absent}, so the page cannot show both models.`)
+        : h("a", { href: link("explain", { model, compare }) }, words),
+    );
+  }
+  latest(place, offer)();
+  return place;
+}
+
 /** Two bars for each set of photos. Unlike a table of four columns, this fits a phone. */
-function beforeAndAfter(rows) {
+function beforeAndAfter(rows, hasAfter) {
   const points = (part) =>
     Math.round(100 * part).toLocaleString("en", { signDisplay: "exceptZero" });
   function pair({ slice, photos, label, group, is_against, before, after, change }) {
@@ -148,11 +171,12 @@ function beforeAndAfter(rows) {
       h(
         "p",
         h("strong", h("bdi", title), is_against && slice === "group" && " (against)"),
-        change &&
+        hasAfter &&
+          change &&
           h("span.quiet", ` The change is likely ${change.map(points).join(" to ")} points.`),
       ),
       line("Before", before),
-      line("After", after),
+      hasAfter && line("After", after),
     );
   }
   return h("div.stack", rows.map(pair));

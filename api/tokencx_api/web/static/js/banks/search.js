@@ -14,7 +14,7 @@ export function bankSearch(onListed) {
   const input = h("input", {
     type: "search",
     maxlength: 200,
-    placeholder: "Search classes and concepts",
+    placeholder: "Class or concept",
     "aria-label": "Search classes and concepts",
     oninput: () => draw(),
   });

@@ -25,7 +25,8 @@ export async function watchJob(id, place, signal) {
   const progress = h("progress", { "aria-label": "Progress" });
   const onclick = latest(problems, () => json(path, { method: "DELETE" }));
   const cancel = h("button", { onclick }, "Cancel");
-  for (let told; ; await pause(0.7)) {
+  let told;
+  for (let wait = 0.1; ; wait = Math.min(1.5 * wait, 1)) {
     const job = await json(path, { signal });
     const [subject, ...unit] = KINDS[job.kind];
     const isCounted = job.total !== null && unit.length > 0;
@@ -38,10 +39,12 @@ export async function watchJob(id, place, signal) {
     if (job.ended_at || told !== job.error?.detail)
       fill(remark, job.error && (job.ended_at ? failure : warning)(job.error.detail));
     told = job.error?.detail;
-    if (!job.ended_at) continue;
-    progress.remove();
-    cancel.remove();
-    return job;
+    if (job.ended_at) {
+      progress.remove();
+      cancel.remove();
+      return job;
+    }
+    await pause(wait);
   }
 }
 
