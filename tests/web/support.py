@@ -180,8 +180,9 @@ def check_access(page):
     assert AXE.exists(), "axe-core is missing; `make test` or `npm ci` installs it"
     if page.evaluate("typeof axe === 'undefined'"):
         page.evaluate(AXE.read_text("utf-8"))
-    serious = """async (runOnly) => {
-        const {violations} = await axe.run({runOnly, preload: false, resultTypes: ["violations"]});
+    serious = """async (rules) => {
+        const options = {preload: false, resultTypes: ["violations"], runOnly: rules ?? undefined};
+        const {violations} = await axe.run(options);
         return violations
             .filter(({impact}) => ["serious", "critical"].includes(impact))
             .map(({id, nodes}) => [id, nodes[0].html]);

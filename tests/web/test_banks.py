@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import time
 from typing import get_args
 
 import pytest
@@ -149,8 +150,15 @@ def test_only_this_models_builds_are_listed_and_one_with_no_names_can_be_activat
     own_page, tmp_path
 ):
     page, said = own_page, "all is built, with no names. The hub refused."
-    for model, bank in (("own", "classes"), ("own", "all"), ("bare", "all")):
-        record = JobRecord(kind="build", model=model, bank=bank, options={"name": bank}, folder="f")
+    for at, (model, bank) in enumerate([("own", "classes"), ("own", "all"), ("bare", "all")]):
+        record = JobRecord(
+            created_at=time.time() + at,
+            kind="build",
+            model=model,
+            bank=bank,
+            options={"name": bank},
+            folder="f",
+        )
         record.notes = [said] if bank == "all" else []
         (job := Jobs(tmp_path).new()).submit(record)
         job.end("finished")

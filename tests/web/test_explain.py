@@ -130,6 +130,18 @@ def test_a_method_with_one_map_for_all_classes_offers_no_contrast_and_no_stale_d
     assert "attention_rollout" in download(page, page, "json").suggested_filename
 
 
+def test_a_probability_that_changes_with_the_method_is_explained(page, api):
+    upload(page, PHOTO)
+    answer = explain(api, PHOTO, method="grad_cam")
+    before = answer["predictions"][0]["probability"]
+    answer["predictions"][0]["probability"] += 0.005
+    page.route("**/explain?*grad_cam*", lambda route: route.fulfill(json=answer))
+    page.get_by_label("Method").select_option("grad_cam")
+    expect(page.get_by_text("different precisions")).to_contain_text(f"had {100 * before:.1f} %")
+    page.get_by_label("Method").select_option("gradient")
+    expect(page.get_by_text("different precisions")).to_have_count(0)
+
+
 def test_two_classes_banks_or_methods_stand_side_by_side(page):
     upload(page, PHOTO)
     choose_class(page, "tench")

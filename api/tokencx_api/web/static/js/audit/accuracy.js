@@ -14,19 +14,20 @@ function accuracyInWords({ source, accuracy, cross_fitted_accuracy: fitted, bina
   const judged = photos.filter(({ correct }) => correct !== null).length;
   const which = accuracy.photos < judged ? "held-out photos" : "photos";
   return [
-    h("p", "The model is right on ", written(accuracy), ` of the ${which} of ${source}.`),
+    h("p", `On the ${which} of ${source}, the model is right on `, written(accuracy), "."),
     fitted &&
       h(
         "p",
-        "It has seen the training photos before. With its last layer fitted again without each of them (cross-fitting), it is right on ",
+        "On its training photos, the cross-validated accuracy is ",
         written(fitted),
-        " of those.",
+        ". For that figure, the last layer was refitted in each fold.",
       ),
     binary &&
       h(
         "p",
-        `With ${binary.positive} as the positive class, the `,
-        [binary.is_cross_fitted && "cross-fitted ", "sensitivity is ", written(binary.sensitivity)],
+        `With “${binary.positive}” as the positive class, the `,
+        binary.is_cross_fitted && "cross-validated ",
+        ["sensitivity is ", written(binary.sensitivity)],
         [", the specificity ", written(binary.specificity)],
         [", and the AUC ", h("strong", binary.auc.toFixed(2)), "."],
       ),
@@ -73,7 +74,7 @@ export function errorsOf(job, set, audit) {
     ),
     table(["True class", "Right", "Taken for"], worstFirst.map(row)),
     set.cross_fitted_accuracy &&
-      quiet("These are the model's own predictions, and not the cross-fitted ones."),
+      quiet("These are the model's own predictions, and not the cross-validated ones."),
     errors.length > 0 &&
       unfolding(`${count(errors.length, "error")}, the most confident first`, tiles),
   ];

@@ -4,15 +4,17 @@ import { count, h, percent, quiet, table } from "../dom.js";
 
 const MOST_ROWS = 30;
 
-export const written = ({ value, count, photos, interval: [low, high] }) => [
+const confidence = ([low, high]) => `95 % CI ${Math.round(100 * low)} to ${percent(high)}`;
+
+export const written = ({ value, count, photos, interval }) => [
   h("strong", percent(value)),
-  h("span.quiet.wraps", ` (${count} of ${photos}; likely ${percent(low)} to ${percent(high)})`),
+  h("span.quiet.wraps", ` (${count} of ${photos}; ${confidence(interval)})`),
 ];
 
 /** A bar for a rate, crossed by a line for its interval. */
 export function rateBar({ value, interval: [low, high] }, isMarked) {
   const style = { "--part": value, "--low": low, "--high": high };
-  const words = `${percent(value)}, likely ${percent(low)} to ${percent(high)}`;
+  const words = `${percent(value)}, ${confidence([low, high])}`;
   return h(`span.track${isMarked ? ".against" : ""}`, { style, role: "img", "aria-label": words });
 }
 

@@ -41,7 +41,11 @@ function duplicates(job, audit) {
 function doubtfulLabels(job, audit) {
   const doubtful = audit.data.doubtful_labels;
   if (!doubtful.length) return audit.accuracy && h("p", "No label stands out as wrong.");
-  const caption = ({ label, suggested }) => [h("strong", label), `, but looks like ${suggested}`];
+  const caption = ({ label, suggested }) => [
+    "Labelled ",
+    h("strong", label),
+    `, but predicted as ${suggested}`,
+  ];
   const [pictured, paths] = [
     doubtful.filter((one) => one.picture),
     doubtful.map((one) => one.path),

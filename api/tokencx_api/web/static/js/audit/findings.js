@@ -7,7 +7,7 @@ import { downloads, leftOut } from "../parts/jobs.js";
 import { listOf } from "../state.js";
 import { errorsOf, overallAccuracy } from "./accuracy.js";
 import { dataChecks } from "./data.js";
-import { driftSection } from "./drift.js";
+import { driftSection, driftStatus } from "./drift.js";
 import { leadCard } from "./leads.js";
 import { auditFile } from "./photos.js";
 import { repairOffer } from "./repair.js";
@@ -43,9 +43,11 @@ export async function readAudit(job, _, signal) {
       { "aria-label": "Status" },
       h("h2", HEADLINES[status]),
       h("p.verdict", audit.verdict),
+      audit.gates.map(gateOutcome),
       audit.warnings.map(warning),
       skipped,
     ),
+    against?.drift && driftStatus(against.drift),
     leading &&
       h(
         "section.card.stack",
@@ -64,8 +66,8 @@ export async function readAudit(job, _, signal) {
         ["Download the table of photos", auditFile(job, "predictions.csv"), "predictions.csv"],
       ]),
     ),
-    status === "clear" && checked,
     against && driftSection(job, audit),
+    status === "clear" && checked,
     accuracy && section("Accuracy", accuracy),
     otherLeads(context, leading),
     audit.data && section("The data", dataChecks(job, audit)),
@@ -74,6 +76,9 @@ export async function readAudit(job, _, signal) {
     status !== "clear" && checked,
   ];
 }
+
+const gateOutcome = ({ name, passed, reason }) =>
+  h("p", h("strong", `The gate ${name} ${passed ? "passed" : "failed"}.`), ` ${reason}`);
 
 function otherLeads(context, leading) {
   const { findings, slices, suspects, against } = context.audit;

@@ -63,13 +63,14 @@ function sliceEvidence({ job, audit }, slice, isLeading) {
 }
 
 function describeSide({ photos, classes, description, suggested_name }) {
-  const called = new Intl.ListFormat("en-GB").format(
-    classes.length > 4 ? [...classes.slice(0, 3), `${classes.length - 3} more`] : classes,
+  const labels = classes.map((label) => `“${label}”`);
+  const called = new Intl.ListFormat("en-GB", { type: "disjunction" }).format(
+    labels.length > 4 ? [...labels.slice(0, 3), `${labels.length - 3} more`] : labels,
   );
   return [
     `${count(photos, "photo")}${called && `, which the model tends to call ${called}`}.`,
-    description && ` They are ${description}.`,
-    suggested_name && ` A model-labelled guess at them is “${suggested_name}”.`,
+    description && ` They tend to be ${description}.`,
+    suggested_name && ` A suggested name for them is “${suggested_name}” (model-labelled).`,
   ];
 }
 

@@ -86,7 +86,7 @@ export function auditedTiles(job, photos, audit) {
     const { index, path, label, predicted, probability, correct, cross_fitted } = photo;
     const taken = `${correct === false ? `${label}, taken for ` : ""}${predicted}`;
     const differs = cross_fitted && cross_fitted !== predicted;
-    const said = `${taken} (${percent(probability)}).${differs ? ` The cross-fitted prediction is ${cross_fitted}.` : ""}`;
+    const said = `${taken} (${percent(probability)}).${differs ? ` The cross-validated prediction is ${cross_fitted}.` : ""}`;
     const pulls = audit ? photo.pulled_by.map(pull) : [];
     const against = (audit ? photo.against_slices : [])
       .filter((at) => audit.slices[at].strength !== "weak")

@@ -26,12 +26,11 @@ import { leadTitle, thingTitle } from "./leads.js";
 const NOTICED_WITHIN = 10; // seconds, in which a worker starts to load a new model
 const HELD_OUT = ["valid", "test"];
 const EDITED = ["pasted", "erased"]; // the rows of a repair that are not of real photos
-// Each verdict's headline, and the audit's status whose colour it takes.
-const VERDICTS = {
-  fixed: ["Fixed", "clear"],
-  reduced: ["Reduced", "possible"],
-  not_fixed: ["Not fixed", "shortcut"],
-  cannot_tell: ["Cannot tell", "inconclusive"],
+const HEADLINES = {
+  fixed: "Fixed",
+  reduced: "Reduced",
+  not_fixed: "Not fixed",
+  cannot_tell: "Cannot tell",
 };
 
 /** Why a finding cannot be repaired from this page, if it cannot. */
@@ -91,7 +90,6 @@ export async function readRepair(job, _, signal) {
   // A repair of version 1 was judged on pasted photos, and lacks these fields.
   const repair = { verdict: "cannot_tell", is_kept: true, groups: [], remedies: [], ...stored };
   const { accuracy, groups, classes, remedies, shortcut } = repair;
-  const [headline, status] = VERDICTS[repair.verdict];
   const edited = accuracy.filter(({ slice }) => EDITED.includes(slice));
   const real = accuracy.filter((row) => !edited.includes(row));
   const wasTried = remedies.length > 0 || repair.format_version === 1;
@@ -100,9 +98,9 @@ export async function readRepair(job, _, signal) {
   const audited = job.options.audit_job;
   return [
     h(
-      `section.card.stack.status.${status}`,
+      `section.card.stack.status.${repair.verdict}`,
       { "aria-label": "Verdict" },
-      h("h2", headline),
+      h("h2", HEADLINES[repair.verdict]),
       h("p.verdict", repair.summary),
       h(
         "p",
@@ -173,7 +171,7 @@ function beforeAndAfter(rows, hasAfter) {
         h("strong", h("bdi", title), is_against && slice === "group" && " (against)"),
         hasAfter &&
           change &&
-          h("span.quiet", ` The change is likely ${change.map(points).join(" to ")} points.`),
+          h("span.quiet", ` 95 % CI of the change: ${change.map(points).join(" to ")} points.`),
       ),
       line("Before", before),
       hasAfter && line("After", after),

@@ -66,6 +66,18 @@ export function classRows(answer, change, method, { multiLabel }) {
   ];
 }
 
+/** Says why a photo's top probability has changed with the method, if it has. */
+export function precisionNote(first, top, method) {
+  if (!first || first.method.name === method.name) return null;
+  const [before, now] = [first, top].map(({ probability }) => percent(probability, 1));
+  return (
+    before !== now &&
+    quiet(
+      `Under ${first.method.title}, ${className(first)} had ${before}. The two methods run the model at different precisions; \`--precision exact\` makes them agree.`,
+    )
+  );
+}
+
 /** One click from "why this class" to "why this class and not the next", and back. */
 export function versusButton(answer, change, method) {
   const [[chosen], rival] = [answer.explanations, runnerUp(answer)];

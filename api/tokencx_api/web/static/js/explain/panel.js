@@ -6,7 +6,7 @@ import { loadExemplars } from "../parts/exemplars.js";
 import { factsOf, state } from "../state.js";
 import { ask, isSlow, waiting } from "./asking.js";
 import { CARDS } from "./cards.js";
-import { classRows, classSearch, runnerUp, versusButton } from "./classes.js";
+import { classRows, classSearch, precisionNote, runnerUp, versusButton } from "./classes.js";
 import { exportBar } from "./exports.js";
 import { previewOf } from "./photos.js";
 import { resultParts } from "./result.js";
@@ -28,6 +28,7 @@ export function createPanel(label, choice, onRenamed, choosesModel = false) {
   let photo;
   let facts; // of the model that was last asked
   let answer;
+  let firstTop; // the top class of this photo's first answer, and that answer's method
 
   function change(changes) {
     if ("target" in changes) Object.assign(choice, { versus: undefined, isSecond: false });
@@ -43,6 +44,7 @@ export function createPanel(label, choice, onRenamed, choosesModel = false) {
     if (!keepsClass) choice.target = undefined;
     choice.versus = undefined;
     answer = undefined;
+    firstTop = undefined;
     for (const place of [classes, result, renaming]) fill(place);
   }
 
@@ -98,7 +100,9 @@ export function createPanel(label, choice, onRenamed, choosesModel = false) {
     parts.show(answer, false);
     exports.aim({ photo, query, answer });
     fill(heading, answer.activation === "regression" ? "Outputs" : "Top classes");
-    fill(classes, classRows(answer, change, method, facts));
+    const [top] = answer.predictions;
+    firstTop ??= top && { ...top, method };
+    fill(classes, classRows(answer, change, method, facts), precisionNote(firstTop, top, method));
     fill(weighing);
     fill(
       result,
