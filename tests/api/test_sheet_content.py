@@ -4,10 +4,11 @@ import io
 import shutil
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from tests.api.support import listening
 from tests.labeling.support import answer_with, blob
@@ -107,6 +108,18 @@ def test_the_tint_follows_the_contributions_and_not_the_activations():
     face, tail = tints(0.6)
     assert face > 1.5 * tail > 0
     assert tints(-3)[1] == 0
+
+
+def test_the_labels_on_a_tall_photo_do_not_cover_each_other():
+    near = [{"heatmap": blob(x, 0.5, 0.1).tolist(), "score": 1} for x in (0.35, 0.65)]
+    answer = fox(near[0] | {"name": "tail"}, near[1] | {"name": "whiskers"})
+    size = ImageSize(width=100, height=640)
+    answer = answer.model_copy(update={"image": size, "view": (0, 0, 100, 640)})
+    with patch.object(ImageDraw.ImageDraw, "rounded_rectangle") as drawn:
+        overlays.overview_layer(answer, answer.explanations[0], (100, 640))
+    upper, lower = sorted((call.args[0] for call in drawn.call_args_list), key=lambda box: box[1])
+    assert upper[3] <= lower[1]
+    assert all(0 <= left < right <= 100 for left, _, right, _ in (upper, lower))
 
 
 def test_the_page_gets_the_sheets_own_layer(client):

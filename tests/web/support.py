@@ -117,7 +117,7 @@ def finished(api, response):
 
 def waiting_job(page, home):
     """The one job that the page has started, for a test that does the build worker's part."""
-    wait_until(lambda: page.wait_for_timeout(1) or Jobs(home).unfinished())
+    expect(page.get_by_role("progressbar")).to_be_visible()
     [found] = Jobs(home).unfinished()
     return found
 
@@ -157,9 +157,9 @@ def expect_loaded(image):
 
 def on_screen(frame, size=None):
     """The pixels of a photo under its one layer, as the browser draws them."""
-    expect(frame.locator("img")).to_have_count(2)
-    for image in frame.locator("img").all():
-        expect_loaded(image)
+    expect_loaded(frame.locator("img").first)
+    expect(frame.locator(".layer")).to_have_count(1)
+    expect_loaded(frame.locator(".layer"))
     shown = Image.open(io.BytesIO(frame.screenshot())).convert("RGB")
     return np.array(shown.resize(size or shown.size), int)
 

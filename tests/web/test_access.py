@@ -26,7 +26,7 @@ def test_a_key_is_asked_for_and_a_readers_key_only_reads(stranger):
     check_access(page)
     page.get_by_label("API key").fill(READER)
     page.keyboard.press("Enter")
-    expect_loaded(page.locator(".crop img").first)
+    expect(page.get_by_text("no exemplar pictures of the class that your key may")).to_be_visible()
     expect(page.get_by_text("Naming a concept needs an admin key.")).to_be_visible()
     expect(button(page, "Start build")).to_have_count(0)
     page.get_by_role("link", name="Explain", exact=True).click()

@@ -73,7 +73,8 @@ def test_the_overlay_is_the_sheets_on_a_rotated_oblong_photo_however_dark(page, 
     assert np.quantile(np.abs(bare - photo), 0.8) < 6
 
     answer = ExplainAnswer(**explain(api, encode(upright), target=0, contributions=True))
-    layer = sections(answer, None)[0].tiles[0].layer((384, 640)).resize(size)
+    (section,) = sections(answer, None)
+    layer = section.tiles[0].layer((384, 640)).resize(size)
 
     def distance(layer):
         expected = Image.alpha_composite(photo.convert("RGBA"), layer).convert("RGB")
@@ -121,13 +122,13 @@ def test_a_method_with_one_map_for_all_classes_offers_no_contrast_and_no_stale_d
     upload(page, PHOTO)
     page.get_by_role("button", name="Why not").click()
     expect(page.locator(".sentence h2")).to_contain_text(", not ")
-    held = Held(page, "method=attention_rollout")
-    page.get_by_label("Method").select_option("attention_rollout")
+    held = Held(page, "method=rollout")
+    page.get_by_label("Method").select_option("rollout")
     expect(button(page, "Download")).to_be_disabled()
     held.let_go()
     expect(page.locator(".sentence")).to_contain_text("a map, and no concepts")
     expect(page.get_by_role("button", name=re.compile("Why not| vs "))).to_have_count(0)
-    assert "attention_rollout" in download(page, page, "json").suggested_filename
+    assert "rollout" in download(page, page, "json").suggested_filename
 
 
 def test_a_probability_that_changes_with_the_method_is_explained(page, api):
@@ -138,7 +139,7 @@ def test_a_probability_that_changes_with_the_method_is_explained(page, api):
     page.route("**/explain?*grad_cam*", lambda route: route.fulfill(json=answer))
     page.get_by_label("Method").select_option("grad_cam")
     expect(page.get_by_text("different precisions")).to_contain_text(f"had {100 * before:.1f} %")
-    page.get_by_label("Method").select_option("gradient")
+    page.get_by_label("Method").select_option("saliency")
     expect(page.get_by_text("different precisions")).to_have_count(0)
 
 

@@ -89,8 +89,7 @@ def suspect(strength, concepts):
 def finish_audit(job, home):
     files = [home / "photos" / name for name in ("a.png", "b.png")]
     (job.out / audits.PICTURES).mkdir(parents=True)
-    for path in (*files, job.out / CROP):
-        picture().save(path)
+    picture().save(job.out / CROP)
     job.write_paths(map(str, files))
     write_stamps(job, files)
     said = {"class_id": 3, "label": "2020", "predicted_id": 0, "probability": 0.93}
@@ -131,6 +130,8 @@ def finish_audit(job, home):
 def audited(page, home):
     """Starts an audit on the page, and does the build worker's part."""
     (home / "photos").mkdir()
+    for name in ("a.png", "b.png"):
+        picture().save(home / "photos" / name)
     page.get_by_role("link", name="Audit").click()
     page.get_by_label("Folder on the server").fill("photos")
     button(page, "Start audit").dblclick()

@@ -22,8 +22,10 @@ export async function loadExemplars(model, classId, query, signal) {
     );
     remark = h(
       "p.quiet",
-      "This bank has no exemplar pictures of the class yet. ",
-      state.access.admin && [how, ", and one click makes them its exemplars."],
+      "This bank has no exemplar pictures of the class",
+      state.access.admin
+        ? [" yet. ", how, ", and one click makes them its exemplars."]
+        : " that your key may see.",
     );
   } else if (pictured[0].source === "index") {
     remark = quiet(
