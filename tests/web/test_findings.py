@@ -156,7 +156,7 @@ def test_an_audit_opens_with_its_finding_the_photos_of_both_kinds_and_one_chart(
     expect(leading.locator("figcaption")).to_have_text(["2020, taken for a-b"])
     expect(page.locator(".chart")).to_have_count(1)
     expect(leading.locator("tbody tr")).to_have_text(
-        ["2020kind A94 % 15 of 16", "2020kind B (against)13 % 2 of 16"]  # a half rounds up
+        ["2020, kind A94 % 15 of 16", "2020, kind B (against)13 % 2 of 16"]  # a half rounds up
     )
     expect(region(page, "The data").get_by_role("heading", level=3)).to_contain_text(
         ["Leaks between splits: 1", "2 photos in 1 group", "may be wrong: 1"]
@@ -290,13 +290,13 @@ def test_a_real_audit_reads_as_its_report_and_its_repair_is_served_beside_the_ol
     id = finished(api, api.post("/audits/planted-vit", json=body))
     page.goto(f"/#audit?job={id}")
     expect(region(page, "Drift").get_by_role("heading")).to_have_text("Drift found")
-    expect_loaded(region(page, "Drift from seen to production").locator("img").first)
+    expect_loaded(page.get_by_role("region", name="Drift from").locator("img").first)
     lines = said_in(page, api.get(f"/jobs/{id}/report").text)
-    rest = " ".join(page.locator("#view").inner_text().split())
+    shown = " ".join(page.locator("#view").inner_text().split())
     opening = lines[: lines.index("Accuracy") + 2]
     assert {"Shortcut found", "What to do next", "Drift found"} <= set(opening)
-    for line in opening:
-        assert line in rest
+    assert "If the model should not rely on it, repair the model." in opening
+    assert [line for line in opening if line not in shown] == []
     check_access(page)
 
     region(page, "What to do next").get_by_role("button", name="Repair").click()

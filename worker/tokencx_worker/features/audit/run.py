@@ -55,7 +55,8 @@ class Resources:
         trained_on: For a probe, its `probing.training_photos`.
         names_of: Returns the names that a bank's concepts already have.
         load_siglip: Loads the model that suggests names. Without it, none are suggested.
-        repair_command: The command to offer for repairing a finding.
+        repair_command: The command to offer for repairing a finding. An empty one advises the
+            repair with no command.
         front_end: It decides how the warnings spell an option.
         on_listing: Is given the chosen photos before any is read, in the order of their `index`.
     """

@@ -139,11 +139,16 @@ def _store_bank(home: Path, spec: ModelSpec, result: AuditResult) -> None:
 
 
 def _repair_command(home: Path, spec: ModelSpec, photos: Dataset, plan: AuditPlan) -> str | None:
-    """Return the command that repairs the leading finding, or None if it would train on tests."""
+    """Return the command that repairs the leading finding, or None if it would train on tests.
+
+    It is empty for a server's job, whose caller repairs over HTTP or on the page.
+    """
     sources = [own for own in plan.photos if split_of(own.absolute().stem) not in _HELD_OUT]
     is_held_out = all(split in _HELD_OUT for _, split in splits_of(photos, photos.entries))
-    if plan.roots is not None or plan.options.training is False or is_held_out or not sources:
+    if plan.options.training is False or is_held_out or not sources:
         return None
+    if plan.roots is not None:
+        return ""
     taken, endings = set(model_names(home)), chain([""], (f"-{number}" for number in count(2)))
     names = (f"{spec.name[:54]}-fixed{ending}" for ending in endings)
     words = ["tokencx", "repair", *(str(own.absolute()) for own in sources), "--model", spec.name]

@@ -310,9 +310,9 @@ def _next_steps(
         else:
             text = "Look at both kinds of photo, and decide whether their difference should matter."
         yield NextStep(text=text)
-        if repair_command:
+        if repair_command is not None:
             text = "If the model should not rely on it, repair the model."
-            yield NextStep(text=text, command=repair_command)
+            yield NextStep(text=text, command=repair_command or None)
         elif not held.is_training[coverage.labelled].any():
             text = "To repair the model, audit its training photos and repair it on those."
             yield NextStep(text=f"{text} Keep these photos for testing.")

@@ -57,7 +57,7 @@ export const section = (title, ...children) =>
 export const bullets = (sentences) =>
   h(
     "ul",
-    sentences.map((sentence) => h("li", sentence)),
+    sentences.map((sentence) => h("li", sentence.replaceAll(" %", "\u00a0%"))),
   );
 
 /** A folded part of the page, which `draw` fills when it is first opened. */

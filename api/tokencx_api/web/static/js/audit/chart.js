@@ -22,15 +22,14 @@ export function accuracyChart(groups) {
   const worstFirst = groups.toSorted((a, b) => a.accuracy.value - b.accuracy.value);
   const shown = groups.length > MOST_ROWS ? worstFirst.slice(0, MOST_ROWS) : groups;
   const row = ({ label, group, accuracy, is_against }) => [
-    h("bdi", label),
-    h("bdi.wraps", group, is_against && h("strong", " (against)")),
+    [h("strong", h("bdi", label), ", "), h("bdi", group), is_against && h("strong", " (against)")],
     rateBar(accuracy, is_against),
     [
       h("strong", percent(accuracy.value)),
       h("span.quiet", ` ${accuracy.count} of ${accuracy.photos}`),
     ],
   ];
-  const headings = ["Class", "Group", "Accuracy, with its 95 % interval", "Right"];
+  const headings = ["Class and group", "Accuracy, with its 95 % interval", "Right"];
   return h(
     "div.chart",
     table(headings, shown.map(row)),
