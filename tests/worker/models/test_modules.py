@@ -11,6 +11,7 @@ from torch import nn
 
 from tests.worker.models.families import STATE_DICTS, TRANSFORMERS
 from tests.worker.models.support import SMALL, images, seeded
+from tokencx_worker.models.checkpoint import Choices
 from tokencx_worker.models.loading import assemble
 from tokencx_worker.models.modules import convert_module
 
@@ -73,6 +74,6 @@ def test_a_last_sigmoid_shows_the_activation():
 def test_a_forward_pass_that_the_weights_do_not_show_is_followed():
     (module := vit()).blocks[1].register_forward_hook(lambda _, __, tokens: tokens.flip(1))
 
-    model = convert_module("own", module)
+    model = convert_module("own", module, Choices(input_size=(32, 32)))
 
     torch.testing.assert_close(logits(model), module(images(model.spec)), atol=1e-4, rtol=0)

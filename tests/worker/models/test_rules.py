@@ -19,7 +19,7 @@ from tests.worker.models.support import (
     run,
     seeded,
 )
-from tokencx_core.errors import TokencxError
+from tokencx_core.errors import TokencxError, spell
 from tokencx_worker.models.checkpoint import Checkpoint, Choices
 from tokencx_worker.models.converting import convert
 from tokencx_worker.models.loading import assemble
@@ -59,7 +59,7 @@ def test_an_unknown_tensor_is_named_and_can_be_left_out(name):
         try:
             model = converted(name, changed)
         except TokencxError as error:
-            cure = re.search(r"--ignore ([\w.]*\w)", error.detail)[1]
+            cure = re.search(r"--ignore ([\w.]*\w)", spell(error.message, "cli"))[1]
             assert extra.startswith(cure), error.detail
             model = converted(name, changed, ignore=[cure])
         else:
@@ -75,7 +75,7 @@ def test_a_missing_tensor_is_refused_unless_the_output_stays(name):
         try:
             model = converted(name, {key: t for key, t in weights.items() if key != gone})
         except TokencxError as error:
-            assert re.search("state_dict|--ignore|config.json", error.detail), (gone, error.detail)
+            assert re.search("state_dict|ignore=|config.json", error.detail), (gone, error.detail)
             assert "Error" not in error.detail, gone
         else:
             assert torch.equal(logits(model), logits(clean)), gone
