@@ -82,7 +82,7 @@ def test_no_crops_keeps_no_pixels_and_the_roots_still_give_pictures(settings, ph
 
 def test_a_resumed_build_keeps_the_crops_of_its_first_run(settings, photos):
     def stop_at_goldfish(event):
-        if event.label == "goldfish":
+        if getattr(event, "label", "") == "goldfish":
             raise KeyboardInterrupt
 
     plan = BuildPlan(photos, "tiny", "mine")

@@ -188,7 +188,7 @@ def export_model(
 
 
 def import_model(
-    folder: Annotated[Path, typer.Argument(help="`models export` wrote this folder or URL.")],
+    folder: Annotated[Path, typer.Argument(help="Read the export in this folder or URL.")],
     name: Annotated[
         str | None, typer.Option(help="Store the model under this name.", show_default="its own")
     ] = None,
