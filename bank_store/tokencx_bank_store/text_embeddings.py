@@ -31,11 +31,15 @@ class TextEmbeddings:
         """Remember these, rounded as they are stored, so that a later run gives the same names."""
         rounded = {text: from_int8(to_int8(row)) for text, row in embedded.items()}
         self.known |= rounded
-        texts, rows = zip(*list((_read(self._cache) | rounded).items())[-_MAX_CACHED:], strict=True)
-        metadata = {"format_version": "1", "texts": json.dumps(texts)}
+        kept = dict(list((_read(self._cache) | rounded).items())[-_MAX_CACHED:])
         with suppress(TokencxError), writing(self._cache.parent):  # a search needs no writable home
             self._cache.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._cache, save({"rows": to_int8(np.stack(rows))}, metadata))
+            write_embeddings(self._cache, kept)
+
+
+def write_embeddings(path: Path, embedded: Mapping[str, Floats]) -> None:
+    metadata = {"format_version": "1", "texts": json.dumps([*embedded])}
+    write_atomically(path, save({"rows": to_int8(np.stack([*embedded.values()]))}, metadata))
 
 
 def _read(path: Path) -> dict[str, Floats]:

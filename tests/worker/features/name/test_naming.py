@@ -146,10 +146,12 @@ def test_images_that_the_vocabulary_does_not_cover_get_no_suggestion(data, home,
 
 
 def test_the_built_in_words_need_no_text_model(tmp_path):
-    fresh = siglip.Siglip(Settings(home=tmp_path))
-    Chooser(fresh, read_vocabulary())
-    fresh.texts(ANY_TEXT)
-    assert "_text" not in vars(fresh), "run python -m tokencx_worker.features.name.choosing"
+    fresh, vocabulary = siglip.Siglip(Settings(home=tmp_path)), read_vocabulary()
+    chooser = Chooser(fresh, vocabulary)
+    for at in range(sum(len(word.descriptions) for word in vocabulary.objects)):
+        chooser._parts(at, torch.ones(1, 768))
+    fresh.texts([*ANY_TEXT, *vocabulary.scenes.values()])
+    assert "_text" not in vars(fresh), "run python -m tokencx_worker.features.name.bundling"
 
 
 def test_a_stopped_run_keeps_the_classes_that_it_has_seen(

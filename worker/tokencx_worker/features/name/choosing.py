@@ -34,7 +34,7 @@ class Chooser:
     def __init__(self, siglip: Siglip, vocabulary: Vocabulary) -> None:
         self._siglip, self._vocabulary = siglip, vocabulary
         self._objects = [(word, text) for word in vocabulary.objects for text in word.descriptions]
-        self._general = self._embedded(vocabulary.general, _GENERAL)
+        self._general = self._embedded(_texts(vocabulary.general, _GENERAL))
         self._wholes = siglip.texts([_WHOLE.format(text) for _, text in self._objects])
         self._close_ups = siglip.texts([_CLOSE.format(text) for _, text in self._objects])
         self._domains = siglip.texts(vocabulary.other_domains)
@@ -87,18 +87,34 @@ class Chooser:
         """Return the object's parts, and each concept's chance for each: [concepts, parts]."""
         word, thing = self._objects[at]
         parts = self._vocabulary.objects[word]
-        texts = self._embedded(parts, [template.format(thing) for template in _PART])
+        texts = self._embedded(_part_texts(parts, thing))
         fits = normalize(own) @ normalize(texts - texts.mean(dim=0)).T
         return parts, (_PART_SCALE * pad(fits, (0, 1), value=_NO_PART)).softmax(dim=1)[:, :-1]
 
-    def _embedded(self, words: Sequence[Word], templates: Sequence[str]) -> Tensor:
-        """Return [words, width]: for each word, the mean over its descriptions and templates."""
-        groups = [
-            [t.replace("{}", d) for d in word.descriptions for t in templates] for word in words
-        ]
+    def _embedded(self, groups: Sequence[Sequence[str]]) -> Tensor:
+        """Return [groups, width]: the mean embedding of each group of texts."""
         rows = self._siglip.texts([text for group in groups for text in group])
         means = [part.mean(dim=0) for part in rows.split(list(map(len, groups)))]
         return normalize(torch.stack(means))
+
+
+def built_in_texts(vocabulary: Vocabulary) -> list[str]:
+    """Return every text that a `Chooser` may embed, other than the classes' labels."""
+    groups = [vocabulary.other_domains, *_texts(vocabulary.general, _GENERAL)]
+    groups += _texts([*vocabulary.objects], (_WHOLE, _CLOSE))
+    for word, parts in vocabulary.objects.items():
+        for thing in word.descriptions:
+            groups += _part_texts(parts, thing)
+    return [text for group in groups for text in group]
+
+
+def _texts(words: Sequence[Word], templates: Sequence[str]) -> list[list[str]]:
+    """Return, for each word, each of its descriptions in each template."""
+    return [[t.replace("{}", d) for d in word.descriptions for t in templates] for word in words]
+
+
+def _part_texts(parts: Sequence[Word], thing: str) -> list[list[str]]:
+    return _texts(parts, [template.format(thing) for template in _PART])
 
 
 def _shares(cosines: Tensor, rival: Tensor | None = None) -> Tensor:
@@ -106,27 +122,3 @@ def _shares(cosines: Tensor, rival: Tensor | None = None) -> Tensor:
     rest = torch.zeros(len(cosines)) if rival is None else rival
     joined = torch.cat([cosines, rest.clamp_min(_MIN_GENERAL)[:, None]], dim=1)
     return (_GENERAL_SCALE * joined).softmax(dim=1)
-
-
-def _bundle_text_embeddings() -> None:
-    """Rewrite the package's embeddings of the texts that every naming and search needs."""
-    from pathlib import Path
-    from shutil import copyfile
-    from tempfile import TemporaryDirectory
-
-    from tokencx_bank_store.paths import BUNDLED
-    from tokencx_bank_store.search import ANY_TEXT
-    from tokencx_bank_store.text_embeddings import FILE
-    from tokencx_bank_store.words import read_vocabulary
-    from tokencx_core.settings import Settings
-
-    (BUNDLED / FILE).unlink(missing_ok=True)
-    with TemporaryDirectory() as home:
-        siglip = Siglip(Settings(home=Path(home), precision="exact"))
-        Chooser(siglip, read_vocabulary())
-        siglip.texts([*ANY_TEXT, *read_vocabulary().scenes.values()])
-        copyfile(Path(home) / FILE, BUNDLED / FILE)
-
-
-if __name__ == "__main__":
-    _bundle_text_embeddings()
