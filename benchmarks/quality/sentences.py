@@ -1,14 +1,20 @@
 """Whether the words in the leading sentence are true of the photo.
 
-DATA holds `birds/` with `keypoints.csv`, `cars/` with masks of their parts, and `biased/skin` and
-`biased/xrays`. The vote was tuned on every second bird and car, and this scores the others. A word
-is judged at the peak of its group's strongest concept.
+`vit_b16_orig` explains its predicted class with the bank `imagenet`, in the precision `fast` and
+without contributions. The vote was tuned on every second photo of `DATA/birds`, `DATA/cars` and
+`DATA/masks`, and this scores the others. On birds and cars, a word is judged against the keypoints
+or the part masks, at the peak of its group's strongest concept. Words that those labels cannot
+judge, such as "body", count for nothing. For 60 photos of random classes, 40 of skin and 40 X-rays,
+a vision-language model looked at the drawn region of each word, so those judgments are
+model-labelled. A word is true there only if most of its region lies on that thing. Intervals are
+Wilson's, at 95 %.
 """
 
 import argparse
+import csv
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,14 +25,18 @@ from benchmarks.storing import store
 from tokencx_bank_store import BankStore, ConceptNames
 from tokencx_core.answers import build_answer
 from tokencx_core.datasets.keypoints import Keypoint, read_keypoints
-from tokencx_core.exports.overlays import overview_layer
+from tokencx_core.exports.overlays import group_layer
 from tokencx_core.exports.pictures import fit
 from tokencx_core.images import model_input, read_photo
 from tokencx_core.schemas.answer import ExplainAnswer, ImageSize, Peak, Timings
 from tokencx_core.settings import load_settings
+from tokencx_core.summaries import Group, group_concepts, summarise
 from tokencx_core.tasks import Task
 from tokencx_worker.explainer.model_explainer import ModelExplainer
 from tokencx_worker.models.loaded import load_model
+from tokencx_worker.validation.rates import rate
+
+JUDGMENTS = Path(__file__).with_name("sentences.csv")  # photo, word, is_true
 
 # The keypoints or mask values of which a word is true. Any word that is listed nowhere is false.
 BIRD_PARTS = {
@@ -78,47 +88,68 @@ def judge_car(mask_file: Path) -> Judge:
     return is_true
 
 
-def words_of(answer: ExplainAnswer) -> list[tuple[str, Peak]]:
+def worded_groups(answer: ExplainAnswer, *, in_sentence: bool = True) -> list[Group]:
+    """Return the groups that have a word: those in the sentence, or those on all cards."""
     found = answer.explanations[0]
-    peaks = {concept.id: concept.peak for concept in found.concepts}
-    return [(part.text, peaks[part.concepts[0]]) for part in found.summary_parts if part.suggested]
+    said = {words.concepts for words in summarise(found)}
+    groups = (group for group in group_concepts(found) if group.title_from)
+    return [group for group in groups if group.concepts in said or not in_sentence]
 
 
-def figures(judged: Sequence[tuple[ExplainAnswer, Judge]]) -> dict[str, object]:
-    verdicts = [
-        [(word, is_true(word, peak)) for word, peak in words_of(answer) if word not in UNJUDGED]
-        for answer, is_true in judged
-    ]
-    words = [verdict for sentence in verdicts for verdict in sentence]
+def proportion(outcomes: Iterable[object]) -> dict[str, object] | None:
+    if (found := rate(outcomes)) is None:
+        return None
+    value, *interval = (round(each, 3) for each in (found.value, *found.interval))
+    return {"value": value, "interval": interval, "count": found.count, "of": found.photos}
+
+
+def against_labels(judged: Sequence[tuple[ExplainAnswer, Judge]]) -> dict[str, object]:
+    def verdicts(answer: ExplainAnswer, judge: Judge, in_sentence: bool) -> list[tuple[str, bool]]:
+        peaks = {concept.id: concept.peak for concept in answer.explanations[0].concepts}
+        return [
+            (group.title, judge(group.title, peaks[group.concepts[0]]))
+            for group in worded_groups(answer, in_sentence=in_sentence)
+            if group.title not in UNJUDGED
+        ]
+
+    sentences = [verdicts(*each, in_sentence=True) for each in judged]
+    words = [verdict for sentence in sentences for verdict in sentence]
+    on_cards = [verdict for each in judged for verdict in verdicts(*each, in_sentence=False)]
     return {
-        "photos": len(judged),
-        "part_names": len(words),
-        "true": round(sum(is_true for _, is_true in words) / len(words), 3),
-        "sentences_with_a_part_name": round(sum(map(bool, verdicts)) / len(judged), 3),
+        "true_part_names": proportion(is_true for _, is_true in words),
+        "sentences_with_a_part_name": proportion(sentences),
+        "true_part_names_on_all_cards": proportion(is_true for _, is_true in on_cards),
+        "words": dict(Counter(word for word, _ in words).most_common()),
         "false_words": dict(Counter(word for word, is_true in words if not is_true).most_common()),
     }
 
 
-def draw(answers: dict[Path, ExplainAnswer], folder: Path) -> dict[str, int]:
-    """Draw the overlay of each sentence that holds a word, to be judged by looking."""
-    folder.mkdir(parents=True, exist_ok=True)
-    worded = {path: answer for path, answer in answers.items() if words_of(answer)}
-    for path, answer in worded.items():
-        found, photo = answer.explanations[0], Image.open(path).convert("RGBA")
-        photo = photo.resize(fit(*photo.size, 400))
-        photo.alpha_composite(overview_layer(answer, found, photo.size))
-        photo.save(folder / f"{path.stem}.png")
-        print(path.stem, found.summary)
-    return {"photos": len(answers), "sentences_with_a_word": len(worded)}
+def by_looking(answers: dict[Path, ExplainAnswer], data: Path, folder: Path) -> dict[str, object]:
+    """Score the sentences by `JUDGMENTS`. A word that it lacks is drawn into `folder` instead."""
+    with JUDGMENTS.open(encoding="utf-8", newline="") as file:
+        known = {(row["photo"], row["word"]): row["is_true"] == "1" for row in csv.DictReader(file)}
+    sentences = []
+    for path, answer in answers.items():
+        name, groups = path.relative_to(data).as_posix(), worded_groups(answer)
+        sentences.append([known.get((name, group.title)) for group in groups])
+        for group in (group for group in groups if (name, group.title) not in known):
+            photo = Image.open(path).convert("RGBA")
+            photo = photo.resize(fit(*photo.size, 400))
+            photo.alpha_composite(group_layer(answer, answer.explanations[0], group, photo.size))
+            folder.mkdir(parents=True, exist_ok=True)
+            photo.save(folder / f"{name.replace('/', '+')},{group.title}.png")
+    return {
+        "sentences_with_a_false_word": proportion(False in each for each in sentences),
+        "sentences_with_a_word": proportion(sentences),
+        "unjudged_words": sum(each.count(None) for each in sentences),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
+    parser.add_argument("folder", type=Path, help="Words that need a judgment are drawn here.")
     parser.add_argument("--per-species", type=int, default=18)
-    parser.add_argument(
-        "--draw", type=Path, help="Draw 60 held-out photos' words into this folder."
-    )
     options, settings = parser.parse_args(), load_settings(precision="fast")
     model = load_model(settings, SPEC, may_be_fast=True)
     explainer = ModelExplainer(model, BankStore(settings.home).open(SPEC, "imagenet"))
@@ -136,29 +167,31 @@ def main() -> None:
     held_out = [sorted(each.glob("*.webp"))[1::2] for each in sorted(birds.glob("*/"))]
     results = {
         "method": " ".join(str(__doc__).split()),
-        "birds": figures(
+        "birds": against_labels(
             [
                 (explain(path), judge_bird(points[path]))
                 for species in held_out
                 for path in species[: options.per_species]
             ]
         ),
-        "cars": figures(
+        "cars": against_labels(
             [
                 (explain(path), judge_car(cars / "masks" / f"{path.stem}.png"))
                 for path in sorted(cars.glob("images/*"))[1::2]
             ]
         ),
     }
+    masked = sorted(options.data.glob("masks/images/*"))[1::2]
+    looked_at = {"random_classes": random.Random(0).sample(masked, 60)}
     for name in ("skin", "xrays"):
         paths = sorted((options.data / "biased" / name).glob("test/*/*"))
-        said = [words_of(explain(path)) for path in paths[:: len(paths) // 40][:40]]
-        words = Counter(word for sentence in said for word, _ in sentence)
-        results[name] = {"photos": len(said), "words": dict(words)}
-    if options.draw:
-        paths = random.Random(0).sample(sorted(options.data.glob("masks/images/*"))[1::2], 60)
-        results["random_classes"] = draw({path: explain(path) for path in paths}, options.draw)
+        looked_at[name] = paths[:: len(paths) // 40][:40]
+    for name, paths in looked_at.items():
+        answers = {path: explain(path) for path in paths}
+        results[name] = by_looking(answers, options.data, options.folder)
     print(results)
+    if any(options.folder.glob("*.png")):
+        raise SystemExit(f"Judge the pictures in {options.folder} in {JUDGMENTS}, and delete them.")
     store("sentences", results)
 
 

@@ -58,7 +58,7 @@ def explain(
         bool,
         typer.Option(
             "--contributions",
-            help="Measure how much each concept mattered, at about 25 forward passes a class.",
+            help="Measure how much each concept mattered, at about 12 forward passes a class.",
         ),
     ] = False,
     versus: Annotated[

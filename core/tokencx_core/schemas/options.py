@@ -112,7 +112,7 @@ class ModelOptions(_Options):
     contributions: bool | None = Field(
         None,
         description="Add each concept's `contribution`, and the `joint_drop`. With five or six "
-        "concepts it costs about 25 forward passes a class. A method without concepts refuses it.",
+        "concepts it costs about 12 forward passes a class. A method without concepts refuses it.",
     )
     versus: str | None = Field(
         None,
