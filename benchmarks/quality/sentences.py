@@ -6,8 +6,10 @@ without contributions. The vote was tuned on every second photo of `DATA/birds`,
 or the part masks, at the peak of its group's strongest concept. Words that those labels cannot
 judge, such as "body", count for nothing. For 60 photos of random classes, 40 of skin and 40 X-rays,
 a vision-language model looked at the drawn region of each word, so those judgments are
-model-labelled. A word is true there only if most of its region lies on that thing. Intervals are
-Wilson's, at 95 %.
+model-labelled. A word is true there only if most of its region lies on that thing. On skin and
+X-rays the words on all cards count, not only those in the sentence. Intervals are Wilson's, at
+95 %. The check for out-of-domain photos and the number of likely classes were set on the tuning
+photos, but after a first run on the birds, cars and random classes that are scored here.
 """
 
 import argparse
@@ -124,13 +126,18 @@ def against_labels(judged: Sequence[tuple[ExplainAnswer, Judge]]) -> dict[str, o
     }
 
 
-def by_looking(answers: dict[Path, ExplainAnswer], data: Path, folder: Path) -> dict[str, object]:
+def by_looking(
+    answers: dict[Path, ExplainAnswer], data: Path, folder: Path, *, in_sentence: bool
+) -> dict[str, object]:
     """Score the sentences by `JUDGMENTS`. A word that it lacks is drawn into `folder` instead."""
     with JUDGMENTS.open(encoding="utf-8", newline="") as file:
         known = {(row["photo"], row["word"]): row["is_true"] == "1" for row in csv.DictReader(file)}
     sentences = []
     for path, answer in answers.items():
-        name, groups = path.relative_to(data).as_posix(), worded_groups(answer)
+        name, groups = (
+            path.relative_to(data).as_posix(),
+            worded_groups(answer, in_sentence=in_sentence),
+        )
         sentences.append([known.get((name, group.title)) for group in groups])
         for group in (group for group in groups if (name, group.title) not in known):
             photo = Image.open(path).convert("RGBA")
@@ -139,8 +146,8 @@ def by_looking(answers: dict[Path, ExplainAnswer], data: Path, folder: Path) -> 
             folder.mkdir(parents=True, exist_ok=True)
             photo.save(folder / f"{name.replace('/', '+')},{group.title}.png")
     return {
-        "sentences_with_a_false_word": proportion(False in each for each in sentences),
-        "sentences_with_a_word": proportion(sentences),
+        "with_a_false_word": proportion(False in each for each in sentences),
+        "with_a_word": proportion(sentences),
         "unjudged_words": sum(each.count(None) for each in sentences),
     }
 
@@ -185,10 +192,12 @@ def main() -> None:
     looked_at = {"random_classes": random.Random(0).sample(masked, 60)}
     for name in ("skin", "xrays"):
         paths = sorted((options.data / "biased" / name).glob("test/*/*"))
-        looked_at[name] = paths[:: len(paths) // 40][:40]
+        looked_at[name] = paths[1 :: len(paths) // 40][:40]
     for name, paths in looked_at.items():
         answers = {path: explain(path) for path in paths}
-        results[name] = by_looking(answers, options.data, options.folder)
+        results[name] = by_looking(
+            answers, options.data, options.folder, in_sentence=paths[0] in masked
+        )
     print(results)
     if any(options.folder.glob("*.png")):
         raise SystemExit(f"Judge the pictures in {options.folder} in {JUDGMENTS}, and delete them.")

@@ -72,7 +72,7 @@ class Answerer:
             model,
             bank.bank if bank and options.method == TOKEN_CX else None,
             saved=self.tested,
-            suggestions=bank.store.home if bank and bank.store else None,
+            suggestions=bank and (bank.suggestions or (bank.store.home if bank.store else None)),
         )
         # Outlines are added afterwards, to maps that have lost any padding.
         outcomes = explainer.explain([replace(photo.task, refine=None) for photo in photos])

@@ -1,6 +1,7 @@
 """The vote on what a region shows, and the bundled samples' sentences."""
 
 from importlib.resources import files
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,17 +10,18 @@ import torch
 from tests.api.support import explain, serving
 from tokencx_bank_store import BankConfig
 from tokencx_bank_store.memory import MemoryBank
-from tokencx_bank_store.suggestions import Suggestion
+from tokencx_bank_store.suggestions import MemorySuggestions, Suggestion
 from tokencx_core.catalog import BUILT_IN
 from tokencx_core.positions import REGION
 from tokencx_core.settings import Settings
-from tokencx_worker.explainer.shows import Voters
+from tokencx_worker.engine.plain import Explanations
+from tokencx_worker.explainer.shows import Voters, vote_on_regions
 from tokencx_worker.models.loading import load_network
 
 FRONT, BACK, OTHER = torch.eye(3).repeat_interleave(16, dim=1)
 
 
-def shows(tiny, words, region, confidence=0.9):
+def named_bank(tiny, words, confidence=0.9, kind="part"):
     """Each class has a concept like FRONT, with its word from `words`, and a "tail" like BACK."""
     bank = MemoryBank(tiny, "voters", BankConfig(model="tiny", rank=2, block=2))
     names = {}
@@ -28,10 +30,18 @@ def shows(tiny, words, region, confidence=0.9):
         bank.add_class(class_id, torch.stack([FRONT, BACK]).T.numpy() + noise, (), {})
         named = {k: name for k, name in enumerate((word, "tail")) if name}
         names[class_id] = {
-            k: Suggestion(name=name, kind="part", confidence=confidence, labelled_by="a test")
+            k: Suggestion(name=name, kind=kind, confidence=confidence, labelled_by="a test")
             for k, name in named.items()
         }
-    return Voters(bank, names, torch.device("cpu")).shows(region[None])[0]
+    return bank, names
+
+
+def shows(tiny, words, region, target=0, **naming):
+    bank, names = named_bank(tiny, words, **naming)
+    logits = -torch.arange(len(words))  # the first class is the likeliest
+    return Voters(bank, names, torch.device("cpu")).shows(torch.atleast_2d(region), logits, target)[
+        0
+    ]
 
 
 @pytest.mark.parametrize(
@@ -56,6 +66,31 @@ def test_a_region_gets_the_finest_word_on_which_similar_concepts_agree(
 def test_a_name_from_a_sheet_stands_alone_where_the_region_is_nearly_the_same(tiny):
     assert shows(tiny, ["valve"], FRONT, confidence=None) == "valve"
     assert shows(tiny, ["valve"], FRONT + 1.2 * OTHER, confidence=None) is None
+
+
+def test_a_part_that_none_of_the_likely_classes_has_is_not_named(tiny):
+    words = [None] * 10 + ["leg"] * 90
+    assert shows(tiny, words, FRONT) is None
+    assert shows(tiny, words, FRONT, target=50) == "leg"
+    assert shows(tiny, [None] * 10 + ["grass"] * 90, FRONT, kind="surroundings") == "grass"
+
+
+def test_a_photo_in_which_nothing_is_familiar_gets_no_words(tiny):
+    weak = FRONT + 1.3 * OTHER  # its correlation with FRONT is 0.3
+    assert shows(tiny, ["beak"] * 10, weak) is None
+    assert shows(tiny, ["beak"] * 10, torch.stack([weak, BACK])) == "beak"
+
+
+def test_suggestions_in_memory_vote_on_each_target_of_each_photo(tiny):
+    bank, names = named_bank(tiny, ["beak"] * 2)
+    kept = MemorySuggestions()
+    kept.write_names(names)
+    model = SimpleNamespace(fingerprint="unbundled", network=SimpleNamespace(device="cpu"))
+    regions = torch.stack([FRONT, BACK, OTHER, FRONT])[:, None]
+    maps = SimpleNamespace(region_evidence=regions)
+    found = Explanations(torch.eye(2), torch.tensor([[0, 1], [1, 0]]), maps)
+    assert vote_on_regions(model, bank, found, kept) == [("beak",), ("tail",), (None,), ("beak",)]
+    assert vote_on_regions(model, bank, found, None) == [()] * 4
 
 
 # Where each thing lies in a sample: x0, y0, x1, y1 as fractions. The boxes are model-labelled.

@@ -7,7 +7,6 @@ that one image, and the answer warns of it.
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
@@ -33,7 +32,7 @@ from tokencx_worker.engine.plain import (
 from tokencx_worker.engine.solvers.nmf import factorise_each
 from tokencx_worker.engine.solvers.nnls import Tables, solve
 from tokencx_worker.explainer.outcomes import ClassMaps, ImageMaps, class_name
-from tokencx_worker.explainer.shows import vote_on_regions
+from tokencx_worker.explainer.shows import SuggestionSource, vote_on_regions
 from tokencx_worker.models.loaded import LoadedModel
 from tokencx_worker.passes.checks import finite
 
@@ -68,24 +67,28 @@ class ConceptMethod(Protocol):
 
 
 def concept_method(
-    model: LoadedModel, bank: ConceptBank | None, home: Path | None = None
+    model: LoadedModel, bank: ConceptBank | None, suggestions: SuggestionSource = None
 ) -> ConceptMethod:
     """Return the method that reads this bank. With no bank, that is Token-CX."""
-    return Place(model, bank) if bank and bank.kind == "place" else TokenCx(model, bank, home)
+    if bank and bank.kind == "place":
+        return Place(model, bank)
+    return TokenCx(model, bank, suggestions)
 
 
 class TokenCx:
     """Decomposes a class's evidence, which comes from the gradient of its logit."""
 
-    def __init__(self, model: LoadedModel, bank: ConceptBank | None, home: Path | None) -> None:
-        self._model, self._bank, self._home = model, bank, home
+    def __init__(
+        self, model: LoadedModel, bank: ConceptBank | None, suggestions: SuggestionSource
+    ) -> None:
+        self._model, self._bank, self._suggestions = model, bank, suggestions
         self._block = model.spec.block if bank is None else bank.block
         self._tables = TableCache(_TABLE_BYTES)
 
     def maps(self, inputs: Tensor, targets: Tensor, versus: Tensor | None) -> list[ImageMaps]:
         found = self._engine().explain(inputs, targets, self._bank, self._block, versus)
         finite(found.maps.saliency)
-        shows = vote_on_regions(self._model, self._bank, found.maps.region_evidence, self._home)
+        shows = vote_on_regions(self._model, self._bank, found, self._suggestions)
         rows = zip(zip(*(part.numpy() for part in found.maps), strict=True), shows, strict=True)
         grid = self._model.network.grid
         return [

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -22,6 +21,7 @@ from tokencx_worker.explainer.contributions import add_contributions
 from tokencx_worker.explainer.outcomes import ImageMaps, outcome_of, versus_of
 from tokencx_worker.explainer.outlines import add_outlines
 from tokencx_worker.explainer.saved_concepts import map_saved_concepts
+from tokencx_worker.explainer.shows import SuggestionSource
 from tokencx_worker.models.loaded import Inputs, LoadedModel, stacked
 from tokencx_worker.models.sam import Sam
 from tokencx_worker.passes.checks import finite
@@ -48,8 +48,8 @@ class ModelExplainer:
         bank: A bank on disk or in memory. With none, concepts are fitted to each image alone.
         sam: Segment Anything, for tasks that ask for `refine="sam"`.
         saved: Where the saved concepts are that tasks name.
-        suggestions: The folder with the bank's suggested names, which vote on what each region
-            shows. The bundled ones need none.
+        suggestions: The bank's suggested names, which vote on what each region shows, or the home
+            that holds them. The bundled ones need none.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class ModelExplainer:
         *,
         sam: Sam | None = None,
         saved: SavedConceptSource | None = None,
-        suggestions: Path | None = None,
+        suggestions: SuggestionSource = None,
     ) -> None:
         if bank is not None:
             model.check_bank(bank)

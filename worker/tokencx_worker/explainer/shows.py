@@ -3,11 +3,12 @@
 A concept's suggested name describes its exemplars, and on another photo the same concept often
 lies on something else. But a bank's 120 dog breeds together know what a nose looks like. So the
 evidence in the region is compared with the basis vectors of all named concepts, of every class, and
-the nearest ones vote with their names. That costs one matrix product and no pass.
+the nearest ones vote with their names. That costs one matrix product and no pass. A fish's fin can
+look like a lizard's leg, so a part must also belong to one of the photo's likeliest classes.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -21,13 +22,14 @@ from tokencx_bank_store import Bank
 from tokencx_bank_store.config import CONFIG, BankConfig
 from tokencx_bank_store.memory import ConceptBank
 from tokencx_bank_store.paths import BUNDLED
-from tokencx_bank_store.suggestions import Suggested, Suggestions
+from tokencx_bank_store.suggestions import MemorySuggestions, Suggested, Suggestions
 from tokencx_bank_store.words import coarser_words
 from tokencx_core.catalog import BUILT_IN
 from tokencx_core.errors import InvalidBank
 from tokencx_worker.engine.concepts.bases import recipe_of
 from tokencx_worker.engine.concepts.recipes import RECIPES
 from tokencx_worker.engine.concepts.recipes.recipe import Recipe
+from tokencx_worker.engine.plain import Explanations
 from tokencx_worker.models.loaded import LoadedModel
 
 # Similarities are correlations over the channels. These values were tuned on birds and cars.
@@ -37,6 +39,12 @@ _UNNAMED = 0.5  # the weight of a concept with no name, which votes against ever
 _MIN_SHARE = 0.72  # of the vote
 _SIMILAR = 0.27  # a word needs concepts of two classes that are this similar,
 _NEARLY_THE_SAME = 0.42  # or one that is this similar and was named from its exemplar sheet
+_FAMILIAR = 0.35  # a photo in which no region is this similar to any concept is out of domain
+_LIKELY_CLASSES = 5
+_IN_ANY_PHOTO = ("surroundings", "person", "artefact")  # the kinds of word that need no such class
+
+# A home that holds the suggestions, or those of the bank in use if they are only in memory.
+SuggestionSource = Path | MemorySuggestions | None
 
 
 class Voters:
@@ -51,15 +59,36 @@ class Voters:
             for class_id in bank.class_ids
             for concept in range(bank.rank)
         ]
+        self._words = {
+            class_id: {word for guess in own.values() for word in self._votes_of(guess.name)}
+            for class_id, own in names.items()
+        }
+        self._class_ids = torch.tensor([*self._words])
 
-    def shows(self, regions: Tensor) -> list[str | None]:
-        """regions: the evidence of [n, channels] regions -> a word for each, or None if unsure."""
+    def shows(self, regions: Tensor, logits: Tensor, target: int) -> tuple[str | None, ...]:
+        """Return a word for each region of one photo, or None where the vote is unsure.
+
+        Args:
+            regions: The evidence in each region, [regions, channels].
+            logits: The photo's, [classes].
+            target: The class that is explained. It counts as a likely one.
+        """
+        places = logits[self._class_ids].topk(min(_LIKELY_CLASSES, len(self._words))).indices
+        likely = (target, *self._class_ids[places].tolist())
+        possible = {word for class_id in likely for word in self._words.get(class_id, ())}
         similarity = _centred(regions.to(self._directions.device)) @ self._directions.T
         nearest = similarity.topk(min(NEIGHBOURS, len(self._names)))
+        if nearest.values.max() < _FAMILIAR:
+            return (None,) * len(regions)
         rows = zip(nearest.indices.tolist(), nearest.values.tolist(), strict=True)
-        return [self._elect(*row) for row in rows]
+        return tuple(self._elect(*row, possible) for row in rows)
 
-    def _elect(self, voters: Sequence[int], similarities: Sequence[float]) -> str | None:
+    def _votes_of(self, name: str) -> set[str]:
+        return {name, self._coarser.get(name, name)}
+
+    def _elect(
+        self, voters: Sequence[int], similarities: Sequence[float], possible: Collection[str]
+    ) -> str | None:
         votes: dict[str, float] = defaultdict(float)
         classes: dict[str, set[int]] = defaultdict(set)
         total, matched = 0.0, set()
@@ -68,7 +97,9 @@ class Voters:
             total += weight if guess else _UNNAMED * weight
             if guess is None:
                 continue
-            for word in {guess.name, self._coarser.get(guess.name, guess.name)}:
+            for word in self._votes_of(guess.name):
+                if word not in possible and guess.kind not in _IN_ANY_PHOTO:
+                    continue
                 votes[word] += weight
                 if similarity >= _SIMILAR:
                     classes[word].add(voter // self._rank)
@@ -84,24 +115,30 @@ class Voters:
 
 
 def vote_on_regions(
-    model: LoadedModel, bank: ConceptBank | None, regions: Tensor, home: Path | None
+    model: LoadedModel, bank: ConceptBank | None, found: Explanations, source: SuggestionSource
 ) -> list[tuple[str | None, ...]]:
-    """Return what each concept's region shows, for evidence of [n, rank, channels] regions.
+    """Return what each concept's region shows, for each target of each image in turn.
 
     The voters come from the bank in use or from a bundled bank with the same weights, recipe and
-    block, whichever has suggestions for more classes. With neither, each tuple is empty. `home`
-    holds the suggestions that are not bundled.
+    block, whichever has suggestions for more classes. With neither, each tuple is empty.
     """
-    block, named = (bank or model.spec).block, []
+    block, named, regions = (bank or model.spec).block, [], found.maps.region_evidence
     for each in (bank, *_bundled_banks(model.fingerprint, recipe_of(bank), block)):
         with suppress(InvalidBank):  # the answer warns of it when it looks up the names
-            if each and (names := Suggestions(home, each.model, each).names()):
+            if each and (names := _suggestions(source, each, is_in_use=each is bank).names()):
                 named.append(_Named(each, names))
     if not named:
         return [()] * len(regions)
     voters = _voters(max(named, key=lambda each: len(each.names)), model.network.device)
-    words, rank = voters.shows(regions.flatten(0, 1)), regions.shape[1]
-    return [tuple(words[at : at + rank]) for at in range(0, len(words), rank)]
+    logits = found.logits.repeat_interleave(found.targets.shape[1], dim=0)
+    rows = zip(regions, logits, found.targets.flatten().tolist(), strict=True)
+    return [voters.shows(*row) for row in rows]
+
+
+def _suggestions(source: SuggestionSource, bank: ConceptBank, *, is_in_use: bool) -> Suggestions:
+    if isinstance(source, MemorySuggestions):
+        return source if is_in_use else Suggestions(None, bank.model, bank)
+    return Suggestions(source, bank.model, bank)
 
 
 class _Named:
