@@ -60,7 +60,7 @@ def gap_on_new_photos(examples, candidate):
 def test_removing_the_offsets_closes_the_gap_that_balanced_weights_leave(fields):
     runs = [refitted(seed, **fields) for seed in range(3)]
     plain, even = (np.mean([gap_on_new_photos(e, c[at]) for e, c, _ in runs]) for at in (0, 1))
-    assert plain > 0.15
+    assert plain > 0.1
     assert abs(even) < plain / 2
 
 

@@ -36,7 +36,7 @@ def root(tmp_path_factory):
             masks = np.uint8(255) * cells.repeat(8, axis=1).repeat(8, axis=2)
             planted.write_photos(root / "masks" / split, {label: masks})
             for at, mask in enumerate(masks):
-                rows.append(f"{split}/{label}/{at}.png,{'yes' if mask.any() else 'no'},{label}")
+                rows.append(f"{split}/{label}/{at}.png,{'yes' if mask.any() else 'no'},k{green:d}")
     (root / "groups.csv").write_text("\n".join(rows))
     return root
 
@@ -84,21 +84,24 @@ def test_the_headline_is_what_timm_counts_on_the_test_split(faulty, root, repair
 
     assert (code, report.judged_by, report.tuned_on) == (0, "held_out_photos", 76)
     assert [one.name for one in report.remedies if one.is_chosen] == [remedy]
-    names = [f"test/{label}/{at}.png" for label in ("marked", "plain") for at in range(15, 30)]
-    assert sorted(report.shortcut.against) == names
+    names, row = report.shortcut.against, report.row("against")  # less some near-duplicates
+    truly = {f"test/{label}/{at}.png" for label in ("marked", "plain") for at in range(15, 30)}
+    assert set(names) == truly & set(report.held_out) and len(names) >= 15
     pixels = np.stack([np.array(Image.open(root / "photos" / name)) for name in names])
-    truth, row = torch.tensor([1] * 15 + [0] * 15), report.row("against")
+    truth = torch.tensor(["marked" in name for name in names])
     for rate, own in (row.before, faulty.network), (row.after, network):
         assert rate.count == (own(planted.normalised(pixels)).argmax(dim=1) == truth).sum()
     assert report.verdict in ("fixed", "reduced")
     assert accuracy(network, *moved()) > 0.75
 
 
-def test_the_test_split_changes_no_weight_and_is_refused_alone(repair, root, home, capsys):
-    both = repair("--masks={root}/masks", "--remedy=head")[2]
-    alone = repair("--masks={root}/masks/train", "--remedy=head", photos="photos/train", name="b")
-    assert alone[1].judged_by == "cross_validation"
-    torch.testing.assert_close(both.state_dict(), alone[2].state_dict())
+def test_the_test_splits_labels_change_no_weight_and_it_is_refused_alone(repair, root, capsys):
+    swapped = shutil.copytree(root / "photos/train", root / "swapped/train").with_name("test")
+    for label, other in ("plain", "marked"), ("marked", "plain"):
+        shutil.copytree(root / "photos/test" / label, swapped / other)
+    first, second = repair(*BY_COLUMN), repair(*BY_COLUMN, "--force", photos="swapped", name="b")
+    torch.testing.assert_close(first[2].state_dict(), second[2].state_dict())
+    assert second[1].row("all").after.value < 0.3
 
     assert repair(*BY_COLUMN, photos="photos/test", name="c")[0] == 1
     assert "never trains on those" in capsys.readouterr().err
@@ -139,7 +142,7 @@ def test_with_no_counter_example_and_no_location_nothing_is_repaired(faulty, rep
 
     assert (code, report.verdict, report.remedies) == (3, "cannot_tell", [])
     assert "No real photo goes against it" in report.summary
-    assert "“plain, marked” (you have 0)" in report.to_collect
+    assert "“plain, k1” (you have 0)" in report.to_collect
     assert "fixed" not in model_names(home)
 
 

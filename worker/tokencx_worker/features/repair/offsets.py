@@ -31,7 +31,10 @@ class GroupOffsets:
     features: Floats
 
     def removed(self, heads: HeadsByFold, fold: int | None = None) -> Head:
-        """Return a head whose mean logits within a class are the same in every group.
+        """Return a head whose mean logits within a class are nearly the same in every group.
+
+        An offset that is measured on n counter-examples is uncertain by about 1 / sqrt(n) of its
+        size. That part is left, since removing too much would cost the far more numerous others.
 
         Args:
             heads: The cross-fitted heads.
@@ -41,6 +44,7 @@ class GroupOffsets:
         used = self.examples.without([] if fold is None else [fold]) & self.examples.is_real
         of_detectors, of_heads = (self._covariance(own, used) for own in (self._detectors, heads))
         shares = np.linalg.lstsq(of_detectors, of_heads, rcond=_WEAKEST)[0].T  # [classes, groups]
+        shares *= 1 - 1 / np.sqrt(max((used & self.examples.is_against).sum(), 1))
         even = {
             at: Head(*(a - shares @ b for a, b in zip(head, self._detectors[at], strict=True)))
             for at, head in heads.items()

@@ -201,13 +201,15 @@ class Judgement:
     @property
     def _is_gap_closed(self) -> bool:
         """Whether the photos with and against it surely do about as well, and no group lags."""
-        low, high = sorted(
-            (self.rows[n].after for n in ("against", "elsewhere")), key=lambda own: own.value
-        )
-        overall, gap = self.rows["all"].after, high.value - low.value
-        slack = math.hypot(high.interval[1] - high.value, low.value - low.interval[0])
+        against, elsewhere = self.rows["against"].after, self.rows["elsewhere"].after
+        for first, second in (against, elsewhere), (elsewhere, against):
+            gap = first.value - second.value
+            slack = math.hypot(first.interval[1] - first.value, second.value - second.interval[0])
+            if gap > _SMALL_GAP or gap + slack > _MAX_GAP:
+                return False
+        overall = self.rows["all"].after
         lags = any((sure_gap(overall, row.after) or 0) > _SMALL_GAP for row in self.groups)
-        return gap <= _SMALL_GAP and gap + slack <= _MAX_GAP and not lags
+        return against.photos >= _WANTED and not lags
 
     def _split(self, keys: Indices) -> list[Indices]:
         """Return the judged rows of each key, in the keys' order."""
