@@ -95,7 +95,7 @@ class RepairOptions(TaskOptions):
         None, ge=4, description="Take at most this many photos from a class. The default is all."
     )
     held_out: float = Field(
-        0.2,
+        0.1,
         gt=0,
         le=0.5,
         description="Each fold of the cross-validation holds out about this share of the photos. "

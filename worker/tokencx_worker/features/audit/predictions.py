@@ -81,6 +81,7 @@ def held_out_predictions(
     are_training: bool | None,
     trained_on: Set[str] | None,
     seed: int,
+    folds: Indices | None = None,
 ) -> Predictions:
     """Return the model's predictions, with those on its training photos cross-fitted.
 
@@ -92,10 +93,11 @@ def held_out_predictions(
         trained_on: For a probe, the `photo_key` of each photo that its head was fitted to. It
             takes the place of the splits.
         seed: It decides the folds.
+        folds: Folds to use instead, counted from 0.
     """
     photos, activation = survey.photos, survey.model.spec.activation
     label = np.array([p.class_ids[0] if len(p.class_ids) == 1 else NO_LABEL for p in photos])
-    folds = assign_folds(label, groups, seed)
+    folds = assign_folds(label, groups, seed) if folds is None else folds
     parts = (slice(start, start + _CHUNK) for start in range(0, len(label), _CHUNK))
     summaries = [_summary(survey.logits[rows], label[rows], activation) for rows in parts]
     own = [np.concatenate(column) for column in zip(*summaries, strict=True)]

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 
 import numpy as np
 
@@ -134,14 +135,15 @@ def _repair(
     are_training = options.training
     if are_training is None and resources.trained_on is None:
         are_training = any(record.cross_fitted for record in records.values()) or None
-    old = held_out_predictions(surveyed, together, are_training, resources.trained_on, seed)
-    shortcut = _shortcut(surveyed, photos, records, old, options, resources)
+    predict = partial(held_out_predictions, surveyed, together, are_training, resources.trained_on)
+    shortcut = _shortcut(surveyed, photos, records, predict(seed), options, resources)
 
     is_training = np.array([not photo.is_against for photo in photos])
     classes = _classes(surveyed, shortcut)
     strata = (classes * (len(shortcut.names) + 1) + shortcut.groups)[is_training]
     folds, count = np.full(len(photos), HELD_OUT), min(round(1 / options.held_out), _MAX_FOLDS)
     folds[is_training] = assign_folds(strata, together[is_training], seed, count)
+    old = predict(seed, folds - HELD_OUT)  # on the same folds, so that the two are compared fairly
     editor = Editor(surveyed, shortcut.artefacts)
     cases = editor.cases([p for p in surveyed.photos if not p.is_against], folds, seed)
     examples = _examples(surveyed, shortcut, classes, folds, cases)

@@ -35,6 +35,7 @@ from tokencx_worker.validation.linear_heads import balancing_weights, fit_logist
 NO_GROUP = -1
 _MAX_GROUPS = 500
 _SAME_PHOTOS = 0.6  # the correlation from which a suspect is taken to be a slice's cause
+_SCARCE = 5  # photos of one class against a slice
 _MIN_AUDITED = 0.2  # the share of the photos from which a slice is extended to the others
 _MAX_LOCAL_AREA = 0.4  # of a photo: a larger concept is a style or a scene, and cannot be pasted
 _HOTTEST = 0.03  # the share of a heatmap by which a photo is said to show a saved concept
@@ -88,7 +89,11 @@ def from_slice(
     records: Mapping[Surveyed, AuditedPhoto],
     bank: ConceptBank | None,
 ) -> Shortcut:
-    """Return an audit's slice. If a suspect marks the same photos, that gives it a location."""
+    """Return an audit's slice. If a suspect marks the same photos, that gives it a location.
+
+    A suspect that is only possible may just come with the slice, as a child's ribs come with the
+    rest of the child. It is pasted only where real counter-examples are scarce.
+    """
     index = next(at for at, one in enumerate(audit.slices) if one is found)
     groups = np.array(
         [records[p].sides[index] if p in records else NO_GROUP for p in survey.photos]
@@ -107,10 +112,17 @@ def from_slice(
     title = f"the audit's slice {index + 1} ({found.title})"
     shortcut = Shortcut("slice", title, [side.name for side in found.sides], groups, against)
     sides = np.array([photo.sides[index] for photo in audit.photos], bool)
+    sizes = {(one.label, one.group): one.accuracy.photos for one in found.groups}
+    is_scarce = any(
+        sizes.get((label, side.name), 0) < _SCARCE
+        for side, other in zip(found.sides, found.sides[::-1], strict=True)
+        for label in other.classes
+    )
+    trusted = ("strong", "possible") if is_scarce else ("strong",)
     for suspect in audit.suspects if bank else ():
         showing = set(suspect.photos)
         overlap = correlation(np.array([photo.path in showing for photo in audit.photos]), sides)
-        if bank and suspect.strength != "weak" and abs(overlap) >= _SAME_PHOTOS:
+        if bank and suspect.strength in trusted and abs(overlap) >= _SAME_PHOTOS:
             side, own = int(overlap > 0), _located(survey, bank, suspect.class_id, suspect.concepts)
             donors = [photo for photo in own.photos if groups[photo.row] == side]
             artefact = replace(own, photos=donors, group=side, bare=1 - side)
