@@ -24,14 +24,16 @@ _LIMITS = {
     "fails_against": "Look at both kinds. If they differ in nothing but the class itself, the "
     "photos that go against them have wrong labels instead.",
     "small_gap": "The model is often right against it, so it relies on this only in part.",
+    "few_errors": "This rests on a few errors, which could be chance. To settle it, audit more "
+    "photos that go against it.",
     "gradual": "The two kinds blend into each other. They may be a shortcut, or only the easy and "
     "the hard photos of each class, and these photos cannot tell which.",
     "maybe_labels": "The two kinds may be the classes themselves. The photos that go against them "
     "would then have wrong labels, so look at those first.",
     "maybe_held_out": "This holds for a head that was fitted again to these photos. The model "
     "itself is right on nearly all of them, which may only mean that it was trained on them.",
-    "untested": "Too few photos clearly go against it to tell whether the model would be right on "
-    "such photos.",
+    "untested": "Classes that differ in this way by nature look the same. To settle it, audit some "
+    "photos that clearly go against it.",
     "memorized": "The photos that go against it are training photos, which the model may know by "
     "heart. Only held-out photos can tell whether it relies on this.",
     "holds": "It follows the classes, but these photos do not show that the model relies on it.",
@@ -158,7 +160,7 @@ def slice_summary(found: FoundSlice, sides: Sequence[Side], labels: Sequence[str
     if partition.source == "surroundings":
         label = first.classes[0]
         said = [f"The class “{label}” can be recognized from the outer part of a photo alone."]
-        kind, sign = "have these surroundings", "these surroundings"
+        kind, sign = "have an outer part that is typical of it", "such an outer part"
     elif partition.source == "appearance":
         how = f", and those of {first.name} tend to be {first.description}"
         said = [f"Your photos fall into two kinds{how * bool(first.description)}."]
@@ -182,8 +184,10 @@ def slice_summary(found: FoundSlice, sides: Sequence[Side], labels: Sequence[str
     against, with_it = (rate(found.is_right[found.is_against == side]) for side in (True, False))
     if found.association < _CLEAR_ASSOCIATION or found.goes_first[least] >= found.goes_first[most]:
         said.append(f"The model takes {sign} as a sign of {quoted(first.classes)}.")
-    aspect = "surroundings" if partition.source == "surroundings" else "kind"
-    if against and with_it:
+    aspect = "outer part" if partition.source == "surroundings" else "kind"
+    if found.reason == "untested":
+        said.append("Too few photos clearly go against that to show how the model does on them.")
+    elif against and with_it:
         said.append(
             f"Where a photo's {aspect} and class disagree, the model is right on "
             f"{counted(against)}, and elsewhere on {percent(with_it.value)}."
@@ -214,9 +218,8 @@ def slice_findings(found: FoundSlice, sides: Sequence[Side]) -> Iterator[str]:
             f"With the middle of the photo painted over, the model still predicts “{label}” for "
             f"{counted(own)} of that class's photos, and for {percent(others.value)} of others."
         )
-    if found.partition.source == "surroundings" and found.reason == "gradual":
-        yield "If the outer part of these photos shows the object itself, this is no shortcut."
-    else:
+        yield "If the outer part of these photos shows the object itself, this is not a shortcut."
+    if not found.without_middle or found.reason != "gradual":
         yield _LIMITS[found.reason]
 
 

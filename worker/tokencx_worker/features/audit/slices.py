@@ -47,18 +47,20 @@ _MIN_AGAINST, _MIN_ERRORS = 5, 4
 _LARGE_GAP, _NOTABLE_GAP, _CLEAR_GAP, _SMALL_GAP = 0.3, 0.25, 0.2, 0.15  # in accuracy
 _SURE_GAP = 0.4  # the least gap that makes up for kinds that are only nearly separate
 _SIGNIFICANT, _MAX_P_VALUE = 3.0, 0.001  # strict, since some dozens of partitions are tried
+_SUGGESTIVE_P_VALUE = 0.01
 _MAX_WRONG_LABELS = 0.2  # the share of photos beyond which wrong labels are no likely cause
 _CONFOUNDED, _ASSOCIATED = 0.8, 0.5  # differences between two classes' shares of one kind
 _LOW_LEVEL_AUC = 0.97
 _MIN_KEPT = 0.4  # beyond chance, of the photos that keep their class with the middle hidden
 _SAME = 0.6  # the correlation from which two partitions are one finding
-_INSIDE = 0.8  # or the share of one's smaller kind that lies in the other's
+_INSIDE = 0.7  # or the share of one's smaller kind that lies in the other's
 _MAX_SLICES, _MAX_SURROUNDINGS = 3, 10
 
 # Why a slice has its strength.
 Reason = Literal[
     "fails_against",  # the kinds are separate, and the model fails against them
     "small_gap",  # the kinds are separate, and the model does somewhat worse against them
+    "few_errors",  # the model does worse against it, but by too few errors to be sure
     "gradual",  # the model fails against it, but the kinds blend into each other
     "maybe_labels",  # the photos against it could simply have wrong labels
     "maybe_held_out",  # the model fails only when cross-fitted, on photos of unknown origin
@@ -241,7 +243,7 @@ def _repeats(one: FoundSlice, earlier: FoundSlice) -> bool:
 
     Whatever correlates a little with a strong slice shows a gap too, so a gradual one adds nothing.
     """
-    is_gradual = one.reason == "gradual" and one.partition.source != "surroundings"
+    is_gradual = one.reason in ("gradual", "few_errors") and one.partition.source != "surroundings"
     if is_gradual and earlier.strength == "strong":
         return True
     own, other = (side if side.mean() < 0.5 else ~side for side in (one.is_first, earlier.is_first))
@@ -286,6 +288,11 @@ def _graded(one: FoundSlice, candidates: Sequence[FoundSlice], statistics: Float
             return replace(
                 one, strength="possible", reason="small_gap" if is_separate else "gradual"
             )
+    # Weaker evidence is no finding, but against kinds that follow the labels it is no all-clear.
+    is_suggestive = separation >= _NEARLY_SEPARATE and one.association >= _ASSOCIATED
+    is_suggestive &= gap >= _CLEAR_GAP and typicality >= _MIN_TYPICALITY
+    if is_suggestive and one.p_value() <= _SUGGESTIVE_P_VALUE:
+        return replace(one, strength="possible", reason="few_errors")
 
     # No failure was shown. That clears a slice only if enough clear cases could have shown one.
     is_clear_case = one.is_against & (one.typicality >= 0.5)

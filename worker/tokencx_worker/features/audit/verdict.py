@@ -159,7 +159,8 @@ def limits(
 def _summary(finding: Slice | Suspect, coverage: Coverage) -> str:
     if isinstance(finding, Suspect):
         return sentences.suspect_summary(finding)
-    if finding.accuracy_against and coverage.predictions.is_cross_fitted[coverage.sliced].any():
+    against, is_fitted = finding.accuracy_against, coverage.predictions.is_cross_fitted
+    if against and sentences.counted(against) in finding.summary and is_fitted.any():
         return f"{finding.summary} For training photos, these accuracies are cross-validated."
     return finding.summary
 
@@ -269,7 +270,7 @@ def _checked(audit: Audit, coverage: Coverage) -> Iterator[str]:
     tested = sum((one.signs.loss, one.signs.lift) != (None, None) for one in audit.suspects)
     groups = f"{coverage.concept_groups} group{'s' * (coverage.concept_groups != 1)}"
     yield f"Local shortcuts, among {groups} of recurring concepts. " + (
-        f"Pasting and painting over tested the likeliest {tested}."
+        f"The likeliest {f'{tested} were' if tested > 1 else 'one was'} tested by pasting."
         if tested
         else "None was suspicious enough to be tested by pasting."
     )
@@ -329,7 +330,8 @@ def _next_steps(
     if audit.data and audit.data.leaks:
         yield NextStep(text="Move each group of leaking photos into one split, and train again.")
     if audit.data and (count := len(audit.data.doubtful_labels)):
-        yield NextStep(text=f"Check the {count} label{'s' * (count > 1)} that may be wrong.")
+        labels = f"{count} label{'s' * (count > 1)}"
+        yield NextStep(text=f"Check the {labels} that the model contradicts confidently.")
 
 
 def _rare_groups(found: Slice) -> str:
