@@ -44,7 +44,8 @@ from tokencx_worker.passes.progress import ignore
 
 METHOD = (
     "The commands `models probe` and `audit` with their defaults, one seed, and no group labels. "
-    "The thresholds for slices were chosen on resamples of these same sets. "
+    "The thresholds for slices were chosen on resamples of these same sets, and two were changed "
+    "after a first run of `birds-tinted` and `styles-held-out`. "
     "Names are suggested for `real` on ResNet-18 only. A worst group is "
     "that of the probe on the set's test split. A class's place counts as shown if a strong or "
     "possible finding is that class's alone, and is a slice or lies at the photo's edge."

@@ -58,7 +58,7 @@ class AuditOptions(TaskOptions):
     )
     positive: Annotated[str | None, Flag(metavar="LABEL")] = Field(
         None,
-        description="Of two classes, this one counts as positive for sensitivity and specificity.",
+        description="This class counts as positive for the sensitivity and specificity.",
     )
     bank: str | None = Field(
         None,

@@ -328,14 +328,14 @@ def _embed(
     """Run the photos through the backbone. A photo of several classes is run once."""
     total = sum(len(group.entries[:per_class]) for group in classes)
     keys: dict[Entry, str] = {}
-    done, block = 0, model.spec.block
+    done, block, network = 0, model.spec.block, model.fast_network or model.network
     features, layouts = np.empty((0, 0), np.float32), np.empty((0, 0, 0), np.float16)
     for group in classes:
         for batch in model.batches(group.photos(seed), on_progress, per_class):
             if new := [photo for photo in batch if photo.entry not in keys]:
                 inputs = [photo.input for photo in new]
                 rows = slice(len(keys), len(keys) + len(new))
-                pooled = finite(model.network.tail(model.tokens(inputs, block), block)[0]).cpu()
+                pooled = finite(network.tail(model.tokens(inputs, block), block)[0]).cpu()
                 thumbnails = np.stack([*map(layout_of, inputs)])
                 if not keys:
                     features = large_array((total, pooled.shape[1]), np.float32)

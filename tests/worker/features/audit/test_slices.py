@@ -68,6 +68,21 @@ def test_the_hard_photos_of_two_overlapping_classes_are_no_strong_slice(seed):
     assert "strong" not in [one.strength for one in found]
 
 
+def test_features_that_split_along_the_models_decision_are_no_strong_slice():
+    label, decision = biased(0.75)
+    margin = np.where(decision == label, 1.0, -0.5)
+    found = slices_of(label, 1.25 * decision, decision, is_low_level=False, margin=margin)
+    assert 3.5 < found[0].partition.separation < 4.5
+    assert {one.strength for one in found} == {"possible"}
+
+
+def test_a_few_errors_against_kinds_that_follow_the_labels_are_no_all_clear():
+    label, is_against = ROWS % 2, ROWS < 12
+    is_wrong = (ROWS < 3) | (ROWS >= 294)
+    (found,) = slices_of(label, 2.5 * (label ^ is_against), label ^ is_wrong)
+    assert (found.strength, found.reason) == ("possible", "few_errors")
+
+
 def test_swapped_labels_are_no_strong_slice():
     label, truth = biased(0.93)
     sureness = np.random.default_rng(5).uniform(2, 4, PHOTOS)

@@ -277,7 +277,9 @@ def _graded(one: FoundSlice, candidates: Sequence[FoundSlice], statistics: Float
     fails = gap >= _SIGNIFICANT * error or (is_separate and one.p_value() <= _MAX_P_VALUE)
     if fails and errors >= _MIN_ERRORS and typicality >= _MIN_TYPICALITY:
         is_far_apart = separation >= _FAR_APART and typicality >= _HIGH_TYPICALITY
-        is_extreme = separation >= _NEARLY_SEPARATE and gap - 1.96 * error >= _SURE_GAP
+        # The network's own features can split along its decision, which predicts any errors.
+        is_extreme = partition.is_low_level and separation >= _NEARLY_SEPARATE
+        is_extreme &= gap - 1.96 * error >= _SURE_GAP
         if is_extreme or (is_separate and gap >= (_CLEAR_GAP if is_far_apart else _LARGE_GAP)):
             if predictions.is_guess and predictions.is_cross_fitted.any():
                 return replace(one, strength="possible", reason="maybe_held_out")

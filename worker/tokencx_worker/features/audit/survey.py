@@ -32,7 +32,6 @@ MIDDLE = 0.6  # of each side: the middle of a photo, where objects usually are
 _SIMILAR_CLASSES = 9
 _RECENT_PHOTOS = 128  # whose pixels and patch features stay in memory
 _PHOTOS_FOR_SPREAD = 100  # from which the channels' mean and spread are taken
-_CPU_BATCH = 8  # larger batches of activations no longer fit a CPU's cache
 
 
 class PhotoLost(TokencxError):
@@ -232,8 +231,7 @@ def survey(
     indices = {e: at for at, e in enumerate([*entries, *against]) if e not in skip}
     total, photos = len(indices), list[Surveyed]()
     arrays: dict[str, NDArray[Any]] = {}
-    size = min(model.batch, _CPU_BATCH) if model.network.device.type == "cpu" else model.batch
-    for batch in batches(indices, model.read, size, progress):
+    for batch in batches(indices, model.read, model.batch, progress):
         digests = [input_digest(photo.input) for photo in batch]
         keys = [_key(model, block, digest) for digest in digests]
         found = {at: stored for at, key in enumerate(keys) if (stored := cache.find(key))}
