@@ -15,6 +15,7 @@ RUN useradd --uid 10001 --create-home tokencx \
     && install -d -o tokencx -g tokencx /var/lib/tokencx /var/cache/huggingface /photos /workspace
 WORKDIR /workspace
 
+# The images copy their wheel, because Buildah 1.28 cannot mount from a stage that it has cached.
 FROM base AS wheel
 COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheel /source /source/packaging/slim
@@ -23,8 +24,8 @@ FROM base AS api
 # The slim distribution, and its `api` extra as api.lock pins it.
 COPY requirements/api.lock /tmp/
 RUN pip install --no-deps --requirement /tmp/api.lock
-RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    pip install --no-index --find-links /wheel 'tokencx-slim[api]'
+COPY --from=wheel /wheel/tokencx_slim-*.whl /wheel/
+RUN pip install --no-index --find-links /wheel 'tokencx-slim[api]'
 USER 10001
 EXPOSE 8000
 CMD ["tokencx", "api", "--host", "0.0.0.0", "--port", "8000"]
@@ -53,6 +54,7 @@ RUN pip install --no-deps --requirement /tmp/torch.lock --requirement /tmp/cuda.
 FROM torch-${TORCH} AS worker
 COPY --from=locks /tmp/rest.lock /tmp/
 RUN pip install --no-deps --requirement /tmp/rest.lock
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/tokencx-*.whl
+COPY --from=wheel /wheel/tokencx-*.whl /wheel/
+RUN pip install --no-deps /wheel/tokencx-*.whl
 USER 10001
 CMD ["tokencx", "worker"]
