@@ -80,8 +80,11 @@ def make_bank(home, spec, name, *, rank=3, exemplars=(), activate=True):
     return bank
 
 
+PATIENCE_SECONDS = 120
+
+
 def wait_until(condition):
-    give_up = time.monotonic() + 120
+    give_up = time.monotonic() + PATIENCE_SECONDS
     while not condition():
         assert time.monotonic() < give_up, "the condition never held"
         time.sleep(0.01)

@@ -14,6 +14,7 @@ import traceback
 from pathlib import Path
 
 from benchmarks.storing import store
+from tests.api import support
 from tests.slow.deployment import costs, failures, images, jobs, kubernetes
 
 TRIALS = {
@@ -47,6 +48,7 @@ names = arguments.trials or list(TRIALS)
 if unknown := set(names) - set(TRIALS | ON_REQUEST):
     parser.error(f"there is no trial {min(unknown)!r}")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+support.PATIENCE_SECONDS = 600  # the trials' jobs are long, and a slow machine is no fault
 missed = False
 for name in names:
     trial, folder = (TRIALS | ON_REQUEST)[name], tempfile.mkdtemp(prefix=f"tokencx-{name}-")

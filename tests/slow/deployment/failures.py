@@ -50,8 +50,8 @@ def _is_recovered(cluster, chunks, keys):
 def kill_workers(folder, kills=20):
     """Recovery is from the kill until the whole of the killed batch has its results."""
     photos = linked_photos(folder / "photos", 200)
-    with deployment(folder) as cluster, cluster.restarted_workers(2) as workers:
-        api, jobs, recoveries, victims = cluster.ready(cluster.api()), [], [], Counter()
+    with deployment(folder, waits=0.01) as cluster, cluster.restarted_workers(2) as workers:
+        api, jobs, recoveries, victims = cluster.ready(cluster.api(faults=True)), [], [], Counter()
         with Callers(api, 8, pause=0.25) as callers:
             for number in range(kills):
                 for worker in workers:
@@ -87,12 +87,12 @@ def restart_redis(folder):
     """Redis is killed under callers and a job. All must go on with no process restarted."""
     photos = linked_photos(folder / "photos" / "many", 1000)
     classes = class_photos(folder / "photos" / "classes", 2, 4)
-    with deployment(folder) as cluster:
+    with deployment(folder, waits=0.01) as cluster:
         worker, builder = (
             cluster.start("worker", faults=True),
             cluster.start("build-worker", faults=True),
         )
-        api = cluster.ready(cluster.api())
+        api = cluster.ready(cluster.api(faults=True))
         job = submit(api, photos)
         with Callers(api, 4, pause=0.1) as callers:
             done = job_when(api.http, job, lambda job: job["done"])["done"]
@@ -123,7 +123,7 @@ def poison(folder):
     photos = linked_photos(folder / "photos", 40)
     (folder / "photos" / "00020-poison.png").write_bytes(POISON)
     with deployment(folder) as cluster, cluster.restarted_workers(2):
-        api = cluster.ready(cluster.api())
+        api = cluster.ready(cluster.api(faults=True))
         with Callers(api, 4, pause=0.1) as callers:
             code = ask(api, POISON, "poison").json().get("code")
             tries = sum("poison" in batch for batch in cluster.batches())
@@ -151,7 +151,7 @@ def kill_build(folder):
     with deployment(folder) as cluster:
         cluster.start("worker", faults=True)
         builder, store = cluster.start("build-worker", faults=True), BankStore(cluster.home)
-        api, before = cluster.ready(cluster.api()), store.verify(TINY).sha256
+        api, before = cluster.ready(cluster.api(faults=True)), store.verify(TINY).sha256
         drafts = cluster.home / "banks/tiny/.drafts/new"
         with Callers(api, 2, pause=0.1) as callers:
             job = _build(api, photos, "new", activate=True)
@@ -183,7 +183,7 @@ def full_disk(folder):
         with deployment(folder) as cluster:
             cluster.logs = folder
             cluster.start("worker", faults=True), cluster.start("build-worker", faults=True)
-            api, store = cluster.ready(cluster.api()), BankStore(disk)
+            api, store = cluster.ready(cluster.api(faults=True)), BankStore(disk)
             with Callers(api, 2, pause=0.1) as callers:
                 job = _build(api, photos, "new", activate=True)
                 wait_until((disk / "banks/tiny/.drafts/new/2.safetensors").exists)
@@ -212,7 +212,7 @@ def switch_banks(folder, switches=100):
     with deployment(folder) as cluster:
         make_bank(cluster.home, TINY, "second", rank=5)
         workers = [cluster.start("worker", faults=True) for _ in range(2)]
-        api = cluster.ready(cluster.api())
+        api = cluster.ready(cluster.api(faults=True))
         for worker in workers:
             cluster.ready(worker)
         with Callers(api, 8) as callers:

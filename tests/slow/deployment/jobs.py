@@ -43,9 +43,8 @@ def overhead(folder, count=2000):
         return Image.open(real[number]).convert("RGB").resize(size)
 
     figures = {"photos": "real" if real else "drawn"}
-    with deployment(folder, models="wide") as cluster:
+    with deployment(folder, waits=0, models="wide") as cluster:
         install(cluster.home, WIDE)
-        (cluster.home / "waits").write_text("0")
         worker, api = cluster.start("worker", faults=True), cluster.ready(cluster.api())
         parts = {"api": api, "worker": worker, "redis": cluster.redis.process}
         job_seconds(api, linked_photos(folder / "photos" / "warm", 600))
@@ -69,8 +68,7 @@ def spread(folder, count=600, wait=0.05):
     """One job on one worker and then on four, with a model that only waits."""
     photos, seconds = linked_photos(folder / "photos" / "many", count), {}
     warm = linked_photos(folder / "photos" / "warm", 160)
-    with deployment(folder) as cluster:
-        (cluster.home / "waits").write_text(str(wait))
+    with deployment(folder, waits=wait) as cluster:
         api = cluster.api()
         for workers, more in ((1, 1), (4, 3)):
             for worker in [cluster.start("worker", faults=True) for _ in range(more)]:
@@ -122,9 +120,9 @@ def frozen(folder):
     """A job's API is killed and its worker stopped, and so is a build's process. Both must end."""
     photos = linked_photos(folder / "photos" / "many", 600)
     classes = class_photos(folder / "photos" / "classes", 12, 8)
-    with deployment(folder) as cluster:
+    with deployment(folder, waits=0.01) as cluster:
         workers = [cluster.ready(cluster.start("worker", faults=True)) for _ in range(2)]
-        api = cluster.ready(cluster.api())
+        api = cluster.ready(cluster.api(faults=True))
         with cluster.holding(workers[0], at_least=2) as caught:
             job = _stored(cluster, url := submit(api, photos))
             api.kill()
@@ -136,7 +134,7 @@ def frozen(folder):
         seconds = {"job": round(time.monotonic() - start, 1)}
         for process in stopped:
             process.resume()
-        api, builder = cluster.api(), cluster.start("build-worker", faults=True)
+        api, builder = cluster.api(faults=True), cluster.start("build-worker", faults=True)
         body = {"folder": str(classes), "name": "new"}
         build = submitted(api.http.post("/banks/tiny/builds", json=body))
         wait_until((cluster.home / "banks/tiny/.drafts/new/0.safetensors").exists)
@@ -152,10 +150,9 @@ def frozen(folder):
 def evict(folder, seconds=20):
     """Redis is at its limit, with `allkeys-lru`, while another program keeps writing to it."""
     photos = linked_photos(folder / "photos", 600)
-    with deployment(folder) as cluster:
-        (cluster.home / "waits").write_text("0.04")
+    with deployment(folder, waits=0.04) as cluster:
         cluster.start("worker", faults=True)
-        api, redis = cluster.ready(cluster.api()), cluster.redis.client
+        api, redis = cluster.ready(cluster.api(faults=True)), cluster.redis.client
         url = submit(api, photos)
         job_when(api.http, url, lambda job: job["done"])
         redis.config_set("maxmemory-policy", "allkeys-lru")
@@ -181,8 +178,8 @@ def results_fill_the_disk(folder):
             return None, {"reason": refusal}
         with deployment(folder) as cluster:
             cluster.logs = folder
-            cluster.start("worker")
-            api = cluster.ready(cluster.api())
+            cluster.start("worker", faults=True)
+            api = cluster.ready(cluster.api(faults=True))
             url = submit(api, many, method="saliency")
             held = job_when(api.http, url, lambda job: job["error"] or job["ended_at"])
             purge = api.http.delete(f"{url}?purge=true").status_code
@@ -194,8 +191,7 @@ def results_fill_the_disk(folder):
 def scale(folder):
     """A job of ten times the photos must cost in proportion, and take no more memory."""
     counts, figures = (10_000, 100_000), {}
-    with deployment(folder) as cluster:
-        (cluster.home / "waits").write_text("0")
+    with deployment(folder, waits=0) as cluster:
         worker, api = cluster.start("worker", faults=True), cluster.ready(cluster.api())
         parts = {"api": api, "worker": worker, "redis": cluster.redis.process}
         job_seconds(api, linked_photos(folder / "photos" / "warm", 2000, (80, 80)))

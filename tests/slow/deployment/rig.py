@@ -39,9 +39,14 @@ def install(home, spec):
 
 
 @contextmanager
-def deployment(folder, **settings):
-    """A cluster with no process yet, whose Redis is its `redis`. Settings are the defaults."""
+def deployment(folder, waits=None, **settings):
+    """A cluster with no process yet, whose Redis is its `redis`. Settings are the defaults.
+
+    With `waits`, the model computes once, and then only waits that many seconds for each photo.
+    """
     home = install(folder / "home", TINY)
+    if waits is not None:
+        (home / "waits").write_text(str(waits))
     with (
         RedisServer(folder / "redis") as redis,
         Cluster(home, redis.url, image_roots=folder / "photos", **settings) as cluster,
