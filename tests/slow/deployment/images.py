@@ -83,7 +83,7 @@ class Container:
 
     def is_healthy(self):
         check = self.service["healthcheck"]["test"][1:]
-        return self.start(*check, stderr=subprocess.DEVNULL).wait() == 0 or time.sleep(1)
+        return self.start(*check, stderr=subprocess.DEVNULL).wait() == 0 or time.sleep(5)
 
 
 def _service_process(launcher):
