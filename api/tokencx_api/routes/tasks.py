@@ -22,7 +22,7 @@ router = APIRouter()
 def request_model(kind: TaskKind) -> type[TaskOptions]:
     """Return the model of a route's body, which holds the task's options and its photos."""
     fields: dict[str, Any] = dict.fromkeys(
-        kind.options.local_fields(), (Annotated[None, SkipJsonSchema()], None)
+        kind.options.local_fields(), (SkipJsonSchema[None], None)
     )
     if kind.photos_help:
         fields[kind.photos_field] = str, Field(min_length=1, description=kind.photos_help)

@@ -63,7 +63,7 @@ class _BuildWorker(RqWorker):
         self._left.set()
         self._sweeper.join()
         try:
-            super().teardown()
+            super().teardown()  # type: ignore[no-untyped-call]
         finally:
             if self.pubsub_thread:  # RQ leaves it running if Redis is away
                 self.pubsub_thread.stop()

@@ -77,16 +77,16 @@ class RqChunks:
     def close(self) -> None:
         with suppress(RedisError, OSError):
             for worker in self._workers.values():
-                worker.register_death()
+                worker.register_death()  # type: ignore[no-untyped-call]
 
     def _worker(self, models: Sequence[str]) -> RqWorker:
         """Return this thread's worker. Its queues cannot change, so a new model replaces it."""
         thread, queues = threading.get_ident(), [self._queue(model).rq for model in sorted(models)]
         if thread in self._workers and self._workers[thread].queues != queues:
-            self._workers.pop(thread).register_death()
+            self._workers.pop(thread).register_death()  # type: ignore[no-untyped-call]
         if thread not in self._workers:
             worker = RqWorker(queues, {}, self._lease)
-            worker.register_birth()
+            worker.register_birth()  # type: ignore[no-untyped-call]
             worker.set_state(WorkerStatus.IDLE)
             self._workers[thread] = worker
         return self._workers[thread]

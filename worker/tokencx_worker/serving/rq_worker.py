@@ -60,8 +60,8 @@ class RqWorker(SimpleWorker):
     def keep_alive(self) -> None:
         """Send RQ's heartbeats, and register again with a Redis that has lost its data."""
         if self.birth_date and self.key not in self.all_keys(self.connection):
-            self.register_death()
-            self.register_birth()
+            self.register_death()  # type: ignore[no-untyped-call]
+            self.register_birth()  # type: ignore[no-untyped-call]
             self.set_state(self.get_state())
         self.heartbeat()
         for execution in list(self.executions.values()):
