@@ -79,8 +79,8 @@ class RepairOptions(TaskOptions):
     )
     remedy: Literal["auto", "head", "tuning"] = Field(
         "auto",
-        description="Only refit the `head`, or only try `tuning` the last block. By default the "
-        "head is refitted first, and tuning is tried if the pastes still mislead it.",
+        description="Use one remedy: refit the `head`, or try `tuning` the last block. By default "
+        "the head is refitted first, and tuning is tried if the pastes still mislead it.",
     )
     force: bool = Field(False, description="Keep the new model even if it is worse than the old.")
     weights: Annotated[Path | None, Flag(local=True)] = Field(

@@ -9,7 +9,7 @@ import torch
 from tests.worker.features.concept_test import planted
 from tokencx_core.settings import Settings
 from tokencx_worker.engine.networks import seeded_network
-from tokencx_worker.features.repair.counterfactuals import matte
+from tokencx_worker.features.repair.counterfactuals import histogram, matte
 from tokencx_worker.features.repair.tuning import TuningSet, tune
 from tokencx_worker.features.repair.weights import with_tuned
 from tokencx_worker.models.loaded import load_model
@@ -60,7 +60,7 @@ def test_a_paste_covers_the_whole_artefact_and_leaves_its_donors_background():
     region = np.zeros((224, 224), bool)
     region[:96, :64] = True  # coarse patches, which miss a part of it and hold much else
 
-    alpha = matte(pixels, region)
+    alpha = matte(pixels, region, histogram([pixels[region]]), histogram([pixels[100:]]))
 
     assert alpha[:39, :99].min() == 1
     assert alpha[55:].max() < 0.05

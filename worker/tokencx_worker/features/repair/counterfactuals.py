@@ -18,7 +18,13 @@ from tokencx_core.datasets import photo_seed
 from tokencx_core.datasets.boxes import draw_boxes
 from tokencx_core.tasks import Floats, Pixels
 from tokencx_worker.features.audit.pasting import Cutout, Editable, Mask, erase, in_pixels
-from tokencx_worker.features.audit.survey import Survey, Surveyed, distance_from_centre, evenly
+from tokencx_worker.features.audit.survey import (
+    MIDDLE,
+    Survey,
+    Surveyed,
+    distance_from_centre,
+    evenly,
+)
 from tokencx_worker.features.repair.shortcuts import Artefact
 from tokencx_worker.validation.duplicates import Indices
 
@@ -27,10 +33,11 @@ VERSIONS: tuple[Version, ...] = get_args(Version)
 
 MAX_EDITED = 1000  # photos, so that the extra passes take a bounded time
 _CLEAREST = 0.75  # the share of an artefact's photos that it is cut from
-_DONORS_TRIED = 6
+_MAX_DONORS, _DONORS_TRIED = 100, 6
+_MIN_CLEAN = 0.3  # the share of the donors that must have a matte for the others to be left out
 _MAX_COVERED = 0.2  # of the object, by a paste
 _OBJECT_SHARE = 0.2  # of the patches, where no box says how large the object is
-_COLOUR_BINS = 16
+_COLOUR_BINS, _PHOTOS_FOR_COLOURS = 16, 40
 _MIN_MATTE = 0.03  # of the patches' area: with less, colour does not set the artefact apart
 
 
@@ -57,7 +64,7 @@ class Editor:
         """
         among = set(photos)
         pools = [[photo for photo in one.photos if photo in among] for one in self.artefacts]
-        pools = [pool[: max(round(_CLEAREST * len(pool)), 1)] for pool in pools]
+        pools = [self._best_donors(at, pool) for at, pool in enumerate(pools)]
         usable, by_class = [at for at, pool in enumerate(pools) if pool], defaultdict(list)
         for photo in photos if usable else ():
             by_class[photo.class_ids[:1]].append(photo)
@@ -82,6 +89,12 @@ class Editor:
         background = erase(Cutout(image, hole > 0.5))
         pasted = blend(image, self.survey.image(case.donor), alpha)
         return [image, pasted, blend(image, background, (2 * hole).clip(max=1))]
+
+    def _best_donors(self, artefact: int, photos: Sequence[Surveyed]) -> list[Surveyed]:
+        """Return the clearest photos. If enough of them can be cut out by colour, only those."""
+        pool = evenly(photos[: max(round(_CLEAREST * len(photos)), 1)], _MAX_DONORS)
+        clean = [photo for photo in pool if self._matte(artefact, photo) is not None]
+        return clean if len(clean) >= _MIN_CLEAN * len(pool) else pool
 
     def _off_object(self, host: Surveyed, artefact: int, donors: Sequence[Surveyed]) -> Surveyed:
         """Return the first donor whose paste leaves the object free, or else the best one."""
@@ -116,42 +129,78 @@ class Editor:
                 found[photo].append(at)
         return dict(found)
 
+    def _alpha(self, artefact: int, photo: Surveyed) -> Floats:
+        if (found := self._matte(artefact, photo)) is not None:
+            return found
+        region = in_pixels(self.artefacts[artefact].mask(photo), self.survey.pixels(photo))
+        return feathered(region, 2 * _edge(region))
+
     @cached_property
-    def _alpha(self) -> Callable[[int, Surveyed], Floats]:
-        @lru_cache(128)
-        def alpha(artefact: int, photo: Surveyed) -> Floats:
+    def _matte(self) -> Callable[[int, Surveyed], Floats | None]:
+        @lru_cache(2 * _MAX_DONORS)
+        def cut_out(artefact: int, photo: Surveyed) -> Floats | None:
             own, pixels = self.artefacts[artefact], self.survey.pixels(photo)
             region = in_pixels(own.mask(photo), pixels)
-            return feathered(region, _edge(region)) if own.is_exact else matte(pixels, region)
+            if own.is_exact:
+                return feathered(region, _edge(region))
+            return matte(pixels, region, *self._colours[artefact])
 
-        return alpha
+        return cut_out
+
+    @cached_property
+    def _colours(self) -> list[tuple[Floats, Floats]]:
+        """For each artefact, the colours where it lies, and those of training photos without it."""
+        survey, found = self.survey, []
+        for own in self.artefacts:
+            showing, training = set(own.photos), [p for p in survey.photos if not p.is_against]
+            inside, bare = (
+                evenly([p for p in training if (p in showing) == side], _PHOTOS_FOR_COLOURS)
+                for side in (True, False)
+            )
+            marked = ((survey.pixels(photo), own.mask(photo)) for photo in inside)
+            within = histogram([pixels[in_pixels(mask, pixels)] for pixels, mask in marked])
+            found.append((within, histogram([survey.pixels(photo) for photo in bare])))
+        return found
 
 
-def matte(pixels: Pixels, region: Mask) -> Floats:
+def histogram(parts: Sequence[Pixels]) -> Floats:
+    """Return the smoothed share of each colour bin, as a mean over arrays of [..., 3]."""
+    shares = np.zeros(_COLOUR_BINS**3, np.float32)
+    for own in parts:
+        bins = _bins(own).ravel()
+        shares += np.bincount(bins, minlength=len(shares)) / max(len(bins), 1) / len(parts)
+    return np.asarray(ndimage.gaussian_filter(shares.reshape((_COLOUR_BINS,) * 3), 0.7).ravel())
+
+
+def matte(pixels: Pixels, region: Mask, within: Floats, usual: Floats) -> Floats | None:
     """Return an artefact's alpha matte, [height, width], from a coarse region around it.
 
-    A colour belongs to the artefact if it is much more frequent inside the region than outside.
-    The matte follows such colours beyond the region, so that it covers the whole artefact.
+    A colour belongs to the artefact if it is much more frequent in such regions than in photos
+    without it, and than in the middle of this photo, where its object is. The matte follows those
+    colours beyond the region, so that it covers the whole artefact. It is None if colour does not
+    set the artefact apart.
+
+    Args:
+        pixels: The photo.
+        region: [height, width].
+        within: The `histogram` of the regions of many photos.
+        usual: The `histogram` of photos without the artefact.
     """
-    edge = _edge(region)
-    if region.all() or not region.any():
-        return region.astype(np.float32)
-    shape = (_COLOUR_BINS,) * 3
-    bins = np.ravel_multi_index(tuple(np.moveaxis(pixels // (256 // _COLOUR_BINS), 2, 0)), shape)
-    inside, outside = (
-        ndimage.gaussian_filter(
-            np.bincount(own, minlength=np.prod(shape)).reshape(shape) / len(own), 0.7
-        )
-        for own in (bins[region], bins[~region])
-    )
-    excess = (1 - outside / (inside + 1e-9)).ravel()[bins]
+    edge, middle = _edge(region), distance_from_centre(region.shape) <= MIDDLE
+    others = np.maximum(usual, histogram([pixels[middle & ~region]]))
+    excess = (1 - others / (within + 1e-9))[_bins(pixels)]
     alpha = ((excess - 0.5) / 0.4).clip(0, 1)
     core = ndimage.binary_opening((alpha > 0.5) & region)
-    if core.sum() < _MIN_MATTE * region.sum():
-        return feathered(region, 2 * edge)
+    if core.sum() <= _MIN_MATTE * region.sum():
+        return None
     whole = ndimage.binary_propagation(core, mask=ndimage.binary_opening(alpha > 0.5))
     soft_region = ndimage.gaussian_filter(region.astype(np.float32), 2 * edge)
     return feathered(np.maximum(alpha * soft_region, whole), edge)
+
+
+def _bins(pixels: Pixels) -> Indices:
+    levels = np.moveaxis(pixels // (256 // _COLOUR_BINS), -1, 0)
+    return np.asarray(np.ravel_multi_index(tuple(levels), (_COLOUR_BINS,) * 3))
 
 
 def feathered(alpha: Mask | Floats, edge: float) -> Floats:

@@ -15,10 +15,12 @@ from tokencx_worker.engine.networks.split import SplitNetwork
 from tokencx_worker.features.audit.stages import Stage
 from tokencx_worker.features.audit.survey import Survey, evenly
 from tokencx_worker.features.repair.counterfactuals import MAX_EDITED, Case, Editor
-from tokencx_worker.features.repair.examples import Candidate, Examples, best_of
+from tokencx_worker.features.repair.examples import Candidate, Examples, best_of, score
 from tokencx_worker.features.repair.heads import HeadLayer, head_layer, refitted_heads
 from tokencx_worker.features.repair.tokens import LastBlockInputs
 from tokencx_worker.features.repair.tuning import TuningSet, tune
+from tokencx_worker.features.repair.verdict import change_interval
+from tokencx_worker.passes.progress import Notice
 from tokencx_worker.validation.duplicates import Indices, large_array
 
 _STILL_MISLED = 0.05  # the accuracy that pastes must cost the best head for tuning to be tried
@@ -57,7 +59,7 @@ class Remedies:
             found += refitted_heads(examples, features, layer, refitting.called("Refitting").reach)
         can_tune = bool(self.cases) or examples.can_be_balanced
         if can_tune and (not found or (remedy == "auto" and self._needs_tuning(found))):
-            found.append(self._tuning(tuning.called("Tuning")))
+            found += self._tuning(found, tuning.called("Tuning"))
         return found, before
 
     def _needs_tuning(self, heads: Sequence[Candidate]) -> bool:
@@ -72,8 +74,9 @@ class Remedies:
         is_right = best_of(examples, trained, examples.is_training).margins > 0
         pasted = np.flatnonzero(examples.versions == 1)
         hosts, is_against = np.array([c.photo.row for c in self.cases]), examples.is_against[pasted]
-        lost = is_right[hosts[is_against]].sum() - is_right[pasted[is_against]].sum()
-        return bool(lost > _STILL_MISLED * is_against.sum())
+        plain, edited = is_right[hosts[is_against]], is_right[pasted[is_against]]
+        lost = plain.sum() - edited.sum()
+        return bool(lost > _STILL_MISLED * len(plain)) and change_interval(plain, edited)[1] < 0
 
     @torch.no_grad()
     def _run_edited(self, layer: HeadLayer | None, stage: Stage) -> tuple[Floats, Floats]:
@@ -97,14 +100,23 @@ class Remedies:
                 hook.remove()
         return features, margins
 
-    def _tuning(self, stage: Stage) -> Candidate:
-        """Tuning is slow, so it is cross-validated on two halves: the odd and the even folds."""
+    def _tuning(self, heads: Sequence[Candidate], stage: Stage) -> list[Candidate]:
+        """Return tuning as a candidate, unless it already trails a head on the first half.
+
+        Tuning is slow, so it is cross-validated on two halves: the odd and the even folds.
+        """
         examples, stages = self.examples, stage.split(1, 1, 2)
         folds = examples.training_folds
         margins = np.zeros(len(examples.folds), np.float32)
         for half, own in zip((folds[::2], folds[1::2]), stages, strict=False):
             rows = np.flatnonzero(np.isin(examples.folds, half))
             margins[rows] = self._margins(self._tune(half, own)[0], rows)
+            used = np.isin(examples.folds, half)
+            if own is stages[0] and heads:
+                rival = best_of(examples, heads, examples.is_training).margins
+                if score(examples, margins, used) <= score(examples, rival, used):
+                    stage.on_progress(Notice("Tuning the last block did no better than the head."))
+                    return []
 
         def fit() -> tuple[dict[str, Tensor], Floats]:
             network, tuned = self._tune([], stages[2])
@@ -112,8 +124,9 @@ class Remedies:
 
         if self.cases:
             words = "Tune the last block on counterfactual photos"
-            return Candidate("counterfactual_tuning", words, margins, fit)
-        return Candidate("balanced_tuning", "Tune the last block on balanced groups", margins, fit)
+            return [Candidate("counterfactual_tuning", words, margins, fit)]
+        words = "Tune the last block on balanced groups"
+        return [Candidate("balanced_tuning", words, margins, fit)]
 
     def _tune(self, without: Sequence[int], stage: Stage) -> tuple[SplitNetwork, dict[str, Tensor]]:
         examples, photos, model = self.examples, self.survey.photos, self.survey.model
