@@ -96,7 +96,7 @@ const lastPart = (path) => path?.split(/[\\/]/).at(-1);
 
 function source({ kind, folder, options }) {
   const photos = lastPart(folder) ?? "Uploads";
-  if (kind === "repair") return `Repair as ${options.name}, on ${photos}`;
+  if (kind === "repair") return `Repair named “${options.name}”, on ${photos}`;
   if (kind === "explain") return photos;
   return `Audit of ${photos}${options.against ? ` against ${lastPart(options.against)}` : ""}`;
 }
