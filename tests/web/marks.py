@@ -45,11 +45,10 @@ def _weighed(explained, task):
 def assert_on_the_mark(frame, box):
     """The layer changes the photo around the mark, and what the model did not see is pale."""
     shown = on_screen(frame, own.SIZE)
-    rows, columns = np.indices(own.SIZE[::-1])
-    is_coloured = np.ptp(shown, axis=2) > 25
-    is_changed = is_coloured & (np.abs(shown - np.array(own.marked())).max(axis=2) > 25)
-    is_changed &= own.pixels_of(np.add(own.VIEW, (6, 6, -6, -6)))
+    frame.locator(".layer").evaluate("(layer) => { layer.style.opacity = 0; }")
+    is_changed = np.abs(shown - on_screen(frame, own.SIZE)).max(axis=2) > 25
+    rows, columns = np.nonzero(is_changed & own.pixels_of(np.add(own.VIEW, (12, 12, -12, -12))))
     centre = [(box[0] + box[2]) / 2, (box[1] + box[3]) / 2]
-    found = [np.median(columns[is_changed]), np.median(rows[is_changed])]
-    assert found == pytest.approx(centre, abs=12)
+    found = [columns.mean(), rows.mean()]
+    assert found == pytest.approx(centre, abs=10), found
     assert shown[120, 520].min() > 170 > shown[70, 290].max()

@@ -134,11 +134,12 @@ def _grown(mask: NDArray[np.bool_], pixels: int) -> NDArray[np.bool_]:
 
 def _draw_labels(layer: Image.Image, regions: Sequence[_Region], unit: float) -> None:
     """Put each label on its region's upper edge, or at the nearest place that no other covers."""
-    font, taken = max(round(12 * unit), 10), list[tuple[int, int, int, int]]()
+    font = max(min(round(12 * unit), layer.width // 6), 10)  # a tall photo may be very narrow
+    taken = list[tuple[int, int, int, int]]()
     for region in regions:
         if not (region.label and region.inside.any()):
             continue
-        text = wrap(region.label, font, 9 * font, 1)[0]
+        text = wrap(region.label, font, max(min(9 * font, layer.width - font), 3 * font), 1)[0]
         width, height = round(text_width(text, font)) + font * 2 // 3, font * 4 // 3
         row, column = divmod(int((region.values * region.inside).argmax()), layer.width)
         gaps = np.flatnonzero(~region.inside[:row, column])
