@@ -68,11 +68,12 @@ class Answerer:
             warnings = *self.notes, *notes, *photo.warnings
             photos.append(PreparedPhoto(task, spec, size, warnings, None, 0))
         sam = _sam(model.backbone.device) if options.refine == "sam" else None
+        home = bank.store.home if bank and bank.store else None
         explainer = ModelExplainer(
             model,
             bank.bank if bank and options.method == TOKEN_CX else None,
             saved=self.tested,
-            suggestions=bank and (bank.suggestions or (bank.store.home if bank.store else None)),
+            suggestions=(bank.suggestions or home) if bank else None,
         )
         # Outlines are added afterwards, to maps that have lost any padding.
         outcomes = explainer.explain([replace(photo.task, refine=None) for photo in photos])
