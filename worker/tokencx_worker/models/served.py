@@ -41,6 +41,7 @@ class ServedModels:
         self._status = {name: ModelStatus(name, "loading") for name in names}
         self._added = AddedModels(settings, names)
         self._added_versions: dict[str, int] = {}
+        self._warm = True
         self.lost: str | None = None  # why the device is of no more use
         self.held_back: Callable[[], str | None] = lambda: None  # why none may serve for now
 
@@ -70,8 +71,12 @@ class ServedModels:
         reason = status.reason or "It is still loading; try again shortly."
         raise NotReady(f"The model {name!r} is not ready. {reason}")
 
-    def load(self) -> None:
-        """Load each model in turn, with its published bank. A failure is recorded, never raised."""
+    def load(self, *, warm: bool = True) -> None:
+        """Load each model in turn, with its published bank. A failure is recorded, never raised.
+
+        With `warm`, a model explains a blank photo, so that the first request is as fast as others.
+        """
+        self._warm = warm
         by_default = "models" not in self._settings.model_fields_set
         if by_default and (first := self._specs[0].name) != DEFAULT_MODELS[0]:
             log.info("This home keeps %s as its first model; TOKENCX_MODELS sets another.", first)
@@ -150,6 +155,7 @@ class ServedModels:
                     batch=model.batch,
                     block=spec.block,
                     precision=precision,
+                    warm=self._warm,
                 )
         return replace(model, tuned_engine=engine)
 

@@ -56,7 +56,9 @@ class EmbeddedQueue:
         if self._takes_jobs:
             self._job_keeper.start()
         models = self._explainer.models
-        load = partial(models.load_and_follow, self._closing) if self._takes_jobs else models.load
+        load = partial(models.load, warm=False)  # a folder run's first photo warms the model up
+        if self._takes_jobs:
+            load = partial(models.load_and_follow, self._closing)
         threading.Thread(target=load, name="tokencx-loader", daemon=True).start()
 
     async def close(self) -> None:

@@ -28,16 +28,20 @@ class Mismatch(Exception):
     pass
 
 
-def choose_engine(vit: SplitNetwork, *, batch: int, block: int, precision: str) -> Engine:
-    """`vit` is float32. `precision` is auto, exact or fast. The engine comes back warm."""
+def choose_engine(
+    vit: SplitNetwork, *, batch: int, block: int, precision: str, warm: bool = True
+) -> Engine:
+    """Return the engine for a float32 network at the precision auto, exact or fast.
+
+    A tuned engine always comes back warmed up, and the plain one only with `warm`.
+    """
     plain = Engine(vit, batch=batch)
-    if not isinstance(vit, SplitViT):  # the tuned engines know a ViT's blocks
-        return warm_up(plain, block)
-    if vit.device.type == "cuda" and precision != "exact":
-        return tuned_or_plain(lambda: cuda_engine(vit, batch, block), plain, block)
-    if precision == "fast":
-        return tuned_or_plain(lambda: int8_engine(vit, batch, block), plain, block)
-    return warm_up(plain, block)
+    if isinstance(vit, SplitViT):  # the tuned engines know a ViT's blocks
+        if vit.device.type == "cuda" and precision != "exact":
+            return tuned_or_plain(lambda: cuda_engine(vit, batch, block), plain, block)
+        if precision == "fast":
+            return tuned_or_plain(lambda: int8_engine(vit, batch, block), plain, block)
+    return warm_up(plain, block) if warm else plain
 
 
 def cuda_engine(vit: SplitViT, batch: int, block: int) -> Engine:
