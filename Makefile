@@ -5,7 +5,7 @@ DATA ?= ../shared/data
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: setup run test test-quick lint benchmark check-install lock
+.PHONY: setup run test test-quick lint benchmark benchmark-features results check-install lock
 setup: .venv/installed-runtime
 
 run: setup
@@ -25,6 +25,13 @@ lint: .venv/installed-dev
 
 benchmark: .venv/installed-benchmarks
 	$(BIN)/python -m benchmarks speed.explain $(DATA) $(ARGS)
+
+# ARGS: --only FEATURE..., --through INTERFACE...
+benchmark-features: .venv/installed-dev chromium
+	$(BIN)/python -m benchmarks speed.features $(DATA) $(ARGS)
+
+results: setup
+	$(BIN)/python -m benchmarks.results_page
 
 check-install: .venv/installed-dev
 	$(BIN)/python -m tests.slow.install

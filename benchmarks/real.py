@@ -53,17 +53,15 @@ def box_mask(boxes: list[Box]) -> Tensor:
 
 
 @contextmanager
-def server(checkout: Path | None = None) -> Iterator[tuple[str, int]]:
-    """`tokencx serve` with the real model on the CPU: its URL and its process id."""
-    command = [sys.executable, "-m", "tokencx", "serve", "--port", "0", "--models", SPEC.name]
+def server(**settings: object) -> Iterator[tuple[str, int]]:
+    """Run `tokencx serve` on the CPU, and yield its URL and its process id.
+
+    Unless `settings` say otherwise, it serves the default model from an empty home.
+    """
+    command = [sys.executable, "-m", "tokencx", "serve", "--port", "0"]
     with tempfile.TemporaryDirectory() as home:
-        environment = os.environ | {"TOKENCX_HOME": home, "TOKENCX_DEVICE": "cpu"}
-        if checkout:  # its source, in place of ours; -P keeps this folder off the path
-            folders = (
-                checkout.resolve() / part for part in ("", "api", "worker", "bank_store", "core")
-            )
-            environment["PYTHONPATH"] = os.pathsep.join(map(str, folders))
-            command.insert(1, "-P")
+        given = {"home": home, "device": "cpu", "models": SPEC.name} | settings
+        environment = os.environ | {f"TOKENCX_{key.upper()}": str(given[key]) for key in given}
         with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as child:
             assert child.stderr is not None
             try:

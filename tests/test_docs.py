@@ -7,6 +7,7 @@ from itertools import takewhile
 import pytest
 import typer
 
+from benchmarks import results_page
 from tests.manual import PAGES, ROOT, blocks, prose
 from tokencx.cli import app
 from tokencx_api.label_studio.settings import LabelStudioSettings
@@ -40,6 +41,10 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+def test_the_results_are_the_stored_figures():
+    assert results_page.PAGE.read_text("utf-8") == results_page.page(), "run `make results`"
 
 
 def test_commands_parse():
