@@ -1,5 +1,6 @@
 """What `gpu.py` runs. A check raises, or returns its figures as one line."""
 
+import copy
 import statistics
 import time
 from collections.abc import Callable
@@ -144,6 +145,7 @@ def measure_speed(scale: Scale) -> str:
     engine, figures = scale.engine(scale.vit()), {}
     vit, bank = engine.network, bank_for(engine.network)
     resident = engine.resident.get(bank)
+    plain = copy.deepcopy(vit.network).to(vit.dtype)  # the engine keeps its head in float32
 
     def waited(call: Callable[..., object], *arguments: object) -> Call:
         return lambda: (call(*arguments), engine.wait())
@@ -154,7 +156,7 @@ def measure_speed(scale: Scale) -> str:
         found = compute_evidence(vit, pixels.to(vit.device), targets.to(vit.device), scale.block)
         slots = resident.slot_of_class[found.targets[:, 0]]
         contenders = {
-            "timm forward pass": waited(torch.no_grad()(vit.network), images),
+            "timm forward pass": waited(torch.no_grad()(plain), images),
             "tokencx": partial(engine.explain, pixels, targets, bank, scale.block),
             "NNLS alone": waited(solve_fused, found.evidence[:, 0], resident.tables, slots),
         }

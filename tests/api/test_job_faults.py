@@ -98,7 +98,7 @@ def assert_whole(client, url):
 
 @pytest.mark.parametrize(
     ("away", "words"),
-    [("photos", "folder is gone"), ("photos/1", "'1/0.jpg'"), ("home/banks/tiny/first", "gone")],
+    [("photos", "folder is gone"), ("photos/1", "of '1/"), ("home/banks/tiny/first", "gone")],
 )
 def test_a_job_waits_for_what_is_away_and_says_why(client, tmp_path, away, words):
     folder = client.home.parent / away

@@ -228,14 +228,16 @@ def test_the_same_request_resumes_a_cancelled_repair_with_its_cache(client, tiny
 def test_a_purge_a_finish_and_retention_free_the_cache(client, instead):
     import torch
 
+    key = "ab" * 16
+
     def fill_cache(task, options):
-        task.cache().put("key", {"tokens": torch.zeros(9)})
+        task.cache().put(key, {"tokens": torch.zeros(9)})
         assert cached()
         if options.seed:
             raise NotFound("It failed.")
 
     def cached():
-        return [path for path in client.settings.home.rglob("key*") if path.is_file()]
+        return [path for path in client.settings.home.rglob(f"{key}*") if path.is_file()]
 
     instead("audit", fill_cache)
     assert attempt(client, submitted(post(client, "audit"))).state == "finished"
@@ -246,7 +248,7 @@ def test_a_purge_a_finish_and_retention_free_the_cache(client, instead):
     client.delete(f"{url}?purge=true")
     assert not cached()
 
-    (left := client.settings.home / "cache/audits/key").parent.mkdir(parents=True)
+    (left := client.settings.home / f"cache/audits/{key}.safetensors").parent.mkdir(parents=True)
     left.touch()
     with serving(client.settings, StuckQueue(), job_retention=0.05):
         wait_until(lambda: not cached())

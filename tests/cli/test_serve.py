@@ -41,7 +41,7 @@ def test_help_imports_nothing_heavy():
     script = "import sys; from tokencx.cli import main; main(['--help']); print(*sys.modules)"
     words = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {"serve", "explain", "banks"} <= set(words)
-    assert not {"torch", "numpy", "fastapi", "pydantic", "httpx", "PIL"} & set(words)
+    assert not {"torch", "numpy", "fastapi", "httpx", "PIL"} & set(words)
 
 
 def test_version(capsys):

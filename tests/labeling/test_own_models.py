@@ -86,12 +86,12 @@ def test_the_sheet_puts_each_map_on_its_mark_and_pales_what_was_not_seen(client)
         cut = np.uint8(sheet[top : top + 128, left : left + 320])
         return np.array(Image.fromarray(cut).resize(own.SIZE), int)
 
-    photo = tile(0, 0)
-    assert photo[120, 300].tolist() == [90] * 3
-    assert photo[10, 300].min() > 180 and photo[120, 500].min() > 180
-    for drawn, box in ((tile(0, 1), RED), (tile(0, 2), RED), (tile(-1, 0), GREEN)):
-        outline = (drawn[..., :2].min(axis=2) > drawn[..., 2] + 60) & pixels_of(own.VIEW)
-        rows, columns = np.nonzero(outline)
+    overview, photo = tile(0, 0), tile(0, 1)
+    assert overview[120, 300].tolist() == [90] * 3
+    assert overview[10, 300].min() > 180 and overview[120, 500].min() > 180
+    for drawn, box in ((tile(0, 2), RED), (tile(-1, 0), GREEN)):
+        changed = np.abs(drawn - photo).max(axis=2) > 40
+        rows, columns = np.nonzero(changed & pixels_of((164, 32, 436, 208)))  # within the view
         centre = [(box[0] + box[2]) / 2, (box[1] + box[3]) / 2]
         assert [columns.mean(), rows.mean()] == pytest.approx(centre, abs=5)
 

@@ -325,7 +325,8 @@ def test_the_users_tf32_setting_survives_saving_and_reopening_on_a_gpu(
 ):
     monkeypatch.setattr(device, "check_card", lambda index: None)
     monkeypatch.setattr(device, "set_up_cuda", lambda **_: pytest.fail("A switch was set."))
-    backends = torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    top = torch.backends
+    backends = top, top.cudnn, top.mkldnn, top.cuda.matmul, top.mkldnn.matmul
     before = [each.fp32_precision for each in backends]
     try:
         if older_switch:

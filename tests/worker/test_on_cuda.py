@@ -82,7 +82,7 @@ def test_convolutions_round_to_tf32_only_when_fast():
     with pretend_cuda():
         for precision in ("fast", "auto", "exact"):
             choose_device(Settings(precision=precision))
-            assert torch.backends.cudnn.allow_tf32 == (precision == "fast")
+            assert (torch.backends.cudnn.conv.fp32_precision == "tf32") == (precision == "fast")
         assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 

@@ -18,7 +18,7 @@ from tokencx_core.errors import InvalidOption, option
 from tokencx_core.storage.buckets import as_path, local_path
 
 Seed = Annotated[
-    int, Field(ge=0, lt=2**32, description="This seed decides everything that is random.")
+    int, Field(ge=0, le=2**32 - 1, description="This seed decides everything that is random.")
 ]
 
 

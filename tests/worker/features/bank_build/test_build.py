@@ -68,7 +68,7 @@ def test_a_bank_in_memory_explains_like_the_stored_one_and_saves_as_it(
     before, options = set(settings.home.rglob("*")), BuildOptions(kind=kind, rank=3)
     built = run(model, dataset, options)
     assert set(settings.home.rglob("*")) == before
-    assert built.warnings[0] == "A note of the reader." and "bad.png" in built.warnings[1]
+    assert built.warnings[-2] == "A note of the reader." and "bad.png" in built.warnings[-1]
 
     store = BankStore(settings.home)
     stored = run(model, dataset, options, store=store, name="stored").bank
@@ -96,7 +96,7 @@ def test_a_photo_that_vanishes_before_its_crop_is_named_and_the_build_goes_on(
 
     dataset = read_dataset(photos, tiny.classes)
     built = run(load_model(settings, tiny), dataset, BuildOptions(), delete)
-    assert str(gone / built.bank.exemplars(217)[0].image_id) in built.warnings[0]
+    assert str(gone / built.bank.exemplars(217)[0].image_id) in built.warnings[1]
     assert built.bank.class_ids == (0, 217, 574)
 
 
@@ -130,7 +130,7 @@ from tokencx_core.settings import Settings
 from tokencx_worker.features.build.build import BuildPlan, build_bank
 
 def report(event):
-    if event.label == "golf ball":
+    if getattr(event, "label", "") == "golf ball":
         os.kill(os.getpid(), signal.SIGKILL)
 
 settings = Settings(home=sys.argv[1], device="cpu")
@@ -145,9 +145,8 @@ def test_a_killed_build_resumes_and_gives_the_same_bank(settings, photos):
     assert BankStore(settings.home).names("tiny") == []
     events = []
     resumed = build_bank(settings, BuildPlan(photos, "tiny", "mine"), events.append)
-    assert [event.done for event in events] == [12, 24, 28, 32, 36, 36] + [
-        36
-    ] * 3  # then each borrows
+    done = [event.done for event in events if isinstance(event, Progress)]
+    assert done == [12, 24, 28, 32, 36, 36, 36, 36, 36]  # the last three are the borrowing
     whole = build_bank(settings, BuildPlan(photos, "tiny", "whole"))
     for class_id in whole.class_ids:
         np.testing.assert_allclose(resumed.basis(class_id), whole.basis(class_id), atol=1e-5)
