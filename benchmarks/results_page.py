@@ -37,9 +37,13 @@ def table(figures: Mapping[str, Any]) -> str:
     return "\n".join([figures["method"], "", *rows])
 
 
+def statuses(figures: Mapping[str, Any], prefix: str) -> list[str]:
+    return [row["status"] for key, row in figures.items() if key.startswith(prefix)]
+
+
 def page() -> str:
     environment = Environment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"n": number, "ci": with_interval, "table": table}
+    environment.filters |= {"n": number, "ci": with_interval, "table": table, "statuses": statuses}
     stored = {f.stem: json.loads(f.read_bytes())["figures"] for f in RESULTS.glob("*.json")}
     text = environment.from_string(TEMPLATE.read_text("utf-8")).render(stored)
     return "\n\n".join(map(_wrapped, re.split(r"\n{2,}", text.strip()))) + "\n"
