@@ -171,7 +171,10 @@ function beforeAndAfter(rows, hasAfter) {
         h("strong", h("bdi", title), is_against && slice === "group" && " (against)"),
         hasAfter &&
           change &&
-          h("span.quiet", ` (the change has a 95 % CI of ${change.map(points).join(" to ")} points)`),
+          h(
+            "span.quiet",
+            ` (the change has a 95 % CI of ${change.map(points).join(" to ")} points)`,
+          ),
       ),
       line("Before", before),
       hasAfter && line("After", after),
