@@ -99,7 +99,7 @@ def activate(
     model: Model = None,
     home: Home = None,
 ) -> None:
-    """Make a bank the one that answers. Running servers follow without a restart."""
+    """Make a bank its model's default. Running servers use it at once."""
     spec = owner_of(name, model, home)
     store, _ = _store_and_models(spec.name, home)
     store.activate(spec, name)

@@ -11,7 +11,9 @@ from tokencx.cli.terminal import Home, print_table, say
 if TYPE_CHECKING:
     from tokencx_worker.features.concept_test.statistics.results import Results
 
-app = typer.Typer(help="Test concepts that you name, and keep them.", no_args_is_help=True)
+app = typer.Typer(
+    help="Test concepts that you define by examples, and save them.", no_args_is_help=True
+)
 
 Model = Annotated[str, typer.Option(help="Use the model of this name.")]
 
@@ -19,7 +21,7 @@ Model = Annotated[str, typer.Option(help="Use the model of this name.")]
 @app.command()
 @task_command("concept_test")
 def test(results: "Results", asked: Asked) -> None:
-    """Test whether a class relies on concepts. Photos that a test has seen cost nothing again."""
+    """Test whether a class relies on concepts. Activations are cached for later tests."""
     for warning in results.warnings:
         say(f"warning: {warning}")
     for findings in results.concepts:

@@ -64,7 +64,8 @@ def explain(
     versus: Annotated[
         str | None,
         typer.Option(
-            help="Explain why the class and not this one: an index, synset or label, or runner-up."
+            help="Explain the difference between the class's logit and that of this class. "
+            "Give an index, a synset, a label or runner-up."
         ),
     ] = None,
     concepts: Annotated[
@@ -77,8 +78,9 @@ def explain(
     refine: Annotated[
         str | None,
         typer.Option(
-            help="Outline regions by the photo's edges, with sam (an extra), or "
-            "none: only enlarge the map.",
+            help="Choose how regions are outlined. With edges, the map is snapped to the "
+            "photo's edges. With sam, Segment Anything draws them, which needs the "
+            "extra `sam`. With none, the map is only upsampled.",
             show_default="edges for a labeling tool's format",
         ),
     ] = None,

@@ -124,8 +124,10 @@ def add(
     head_activation: Annotated[
         HeadActivation | None,
         _override(
-            "This lies between the linear layers of the head. No tensor shows it, so relu is "
-            "assumed, and tanh after a pooler."
+            "The head has this activation function between its linear layers: relu, "
+            "gelu, tanh, silu, leaky_relu, elu, mish, hard_swish, sigmoid or none. "
+            "Weights do not record it, so relu is assumed, or tanh after a pooler.",
+            metavar="NAME",
         ),
     ] = None,
     ignore: Annotated[
@@ -210,11 +212,11 @@ def set_model(
     bit_depth: Annotated[int | None, typer.Option(help=_BIT_DEPTH, min=8, max=16)] = None,
     concepts: Annotated[
         bool,
-        typer.Option("--concepts", help="Give concepts to a CNN that was added without them."),
+        typer.Option("--concepts", help="Enable concepts for a CNN that was added without them."),
     ] = False,
     home: Home = None,
 ) -> None:
-    """Correct a model that you added. Its banks and saved concepts stay valid."""
+    """Change a setting of a model that you added. Its banks and saved concepts stay valid."""
     from tokencx_core.models import set_activation, set_bit_depth
     from tokencx_core.settings import load_settings
 
@@ -365,7 +367,7 @@ def remove(
     ] = False,
     home: Home = None,
 ) -> None:
-    """Delete a model that you added. Its banks stay, for when the same weights come back."""
+    """Delete a model that you added. Its banks are kept, in case you add the same weights again."""
     import shutil
 
     from tokencx_bank_store.saved import SavedConcepts

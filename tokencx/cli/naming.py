@@ -41,7 +41,8 @@ def name(
         ),
     ] = None,
     again: Annotated[
-        bool, typer.Option("--again", help="Look at the photos anew, as after `banks index`.")
+        bool,
+        typer.Option("--again", help="Embed the exemplars again, for example after `banks index`."),
     ] = False,
     sheets: Annotated[
         Path | None,

@@ -7,7 +7,8 @@ import typer
 Precision = Annotated[
     Literal["auto", "exact", "fast"] | None,
     typer.Option(
-        help="With fast, the network runs in int8 or half precision, two to three times as fast.",
+        help="Choose the numeric precision. With exact, the network runs in float32. "
+        "With fast, it runs in int8 or half precision.",
         show_default="auto",
     ),
 ]

@@ -39,14 +39,14 @@ def serve(
 
 
 def api(host: Host = None, port: Port = None, home: Home = None) -> None:
-    """Run the API alone, and hand its work to the workers on TOKENCX_REDIS_URL."""
+    """Run only the API, which queues its work in Redis at TOKENCX_REDIS_URL."""
     from tokencx.server import serve_on_redis
 
     serve_on_redis(_start("json", host=host, port=port, home=home))
 
 
 def worker(models: Models = None, device: Device = None, home: Home = None) -> None:
-    """Explain the photos that API processes put on TOKENCX_REDIS_URL."""
+    """Explain the photos that the API queues in Redis at TOKENCX_REDIS_URL."""
     require_torch()
     from redis import Redis
 

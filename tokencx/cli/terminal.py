@@ -33,9 +33,7 @@ Model = Annotated[
     str | None, typer.Option(help="Use this model instead of the first that is served.")
 ]
 Bank = Annotated[str | None, typer.Option(help="Use this bank instead of the model's active one.")]
-Seed = Annotated[
-    int, typer.Option(min=0, max=2**32 - 1, help="This seed decides everything that is random.")
-]
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Use this random seed.")]
 Home = Annotated[
     Path | None,
     typer.Option(

@@ -44,12 +44,16 @@ ClassName = Annotated[
 class BankQuery(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    bank: str | None = Field(None, description="Default: the model's active bank.")
+    bank: str | None = Field(
+        None, description="The bank to use. The default is the model's active one."
+    )
 
 
 class ClassQuery(BankQuery):
     q: str = Field("", max_length=200, description="An index, or part of a synset or label.")
-    has_basis: bool | None = Field(None, description="Only classes that the bank holds, or lacks.")
+    has_basis: bool | None = Field(
+        None, description="List only the classes that the bank has (true) or lacks (false)."
+    )
     offset: int = Field(0, ge=0)
     limit: int = Field(50, ge=1, le=1000)
 
@@ -58,7 +62,7 @@ class Naming(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     name: str | None = Field(
-        max_length=MAX_NAME_LENGTH, description="Null or empty takes the name away."
+        max_length=MAX_NAME_LENGTH, description="Null or an empty string removes the name."
     )
     replaces: str | None = Field(
         None,
@@ -111,7 +115,7 @@ def list_model_banks(model: str, service: TheService) -> BankList:
 
 @router.put("/{model}/active", dependencies=[NEEDS_ADMIN])
 def activate_bank(model: str, body: Activation, service: TheService) -> BankList:
-    """Verify a bank, and make it the one that answers. This needs an admin key."""
+    """Verify a bank, and make it the model's default. This needs an admin key."""
     spec = find_model(service.settings.home, model)
     with named_by_option():
         service.store.activate(spec, body.bank)

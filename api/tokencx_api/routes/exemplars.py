@@ -25,10 +25,14 @@ _JPEG: dict[str, Any] = {
 
 
 class ExemplarQuery(BankQuery):
-    concept: int | None = Field(None, ge=0, description="Default: every concept.")
-    limit: int | None = Field(None, ge=1, le=1000, description="For each concept.")
+    concept: int | None = Field(
+        None, ge=0, description="A concept's id. The default is every concept."
+    )
+    limit: int | None = Field(
+        None, ge=1, le=1000, description="Return at most this many exemplars for each concept."
+    )
     source: Source | None = Field(
-        None, description=f"{SOURCES} Default: `bank`, unless only `index` has pictures."
+        None, description=f"{SOURCES} The default is `bank`, unless only `index` has pictures."
     )
 
 

@@ -49,15 +49,19 @@ class _Query(BaseModel):
 
 class JobsQuery(_Query):
     limit: int = Field(50, ge=1, le=1000)
-    before: str | None = Field(None, description="Only older ones than this job: a page's `next`.")
-    offset: int = Field(0, ge=0, le=10**9, description="Jobs to pass over. `before` is quicker.")
-    kind: list[Kind] = Field([], description="Only those of this kind; may repeat.")
-    model: str | None = Field(None, description="Only those of this model.")
+    before: str | None = Field(
+        None, description="List only jobs older than this one. Pass the previous page's `next`."
+    )
+    offset: int = Field(
+        0, ge=0, le=10**9, description="Skip this many jobs. Paging with `before` is faster."
+    )
+    kind: list[Kind] = Field([], description="List only jobs of this kind. You may repeat it.")
+    model: str | None = Field(None, description="List only this model's jobs.")
 
 
 class ResultsQuery(_Query):
-    offset: int = Field(0, ge=0, le=10**9, description="Lines to pass over.")
-    limit: int = Field(10**9, ge=1, le=10**9, description="The most lines to give.")
+    offset: int = Field(0, ge=0, le=10**9, description="Skip this many lines.")
+    limit: int = Field(10**9, ge=1, le=10**9, description="Return at most this many lines.")
     maps: bool = Field(True, description="False leaves out `saliency` and `heatmap`.")
 
 
@@ -66,7 +70,9 @@ class ReportQuery(_Query):
 
 
 class PhotoQuery(_Query):
-    size: int = Field(640, ge=16, le=2048, description="The longer side, at most.")
+    size: int = Field(
+        640, ge=16, le=2048, description="The largest length of the longer side, in pixels."
+    )
 
 
 class CancelQuery(_Query):
@@ -76,7 +82,7 @@ class CancelQuery(_Query):
 def _describe_request() -> dict[str, Any]:
     """The route streams its own body, so FastAPI cannot infer this."""
     options = ModelOptions.model_json_schema()["properties"]
-    folder = {"type": "string", "description": "Under TOKENCX_IMAGE_ROOTS, on the server."}
+    folder = {"type": "string", "description": "A folder on the server, under TOKENCX_IMAGE_ROOTS."}
     files = {"type": "array", "items": {"type": "string", "format": "binary"}}
     bodies = {"multipart/form-data": ("image", files), "application/json": ("folder", folder)}
     content = {
@@ -131,7 +137,7 @@ async def list_jobs(
 
 @router.get("/jobs/{id}")
 async def get_job(id: str, is_admin: IsAdmin, service: TheService, keeper: TheKeeper) -> JobInfo:
-    """Its state and progress, and in `error` what it waits for."""
+    """Return a job's state and progress. While it is waiting, `error` gives the reason."""
     job = keeper.jobs.get(id)
     (info,) = await described([(job, await asyncio.to_thread(job.read))], service, is_admin)
     return info
@@ -237,7 +243,7 @@ async def cancel_job(
     service: TheService,
     keeper: TheKeeper,
 ) -> JobInfo:
-    """Stop it, and keep the results so far. One that has ended stays as it is.
+    """Cancel a job, and keep its results so far. A job that has ended is not changed.
 
     Only an admin key may stop or purge a job that an admin key submitted.
     """

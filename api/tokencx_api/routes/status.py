@@ -61,7 +61,7 @@ class ClassSearch(BaseModel):
 async def search_classes(
     model: str, query: Annotated[ClassSearch, Query()], service: TheService
 ) -> ClassMatches:
-    """The values of the option `target`, whatever the bank. The best fit comes first."""
+    """Search the classes that the option `target` accepts. The best match comes first."""
     status = await _served(service, model)
 
     def search() -> ClassMatches:

@@ -57,7 +57,7 @@ class ClassMatch(ClassName):
 
 
 class ClassMatches(AnswerModel):
-    total: int = Field(description="Before `limit`.")
+    total: int = Field(description="The number of matches before `limit` is applied.")
     classes: list[ClassMatch]
 
 
@@ -158,7 +158,7 @@ class ConceptGroup(AnswerModel):
     title: str = Field(description="The word, or `concept 3` for a concept that has none.")
     title_from: WordSource | None = Field(description="The field that gave the word.")
     concepts: list[int] = Field(description="Their ids. The first gives the group its colour.")
-    position: str | None = Field(description="That of its concept, if it has only one.")
+    position: str | None = Field(description="The position of its concept, if it has only one.")
     share: float = Field(description="The sum of the concepts' shares.")
     contribution: float | None = Field(description="The sum of their contributions, if measured.")
     faint: bool = Field(
@@ -180,7 +180,9 @@ class SavedConcept(AnswerModel):
     score: float = Field(description="From 0 to 1: how much the photo is like its examples.")
     peak_score: float = Field(description="The heatmap's highest value: high for a small mark too.")
     grid: Grid = Field(description="The size of its heatmap, which may differ from the answer's.")
-    heatmap: Map = Field(description="How much each cell is like them, on the scale of `score`.")
+    heatmap: Map = Field(
+        description="How much each cell resembles the examples, on the scale of `score`."
+    )
     peak: Peak
 
 
@@ -199,7 +201,7 @@ class Explanation(ClassName):
     """A bank for all photos gives one, of the class -1, with no probability or logit."""
 
     probability: float | None = Field(description="It is null for a regression too.")
-    logit: float | None = Field(description="Of a regression, the output itself.")
+    logit: float | None = Field(description="For a regression, this is the output itself.")
     concept_source: Literal["bank", "image"] | None = Field(
         description="`image` where the bank lacks the class: the concepts are then fitted to this "
         "photo alone, and do not compare across photos. "
@@ -211,9 +213,11 @@ class Explanation(ClassName):
         "It does not compare between recipes, since each has its own evidence."
     )
     saliency: Map
-    concepts: list[Concept] = Field(description="By falling score.")
+    concepts: list[Concept] = Field(description="The concepts, with the highest score first.")
     versus: ScoredClass | None = Field(
-        None, exclude_if=is_none, description="The class whose logit was taken off this one's."
+        None,
+        exclude_if=is_none,
+        description="The class whose logit was subtracted from this one's.",
     )
     joint_drop: float | None = Field(
         None,
@@ -236,7 +240,7 @@ class Explanation(ClassName):
     outline: Outline | None = Field(
         None,
         exclude_if=is_none,
-        description="With the option `refine`, unless the bank is for all photos.",
+        description="It is set with the option `refine`, unless the bank is for all photos.",
     )
 
     @computed_field  # type: ignore[prop-decorator]
@@ -265,7 +269,7 @@ COMPUTED_FIELDS = set(Explanation.model_computed_fields)
 class Timings(AnswerModel):
     decode: float
     queue: float
-    compute: float = Field(description="Of the whole batch that held this photo.")
+    compute: float = Field(description="The compute time of the whole batch that held this photo.")
 
 
 def _whole_photo(fields: dict[str, Any]) -> Box:

@@ -53,8 +53,9 @@ class AuditOptions(TaskOptions):
     )
     training: bool | None = Field(
         None,
-        description="Say whether the model was trained on these photos. If so, it is judged by "
-        "cross-fitted predictions. The default follows a probe's own record, or the splits' names.",
+        description="Say whether the model was trained on these photos. If so, it is judged "
+        "by cross-validated predictions. The default comes from what a probe "
+        "recorded, or from the names of the splits.",
     )
     positive: Annotated[str | None, Flag(metavar="LABEL")] = Field(
         None,
@@ -65,7 +66,9 @@ class AuditOptions(TaskOptions):
         description="Examine this bank's concepts. By default a bank is fitted to these photos, "
         "since a bank only knows what its own photos showed.",
     )
-    new_bank: bool = Field(False, description="Fit a bank to these photos, as is the default.")
+    new_bank: bool = Field(
+        False, description="Fit a new bank to these photos. This is the default."
+    )
     suggest_names: bool = Field(
         True,
         description="Suggest names for the suspects and slices, if the extra `siglip` is "
@@ -127,7 +130,7 @@ class Rate(_Part):
     count: int
     photos: int
     value: float
-    interval: tuple[float, float] = Field(description="Wilson's, at 95 %.")
+    interval: tuple[float, float] = Field(description="The 95 % Wilson confidence interval.")
 
 
 class ClassAccuracy(_Part):
@@ -211,11 +214,13 @@ class Signs(_Part):
         description="The share of other photos that take the class when it is pasted on them, "
         "and not when that place is only painted over."
     )
-    loss: float | None = Field(description="The accuracy that painting it over surely costs.")
+    loss: float | None = Field(
+        description="A lower bound on the accuracy lost by painting it over."
+    )
     recovery: float | None = Field(
         default=None,
-        description="The accuracy that painting it over surely wins back, on other classes' "
-        "photos that show it.",
+        description="A lower bound on the accuracy regained by painting it over, on other "
+        "classes' photos that show it.",
     )
 
 
@@ -230,7 +235,9 @@ class Accuracies(_Part):
         default=None, description="Some photos of `others_with_it`, after it was painted over."
     )
     before_pasting: Rate | None = Field(description="The photos of `pasted`, as they were.")
-    pasted: Rate | None = Field(description="Photos of the likest classes, with it pasted on.")
+    pasted: Rate | None = Field(
+        description="Photos of the most similar classes, with it pasted on."
+    )
 
 
 class ColumnMatch(_Part):
@@ -248,7 +255,7 @@ class Thing(_Part):
     label: str
     concepts: list[int]
     name: str | None = Field(description="The name that a person gave to one of the concepts.")
-    suggested_name: str | None = Field(description="Model-labelled.")
+    suggested_name: str | None = Field(description="A model-labelled name.")
     crops: list[str] = Field(description="Files in the audit's folder.")
 
 
@@ -260,7 +267,7 @@ class Suspect(Thing):
     signs: Signs
     accuracy: Accuracies
     photos: list[str] = Field(description="Those that show it, of any class, the clearest first.")
-    photos_against: list[str] = Field([], description="The same, of the other set.")
+    photos_against: list[str] = Field([], description="The same list for the second set of photos.")
     goes_with: ColumnMatch | None = None
 
 
@@ -287,7 +294,7 @@ class Side(_Part):
 
     name: str = Field(description='A short name, such as "kind A".')
     description: str | None = Field(description="How its photos differ, where words hold.")
-    suggested_name: str | None = Field(default=None, description="Model-labelled.")
+    suggested_name: str | None = Field(default=None, description="A model-labelled name.")
     photos: int
     classes: list[str] = Field(description="The classes that the model gives to this kind.")
     examples: list[Example] = Field(description="Typical photos.")
@@ -465,7 +472,7 @@ class Audit(Photos):
     checked: list[str] = Field(default=[], description="What was checked, as sentences.")
     next_steps: list[NextStep] = []
     warnings: list[str]
-    suspects: list[Suspect] = Field(description="By falling suspicion.")
+    suspects: list[Suspect] = Field(description="The most suspicious comes first.")
     slices: list[Slice] = Field(default=[], description="The strongest first.")
     columns: list[Column] = Field(default=[], description="The worst first.")
     data: DataChecks | None = None

@@ -39,9 +39,9 @@ class BuildOptions(TaskOptions):
     )
     borrow: bool | None = Field(
         None,
-        description="A class of under 40 photos borrows from classes with similar parts, as it "
-        "does by default with the default recipe. Until the build ends, each of its photos takes "
-        "about 0.3 MB of disk.",
+        description="Fit a class that has fewer than 40 photos also on classes with similar "
+        "parts. This is on by default with the default recipe. Until the build "
+        "ends, each such photo takes about 0.3 MB of disk.",
     )
     objective: Objective | None = Field(
         None, description="PLACE minimizes this loss. The default is gram, and kl needs a head."

@@ -33,8 +33,9 @@ class CompareOptions(TaskOptions):
     )
     training: bool | None = Field(
         None,
-        description="Say whether a model was trained on these photos, which then cannot show "
-        "which is better. The default follows a probe's own record, or the splits' names.",
+        description="Say whether either model was trained on these photos. If so, they cannot "
+        "show which model is better. The default comes from what a probe "
+        "recorded, or from the names of the splits.",
     )
     fail_on: FailOn = Field(
         (),

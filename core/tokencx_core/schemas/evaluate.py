@@ -21,7 +21,8 @@ _OPTIONS_OF_KIND = {
 
 class EvaluateOptions(TaskOptions):
     kind: BankKind = Field(
-        "token_cx", description="With place, label-free concepts are scored instead of maps."
+        "token_cx",
+        description="With place, score PLACE's label-free concepts instead of saliency maps.",
     )
     method: list[str] = Field(
         [],

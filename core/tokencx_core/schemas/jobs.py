@@ -32,13 +32,15 @@ class JobInfo(BaseModel):
     options: dict[str, Any]
     folder: str | None = Field(description="Null where the photos were uploaded.")
     total: int | None = Field(
-        description="Photos; for `exemplars` and `naming` classes; for `audit`, `compare` and "
-        "`repair` 100 steps. Null until they are counted."
+        description="The number of photos, or of classes for `exemplars` and `naming`. It is "
+        "100 for `audit`, `compare` and `repair`, which count percent. It is null "
+        "until the work has been counted."
     )
     done: int
     failed: int = Field(description="Photos that have an error in place of a result.")
     error: Failure | None = Field(
-        description="Why the job failed, or what it waits for. A wait ends with its cause."
+        description="Why the job failed, or what it is waiting for. A waiting job continues "
+        "by itself once the cause is gone."
     )
     notes: list[str] = Field(
         [],
@@ -52,9 +54,13 @@ class JobInfo(BaseModel):
         "TOKENCX_JOB_RETENTION after its end, so it is null until then."
     )
     results_url: str
-    report_url: str | None = Field(None, description="For the kinds of job that end in a report.")
+    report_url: str | None = Field(
+        None, description="It is null unless the job's kind has a report."
+    )
 
 
 class JobList(BaseModel):
     jobs: list[JobInfo] = Field(description="The newest first.")
-    next: str | None = Field(None, description="The next page's `before`; null on the last.")
+    next: str | None = Field(
+        None, description="Pass this as `before` to get the next page. It is null on the last page."
+    )

@@ -28,15 +28,19 @@ class ModelInfo(AnswerModel):
     active_bank: str | None
     input_width: int | None = None
     crops: bool | None = Field(None, description="Whether it sees only the middle of a photo.")
-    has_head: bool | None = Field(None, description="Without one it needs a bank for all photos.")
-    classes: int | None = Field(None, description="How many it has.")
+    has_head: bool | None = Field(
+        None, description="A model with no head needs a bank for all photos."
+    )
+    classes: int | None = Field(None, description="The number of its classes.")
     digest: str | None = Field(None, description="Changes when the model does.")
-    activation: Activation | None = Field(None, description="As in an answer.")
+    activation: Activation | None = Field(None, description="How its logits become probabilities.")
     multi_label: bool | None = Field(None, description="Whether a photo may have several classes.")
 
 
 class ModelDetail(ModelInfo):
-    labels: list[str] | None = Field(description="By class index. Null: ImageNet's classes.")
+    labels: list[str] | None = Field(
+        description="The labels by class index, or null for ImageNet's classes."
+    )
 
 
 class ModelList(AnswerModel):
@@ -45,15 +49,15 @@ class ModelList(AnswerModel):
 
 class MethodInfo(AnswerModel):
     name: str
-    title: str = Field("", description="Its name for people.")
+    title: str = Field("", description="Its display name.")
     description: str
     models: list[str] = Field(description="The served models that it fits.")
     concepts: bool = Field(description="Whether it gives concepts beside the saliency.")
     per_class: bool = Field(
         True, description="Whether its map depends on the class, which `versus` needs."
     )
-    passes: float = Field(description="The arithmetic of one map, in plain forward passes.")
-    samples: int | None = Field(description="The changed copies of the photo that it runs.")
+    passes: float = Field(description="The cost of one map, in forward passes.")
+    samples: int | None = Field(description="How many perturbed copies of the photo it runs.")
 
 
 class MethodList(AnswerModel):
@@ -75,7 +79,9 @@ class BankInfo(AnswerModel):
         None, description="Whether it is one bank for all photos, under the class -1."
     )
     recipe: str | None = None
-    fingerprint: str | None = Field(None, description="Of the weights that it was built on.")
+    fingerprint: str | None = Field(
+        None, description="The fingerprint of the weights that it was built on."
+    )
     provenance: dict[str, Any] | None = None
     error: str | None = None
 
@@ -91,7 +97,7 @@ class ClassEntry(ClassName):
 
 class ClassPage(AnswerModel):
     bank: BankUsed | None
-    total: int = Field(description="Matches on all pages.")
+    total: int = Field(description="The number of matches on all pages.")
     offset: int
     limit: int
     classes: list[ClassEntry]
@@ -118,7 +124,7 @@ class ConceptMatch(AnswerModel):
     label: str
     concept: int
     name: str | None
-    suggested_name: str | None = Field(description="Model-labelled.")
+    suggested_name: str | None = Field(description="A model-labelled name.")
     suggestion_confidence: float | None
     matched_by: MatchedBy = Field(
         description="Whether the text is in that name, or the concept is listed for its `fit`."
@@ -140,7 +146,10 @@ class ConceptMatches(AnswerModel):
 
 
 ExemplarSource = Literal["bank", "index"]
-SOURCES = "`bank`: the photos that it was built on. `index`: those of `tokencx banks index`."
+SOURCES = (
+    "With `bank`, the exemplars come from the photos that the bank was built "
+    "on. With `index`, they come from those given to `tokencx banks index`."
+)
 
 
 class ExemplarInfo(AnswerModel):
@@ -157,7 +166,9 @@ class ExemplarInfo(AnswerModel):
         description="Null unless the crop is stored, or the photo is under an image root."
     )
     source: ExemplarSource = Field("bank", description=SOURCES)
-    width: int | None = Field(None, description="Of the upright photo, where the bank records it.")
+    width: int | None = Field(
+        None, description="The upright photo's width, if the bank records it."
+    )
     height: int | None = None
     photo_url: str | None = Field(
         None, description="The whole photo, reduced. Null if `crop_url` is."
@@ -167,7 +178,7 @@ class ExemplarInfo(AnswerModel):
 class ExemplarList(AnswerModel):
     exemplars: list[ExemplarInfo]
     sources: list[ExemplarSource] = Field(
-        [], description="Those that have pictures for this class."
+        [], description="The sources that have pictures for this class."
     )
 
 
@@ -180,7 +191,9 @@ class ListedConcept(AnswerModel):
     significant: bool
     verdict: str
     examples: int
-    auc: float = Field(description="Of its score: held-out examples against random photos.")
+    auc: float = Field(
+        description="The ROC AUC of its score, on held-out examples against random photos."
+    )
     layers: list[str]
     saved_at: datetime
 
@@ -200,6 +213,6 @@ class Problem(AnswerModel):
     type: str
     title: str
     status: int
-    code: str = Field(description="Stable; branch on this.")
+    code: str = Field(description="A stable name for the error, which programs can rely on.")
     detail: str = Field(description="The cause, and what to do.")
     options: list[str] = Field([], description="The options that `detail` names, if it names any.")

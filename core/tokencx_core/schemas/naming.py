@@ -9,6 +9,7 @@ class NamingOptions(TaskOptions):
     bank: str | None = Field(None, description="Use this bank instead of the model's active one.")
     words: list[str] | None = Field(
         None,
-        description="Offer these names too, such as `a scratch`. By default, earlier ones stay.",
+        description="Also offer these candidate names, such as `a scratch`. By default, those "
+        "of the previous run are kept.",
     )
-    again: bool = Field(False, description="Look at the exemplars' pictures anew.")
+    again: bool = Field(False, description="Embed the exemplars' pictures again.")

@@ -159,48 +159,55 @@ class RegionOptions(_Options):
         None,
         gt=0,
         le=1,
-        description="Labeling formats: the least value of the map inside a region. "
-        f"Default: {OUTLINE_THRESHOLD} for an outline or a saved concept. With `refine=none`, "
-        f"{OBJECT_THRESHOLD} for an object and {CONCEPT_THRESHOLD} for a concept.",
+        description="In a labeling format, a region holds the pixels where the map reaches "
+        f"this value. The default is {OUTLINE_THRESHOLD} for an outline or a saved "
+        f"concept. With `refine=none`, it is {OBJECT_THRESHOLD} for an object and "
+        f"{CONCEPT_THRESHOLD} for a concept.",
     )
     min_area: float | None = Field(
         None,
         ge=0,
         le=1,
-        description="Labeling formats: pieces under this fraction of the `view` are dropped. "
-        f"Default: {OUTLINE_MIN_AREA} for an outline. With `refine=none`, {OBJECT_MIN_AREA} for an "
-        f"object, and {CONCEPT_MIN_AREA} for a concept "
-        "or a fifth of a cell if that is less. These defaults never drop the piece that holds the "
-        "map's peak.",
+        description="In a labeling format, pieces smaller than this fraction of the `view` "
+        f"are dropped. The default is {OUTLINE_MIN_AREA} for an outline. With "
+        f"`refine=none`, it is {OBJECT_MIN_AREA} for an object, and for a concept "
+        f"the smaller of {CONCEPT_MIN_AREA} and a fifth of a cell. These defaults "
+        "never drop the piece that holds the map's peak.",
     )
     classes: list[str] = Field(
         [],
         max_length=1000,
-        description="Labeling formats: of the explained classes, only these get regions. Each is "
-        "an index, synset or label; may repeat. Default: all but those whose label says that "
-        "nothing is there, such as `good`, `normal` or `no defect`.",
+        description="In a labeling format, only these of the explained classes get regions. "
+        "Give each by index, synset or label. By default all get regions, except "
+        "those whose label says that nothing is there, such as `good`, `normal` "
+        "or `no defect`.",
     )
     min_probability: float | None = Field(
         None,
         ge=0,
         le=1,
-        description="Labeling formats: a less likely class gets no regions. Default: 0 for the top "
-        f"prediction and {MIN_PROBABILITY} for other classes, or {PRESENT} with a sigmoid.",
+        description="In a labeling format, a class below this probability gets no regions. "
+        f"The default is 0 for the top prediction and {MIN_PROBABILITY} for other "
+        f"classes, or {PRESENT} with a sigmoid.",
     )
     max_concepts: int | None = Field(
         None,
         ge=1,
-        description="Labeling formats and `png`: draw only this many concepts, the strongest. "
-        f"Default: all of a class, and {STRONGEST_CONCEPTS} of a bank for all photos.",
+        description="In a labeling format or `png`, draw only this many of the strongest "
+        "concepts. The default is all of a class's concepts, or "
+        f"{STRONGEST_CONCEPTS} from a bank for all photos.",
     )
     refine: Refine = None  # None: by the answer's outlines, if it has any
 
 
 class ExplainOptions(RegionOptions, ModelOptions):
-    format: str | None = Field(None, description="Default: by the `Accept` header, else `json`.")
+    format: str | None = Field(
+        None,
+        description="The answer's format. By default it follows the `Accept` header, or is `json`.",
+    )
     file_name: str = Field(
         "image.jpg",
         max_length=2048,
-        description="Labeling formats: the name, path or URL by which the tool knows the photo. "
-        "An uploaded file's name replaces the default.",
+        description="In a labeling format, the name, path or URL by which the tool knows the "
+        "photo. An uploaded file's name replaces the default.",
     )

@@ -59,7 +59,9 @@ class RepairOptions(TaskOptions):
         "its photo. A photo with no mask, or an empty one, does not show it.",
     )
     bank: str | None = Field(
-        None, description="The concepts are this bank's. The default is the audit's or the active."
+        None,
+        description="Take the concepts from this bank. The default is the audit's bank, or "
+        "else the active one.",
     )
     groups: Path | None = Field(
         None, description="This table has a row for each photo, with its metadata columns."

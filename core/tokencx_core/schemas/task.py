@@ -17,9 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from tokencx_core.errors import InvalidOption, option
 from tokencx_core.storage.buckets import as_path, local_path
 
-Seed = Annotated[
-    int, Field(ge=0, le=2**32 - 1, description="This seed decides everything that is random.")
-]
+Seed = Annotated[int, Field(ge=0, le=2**32 - 1, description="Use this random seed.")]
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def from_vit(
     device: Device = None,
     home: Home = None,
 ) -> None:
-    """Make a token file with a k-means codebook on a ViT's patch tokens. It resumes."""
+    """Make a token file with a k-means codebook on a ViT's patch tokens. Run it again to resume."""
     from tokencx_worker.features.tokens.inputs import encoding
 
     options: dict[str, Any] = {"entries": entries, "per_class": per_class, "seed": seed}
@@ -93,7 +93,7 @@ def from_vq(
     device: Device = None,
     home: Home = None,
 ) -> None:
-    """Make a token file with a diffusers VQModel. It resumes."""
+    """Make a token file with a diffusers VQModel. Run it again to resume."""
     from tokencx_worker.features.tokens.inputs import encoding
 
     options: dict[str, Any] = {"size": size, "per_class": per_class, "seed": seed}
@@ -113,7 +113,7 @@ def encode(
     device: Device = None,
     home: Home = None,
 ) -> None:
-    """Encode more photos, such as neutral ones, with the same codebook. It resumes."""
+    """Encode more photos, such as neutral ones, with the same codebook. Run it again to resume."""
     from tokencx_worker.features.tokens.inputs.encoding import encode_like
 
     with run_context(device, home) as context:
@@ -134,7 +134,7 @@ def train(
     size: Annotated[
         Size,
         typer.Option(
-            help="Train a small network, or one of the published size, which wants a GPU."
+            help="Train a small network, or one of the published size, which needs a GPU."
         ),
     ] = Size.small,
     concept: Concepts = None,
@@ -161,7 +161,7 @@ def train(
     device: Device = None,
     home: Home = None,
 ) -> None:
-    """Train the extractor that tells concepts from tokens. Run it again to resume."""
+    """Train the extractor, which predicts concepts from tokens. Run it again to resume."""
     from tokencx_worker.features.tokens.extractor import training
     from tokencx_worker.features.tokens.extractor.run import TrainingPlan
     from tokencx_worker.features.tokens.report import report_folder

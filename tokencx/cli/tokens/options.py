@@ -17,7 +17,8 @@ Concepts = Annotated[
     typer.Option(help="Take only this concept. You may repeat it.", show_default="all"),
 ]
 Top = Annotated[
-    int, typer.Option(min=1, help="An image is explained by this many of its highest positions.")
+    int,
+    typer.Option(min=1, help="Explain each image by this many of its highest-scoring positions."),
 ]
 Keep = Annotated[int, typer.Option(min=1, help="Keep this many tokens in a concept's set.")]
 Samples = Annotated[
@@ -28,7 +29,8 @@ Noise = Annotated[
     typer.Option(
         min=0,
         max=10,
-        help="The noise's deviation is this share of the range of the image's embedding.",
+        help="The noise's standard deviation is this fraction of the range of the "
+        "image's embedding.",
     ),
 ]
 Pairs = Annotated[

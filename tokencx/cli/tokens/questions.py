@@ -72,7 +72,7 @@ def concepts(
     device: Device = None,
     home: Home = None,
 ) -> None:
-    """Find each concept's token set, beside its most frequent tokens."""
+    """Find each concept's token set, and compare it with its most frequent tokens."""
     from tokencx_worker.features.tokens.questions.importance import Scoring, explain_concepts
 
     with opened_run("concepts", folder, out, photos, vq, device, home) as (run, pictures):
@@ -95,7 +95,7 @@ def show(
     device: Device = None,
     home: Home = None,
 ) -> None:
-    """Show tokens, decoded and by their nearest real patches."""
+    """Show each token as a decoded picture, and with its nearest real patches."""
     from tokencx_worker.features.tokens.questions.images import describe_tokens
 
     with opened_run("show", folder, out, photos, vq, device, home) as (run, pictures):
@@ -165,7 +165,8 @@ def check(
     judge: Annotated[
         str,
         typer.Option(
-            help="Let this classifier judge. It must not be the one that made the tokens."
+            help="Score the masked images with this classifier. It must not be the model "
+            "that made the tokens."
         ),
     ],
     mask: Annotated[
@@ -190,7 +191,7 @@ def check(
     device: Device = None,
     home: Home = None,
 ) -> None:
-    """Mask the chosen tokens of test images, against baselines of equal area. It resumes."""
+    """Mask the chosen tokens of test images, and compare with baselines. Run it again to resume."""
     from tokencx_worker.features.tokens.questions import masking
     from tokencx_worker.features.tokens.questions.importance import Scoring
 
@@ -218,7 +219,9 @@ def check(
 
 def bias(
     folder: RunFolder,
-    neutral: Annotated[Path, typer.Argument(help="Count in this token file of neutral images.")],
+    neutral: Annotated[
+        Path, typer.Argument(help="Count the tokens in this token file of neutral images.")
+    ],
     group: Annotated[
         list[str] | None,
         typer.Option(
@@ -243,7 +246,7 @@ def bias(
     device: Device = None,
     home: Home = None,
 ) -> None:
-    """Count two groups' tokens in neutral images, and say whether those lean to one group."""
+    """Count two groups' tokens in neutral images, and test whether the images favour one group."""
     from tokencx_worker.features.tokens.questions.bias import measure_bias
     from tokencx_worker.features.tokens.questions.importance import Scoring
 
