@@ -35,6 +35,8 @@ def repair(report: Repair, asked: Asked) -> int | None:
         if report.groups[_MOST_GROUPS:]:
             say("The report in --out has the other groups.")
         typer.echo()
-    for line in filter(None, (report.next_step, report.to_collect, asked.out and asked.report)):
+    for line in filter(
+        None, (report.next_step, report.to_collect, asked.report if asked.out else "")
+    ):
         typer.echo(one_line(line))
     return None if report.is_kept else GATE_FAILED

@@ -65,7 +65,7 @@ class Examples:
     @cached_property
     def known(self) -> Indices:
         """The classes with training photos in two folds, so that every fit has some."""
-        rows = np.flatnonzero(self.is_training & self.is_real)
+        rows = np.flatnonzero(self.is_training & self.is_real).tolist()
         pairs = {(at, self.folds[row]) for row in rows for at in self.labels[row]}
         return np.flatnonzero(np.bincount([at for at, _ in pairs]) > 1)
 

@@ -64,7 +64,8 @@ def head_layer(survey: Survey) -> HeadLayer | None:
         weight, bias = (own.detach().float().cpu().numpy() for own in (layer.weight, layer.bias))
         head = Head(weight.reshape(len(bias), -1), bias)
         if signs and len(bias) == 1:
-            head = Head(np.float32(signs)[:, None] * head.weight, np.float32(signs) * bias)
+            factors = np.array(signs, np.float32)
+            head = Head(factors[:, None] * head.weight, factors * bias)
         tolerance = 0.02 * np.abs(logits).max()  # the survey may have run in a lower precision
         if (
             len(head.bias) == logits.shape[1]

@@ -50,7 +50,7 @@ class GroupOffsets:
             for at, head in heads.items()
         }
         weight, bias = mean_head(even) if fold is None else even[fold]
-        return Head(np.float32(weight), np.float32(bias - self._thresholds(even, used)))
+        return Head(weight, (bias - self._thresholds(even, used)).astype(np.float32))
 
     @cached_property
     def _detectors(self) -> dict[int, Head]:

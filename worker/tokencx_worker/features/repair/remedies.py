@@ -54,7 +54,7 @@ class Remedies:
             4 * bool(self.cases), 1, 2 * bool(self.cases) + 0.1
         )
         features, before = self._run_edited(layer, editing.called("Pasting and painting over"))
-        found = []
+        found: list[Candidate] = []
         if layer and remedy != "tuning":
             found += refitted_heads(examples, features, layer, refitting.called("Refitting").reach)
         can_tune = bool(self.cases) or examples.can_be_balanced

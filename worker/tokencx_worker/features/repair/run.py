@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from functools import partial
 
 import numpy as np
+from torch import Tensor
 
 from tokencx_bank_store.concept_refs import concepts_by_class
 from tokencx_bank_store.memory import ConceptBank
@@ -156,14 +157,14 @@ def _repair(
     candidates, edited_before = remedies.candidates(stage)
 
     before = np.concatenate([_was_right(surveyed, examples, old), edited_before > 0])
-    best, after, tuned = None, before, {}
+    best, after, tuned = None, before, dict[str, Tensor]()
     if candidates:
         best = best_of(examples, candidates, examples.is_training)
         margins = margins_of_selection(examples, candidates)
         tuned, margins[~examples.is_training] = best.fit()
         after = margins > 0
     is_judged = _judged(examples, together, log)
-    is_memorized = old.may_be_memorized[is_judged[: len(photos)]].any()
+    is_memorized = bool(old.may_be_memorized[is_judged[: len(photos)]].any())
     judgement = Judgement(
         examples, shortcut, surveyed.labels, is_judged, before, after, is_memorized, bool(best)
     )

@@ -109,7 +109,9 @@ def from_slice(
     against = np.zeros((len(survey.labels) + 1, 2), bool)
     for side, other in enumerate(found.sides[::-1]):
         against[:-1, side] = np.isin(survey.labels, other.classes)
-    title = f"the audit's slice {index + 1} ({found.title})"
+    first = found.sides[0]
+    kind = f"; {first.name} tends to be {first.description}" if first.description else ""
+    title = f"the audit's slice {index + 1} ({found.title}{kind})"
     shortcut = Shortcut("slice", title, [side.name for side in found.sides], groups, against)
     sides = np.array([photo.sides[index] for photo in audit.photos], bool)
     sizes = {(one.label, one.group): one.accuracy.photos for one in found.groups}
