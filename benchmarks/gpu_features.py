@@ -156,6 +156,6 @@ def check_repair(scale: Scale) -> str:
     with workspace(scale) as work:
         concept = _explained(work.explainer("cuda"), work.task()).concepts.scores.argmax()
         asked = "--model", MODEL, "--concept", f"light:{concept}", "--name", "repaired"
-        seconds = work.command("repair", work.photos, *asked, "--remedy", "tuning", "--force")
+        seconds = work.command("repair", work.photos, *asked, "--force")
         find_model(work.home, "repaired")
     return f"{scale.photos} photos in {seconds:.1f} s, with the model's loading and the new bank"

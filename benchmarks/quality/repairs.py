@@ -55,7 +55,10 @@ METHOD = (
     "subsets, with C chosen on a held-out half. Reweighting is one L2-regularized head on all "
     "photos with balanced group weights and C = 1e-4, a value that an earlier prototype chose "
     "while it saw the test splits. The planted models have one repair each, and are scored on "
-    "other photos, with the artefact moved to the other class."
+    "other photos, with the artefact moved to the other class. No repair sees a test photo, but "
+    "the method was revised after its results on styles, skin and the planted models had been "
+    "seen, so those figures may be optimistic. The cost is the whole command in one process, with "
+    "the new bank and without Python's imports."
 )
 SETS, SEEDS = ("styles", "xrays", "skin", "actions"), range(3)
 Pair = tuple[str, str]  # a class and a group

@@ -124,7 +124,8 @@ def test_a_cnn_is_repaired_too(photos, tmp_path):
         plan_of(photos, home / "out"),
     )
     BankStore(home).activate(find_model(home, spec.name), audit.bank)
-    concept = f"marked:{','.join(map(str, audit.suspects[0].concepts))}"
+    mark = min(audit.suspects, key=lambda one: abs(len(one.photos) - 26))  # and not the colour
+    concept = f"marked:{','.join(map(str, mark.concepts))}"
     faulty, file = (
         SimpleNamespace(spec=spec, home=home, concept=concept),
         tmp_path / "w.safetensors",
@@ -166,7 +167,7 @@ def test_it_is_a_job_for_an_admin(faulty, repaired, photos, tmp_path):
     cached = sorted(own.name for own in (home / "cache").iterdir())  # a job has its own cache
     settings = Settings(home=home, models=(faulty.spec.name,), device="cpu", image_roots=(photos,))
     url = f"/repairs/{faulty.spec.name}"
-    body = {"folder": str(photos), "concepts": [faulty.concept], "name": "fixed"}
+    body = {"folder": str(photos), "concepts": [faulty.concept], "name": "fixed", "remedy": "head"}
     keys = SecretStr("r" * 32), SecretStr("admin:" + "a" * 32)
     with serving(settings, StuckQueue(), api_keys=keys) as client:
         client.headers["Authorization"] = "Bearer " + "r" * 32
@@ -180,5 +181,5 @@ def test_it_is_a_job_for_an_admin(faulty, repaired, photos, tmp_path):
         ended = job_when(client, job)
         report = client.get(ended["report_url"], params={"format": "json"}).json()
     assert (ended["state"], report["held_out"]) == ("finished", repaired.results["held_out"])
-    assert report["accuracy"] == repaired.results["accuracy"]
+    assert report["accuracy"][0]["before"] == repaired.results["accuracy"][0]["before"]
     assert sorted((home / "cache").iterdir()) == [home / "cache" / own for own in cached]

@@ -33,6 +33,7 @@ class Remedies:
     Attributes:
         cases: The edited photos. Each has two rows in `examples`, pasted and then erased.
         tunable: If given, only parameters with these names may be tuned.
+        may_be_memorized: The model's features were trained on these photos.
     """
 
     survey: Survey
@@ -41,6 +42,7 @@ class Remedies:
     cases: Sequence[Case]
     options: RepairOptions
     tunable: Collection[str] | None = None
+    may_be_memorized: bool = False
 
     def candidates(self, stage: Stage) -> tuple[list[Candidate], Floats]:
         """Return the cross-validated candidates, and the old model's margins on edited photos."""
@@ -55,12 +57,22 @@ class Remedies:
         )
         features, before = self._run_edited(layer, editing.called("Pasting and painting over"))
         found: list[Candidate] = []
-        if layer and remedy != "tuning":
+        if layer and (remedy == "head" or (remedy == "auto" and self._can_judge_heads)):
             found += refitted_heads(examples, features, layer, refitting.called("Refitting").reach)
         can_tune = bool(self.cases) or examples.can_be_balanced
         if can_tune and (not found or (remedy == "auto" and self._needs_tuning(found))):
             found += self._tuning(found, tuning.called("Tuning"))
         return found, before
+
+    @property
+    def _can_judge_heads(self) -> bool:
+        """Features that have memorized a photo tell its class through any paste.
+
+        Every head then looks perfect on pastes, so only real counter-examples could choose one.
+        """
+        examples = self.examples
+        is_partial = len(examples.known) < examples.class_count
+        return examples.can_be_balanced or is_partial or not self.may_be_memorized
 
     def _needs_tuning(self, heads: Sequence[Candidate]) -> bool:
         """Tuning learns from the same pastes, so it adds nothing once a head withstands them.

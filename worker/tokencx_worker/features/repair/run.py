@@ -153,7 +153,8 @@ def _repair(
             "Too few of the photos are independent of each other to hold any out; add photos"
             + (f", or give another {option('split_by')}." if split_by else " of other scenes.")
         )
-    remedies = Remedies(surveyed, examples, editor, cases, options, resources.tunable)
+    was_trained = bool(old.may_be_memorized[is_training].any())
+    remedies = Remedies(surveyed, examples, editor, cases, options, resources.tunable, was_trained)
     candidates, edited_before = remedies.candidates(stage)
 
     before = np.concatenate([_was_right(surveyed, examples, old), edited_before > 0])
