@@ -108,9 +108,8 @@ class Judgement:
         gained, lost = _gain(gain), -_gain(elsewhere)
         error = (gain.change[1] - gain.change[0]) / (2 * _Z) if gain and gain.change else 0
         is_sure_loss = elsewhere and elsewhere.change and elsewhere.change[1] < -_SURE_LOSS
-        return bool(
-            gained < -_NOISE or lost > gained + max(error, _NOISE) or (is_sure_loss and not against)
-        )
+        has_fallen = gained < -_NOISE if against else is_sure_loss
+        return bool(has_fallen or lost > gained + max(error, _NOISE))
 
     @cached_property
     def verdict(self) -> Verdict:
