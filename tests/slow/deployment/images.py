@@ -9,6 +9,7 @@ BASE names the base image. BUILD_FLAGS are added to `buildah build`, such as a p
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import time
@@ -111,7 +112,9 @@ def _use(http):
     worked = {"build": finishes("/banks/tiny/builds", name="own", activate=True)}
     answer = http.post("/explain?target=0", content=encode(picture())).json()
     worked["explain"] = answer["explanations"][0]["bank"]["name"] == "own"
-    outlined = http.post("/explain?refine=sam&format=coco", content=SAMPLE.read_bytes())
+    # The seeded model may have no evidence for its prediction, whereas rollout always has a peak.
+    asked = "/explain?method=rollout&refine=sam&format=coco"
+    outlined = http.post(asked, content=SAMPLE.read_bytes())
     worked["sam"] = outlined.is_success and bool(outlined.json()["annotations"])
     worked["sheet"] = http.post("/explain?format=png", content=encode(picture())).is_success
     return worked | {"job": finishes("/jobs"), "audit": finishes("/audits/tiny")}
@@ -145,7 +148,8 @@ def built_and_run(folder):
             checks |= _use(http)
         listed = containers["api"].output("sh", "-c", RQ_INFO)
         checks["rq info shows both queues"] = all(
-            f"idle {name}." in listed for name in (TASKS, chunk_queue_name("tiny"))
+            re.search(rf"^worker .* (idle|busy) {name}\.", listed, re.MULTILINE)
+            for name in (TASKS, chunk_queue_name("tiny"))
         )
         command = "tokencx explain /photos/0 --format png --out sheets && ls sheets/*.png"
         checks["the working directory is writable"] = (
