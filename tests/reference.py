@@ -85,7 +85,7 @@ def _call(name, function):
     bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
     line = f"{name}{inspect.Signature(bare)}"
     return (
-        f"```py\n{textwrap.fill(line, 96, subsequent_indent='    ', break_on_hyphens=False)}\n```"
+        f"```\n{textwrap.fill(line, 96, subsequent_indent='    ', break_on_hyphens=False)}\n```"
     )
 
 

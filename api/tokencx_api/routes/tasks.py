@@ -18,12 +18,12 @@ from tokencx_core.schemas.task import TaskOptions
 
 router = APIRouter()
 
+_Omitted = SkipJsonSchema[None]  # the type of an option that only the command line takes
+
 
 def request_model(kind: TaskKind) -> type[TaskOptions]:
     """Return the model of a route's body, which holds the task's options and its photos."""
-    fields: dict[str, Any] = dict.fromkeys(
-        kind.options.local_fields(), (SkipJsonSchema[None], None)
-    )
+    fields: dict[str, Any] = dict.fromkeys(kind.options.local_fields(), (_Omitted, None))
     if kind.photos_help:
         fields[kind.photos_field] = str, Field(min_length=1, description=kind.photos_help)
     return create_model(
