@@ -84,9 +84,7 @@ def _call(name, function):
     parameters = inspect.signature(function).parameters.values()
     bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
     line = f"{name}{inspect.Signature(bare)}"
-    return (
-        f"```\n{textwrap.fill(line, 96, subsequent_indent='    ', break_on_hyphens=False)}\n```"
-    )
+    return f"```\n{textwrap.fill(line, 96, subsequent_indent='    ', break_on_hyphens=False)}\n```"
 
 
 if __name__ == "__main__":
