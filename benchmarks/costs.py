@@ -1,6 +1,7 @@
 """The CPU time and the peak memory of a call, a command or a server's work. It needs Linux."""
 
 import os
+import statistics
 import sys
 import time
 import traceback
@@ -13,6 +14,12 @@ import psutil
 import torch
 
 from tokencx.cli import main as command
+
+IN_PASSES = (
+    "The CPU time of the whole call on one thread, with loading the model and without importing "
+    "torch, is divided by the photos and by the model's float32 forward pass for one photo, which "
+    "is timed before and after. Memory is the peak resident size."
+)
 
 
 class Cost(NamedTuple):
@@ -71,12 +78,23 @@ def cost_on_server(pid: int, call: Callable[[], object]) -> Cost:
     return Cost(seconds() - before, peak / 2**20)
 
 
+def in_passes(network: torch.nn.Module, run: Callable[[], Cost], photos: int) -> dict[str, float]:
+    """Return the cost of a run over some photos, also in the network's forward passes."""
+    before, cost = _forward_seconds(network), run()
+    forward = statistics.median(before + _forward_seconds(network))
+    return {
+        "photos": photos,
+        "cpu_seconds": round(cost.seconds, 2),
+        "passes_per_photo": round(cost.seconds / photos / forward, 2),
+        "peak_megabytes": round(cost.megabytes),
+    }
+
+
 @torch.no_grad()
-def forward_seconds(network: torch.nn.Module, images: torch.Tensor) -> list[float]:
-    """Return the CPU seconds for each image of some forward passes, after one of warm-up."""
-    times = []
+def _forward_seconds(network: torch.nn.Module) -> list[float]:
+    image, times = torch.randn(1, 3, 224, 224), []
     for _ in range(6):
         started = time.process_time()
-        network(images)
-        times.append((time.process_time() - started) / len(images))
-    return times[1:]
+        network(image)
+        times.append(time.process_time() - started)
+    return times[1:]  # the first is a warm-up

@@ -4,15 +4,15 @@ It needs Linux. Each command starts in an empty home, on one thread, in a forked
 """
 
 import argparse
-import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from benchmarks.speed.folders import METHOD, cost_of, forward_seconds
+from benchmarks.costs import IN_PASSES, cost_of_command, in_passes
 from benchmarks.storing import store
 from tokencx_core.catalog import find_model
 from tokencx_worker.models.loading import load_network
@@ -36,32 +36,19 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[*SETS, "search"], default=[*SETS, "search"])
     options = parser.parse_args()
     torch.set_num_threads(1)
-    figures: dict[str, object] = {"method": f"{METHOD} An audit includes its bank and its names."}
+    figures: dict[str, object] = {
+        "method": f"{IN_PASSES} An audit includes its bank and its names."
+    }
     for size in set(options.only) & SETS.keys():
         with tempfile.TemporaryDirectory() as scratch:
             home, folder = Path(scratch), options.data / SETS[size]
-            network, one = (
-                load_network(home, find_model(home, "resnet18")),
-                torch.randn(1, 3, 224, 224),
-            )
-            batches = one, one.repeat(4, 1, 1, 1).contiguous(memory_format=torch.channels_last)
+            network = load_network(home, find_model(home, "resnet18"))
             for name, words in {
                 "probe": ["models", "probe", "resnet18", folder, "--name", "probed"],
                 "audit": ["audit", folder, "--model", "probed", "--out", home / "out"],
             }.items():
-                before = [forward_seconds(network, images) for images in batches]
-                seconds, megabytes = cost_of([*words, "--home", home, "--device", "cpu"])
-                alone, batched = (
-                    statistics.median(earlier + forward_seconds(network, images))
-                    for earlier, images in zip(before, batches, strict=True)
-                )
-                each = seconds / int(size.partition("_")[0])
-                figures[f"{name}_{size}"] = {
-                    "cpu_seconds": round(seconds, 2),
-                    "passes_per_photo": round(each / alone, 2),
-                    "batched_passes_per_photo": round(each / batched, 2),
-                    "peak_megabytes": round(megabytes),
-                }
+                run = partial(cost_of_command, [*words, "--home", home, "--device", "cpu"])
+                figures[f"{name}_{size}"] = in_passes(network, run, int(size.partition("_")[0]))
     if "search" in options.only:
         costs = {photos: search_microseconds(photos) for photos in (1500, 15000)}
         figures["near_duplicates_microseconds_per_photo"] = costs

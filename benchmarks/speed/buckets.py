@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from benchmarks.speed.folders import sample
+from benchmarks.speed.classes import sample
 from benchmarks.storing import store
 from tests.api.support import serving
 from tests.buckets.s3 import Proxy, SeaweedFS, environment

@@ -8,7 +8,6 @@ import argparse
 import csv
 import os
 import shutil
-import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -21,7 +20,14 @@ import torch
 from playwright.sync_api import sync_playwright
 
 import tokencx
-from benchmarks.costs import Cost, cost_in_fork, cost_of_command, cost_on_server, forward_seconds
+from benchmarks.costs import (
+    IN_PASSES,
+    Cost,
+    cost_in_fork,
+    cost_of_command,
+    cost_on_server,
+    in_passes,
+)
 from benchmarks.real import server
 from benchmarks.storing import store
 from tests.web.support import tab, upload
@@ -29,11 +35,8 @@ from tokencx_core.catalog import find_model
 from tokencx_worker.models.loading import load_network
 
 METHOD = (
-    "The model is a probe on ResNet-18, and runs on one thread. The CPU time of the whole call, "
-    "with loading the model, is divided by the photos and by the model's float32 forward pass "
-    "for one photo, which is timed before and after. Importing torch is left out, except that a "
-    "job's child process pays for it. For HTTP, a job and the page, the cost is the server's. "
-    "Memory is the peak resident size."
+    f"The model is a probe on ResNet-18. {IN_PASSES} For HTTP, a job and the page, the cost is the "
+    "server's. A long task's job starts a process of its own, whose imports are counted."
 )
 MODEL, OTHER = "probed", "other"
 
@@ -229,15 +232,7 @@ class Bench:
 
     def measure(self, name: str, run: Callable[[Case], Cost], count: int) -> dict[str, float]:
         case = Case(self.work, self.sample(count), f"{name}-{count}".lower().replace(" ", "-"))
-        one = torch.randn(1, 3, 224, 224)
-        before, cost = forward_seconds(self.network, one), run(case)
-        forward = statistics.median(before + forward_seconds(self.network, one))
-        return {
-            "photos": count,
-            "cpu_seconds": round(cost.seconds, 2),
-            "passes_per_photo": round(cost.seconds / count / forward, 2),
-            "peak_megabytes": round(cost.megabytes),
-        }
+        return in_passes(self.network, partial(run, case), count)
 
 
 def main() -> None:

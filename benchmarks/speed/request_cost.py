@@ -18,11 +18,16 @@ from unittest.mock import patch
 import psutil
 from PIL import Image
 
+from benchmarks.storing import store
 from tests.api.support import encode, make_bank
 from tests.deploy.cluster import ROOT, Cluster, RedisServer
 from tests.slow.deployment.rig import WIDE, install
 from tokencx_core.catalog import model_folder
 
+METHOD = (
+    "The API process's CPU time for one request at a time, with a real worker and Redis. The "
+    "photos are JPEGs of 500 x 375, and the answers have the size of ViT-B's at rank 8."
+)
 PACKAGES = ("", "api", "core", "worker", "bank_store")
 
 
@@ -79,8 +84,11 @@ def main():
             for name, api in apis.items():
                 seconds[name] += ask(api, photos)
             seconds["Pillow alone"] += resize(photos)
-    for name, total in seconds.items():
-        print(f"{name}: {total * 1e3 / given.rounds / len(photos):.2f} ms")
+    ms = {name: round(1e3 * own / given.rounds / len(photos), 1) for name, own in seconds.items()}
+    print(ms)
+    store(
+        "request_cost", {"method": METHOD, "api_ms": ms[str(ROOT)], "pillow_ms": ms["Pillow alone"]}
+    )
 
 
 if __name__ == "__main__":
