@@ -1,5 +1,6 @@
 """The command line. Commands import what is heavy when they run, so that `--help` is quick."""
 
+import gc
 import os
 import sys
 import threading
@@ -90,6 +91,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with suppress(OSError):
             sys.stdout.flush()
         os._exit(code)
+    gc.freeze()  # or Python's shutdown would search all of torch's objects for cycles, repeatedly
     return code
 
 
