@@ -46,3 +46,11 @@ def test_answers_fit_the_description(client, method, path, query, status):
 
     jsonschema_rs.validate(schema, response.json())
     assert not jsonschema_rs.is_valid(schema, {})
+
+
+def test_the_workers_own_errors_add_no_code():
+    """Codes are read from the direct subclasses, which must not depend on what was imported."""
+    import tokencx_worker.features.audit.survey  # noqa: F401
+    from tokencx_core import errors
+
+    assert {kind.__module__ for kind in errors.TokencxError.__subclasses__()} == {errors.__name__}

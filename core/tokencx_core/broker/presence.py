@@ -149,7 +149,9 @@ class Presence:
         serving, known = map(min, zip(*(peer.seniority for peer in peers), strict=True))
         if {"api", "worker"} <= {peer.role for peer in peers}:
             serving = min(serving, _seconds(clock))
-        own.seniority = self._seniority = serving, known
+        if (serving, known) != self._seniority:  # a newcomer must see this before the next renewal
+            own.seniority = self._seniority = serving, known
+            self._redis.hset(layout.PROCESSES, self._name, own.model_dump_json())
         return own, [own, *processes.values()]
 
     def _compare_homes(self, own: Process, processes: list[Process]) -> None:

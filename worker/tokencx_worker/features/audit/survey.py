@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, normalize
 
 from tokencx_core.datasets import Entry
-from tokencx_core.errors import BucketUnreachable, TokencxError
+from tokencx_core.errors import BucketUnreachable, NotFound, TokencxError
 from tokencx_core.tasks import Floats, Pixels
 from tokencx_worker.engine.networks.omission import logits_without
 from tokencx_worker.engine.networks.split import SplitNetwork
@@ -34,7 +34,7 @@ _RECENT_PHOTOS = 128  # whose pixels and patch features stay in memory
 _PHOTOS_FOR_SPREAD = 100  # from which the channels' mean and spread are taken
 
 
-class PhotoLost(TokencxError):
+class PhotoLost(NotFound):
     """A photo that was surveyed has since been deleted or changed."""
 
     def __init__(self, entry: Entry, reason: str) -> None:
