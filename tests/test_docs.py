@@ -47,6 +47,7 @@ def test_the_results_are_the_stored_figures():
     assert results_page.PAGE.read_text("utf-8") == results_page.page(), "run `make results`"
 
 
+@pytest.mark.slow
 def test_commands_parse():
     found = [words for page in PAGES for words in commands(page)]
     assert len(found) > 30

@@ -69,6 +69,7 @@ CHECKS = {"python.md": check_python, "notebook.md": check_notebook, "tokens.md":
 WITH_EXAMPLES = [page for page in PAGES if not all(map(needs_fiftyone, blocks(page, "python")))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_python_examples_run(page, server):
     made = run_examples(page)

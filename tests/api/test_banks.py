@@ -133,6 +133,7 @@ def test_nothing_outside_the_roots_is_found(tmp_path):
         assert finder.find(rel_path) is None
 
 
+@pytest.mark.slow
 def test_a_damaged_model_spoils_only_its_own_banks(settings, home, tiny, capsys):
     make_bank(home, tiny, "first")
     make_bank(home, tiny.model_copy(update={"name": "broken"}), "second")

@@ -118,6 +118,7 @@ def two_models(settings, home, tiny):
     return settings.model_copy(update={"models": ("tiny", "second")})
 
 
+@pytest.mark.slow
 def test_a_request_job_or_project_that_names_only_a_bank_goes_to_the_first_that_has_it(two_models):
     config = """<View><Image name="i" value="$image" tokencx_bank="its-own"/>
         <BrushLabels name="b" toName="i"><Label value="tench"/></BrushLabels></View>"""
@@ -133,6 +134,7 @@ def test_a_request_job_or_project_that_names_only_a_bank_goes_to_the_first_that_
         assert setup.json()["model_version"].startswith("tokencx second its-own")
 
 
+@pytest.mark.slow
 def test_commands_and_adapters_follow_a_bank_to_its_model(
     two_models, tmp_path, monkeypatch, capsys
 ):

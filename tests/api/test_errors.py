@@ -108,6 +108,7 @@ def test_a_fault_of_ours_is_a_500_that_keeps_its_cause_to_itself(settings):
     assert "secret" not in response.text
 
 
+@pytest.mark.slow
 def test_a_late_answer_is_a_504(settings):
     with serving(settings, StuckQueue(), request_timeout=1) as client:
         assert_problem(client.post("/explain", content=PHOTO), 504, "deadline_passed", "1 s")

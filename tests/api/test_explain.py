@@ -244,6 +244,7 @@ def test_callers_at_once_each_get_their_own_answer(client):
         np.testing.assert_allclose(saliency(one), saliency(other), atol=5e-3)
 
 
+@pytest.mark.slow
 def test_requests_leave_no_objects_behind(client):
     def objects_after(rounds):
         for seed in range(rounds):

@@ -71,6 +71,7 @@ def test_a_plain_key_is_refused_unread_wherever_an_admin_is_needed(settings):
         assert call(app, method, path, {"authorization": "Bearer reader"}) == (403, 0), path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["application/json", "multipart/form-data; boundary=b"])
 def test_every_route_bounds_its_body_in_size_and_in_time(settings, kind):
     limits = {"request_timeout": 0.05, "max_job_bytes": 10**5, "max_image_bytes": 10**5}
@@ -216,6 +217,7 @@ def test_a_refused_upload_takes_no_room_from_a_caller_with_a_key(settings):
         assert_problem(answer, 422, "invalid_option")
 
 
+@pytest.mark.slow
 def test_headers_are_bounded_in_size_and_in_time(settings):
     config = server_config(settings.model_copy(update={"request_timeout": 1}), StuckQueue())
     config.timeout_keep_alive = 1

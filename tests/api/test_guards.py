@@ -113,6 +113,7 @@ def test_the_parts_say_that_they_need_redis(command, capsys):
     assert "TOKENCX_REDIS_URL" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_bodies_share_one_budget_which_a_lone_one_may_exceed(settings):
     queue, photo = StuckQueue(), encode(picture())
     limits = {"upload_memory_bytes": len(photo) // 2, "request_timeout": 3}

@@ -60,6 +60,7 @@ def exemplars(client, class_id=0):
     return [(each["concept"], each["rank"], each["image_id"], each["patch_id"]) for each in found]
 
 
+@pytest.mark.slow
 def test_a_job_gives_the_exemplars_that_an_index_of_its_folder_gives(client, settings, photos):
     job = job_when(client, submitted(client.post(f"/jobs/{ended(client, target=0)}/exemplars")))
     assert (job["state"], job["done"], job["report_url"]) == ("finished", 1, None)
@@ -69,6 +70,7 @@ def test_a_job_gives_the_exemplars_that_an_index_of_its_folder_gives(client, set
     assert max(rank for _, rank, *_ in from_job) == 10
 
 
+@pytest.mark.slow
 def test_uploads_count_too_and_earlier_pictures_stay_where_the_job_has_too_few(client, settings):
     adopt(settings, ended(client, target=0))
     tench = exemplars(client)
@@ -84,6 +86,7 @@ def test_uploads_count_too_and_earlier_pictures_stay_where_the_job_has_too_few(c
     assert exemplars(client) == mixed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_stamped", [True, False], ids=["stamped", "unstamped"])
 def test_a_replaced_file_is_flagged_and_becomes_no_exemplar(client, settings, photos, is_stamped):
     id, replaced = ended(client, target=0), photos / "tench" / "0.png"
@@ -98,6 +101,7 @@ def test_a_replaced_file_is_flagged_and_becomes_no_exemplar(client, settings, ph
     assert "0" not in {name for _, _, name, _ in exemplars(client)}
 
 
+@pytest.mark.slow
 def test_a_job_that_cannot_give_exemplars_says_why(client, settings, tiny):
     def refusal(id):
         return client.post(f"/jobs/{id}/exemplars")

@@ -96,6 +96,7 @@ def assert_whole(client, url):
     return lines
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("away", "words"),
     [("photos", "folder is gone"), ("photos/1", "of '1/"), ("home/banks/tiny/first", "gone")],
@@ -153,6 +154,7 @@ def test_a_job_ends_before_it_would_mix_two_banks_or_two_models(client, monkeypa
         assert words in job["error"]["detail"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_holds_a_job_up_and_a_purge_needs_no_room(client, monkeypatch):
     def full(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -170,6 +172,7 @@ def test_a_full_disk_holds_a_job_up_and_a_purge_needs_no_room(client, monkeypatc
     assert_whole(client, kept)
 
 
+@pytest.mark.slow
 def test_a_decoders_death_costs_no_photo(client):
     with held_at_first_photo() as asked:
         url = submit(client)
@@ -212,6 +215,7 @@ def test_a_job_says_that_a_read_hangs_and_goes_on_afterwards(settings, tmp_path)
         assert_whole(client, url)
 
 
+@pytest.mark.slow
 def test_a_small_job_does_not_wait_for_large_ones(client):
     with held_at_first_photo():
         large = [submit(client) for _ in range(4)]
@@ -292,6 +296,7 @@ def test_a_job_that_no_one_takes_says_why(idle, home):
     assert "silent" in reason(built)
 
 
+@pytest.mark.slow
 def test_a_build_waits_for_its_folder_too(idle, settings, tmp_path):
     url = submitted(build(idle, "new"))
     (tmp_path / "photos").rename(tmp_path / "away")
@@ -301,6 +306,7 @@ def test_a_build_waits_for_its_folder_too(idle, settings, tmp_path):
     assert (record.state, record.error.code) == ("queued", "not_found")
 
 
+@pytest.mark.slow
 def test_a_frozen_build_is_killed_so_that_it_can_start_again(idle, monkeypatch):
     monkeypatch.setattr("tokencx_worker.serving.jobs.process._FROZEN_LEASES", 0.1)
     settings = idle.app.state.service.settings

@@ -43,6 +43,7 @@ def upload(client, files, **fields):
     return client.post("/jobs", files=[("image", file) for file in files], data=fields)
 
 
+@pytest.mark.slow
 def test_uploads_give_the_answers_of_explain_in_order_and_bad_ones_fail_alone(client, home):
     good = [encode(picture(seed)) for seed in (1, 2)]
     files = [
@@ -67,6 +68,7 @@ def test_uploads_give_the_answers_of_explain_in_order_and_bad_ones_fail_alone(cl
     assert not list(home.parent.rglob("é.png"))
 
 
+@pytest.mark.slow
 def test_results_are_paged_carry_later_names_and_lead_to_their_photos(client):
     url = submitted(client.post("/jobs", data={"folder": "photos", "target": 0}))
     job_when(client, url)
@@ -82,6 +84,7 @@ def test_results_are_paged_carry_later_names_and_lead_to_their_photos(client):
     assert [job["id"] for job in client.get("/jobs").json()["jobs"]] == [url[6:]]
 
 
+@pytest.mark.slow
 def test_nothing_outside_the_roots_is_listed_or_read(client, photos, tmp_path):
     outside = class_photos(tmp_path / "root-private", 1, 1)
     (photos / "door").symlink_to(outside)
@@ -100,6 +103,7 @@ def test_nothing_outside_the_roots_is_listed_or_read(client, photos, tmp_path):
     assert_problem(client.get(f"{url}/images/7"), 404, "not_found", "outside")
 
 
+@pytest.mark.slow
 def test_a_job_takes_a_list_of_photos_and_names_an_archive(client, photos):
     (photos / "some.txt").write_text("1/0.jpg\n../../elsewhere.jpg\n0/1.jpg")
     url = submitted(client.post("/jobs", json={"folder": "photos/some.txt"}))
@@ -111,6 +115,7 @@ def test_a_job_takes_a_list_of_photos_and_names_an_archive(client, photos):
     assert_problem(response, 422, "missing_image", "unpack")
 
 
+@pytest.mark.slow
 def test_a_refused_job_leaves_nothing_behind(settings, home):
     one = ("a.png", encode(picture()))
     with serving(settings, StuckQueue(), max_job_images=2, max_job_bytes=200_000) as client:
@@ -137,6 +142,7 @@ def test_a_cancel_makes_room(settings):
         assert_problem(client.get(url), 404, "unknown_job")
 
 
+@pytest.mark.slow
 def test_a_job_outlives_its_server_and_keeps_its_bank(settings, home, tiny):
     with serving(settings, StuckQueue()) as client:
         url = submitted(client.post("/jobs?folder=photos&target=0"))
@@ -147,6 +153,7 @@ def test_a_job_outlives_its_server_and_keeps_its_bank(settings, home, tiny):
     assert banks == ["first"] * 6
 
 
+@pytest.mark.slow
 def test_a_photo_that_kept_killing_the_server_is_passed_over(settings, home):
     with serving(settings, StuckQueue()) as client:
         url = submitted(client.post("/jobs?folder=photos"))
@@ -168,6 +175,7 @@ def test_ended_jobs_expire_and_unfinished_ones_do_not(settings, home):
         assert client.get(waiting).status_code == 200
 
 
+@pytest.mark.slow
 def test_a_build_lists_what_it_skipped_and_can_be_cancelled(client, photos, tmp_path):
     (photos / "1/link.jpg").symlink_to(class_photos(tmp_path / "private", 1, 1) / "0/0.jpg")
     (photos / "church").mkdir()

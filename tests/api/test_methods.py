@@ -55,6 +55,7 @@ def client(both):
         yield client
 
 
+@pytest.mark.slow
 def test_each_method_answers_on_the_models_that_it_lists(client):
     listed = client.get("/methods").json()["methods"]
     only_vit = [method["name"] for method in listed if method["models"] == ["tiny"]]
@@ -106,6 +107,7 @@ def test_a_model_without_concepts_gets_no_bank(client, both, capsys):
     assert "models set cnn --concepts" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_method_too_slow_for_the_deadline_points_to_jobs(client, monkeypatch):
     dear = type(METHODS["lime"])("lime", "", passes=1e9, samples=4)
     monkeypatch.setitem(METHODS, "lime", dear)

@@ -36,6 +36,7 @@ def test_a_name_shows_in_answers_and_the_class_until_it_is_taken_away(client):
     assert names(client) == {}
 
 
+@pytest.mark.slow
 def test_a_name_belongs_to_one_class_of_one_bank(client, home, tiny):
     client.put(CONCEPT, json={"name": "hands"})
     assert names(client, target=1) == names(client, bank="other") == {}
@@ -72,6 +73,7 @@ def test_names_of_a_newer_format_give_a_warning_and_are_not_overwritten(client, 
     assert path.read_text() == '{"format_version": 2}'
 
 
+@pytest.mark.slow
 def test_processes_that_name_at_once_lose_nothing(home):
     store, bank = ConceptNames(home), BankRef("first", "ab" * 32, 60, 2)
     with ProcessPoolExecutor(3, get_context("spawn")) as pool:

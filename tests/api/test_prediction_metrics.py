@@ -14,6 +14,7 @@ def samples(text, name):
     return [sample for family in families for sample in family.samples if sample.name == name]
 
 
+@pytest.mark.slow
 def test_requests_and_jobs_are_counted_once_by_their_likeliest_class(settings):
     with serving(settings) as client:
         single = explain(client, encode(picture()))["predictions"][0]

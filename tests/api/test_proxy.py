@@ -105,6 +105,7 @@ def test_a_request_in_the_style_of_a_default_nginx_is_refused_where_there_are_no
     assert reply.split()[1] == b"403" and b"TOKENCX_TRUST_PROXY" in reply
 
 
+@pytest.mark.slow
 def test_a_job_sent_through_a_proxy_is_located_under_its_prefix_and_stores_none(client):
     sent = {"X-Forwarded-Prefix": "/xai"}
     location = client.post("/jobs?target=0", files={"image": PHOTO}, headers=sent).headers[
@@ -116,6 +117,7 @@ def test_a_job_sent_through_a_proxy_is_located_under_its_prefix_and_stores_none(
     assert '"exemplars_url":"/banks/' in client.get(f"{job}/results").text
 
 
+@pytest.mark.slow
 def test_every_url_leads_somewhere_under_a_prefix_that_the_proxy_keeps(settings, home, tiny):
     make_bank(home, tiny, "first")
     with serving(settings, path_prefix="/xai") as client:

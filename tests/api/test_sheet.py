@@ -63,6 +63,7 @@ def test_an_extreme_shape_gives_a_sheet_of_ordinary_size(client, size):
     assert all(150 < side < 2000 for side in sheet(client, encode(picture(size=size))).size)
 
 
+@pytest.mark.slow
 def test_many_concepts_and_classes_wrap_into_rows(settings, tiny):
     make_bank(settings.home, tiny, "wide", rank=25)
     with serving(settings) as client:

@@ -152,6 +152,7 @@ def test_any_name_gives_a_sheet_of_ordinary_size(name):
     assert all(side < 2000 for side in Image.open(io.BytesIO(drawn)).size)
 
 
+@pytest.mark.slow
 def test_every_way_to_a_sheet_shows_the_crops_while_there_are_any(settings, tmp_path, monkeypatch):
     def has_crops(file):
         pixels = np.array(Image.open(file), int)

@@ -225,6 +225,7 @@ def test_the_same_request_resumes_a_cancelled_repair_with_its_cache(client, tiny
     assert_problem(post(client, "repair", name="tiny"), 422, "invalid_option", "stays as it is")
 
 
+@pytest.mark.slow
 def test_a_purge_a_finish_and_retention_free_the_cache(client, instead):
     import torch
 

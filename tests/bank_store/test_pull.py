@@ -83,6 +83,7 @@ def test_with_no_network_a_pull_fails_without_retrying(store, hub, monkeypatch):
     assert pauses == []
 
 
+@pytest.mark.slow
 def test_two_processes_pull_at_once_and_download_once(store, hub):
     program = f"""
 import pathlib

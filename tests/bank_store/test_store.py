@@ -200,6 +200,7 @@ def test_a_built_bank_is_bound_to_its_model_and_weights(store):
     assert import_bank(store, VIT, bank.folder, "copy").config == bank.config
 
 
+@pytest.mark.slow
 def test_opening_a_bank_imports_no_large_library(store):
     build(store, "mine", 0)
     program = f"""

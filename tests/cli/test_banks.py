@@ -36,6 +36,7 @@ def test_pull_fetches_both_published_banks(dataset, monkeypatch):
     assert row.split() == ["vit_b16", "published", "yes", "3", "8", "9", "token_cx", "published"]
 
 
+@pytest.mark.slow
 def test_every_command_takes_another_home(dataset, tmp_path, monkeypatch):
     home = "--home", tmp_path / "other"
     with serving(dataset, monkeypatch):
@@ -67,6 +68,7 @@ def test_a_bank_that_names_no_model_needs_the_option(dataset, tmp_path):
     assert "vit_b16/imported" in banks("import", folder, "--model", "vit_b16")
 
 
+@pytest.mark.slow
 def test_a_damaged_bank_fails_verify_and_is_still_listed(dataset, tmp_path):
     banks("import", dataset)
     assert "vit_b16/imported: ok" in banks("verify")

@@ -54,6 +54,7 @@ def test_a_bank_is_built_from_a_table_and_folders_together_and_indexed(run, home
     assert "Photos: 12. Classes: 2." in run("banks index contest/train_images --model tiny")
 
 
+@pytest.mark.slow
 def test_a_probe_and_a_token_file_learn_the_tables_labels(run, home):
     run("models probe tiny contest --name probed")
     assert find_model(home, "probed").labels == ("church", "tench")
@@ -66,6 +67,7 @@ def test_a_probe_and_a_token_file_learn_the_tables_labels(run, home):
     assert read_tokens(Path("more.safetensors")).photos == ("contest/test_images/0.png",)
 
 
+@pytest.mark.slow
 def test_an_evaluation_takes_the_true_class_from_the_table_and_keeps_odd_names_apart(run):
     def targets(source, out):
         flags = "--model tiny --target true --method saliency --metric sparseness"

@@ -47,6 +47,7 @@ def where(request, settings):
             yield ["--url", f"127.0.0.1:{port}"]
 
 
+@pytest.mark.slow
 def test_each_photo_gets_the_routes_answer_and_files_of_its_own(run, where, settings, tmp_path):
     code, answers, _ = run("a", "b", "a/x.jpg", "--target", "tench", "--out", "out", *where)
 
@@ -117,6 +118,7 @@ def test_photos_named_one_by_one_get_their_folders_only_if_their_names_clash(run
     ]
 
 
+@pytest.mark.slow
 def test_the_longest_names_and_those_that_are_not_utf_8_get_every_result(run, tmp_path):
     names = [f"{'x' * 250}{end}.jpg" for end in ("", "1")] + ["é" * 125 + ".jpg"]
     names += map(os.fsdecode, (b"caf\xe9.jpg", b"caf\xe8.jpg"))
@@ -190,12 +192,14 @@ sys.exit(main())
 """
 
 
+@pytest.mark.slow
 def test_the_command_ends_cleanly_while_another_model_still_loads(run, monkeypatch):
     monkeypatch.setenv("TOKENCX_MODELS", "tiny,vit_b16_orig")
     command = [sys.executable, "-c", SECOND_MODEL_LOADS_FOREVER, "explain", "b"]
     assert json.loads(subprocess.check_output(command))["model"] == "tiny"
 
 
+@pytest.mark.slow
 def test_contributions_and_versus_reach_the_table_and_the_terminal(run, where):
     asked = "a/x.jpg", "--target", "tench", "--out", "out", "--format", "json", *where
     run(*asked)
@@ -213,6 +217,7 @@ def test_contributions_and_versus_reach_the_table_and_the_terminal(run, where):
     }
 
 
+@pytest.mark.slow
 def test_a_slow_methods_photos_do_not_use_up_each_others_time(run, where, monkeypatch):
     seen, real = [], BatchExplainer.run
 

@@ -6,11 +6,13 @@ import sys
 from importlib.metadata import version
 
 import httpx
+import pytest
 
 from tests.api.support import encode, picture
 from tokencx.cli import main
 
 
+@pytest.mark.slow
 def test_serve_says_where_and_when_it_is_ready_and_stops_on_ctrl_c(home):
     command = [sys.executable, "-m", "tokencx", "serve", "--port", "0", "--models", "tiny"]
     with subprocess.Popen([*command, "--home", home], stderr=subprocess.PIPE, text=True) as server:

@@ -25,6 +25,7 @@ def regions(answer, **options):
     return find_regions(answer, RegionOptions(**options))
 
 
+@pytest.mark.slow
 @given(sides, sides, seeds)
 def test_masks_combine_as_their_pixels_do(width, height, seed):
     (a, first), (b, second) = speckles(width, height, seed), speckles(width, height, seed + 1)

@@ -62,6 +62,7 @@ def test_stray_workers_do_not_take_over_while_the_right_one_restarts(
     assert held_back(restarted, api, *strays) == [False, False] + [True] * len(strays)
 
 
+@pytest.mark.slow
 def test_a_dead_process_counts_no_more_but_an_emptied_redis_proves_nothing(
     process, tmp_path, redis_server
 ):

@@ -136,6 +136,7 @@ def test_an_outcome_is_the_engines_to_the_last_bit(rig, tiny):
         np.testing.assert_array_equal(getattr(got.concepts, name), getattr(wanted.concepts, name))
 
 
+@pytest.mark.slow
 def test_waiting_tasks_share_a_batch_across_classes_and_models_and_fail_alone(rig, home, tiny):
     (home / "models/twin").mkdir()
     (home / "models/twin/model.safetensors").symlink_to(home / "models/tiny/model.safetensors")
@@ -241,6 +242,7 @@ def test_an_offered_build_runs_while_explanations_go_on(rig, home, tmp_path):
     assert outcome.explanations[0].concepts.bank.name == "built"
 
 
+@pytest.mark.slow
 def test_other_methods_are_answered_one_by_one(rig):
     async def scenario(queue):
         await rig.block()
@@ -274,6 +276,7 @@ def test_a_slow_method_stops_once_nobody_waits_for_it(rig, monkeypatch):
     assert len(passes) < 1000
 
 
+@pytest.mark.slow
 def test_a_model_that_a_job_made_answers_without_a_restart(rig, home, tiny):
     async def scenario(queue):
         async def is_ready():

@@ -121,6 +121,7 @@ def test_a_mistake_raises_its_own_error(url, image, options, error, words):
         client.explain(image, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_date", [False, True])
 def test_a_retry_waits_as_long_as_it_is_told(call, as_date):
     times = []
@@ -143,6 +144,7 @@ def test_a_wait_beyond_the_patience_fails_at_once(call):
     assert len(seen) == 1
 
 
+@pytest.mark.slow
 def test_a_dropped_connection_is_tried_three_times(call):
     with scripted(lambda _: None) as (url, seen), pytest.raises(ServerUnreachable):
         call(url, "explain", PHOTO)
@@ -159,6 +161,7 @@ def test_the_key_is_sent_as_bearer(call, monkeypatch):
     assert [r.headers["authorization"] for r in seen] == [None, "Bearer ambient", "Bearer given"]
 
 
+@pytest.mark.slow
 def test_the_client_loads_no_torch_and_no_server():
     script = "import sys; from tokencx import Client, AsyncClient; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()

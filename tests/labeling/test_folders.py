@@ -37,6 +37,7 @@ def rows(name):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_each_export_finds_its_photos(run):
     run("--format", "coco,cvat", "--format", "labelme", "--format", "label_studio")
     dataset = COCO("../out/tokencx-coco.json")
@@ -70,6 +71,7 @@ def test_a_method_without_concepts_has_one_row():
     assert (named["label"], named["score"]) == ("tench", None)
 
 
+@pytest.mark.slow
 def test_a_second_run_computes_only_what_changed(run, queue, home, tiny):
     def computed(*arguments):
         queue.asked.clear()
@@ -89,6 +91,7 @@ def test_a_second_run_computes_only_what_changed(run, queue, home, tiny):
     assert computed("--target", "goldfish") == 3
 
 
+@pytest.mark.slow
 def test_a_concept_named_since_the_first_run_gets_its_name(run, queue, name_concept):
     run()
     sheet = Path("../out/=x.jpg.png").read_bytes()
@@ -108,6 +111,7 @@ def test_a_corrected_labelme_file_is_kept(run):
     assert "rectangle" in Path("../out/labelme/sub/é 1.json").read_text()
 
 
+@pytest.mark.slow
 def test_unreadable_photos_are_listed_until_they_are_mended(run, monkeypatch):
     monkeypatch.setattr(terminal, "LINE_EVERY_S", 0)
     Path("bad.jpg").write_text("hello")
@@ -120,6 +124,7 @@ def test_unreadable_photos_are_listed_until_they_are_mended(run, monkeypatch):
     assert not Path("../out/tokencx-skipped.csv").exists()
 
 
+@pytest.mark.slow
 def test_a_server_gets_one_job_for_the_photos_and_keeps_none(run, queue, home, monkeypatch):
     submitted, real = [], queue.submit_job
     monkeypatch.setattr(queue, "submit_job", lambda job: submitted.append(job) or real(job))
@@ -129,6 +134,7 @@ def test_a_server_gets_one_job_for_the_photos_and_keeps_none(run, queue, home, m
     assert not list(home.glob("jobs/*/job.json"))
 
 
+@pytest.mark.slow
 def test_other_photos_into_the_same_folder_lose_nothing_and_leave_no_stale_export(run, url):
     run("--format", "coco")
     run("--format", "json")

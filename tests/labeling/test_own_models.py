@@ -145,6 +145,7 @@ def test_label_studio_matches_own_labels(client, target, labels, expected):
     assert filled(client, xml) == ([("choices", expected)] if expected else [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -196,6 +197,7 @@ def test_a_bank_for_all_answers_with_every_concept_and_exports_the_strongest(cli
     assert [entry["type"] for entry in task["predictions"][0]["result"]] == ["brushlabels"] * 8
 
 
+@pytest.mark.slow
 def test_a_folder_run_resumes_until_the_model_or_a_saved_concept_changes(own_url, marks, tmp_path):
     own.marked().save(tmp_path / "a.png")
     out = tmp_path / "out"

@@ -109,6 +109,7 @@ def test_the_preview_refuses_what_is_no_answer(client, damage):
     assert response.json()["code"] in ("malformed_request", "invalid_option")
 
 
+@pytest.mark.slow
 def test_a_folder_run_adds_outlines_once_and_keeps_them(run, queue):
     def asked(*arguments):
         queue.asked.clear()

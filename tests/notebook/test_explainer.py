@@ -72,6 +72,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_saved_model_answers_as_the_module_did_by_name_and_in_a_command(kind, tmp_path, capsys):
     model, keywords = MODELS[kind]()

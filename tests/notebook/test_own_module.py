@@ -461,6 +461,7 @@ def test_numbered_labels_are_a_warning_that_names_the_keyword():
         tokencx.explain(cnn(), INPUT)
 
 
+@pytest.mark.slow
 def test_importing_tokencx_loads_no_torch():
     program = "import sys; from tokencx import *; explain; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -108,6 +108,7 @@ def assert_refused(said, lines, words):
         assert words in error, line
 
 
+@pytest.mark.slow
 def test_the_slim_install_explains_through_a_server_and_says_what_the_rest_needs(
     with_only, settings, tiny, tmp_path
 ):
@@ -135,6 +136,7 @@ def test_the_slim_install_explains_through_a_server_and_says_what_the_rest_needs
     assert Image.open(tmp_path / "sheet.png").size == Image.open(tmp_path / "run/a.png.png").size
 
 
+@pytest.mark.slow
 def test_the_api_extra_has_all_that_the_api_imports(with_only, home, tiny):
     make_bank(home, tiny, "first")
     every_module = (

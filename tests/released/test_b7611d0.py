@@ -49,6 +49,7 @@ def test_a_server_answers_from_it_as_the_release_did(server, subject):
             assert_holds(server(url), was, url)
 
 
+@pytest.mark.slow
 def test_a_job_with_a_gap_between_its_chunks_is_finished_in_order(server):
     twin, url = EXPECTED["finished twin"], finished(server, "chunks")
     was = json.dumps(EXPECTED["answers"]["finished job in chunks"][f"{twin}/results"])

@@ -25,6 +25,7 @@ PHOTO = encode(picture())
 ON_CARD = {"device": "auto", "max_batch": 1}
 
 
+@pytest.mark.slow
 def test_the_serving_path_keeps_its_devices_apart_and_agrees_with_the_cpu(settings, home, tiny):
     make_bank(home, tiny, "first")
     asked = [{"target": 0}, {"target": 1, "interventions": True}, {"target": [1, 5, 0]}]
@@ -48,6 +49,7 @@ def test_the_serving_path_keeps_its_devices_apart_and_agrees_with_the_cpu(settin
     assert ours == pytest.approx(right, abs=0.05) and max(map(abs, right.values())) > 0.1
 
 
+@pytest.mark.slow
 def test_a_planted_mix_of_devices_is_caught(settings, monkeypatch):
     upsample = interventions.upsample
     monkeypatch.setattr(interventions, "upsample", lambda *both: upsample(*both).cpu())
@@ -55,6 +57,7 @@ def test_a_planted_mix_of_devices_is_caught(settings, monkeypatch):
         client.post("/explain?interventions=true", content=PHOTO)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 def test_builds_and_evaluations_run_on_a_card_and_record_their_precision(
     home, tiny, tmp_path, precision
@@ -86,6 +89,7 @@ def test_convolutions_round_to_tf32_only_when_fast():
         assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
+@pytest.mark.slow
 def test_a_lone_server_with_a_ruined_card_is_not_ready_and_says_why(settings, monkeypatch):
     with pretend_cuda(), serving(settings, **ON_CARD) as client:
         assert client.get("/readyz").status_code == 200

@@ -53,6 +53,7 @@ def test_the_pretended_card_refuses_what_a_real_one_does(fault):
         fault(torch.ones(2), torch.ones(2).to(CARD))
 
 
+@pytest.mark.slow
 def test_two_models_share_one_stream_and_pool_and_answer_as_the_plain_engine(few_graphs):
     asked = [request(1), request(2, seed=1), request(3), request(1, (4, -1)), request(7, rank=40)]
     expected = [[Engine(small_vit(seed=seed)).explain(*each) for each in asked] for seed in (0, 1)]
@@ -73,6 +74,7 @@ def test_normalised_floats_do_not_pass_through_the_graphs_of_pixels(few_graphs):
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_no_request_brings_a_new_shape_or_kernel(few_graphs):
     with pretend_cuda() as card:
         engine = choose_engine(small_vit(CARD), batch=6, block=1, precision="auto")

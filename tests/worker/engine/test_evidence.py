@@ -30,6 +30,7 @@ def assert_plain(vit, pixels, targets, block):
             torch.testing.assert_close(ours, plain, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "prefix"), [("vit_b16", 1), ("deit_b16_distilled", 2)])
 def test_full_size_architectures_match_plain_autograd(name, prefix):
     spec = BUILT_IN[name]

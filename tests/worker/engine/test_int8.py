@@ -66,6 +66,7 @@ assert not has_bfloat16()
 """
 
 
+@pytest.mark.slow
 def test_capped_to_avx2_nothing_saturates_and_bfloat16_is_not_emulated():
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     subprocess.run([sys.executable, "-c", CAPPED], env=environment, check=True)

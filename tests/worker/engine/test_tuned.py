@@ -48,6 +48,7 @@ def assert_kernel_is_optimal(problems, slots, unique=True):
         assert_optimal(activations.T, *problems[slot], unique=unique)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(seeds, st.integers(1, 25), st.integers(2, 40))
 def test_the_kernel_matches_scipy_with_a_basis_for_each_image(seed, rank, patches):

@@ -114,6 +114,7 @@ def test_a_missing_sam_says_how_to_get_it(home, monkeypatch):
         outline(model, blob(0.3, 0.5, 0.1), sam=sam)
 
 
+@pytest.mark.slow
 def test_sam_follows_the_evidence_and_an_annotator_overrules_it(home, downloading):
     model, sam = loaded(home), Sam(Settings(home=home), torch.device("cpu"))
     on_the_body = blob(0.33, 0.55, 0.13)
@@ -123,6 +124,7 @@ def test_sam_follows_the_evidence_and_an_annotator_overrules_it(home, downloadin
         assert overlap(outline(model, on_the_body, sam=sam, prompt=prompt), OTHER) > 0.93
 
 
+@pytest.mark.slow
 def test_a_job_keeps_its_outlines_and_leaves_them_out_with_the_maps(settings):
     with serving(settings) as client:
         files = {"image": ("a.png", encode(picture()))}

@@ -41,6 +41,7 @@ def test_every_stage_matches_the_reference(data, vit, synset):
         np.testing.assert_allclose(ours[name].squeeze(), value, atol=1e-4, rtol=0, err_msg=name)
 
 
+@pytest.mark.slow
 def test_the_active_bank_has_concepts_and_exemplars_for_every_class(tmp_path):
     bank = BankStore(tmp_path).verify(SPEC)
     assert (bank.name, bank.fingerprint) == ("imagenet", SPEC.fingerprint)

@@ -125,6 +125,7 @@ def test_a_class_is_never_compared_with_itself(settings, network):
     assert "stands in" in itself["warnings"][0] and "stands in" not in str(named["warnings"])
 
 
+@pytest.mark.slow
 def test_a_job_has_them_and_its_sentence_follows_a_later_name(settings, make_bank):
     make_bank()
     options = {"target": 0, "versus": 9, "contributions": True}

@@ -196,6 +196,7 @@ def test_a_backbone_and_a_head_in_files_of_their_own(tmp_path, capsys):
     assert_same(backbone, *add(tmp_path, folder / "backbone.pt", *flags, name="named"))
 
 
+@pytest.mark.slow
 def test_a_trainers_folder_gives_its_best_checkpoint(tmp_path, capsys):
     theirs, run = TRANSFORMERS["vit"](), tmp_path / "run"
     theirs.save_pretrained(run / "checkpoint-90")

@@ -145,6 +145,7 @@ def test_list_and_remove(tmp_path, capsys):
         assert name in refusal(capsys, tmp_path, "remove", name)
 
 
+@pytest.mark.slow
 def test_from_a_bare_backbone_to_an_explanation_of_its_own_class(tmp_path, capsys, photos):
     timm_folder(tmp_path / "source", num_classes=0, global_pool="avg", init_values=0.5)
     bare, _ = add(tmp_path, tmp_path / "source")
@@ -197,6 +198,7 @@ def test_a_probe_needs_enough_readable_photos(tmp_path, capsys, photos):
     assert not served(tmp_path)[0].has_head
 
 
+@pytest.mark.slow
 def test_a_probe_does_not_score_itself_on_copies_or_on_a_known_patient(tmp_path, capsys):
     """The labels are random, so only a leak between folds can give more than chance."""
     timm_folder(tmp_path / "source", num_classes=0, global_pool="avg", init_values=0.5)

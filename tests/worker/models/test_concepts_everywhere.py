@@ -40,6 +40,7 @@ def command(home, *words):
     assert main([*map(str, words), "--model", "own", "--home", str(home)]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", NETWORKS)
 def test_a_bare_backbone_gets_a_head_banks_and_explanations(family, photos, tmp_path, capsys):
     add_small(tmp_path, family, num_classes=0)
@@ -76,6 +77,7 @@ def test_a_bare_backbone_gets_a_head_banks_and_explanations(family, photos, tmp_
     )
 
 
+@pytest.mark.slow
 def test_a_cnn_gets_a_new_head_importance_and_exports(photos, tmp_path):
     add_small(tmp_path, "resnet", num_classes=3, labels=LABELS)
     place = "--kind", "place", "--rank", 2, "--importance", 1, "--objective", "kl"

@@ -172,6 +172,7 @@ def test_the_activation_can_be_set_later_and_the_bank_stays(tmp_path, capsys):
     assert run(tmp_path, "set", "vit_b16", "--activation", "sigmoid") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("activation", "start"), [("sigmoid", expit(3)), ("regression", 3)])
 def test_curves_and_rise_follow_the_activation(tmp_path, activation, start):
     spec = with_logits(tmp_path, [3.0, 2.9], "--activation", activation)

@@ -71,6 +71,7 @@ def test_a_last_sigmoid_shows_the_activation():
     torch.testing.assert_close(logits(model), network(images(model.spec)))
 
 
+@pytest.mark.slow
 def test_a_forward_pass_that_the_weights_do_not_show_is_followed():
     (module := vit()).blocks[1].register_forward_hook(lambda _, __, tokens: tokens.flip(1))
 

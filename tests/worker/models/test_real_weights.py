@@ -1,3 +1,4 @@
+import pytest
 from PIL import Image
 
 from benchmarks.quality.models import differences
@@ -5,6 +6,7 @@ from tokencx_core.images import Photo
 from tokencx_worker.engine.tuned.checked import seeded_pixels
 
 
+@pytest.mark.slow
 def test_dinov2_small_from_the_hub_equals_transformers(downloading):
     image = Image.fromarray(seeded_pixels(1, (300, 451))[0].numpy())
     with downloading():

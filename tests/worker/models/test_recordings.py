@@ -105,6 +105,7 @@ def test_a_description_can_name_only_torchs_operators(name):
         function_named(name)
 
 
+@pytest.mark.slow
 def test_torchvisions_regnet_with_its_own_head_has_banks_probes_and_tests(tmp_path):
     blocks = BlockParams([1, 2, 1, 1], [8, 16, 16, 24], [4, 8, 8, 8], [1.0] * 4, [2] * 4, 0.25)
     theirs = seeded(tv.RegNet, blocks, stem_width=8)
@@ -120,6 +121,7 @@ def test_torchvisions_regnet_with_its_own_head_has_banks_probes_and_tests(tmp_pa
     assert model.spec.stage.layer in Layers(model.backbone, model.spec).choose()
 
 
+@pytest.mark.slow
 def test_another_of_transformers_classifiers_sees_photos_as_its_processor_makes_them(
     tmp_path, capsys, monkeypatch
 ):

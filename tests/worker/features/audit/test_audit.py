@@ -27,6 +27,7 @@ from tokencx_worker.models.loading import load_network
 from tokencx_worker.passes.progress import Progress
 
 
+@pytest.mark.slow
 def test_the_mark_is_the_top_suspect_and_its_photos_are_listed(audited):
     top = audited[0].suspects[0]
     assert (audited[0].status, top.label, top.strength) == ("shortcut", "marked", "strong")
@@ -71,6 +72,7 @@ def test_the_mark_pulled_the_errors_that_show_it_and_changed_class(audited):
     assert (change.change, shifts) == ("changed_class", [("marked", 16, 0), ("plain", 0, 10)])
 
 
+@pytest.mark.slow
 def test_a_stopped_audit_goes_on_and_a_finished_one_runs_no_pass(
     sets, bare_home, audited, tmp_path, monkeypatch
 ):
@@ -108,6 +110,7 @@ def test_with_no_labels_the_mark_is_still_found_and_no_accuracy_is_claimed(
     assert len(list_photos(flat).entries) == 40  # the report's pictures are no photos
 
 
+@pytest.mark.slow
 def test_boxes_tell_whether_a_suspect_lies_on_the_object(settings, sets, tmp_path):
     def audit_with(corners_of):
         rows = ["file,x0,y0,x1,y1"]
@@ -149,6 +152,7 @@ def test_the_command_reports_bad_photos_and_keeps_names_as_text(home, sets, tmp_
     assert ",'=zebra/0.png" in (out / "predictions.csv").read_text()
 
 
+@pytest.mark.slow
 def test_the_printed_command_survives_a_shell_and_is_not_offered_for_test_photos(
     settings, sets, tmp_path, monkeypatch
 ):
@@ -177,6 +181,7 @@ def test_the_audits_bank_is_not_activated_and_holds_no_photos(audited):
     assert bank.exemplars(1) and not [*(home / "banks").rglob("*.zip")]
 
 
+@pytest.mark.slow
 def test_two_audits_that_need_one_bank_may_overlap(sets, bare_home, tmp_path):
     settings = Settings(home=shutil.copytree(bare_home, tmp_path / "fresh"), device="cpu")
     plans = [plan_of(sets / "validation", tmp_path / name) for name in "ab"]
@@ -196,6 +201,7 @@ def test_a_mark_that_only_the_other_class_carries_is_found(settings, sets, tmp_p
     assert top.accuracy.others_erased.value >= 0.8
 
 
+@pytest.mark.slow
 def test_a_photo_that_is_deleted_meanwhile_is_named_and_skipped(settings, sets, tmp_path):
     photos = shutil.copytree(sets / "validation", tmp_path / "photos")
 
@@ -210,6 +216,7 @@ def test_a_photo_that_is_deleted_meanwhile_is_named_and_skipped(settings, sets, 
     assert all(listed[photo.index].name == photo.path for photo in audit.photos)
 
 
+@pytest.mark.slow
 def test_a_named_bank_that_lacks_a_class_is_not_trusted(settings, sets, tmp_path):
     plain = run_audit(settings, MODEL, plan_of(sets / "validation" / "plain", tmp_path / "a"))
     assert plain.status == "inconclusive" and "All photos are of one class" in plain.verdict
@@ -226,6 +233,7 @@ def test_a_sample_keeps_to_its_size_and_the_active_bank_stays(settings, sets, tm
     assert BankStore(settings.home).active(MODEL) == active != audit.bank
 
 
+@pytest.mark.slow
 def test_a_suggested_name_of_text_counts_against_a_suspect(settings, sets, audited, tmp_path):
     bank = BankStore(settings.home).open(find_model(settings.home, MODEL))
     text = Suggestion(name="watermark", kind="artefact", confidence=0.9, labelled_by="a test")

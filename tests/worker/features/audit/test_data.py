@@ -20,6 +20,7 @@ def rows_of(out):
         return {row["path"]: row for row in csv.DictReader(file)}
 
 
+@pytest.mark.slow
 def test_a_tint_is_found_on_the_photos_that_a_probe_has_memorized(tmp_path):
     """The photos are noise. Nine in ten sick ones come from a clinic whose camera is redder."""
     rng, table, against = np.random.default_rng(0), ["file,clinic,age"], set()
@@ -72,6 +73,7 @@ def splits(tmp_path):
     return root
 
 
+@pytest.mark.slow
 def test_training_photos_stay_out_of_the_accuracy_and_leaks_are_listed(settings, splits, tmp_path):
     with Image.open(splits / "train/plain/3.png") as photo:
         photo.save(splits / "test/plain/copy.jpg", quality=95)
@@ -109,6 +111,7 @@ def test_a_wrong_label_has_the_most_doubt_and_two_labels_are_not_both_right(
     assert any("left out of the accuracy" in warning for warning in audit.warnings)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_wrong_for_no_reason_is_inconclusive(settings, tmp_path):
     rng = np.random.default_rng(2)
     planted.write_photos(tmp_path / "p", {"marked": planted.scenes(rng, 40)[0]})

@@ -85,6 +85,7 @@ def test_a_frozen_camera_is_one_photo_to_the_other_tests_and_still_drift():
     assert {kind: one.after.count for kind, one in shifts_of(photos).items()} == {"duplicates": 59}
 
 
+@pytest.mark.slow
 def test_a_mark_on_every_unlabelled_photo_fails_the_gate_and_its_photos_are_shown(
     home, sets, tmp_path, capsys
 ):

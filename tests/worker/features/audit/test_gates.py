@@ -10,6 +10,7 @@ from tokencx_worker.features.audit.stored import run_audit
 from tokencx_worker.validation.rates import rate
 
 
+@pytest.mark.slow
 def test_a_shortcut_and_the_group_that_goes_against_it_fail_their_gates(settings, sets, tmp_path):
     gates = {"fail_on": "shortcut,drift", "min_group_accuracy": 0.5}
     plan = plan_of(sets / "validation", tmp_path / "out", against=sets / "production", **gates)

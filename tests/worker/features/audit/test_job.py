@@ -15,6 +15,7 @@ from tokencx_worker.serving.embedded import EmbeddedQueue
 URL = f"/audits/{MODEL}"
 
 
+@pytest.mark.slow
 def test_the_client_gets_the_commands_audit_and_its_files(settings, sets, audited, tmp_path):
     root = shutil.copytree(sets, tmp_path / "sets")
     (root / "empty").mkdir()

@@ -58,6 +58,7 @@ def test_exemplars_and_diagnostics_match_the_plain_method(settings, tiny, photos
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["token_cx", "place"])
 def test_a_bank_in_memory_explains_like_the_stored_one_and_saves_as_it(
     settings, tiny, photos, kind

@@ -71,6 +71,7 @@ def test_a_bare_backbone_answers_with_scipys_codes_of_timms_tokens(
     )
 
 
+@pytest.mark.slow
 def test_the_routes_serve_a_bank_for_all_beside_a_class_called_all(
     settings, install, build, photos
 ):
@@ -101,6 +102,7 @@ def test_the_routes_serve_a_bank_for_all_beside_a_class_called_all(
             assert np.abs(np.array(crop, float) - expected).mean() < 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["plain", "kl"])
 def test_class_folders_give_a_basis_and_importance_each(
     settings, install, build, photos, objective
@@ -137,6 +139,7 @@ def test_a_batch_gives_each_photo_its_own_answer_and_warnings(settings, install,
         np.testing.assert_allclose(*scores, atol=1e-2)
 
 
+@pytest.mark.slow
 def test_a_bank_outlives_the_probe_but_not_other_weights(settings, home, install, build, photos):
     bare = install("bare", ())
     build(bare)
@@ -162,6 +165,7 @@ def test_an_index_of_the_same_photos_finds_the_same_exemplars(home, install, bui
         assert indexed == own != []
 
 
+@pytest.mark.slow
 def test_a_build_over_http_needs_only_its_kind(settings, install, photos):
     install("bare", ())
     with serving(settings, models=("bare",), image_roots=(photos,)) as client:

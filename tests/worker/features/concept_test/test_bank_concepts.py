@@ -38,6 +38,7 @@ def findings(banked, folders):
     return json.loads((banked / "out/results.json").read_bytes())
 
 
+@pytest.mark.slow
 def test_the_mark_is_cut_out_and_found_to_be_the_whole_class(findings):
     (mark,) = findings["concepts"]
     assert (mark["name"], mark["direction"], mark["examples"]) == ("marked concept 0+1", "for", 40)

@@ -43,6 +43,7 @@ def tested(request, folders, tmp_path_factory):
     return SimpleNamespace(spec=spec, home=home, words=words, results=results)
 
 
+@pytest.mark.slow
 def test_the_planted_mark_is_significant_and_no_other_concept_is(tested):
     used, unused, nothing = tested.results["concepts"]
     assert (used["name"], used["significant"], used["direction"]) == (MARK, True, "for")
@@ -116,6 +117,7 @@ def test_a_second_test_computes_only_what_the_cache_lacks(tested, monkeypatch):
     assert computed == [1]
 
 
+@pytest.mark.slow
 def test_a_photo_that_vanishes_midway_is_named_in_the_results(
     settings, tiny, folders, tmp_path, monkeypatch
 ):

@@ -11,6 +11,7 @@ URL = "/concepts/tiny/tests"
 ASKED = {"target": "tench", "images": "marked", "concepts": {"mark": "used"}, "random": "nothing"}
 
 
+@pytest.mark.slow
 def test_a_test_runs_through_redis_and_goes_on_after_its_worker_stops(
     cluster,  # noqa: F811
     folders,
@@ -42,6 +43,7 @@ def test_a_test_runs_through_redis_and_goes_on_after_its_worker_stops(
     assert [info.name for info in SavedConcepts(home).of("tiny")] == ["mark"]
 
 
+@pytest.mark.slow
 def test_an_embedded_test_can_be_cancelled_and_says_why_it_fails(settings, folders):
     with serving(settings, image_roots=(folders,)) as client:
         failing = submitted(client.post(URL, json=ASKED | {"random": "used"}))

@@ -169,6 +169,7 @@ def test_a_cav_is_scikit_learns_at_any_scale(scale, channels):
     assert cosine_similarity(found, expected) > 0.9999
 
 
+@pytest.mark.slow
 def test_the_variance_loss_evens_out_scores_that_differ_by_layer():
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -212,6 +213,7 @@ def linear_model(seed):
     return photos, LayerReadings([torch.eye(30)[:1].expand(20, -1)], photos(20, 4).logit)
 
 
+@pytest.mark.slow
 def test_false_alarms_are_rare_and_a_used_concept_is_found():
     alarms = found = 0
     for seed in range(20):

@@ -121,6 +121,7 @@ def test_banks_compete_on_the_true_class(run, make_bank, tmp_path, photos, home,
         )
 
 
+@pytest.mark.slow
 def test_only_what_is_new_is_computed(run, maps_made, photos, tmp_path):
     first = run("--method saliency --metric boxes --photos 3")
     maps_made.clear()
@@ -142,6 +143,7 @@ def test_only_what_is_new_is_computed(run, maps_made, photos, tmp_path):
     assert last["methods"]["saliency"]["scores"]["deletion"]["photos"] == 3
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_results(run, tmp_path):
     options = "--method smoothgrad:2 --metric boxes"
     whole = run(options)
@@ -183,6 +185,7 @@ def test_a_flat_map_fails_and_a_baselines_win_is_said(run, monkeypatch, capsys):
     assert "Energy, boxes: centre beats rollout." in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_another_family_has_na_and_transfers(run, home, tmp_path):
     arguments = {"img_size": 64, "window_size": 4, "embed_dim": 32, "depths": (2, 1, 1, 1)}
     changes = {"name": "swin", "repository": None, "input_size": 64, "architecture_args": arguments}

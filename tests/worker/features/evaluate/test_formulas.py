@@ -69,6 +69,7 @@ def test_a_handful_of_photos_gets_no_interval():
     assert average(by_photo(range(9)), median=False).interval is None
 
 
+@pytest.mark.slow
 def test_transfer_ranks_the_methods_on_shared_photos_without_the_baselines():
     def run(*means):
         scores = {f"m{at}": by_photo([mean] * 12) for at, mean in enumerate(means)}

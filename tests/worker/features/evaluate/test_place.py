@@ -27,6 +27,7 @@ def run(home, photos, tmp_path, monkeypatch):
     return evaluate
 
 
+@pytest.mark.slow
 def test_every_method_gets_every_score_and_gram_is_tested_against_each(install, run, tmp_path):
     spec = install("own", ("all", "cat", "<b>"))
     results = run(spec, "--kind place --rank 3 --seeds 2 --method all --metric all")
@@ -46,6 +47,7 @@ def test_every_method_gets_every_score_and_gram_is_tested_against_each(install, 
     assert "C-Gini, importance" in (tmp_path / "out" / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_bare_backbone_is_scored_and_a_second_run_only_adds(install, run, monkeypatch, capsys):
     spec = install("bare", ())
     first = run(spec, "--kind place --seeds 1 --method gram")

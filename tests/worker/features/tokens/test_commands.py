@@ -69,6 +69,7 @@ def small_vq(folder, **config):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "making", ["from-vit photos --model tiny --entries 24", "from-vq photos --vq vq --size 32"]
 )
@@ -186,6 +187,7 @@ def test_a_tokens_patches_are_its_nearest_and_are_pasted_where_it_goes(tokens, s
     assert np.array_equal(pictures.edited(0, grid), expected)
 
 
+@pytest.mark.slow
 def test_a_mistake_is_one_line_with_its_cause(tokens, tmp_path):
     tokens("from-vit photos --model tiny --entries 8 --per-class 4 --out t")
     tokens("train t --out run --epochs 1")

@@ -43,6 +43,7 @@ def test_importance_is_the_largest_channel_of_plain_autograd_under_noise(run):
     assert (found - expected).norm() < 0.02 * expected.norm()
 
 
+@pytest.mark.slow
 def test_planted_tokens_are_recovered_where_the_frequency_baseline_finds_background(run):
     for found in token_sets(run, range(3), SCORING):
         assert len(set(found.tokens.tolist()) & set(planted.own(found.concept))) == 3
@@ -53,6 +54,7 @@ def test_the_lower_index_wins_a_tie_and_a_token_never_chosen_is_left_out():
     assert commonest(torch.tensor([0, 2, 5, 2, 0]), keep=4).tolist() == [2, 1, 3]
 
 
+@pytest.mark.slow
 def test_the_search_finds_planted_tokens_and_leaves_the_rest_of_the_grid(run):
     search = Search(region=(1, 2, 4, 3), steps=150)
     found = search_codebook(run, Pictures(run.context, run.file), "church", search, 2)
@@ -117,6 +119,7 @@ def test_cliffs_delta_is_the_standard_one_and_not_its_half():
     assert cliffs_delta([1, 2, 3], [1, 1, 2]) == pytest.approx(4 / 9)
 
 
+@pytest.mark.slow
 def test_the_interval_is_that_of_scipys_paired_bootstrap():
     rng = np.random.default_rng(0)
     a = rng.poisson(3, 80)

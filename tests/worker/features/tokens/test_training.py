@@ -16,6 +16,7 @@ def few(tmp_path):
     return planted.write_labelled(tmp_path / "few.safetensors", each=20)
 
 
+@pytest.mark.slow
 def test_the_accuracy_is_that_on_new_images(run):
     labels = [0, 1, 2] * 50
     guesses = run.logits(torch.from_numpy(planted.grids(labels, seed=9))).argmax(dim=1)
