@@ -92,8 +92,7 @@ class _PackedConvolution:
     def __init__(self, layer: Any, norm: Any) -> None:
         self._layer, self._norm = layer, norm
         self._geometry = layer.padding, layer.stride, layer.dilation, 1
-        weight, self._bias = self._folded()
-        self._packed = _pack(weight, self._geometry)
+        self._packed: dict[tuple[object, ...], tuple[Tensor, Tensor | None]] = {}
         pairs = zip(layer.padding, layer.dilation, layer.kernel_size, strict=True)
         self._keeps_size = layer.stride == (1, 1) and all(2 * p == d * (k - 1) for p, d, k in pairs)
 
@@ -104,24 +103,36 @@ class _PackedConvolution:
         return output
 
     def forward(self, features: Tensor) -> Tensor:
-        return _convolve(features, self._packed, self._bias, self._geometry)
+        return self._convolve(features, mirrored=False)
 
     def backward(self, gradient: Tensor, shape: torch.Size) -> Tensor:
-        if self._keeps_size:
-            return _convolve(gradient, self._backward_weight, None, self._geometry)
+        if self._keeps_size:  # the gradient is then a convolution with the mirrored kernels
+            return self._convolve(gradient, mirrored=True)
         padding, stride, dilation, _ = self._geometry
         found: Tensor = conv2d_input(
             shape, self._backward_weight, gradient, stride, padding, dilation
         )
         return found
 
+    def _convolve(self, features: Tensor, *, mirrored: bool) -> Tensor:
+        # The best layout depends on the map's size. With any other, oneDNN reorders the weights on
+        # every call, which can take fifteen times as long as the convolution.
+        if (key := (mirrored, *features.shape[2:])) not in self._packed:
+            weight, bias = self._folded()
+            if mirrored:
+                weight, bias = weight.transpose(0, 1).flip(2, 3), None
+            weight = weight.detach().contiguous(memory_format=torch.channels_last)
+            pack, shape = torch.ops.mkldnn._reorder_convolution_weight, [1, *features.shape[1:]]
+            self._packed[key] = pack(weight, *self._geometry, shape), bias
+        own = features.contiguous(memory_format=torch.channels_last)
+        found: Tensor = torch.ops.mkldnn._convolution_pointwise(
+            own, *self._packed[key], *self._geometry, "none", [], ""
+        )
+        return found
+
     @cached_property
     def _backward_weight(self) -> Tensor:
-        """Where the size is kept, the gradient is a convolution with the mirrored kernels."""
-        weight = self._folded()[0]
-        if self._keeps_size:
-            return _pack(weight.transpose(0, 1).flip(2, 3), self._geometry)
-        return weight.contiguous(memory_format=torch.channels_last)
+        return self._folded()[0].contiguous(memory_format=torch.channels_last)
 
     def _folded(self) -> tuple[Tensor, Tensor | None]:
         layer, norm = self._layer, self._norm
@@ -129,24 +140,6 @@ class _PackedConvolution:
             return layer.weight, layer.bias
         statistics = norm.running_mean, norm.running_var, norm.eps
         return fuse_conv_bn_weights(layer.weight, layer.bias, *statistics, norm.weight, norm.bias)
-
-
-def _pack(weight: Tensor, geometry: tuple[Any, ...]) -> Tensor:
-    own = weight.detach().contiguous(memory_format=torch.channels_last)
-    # The shape is a hint, which makes oneDNN choose the layout for channels-last inputs.
-    hint = [1, own.shape[1], 64, 64]
-    packed: Tensor = torch.ops.mkldnn._reorder_convolution_weight(own, *geometry, hint)
-    return packed
-
-
-def _convolve(
-    features: Tensor, packed: Tensor, bias: Tensor | None, geometry: tuple[Any, ...]
-) -> Tensor:
-    own = features.contiguous(memory_format=torch.channels_last)
-    found: Tensor = torch.ops.mkldnn._convolution_pointwise(
-        own, packed, bias, *geometry, "none", [], ""
-    )
-    return found
 
 
 class _Differentiable(torch.autograd.Function):
