@@ -1,11 +1,9 @@
 """Checksum lists."""
 
 import hashlib
+import json
 import re
 from pathlib import Path
-
-from tokencx_core.errors import InvalidOption
-from tokencx_core.text import to_text
 
 CHECKSUMS = "sha256sums.txt"
 
@@ -23,10 +21,9 @@ def write_checksums(folder: Path) -> None:
 
 def read_checksums(path: Path) -> dict[str, str]:
     """The digest of each relative path in a `sha256sum` list."""
-    try:
-        text, digests = to_text(path.read_bytes(), path), {}  # anyone's tool may have written it
-    except InvalidOption:
-        raise ValueError(f"{path.name} is not text") from None
+    # PowerShell writes UTF-16. Unlike `to_text`, this costs no API process chardet's 35 MB.
+    data, digests = path.read_bytes(), {}
+    text = data.decode(json.detect_encoding(data), errors="replace")
     for number, line in enumerate(text.splitlines(), start=1):
         if match := re.fullmatch(r"([0-9a-fA-F]{64})\s+\*?(?:\./)?(.+)", line.strip()):
             digests[match[2]] = match[1].lower()

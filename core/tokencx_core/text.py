@@ -4,8 +4,6 @@ import re
 import unicodedata
 from pathlib import Path
 
-import chardet
-
 from tokencx_core.errors import InvalidOption
 
 # A list of labels is too short to tell a hundred encodings apart, so only these are considered.
@@ -16,6 +14,8 @@ _ALWAYS_UNICODE = (".json", ".jsonl", ".ndjson", ".yaml", ".yml")  # by their st
 
 def to_text(data: bytes, path: Path) -> str:
     """Decode the content of a user's file. `path` gives its kind, and its name for errors."""
+    import chardet  # it is large, and most processes never read a user's text
+
     encodings = _UNICODE if path.suffix.lower() in _ALWAYS_UNICODE else _UNICODE + _CODE_PAGES
     encoding = chardet.detect(
         data, max_bytes=len(data) + 1, include_encodings=encodings, no_match_encoding="utf-8"
