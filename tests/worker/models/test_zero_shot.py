@@ -122,7 +122,7 @@ def test_without_labels_the_image_tower_is_a_backbone(tmp_path, saved, capsys, m
     expected = model.vision_model(images(spec)).pooler_output
     torch.testing.assert_close(ours.logits(images(spec)), expected, atol=1e-4, rtol=0)
     flags = "--from", folder, *labels(tmp_path, "cat")
-    assert "tokencx[siglip]" in refusal(capsys, tmp_path, "add", "x", *flags)
+    assert ".[siglip]" in refusal(capsys, tmp_path, "add", "x", *flags)
 
 
 def test_a_trained_head_on_clip_keeps_its_place(tmp_path, saved):

@@ -23,7 +23,7 @@ def require_siglip(purpose: str) -> None:
     if not has_siglip():
         raise InvalidSetting(
             f"{purpose} transformers and sentencepiece; install them with: "
-            "pip install 'tokencx[siglip]'"
+            "pip install '.[siglip]' in tokencx's folder"
         )
 
 

@@ -136,7 +136,7 @@ def _network_on_host(name: str) -> Any:
     if not has_transformers():
         raise InvalidOption(
             "refine=sam needs Segment Anything. Install it where the model runs, with: "
-            "pip install 'tokencx[sam]'. Or use refine=edges."
+            "pip install '.[sam]' in tokencx's folder. Or use refine=edges."
         )
     folder = _folder(name)
     try:

@@ -223,4 +223,4 @@ def test_a_mistake_is_one_line_with_its_cause(tokens, tmp_path):
 
 def test_without_diffusers_the_message_names_the_extra(tokens, monkeypatch):
     monkeypatch.setitem(sys.modules, "diffusers", None)
-    assert "tokencx[diffusers]" in tokens("from-vq photos --vq vq --out t", fails=True)
+    assert ".[diffusers]" in tokens("from-vq photos --vq vq --out t", fails=True)

@@ -76,7 +76,7 @@ def _load(name: str) -> tuple[str, Any]:
         from diffusers import VQModel
     except ImportError:
         raise InvalidSetting(
-            "A VQModel needs diffusers; install it with: pip install 'tokencx[diffusers]'"
+            "A VQModel needs diffusers; run pip install '.[diffusers]' in tokencx's folder"
         ) from None
     place: dict[str, Any] = {}
     if (folder := Path(name).expanduser()).exists():
