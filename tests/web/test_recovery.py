@@ -57,14 +57,14 @@ def test_keys_that_are_turned_on_under_an_open_tab_bring_the_key_form(stranger, 
     page.route("**", as_if_there_were_no_keys)
     page.goto("/")
     upload(page, encode(picture()))
-    page.unroute("**")
     with page.expect_response(lambda response: response.status == 401) as refused:
-        page.get_by_role("link", name="Banks").click()
+        page.unroute("**")  # from here on, the page's own poll may be refused before the click
+        page.locator("a[href^='#banks']").first.dispatch_event("click")
     assert "basic" not in refused.value.all_headers().get("www-authenticate", "").lower()
     page.get_by_label("API key").fill(ADMIN)
-    expect_logged(page, console, "401")
     page.keyboard.press("Enter")
     expect(page.locator("article.named").first).to_be_visible()
+    expect_logged(page, console, "401")
 
 
 def test_a_request_that_is_not_repeated_speaks_of_the_past(page, console):

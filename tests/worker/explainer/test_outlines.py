@@ -110,7 +110,7 @@ def test_a_missing_sam_says_how_to_get_it(home, monkeypatch):
     with pytest.raises(InvalidSetting, match="TOKENCX_SAM_MODEL"):
         outline(model, blob(0.3, 0.5, 0.1), sam=sam)
     monkeypatch.setattr("tokencx_worker.models.pretrained.find_spec", lambda _: None)
-    with pytest.raises(InvalidOption, match=r"pip install 'tokencx\[sam\]'"):
+    with pytest.raises(InvalidOption, match=r"pip install '\.\[sam\]'"):
         outline(model, blob(0.3, 0.5, 0.1), sam=sam)
 
 

@@ -199,7 +199,7 @@ def test_a_build_names_without_stored_pictures_and_asks_for_the_extra_first(
     plan = BuildPlan(photos, "tiny", "mine", crops=False, suggest_names=True)
     with monkeypatch.context() as patch:
         patch.setattr("tokencx_worker.models.pretrained.find_spec", lambda name: None)
-        with pytest.raises(InvalidSetting, match=r"tokencx\[siglip\]"):
+        with pytest.raises(InvalidSetting, match=r"\.\[siglip\]"):
             build_bank(settings, plan)
     stored = Suggestions(settings.home, "tiny", build_bank(settings, plan)).embeddings()
     assert np.linalg.norm(stored[0].concepts, axis=1) == pytest.approx([1] * 4)
